@@ -1,0 +1,29 @@
+"""Samplers as a library of their own: no Ray and no model."""
+
+from typing import TYPE_CHECKING
+
+from samplepool._lazy import lazy_names
+
+if TYPE_CHECKING:
+    from samplepool.sampling.batch import SamplingBatch, SamplingRequest
+    from samplepool.sampling.devices import create_sampler
+    from samplepool.sampling.errors import InvalidParameterError
+    from samplepool.sampling.params import SamplingParams
+
+__all__ = [
+    "InvalidParameterError",
+    "SamplingBatch",
+    "SamplingParams",
+    "SamplingRequest",
+    "create_sampler",
+]
+
+if not TYPE_CHECKING:
+    __getattr__ = lazy_names(
+        __name__,
+        InvalidParameterError="errors",
+        SamplingBatch="batch",
+        SamplingParams="params",
+        SamplingRequest="batch",
+        create_sampler="devices",
+    )

@@ -1,0 +1,1 @@
+"""The CPU sampler, and the Numba tools that the CPU model kernels share with it."""

@@ -1,0 +1,88 @@
+"""The Gumbel-max over a row, taking logarithms only for the few tokens that could lead."""
+
+import numpy as np
+
+from samplepool.sampling.cpu.jit import inline, kernel
+from samplepool.sampling.cpu.maths import LOG2_E
+from samplepool.sampling.cpu.memory import pointer, prefetch
+from samplepool.sampling.cpu.noise import gumbel, stream_key, token_bits
+from samplepool.sampling.cpu.rows import BLOCK, Table, inside, log2_scale, next_row, read
+from samplepool.sampling.cpu.simd import (
+    LANES,
+    Vector,
+    convert,
+    fma,
+    lane,
+    lane_numbers,
+    lowest_bit,
+    set_lanes,
+    splat,
+    view,
+)
+
+_MOST_NOISE = 23.0  # gumbel(0) is 22.87.
+_SLACK = 0.01  # Far more than the rounding in the float32 bound.
+
+
+@inline
+def _noise_ceiling(bits: Vector) -> Vector:
+    """At least gumbel(bits) in base 2.
+
+    The noise is at most -log(uniform), and a float's bits, read as an integer, are a straight-line
+    estimate of its logarithm that is never too high.
+    """
+    uniform = convert(view(bits >> 1, np.int32), np.float32)  # times 2**31
+    return fma(convert(view(uniform, np.int32), np.float32), -(2.0**-23), 127.0 + 31.0)
+
+
+@kernel
+def draw(
+    claimed: Table,
+    addresses: Table,
+    maxima: Table,
+    width: int,
+    first_id: int,
+    settings: Table,
+    positions: Table,
+    peak_logits: Table,
+    peak_ids: Table,
+    least_logits: Table,
+    last_ids: Table,
+    active: Table,
+    winners: Table,
+) -> None:
+    while True:
+        row = next_row(claimed, active)
+        if row < 0:
+            return
+        logits, setting = pointer(addresses[row], np.float32), settings[row]
+        peak, least, last_id = peak_logits[row], least_logits[row], last_ids[row]
+        temperature, scale = setting.temperature, log2_scale(setting.temperature)
+        key = stream_key(setting.seed_low, setting.seed_high, setting.choice, positions[row])
+
+        # The peak always survives, so it sets the first score to beat.
+        best_id, best_logit = np.int64(peak_ids[row]), peak
+        best = gumbel(lane(token_bits(key, splat(peak_ids[row])), 0))
+        to_beat = np.float32(best * LOG2_E - _SLACK)
+        hopeless = max(least, peak + (best - _MOST_NOISE) * temperature)
+        for block in range(maxima.shape[1]):
+            if maxima[row, block] < hopeless:
+                continue
+            for offset in range(0, BLOCK, LANES):
+                at = block * BLOCK + offset
+                prefetch(logits + at + 16 * BLOCK)
+                values, token_ids = read(logits, at, width), lane_numbers() + (first_id + at)
+                bits = token_bits(key, token_ids)
+                hopeful = fma(values - peak, scale, _noise_ceiling(bits)) >= to_beat
+                if not set_lanes(hopeful):
+                    continue
+                hits = set_lanes(hopeful & inside(values, token_ids, least, last_id))
+                while hits:
+                    index = lowest_bit(hits)
+                    hits &= hits - 1
+                    logit, token_id = logits[at + index], first_id + at + index
+                    score = (logit - peak) / temperature + gumbel(lane(bits, index))
+                    if score > best or (score == best and token_id < best_id):
+                        best, best_id, best_logit = score, token_id, logit
+                        to_beat = np.float32(best * LOG2_E - _SLACK)
+        winners[row, 0], winners[row, 1], winners[row, 2] = best, best_id, best_logit

@@ -1,0 +1,84 @@
+"""How kernels are compiled, and where their machine code is kept."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from filelock import FileLock
+from numba.core.caching import FunctionCache
+from numba.core.registry import cpu_target
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Without the runtime a kernel cannot allocate, and threads do not fight over reference counts.
+# There is no fastmath: every operation rounds as written, on every instruction set.
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+def has_avx512() -> bool:
+    return "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
+
+
+def inline(function: Function) -> Function:
+    """Compile a helper that disappears into its callers."""
+    compile_ = numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+    return cast(Function, compile_(function))
+
+
+def routine(function: Function) -> Function:
+    """Compile a larger helper that only kernels call."""
+    return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+def kernel(function: Function) -> Function:
+    """Compile a function that Python calls. It releases the GIL and is cached on disk."""
+    dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
+    folder = _cache_folder(Path(function.__code__.co_filename).parent)
+    if folder is not None:
+        shared, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+        try:
+            dispatcher._cache = FunctionCache(function)
+        finally:
+            numba.config.CACHE_DIR = shared
+    return cast(Function, dispatcher)
+
+
+def compiling(name: str) -> contextlib.AbstractContextManager[object]:
+    """Of the processes that first call the same kernels together, let one compile and the rest load."""
+    root = _cache_root()
+    return contextlib.nullcontext() if root is None else FileLock(root / f"{name}.lock")
+
+
+@functools.cache
+def _cache_root() -> Path | None:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    root = Path(os.environ.get("SAMPLEPOOL_CACHE_DIR") or Path(home, "samplepool")) / "kernels"
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=root).close()
+    except OSError:
+        return None
+    return root
+
+
+@functools.cache
+def _cache_folder(package: Path) -> Path | None:
+    """A folder named after every source that a kernel may inline and the CPU it is built for.
+
+    Numba alone notices changes to a kernel's own file only, and numbers one kernel's builds in a
+    way that is unsafe when different machines share a home folder.
+    """
+    root = _cache_root()
+    if root is None:
+        return None
+    here = Path(__file__).parent
+    digest = hashlib.sha256(repr(cpu_target.target_context.codegen().magic_tuple()).encode())
+    for source in sorted({*package.glob("*.py"), *here.glob("*.py"), *here.parent.glob("*.py")}):
+        digest.update(source.read_bytes())
+    return root / digest.hexdigest()[:16]

@@ -1,0 +1,122 @@
+"""Raw pointers for Numba: vector loads and stores, and atomics. Nothing is checked."""
+
+import operator
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import lower_builtin, type_callable
+
+from samplepool.sampling.cpu.simd import (
+    FLOATS,
+    LANES,
+    Llvm,
+    Typed,
+    VectorType,
+    broadcast,
+    call,
+    lanes_of,
+    primitive,
+)
+
+Pointer = Any  # In kernels, a C pointer. `pointer[i]` and `pointer + i` count in elements.
+
+_INT32 = ir.IntType(32)
+
+
+def _type_offset(base: Llvm, offset: Llvm) -> Llvm:
+    return base if isinstance(base, types.CPointer) and isinstance(offset, types.Integer) else None
+
+
+def _lower_offset(context: Llvm, builder: Llvm, signature: Llvm, values: Llvm) -> Llvm:
+    return builder.gep(values[0], [values[1]])
+
+
+type_callable(operator.add)(lambda _: _type_offset)
+lower_builtin(operator.add, types.CPointer, types.Integer)(_lower_offset)
+
+
+def vector_at(builder: Llvm, base: Llvm, lane: Llvm) -> Llvm:
+    return builder.bitcast(base, ir.VectorType(lane, LANES).as_pointer())
+
+
+@primitive
+def pointer(address: Llvm, element: Llvm) -> Typed:
+    result = types.CPointer(element.instance_type)
+    return result, lambda context, builder, value, _: builder.inttoptr(
+        value, context.get_value_type(result)
+    )
+
+
+@primitive
+def data(array: Llvm) -> Typed:
+    """A pointer to an array's first element."""
+    return types.CPointer(
+        array.dtype
+    ), lambda context, builder, value: context.make_array(array)(context, builder, value).data
+
+
+@primitive
+def load(base: Llvm) -> Typed:
+    return VectorType(base.dtype), lambda context, builder, value: builder.load(
+        vector_at(builder, value, context.get_value_type(base.dtype)), align=1
+    )
+
+
+@primitive
+def store(base: Llvm, vector: Llvm) -> Typed:
+    return types.void, lambda _, builder, target, value: builder.store(
+        value, vector_at(builder, target, value.type.element), align=1
+    )
+
+
+def _first_lanes(builder: Llvm, count: Llvm) -> Llvm:
+    limit = broadcast(builder, builder.trunc(count, _INT32))
+    return builder.icmp_signed("<", lanes_of(range(LANES)), limit)
+
+
+@primitive
+def load_first(base: Llvm, count: Llvm, fill: Llvm) -> Typed:
+    """Up to `count` floats, then `fill`. Memory past them is not touched."""
+
+    def emit(context: Llvm, builder: Llvm, source: Llvm, first: Llvm, filler: Llvm) -> Llvm:
+        rest = broadcast(builder, context.cast(builder, filler, fill, types.float32))
+        values = vector_at(builder, source, ir.FloatType()), _INT32(4), _first_lanes(builder, first)
+        return call(builder, f"llvm.masked.load.v{LANES}f32.p0", rest.type, *values, rest)
+
+    return FLOATS, emit
+
+
+@primitive
+def store_first(base: Llvm, count: Llvm, vector: Llvm) -> Typed:
+    def emit(_: Llvm, builder: Llvm, target: Llvm, first: Llvm, value: Llvm) -> Llvm:
+        values = vector_at(builder, target, ir.FloatType()), _INT32(4), _first_lanes(builder, first)
+        return call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), value, *values)
+
+    return types.void, emit
+
+
+def emit_prefetch(builder: Llvm, target: Llvm) -> None:
+    read, level, is_data = _INT32(0), _INT32(2), _INT32(1)
+    line = builder.bitcast(target, cgutils.voidptr_t)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, read, level, is_data)
+
+
+@primitive
+def prefetch(base: Llvm) -> Typed:
+    """Start to bring a line into the second-level cache. Any address is safe."""
+    return types.void, lambda _, builder, target: emit_prefetch(builder, target)
+
+
+@primitive
+def fetch_add(counter: Llvm) -> Typed:
+    """Add 1 atomically, publishing this thread's writes, and return the old value."""
+    return counter.dtype, lambda _, builder, target: builder.atomic_rmw(
+        "add", target, ir.IntType(64)(1), "acq_rel"
+    )
+
+
+@primitive
+def load_acquire(counter: Llvm) -> Typed:
+    return counter.dtype, lambda _, builder, source: builder.load_atomic(source, "acquire", 8)

@@ -1,0 +1,74 @@
+"""The CPU's copy of the histories: for each slot, the distinct tokens seen and their counts."""
+
+import numpy as np
+
+from samplepool.sampling.batch import History, Snapshot
+from samplepool.sampling.cpu.jit import kernel
+from samplepool.sampling.cpu.memory import data, load
+from samplepool.sampling.cpu.rows import Table
+from samplepool.sampling.cpu.simd import LANES, lowest_bit, set_lanes
+
+
+class SeenTokens:
+    """Follows one batch by applying what changed, for the ids in `span`."""
+
+    def __init__(self, span: range) -> None:
+        self._span = span
+        # [slot, 0] holds indices into the span, and [slot, 1] how often each one was output.
+        self.entries = np.zeros((0, 2, LANES), np.int32)
+        self.sizes = np.zeros(0, np.int64)
+        self._counted: dict[int, tuple[History, int]] = {}
+
+    def catch_up(self, step: Snapshot) -> None:
+        """Bring the slots of penalized rows to the step's positions."""
+        rows = step.settings["penalized"].nonzero()[0].tolist()
+        if not rows:
+            return
+        slots, positions = step.slots.tolist(), step.positions.tolist()
+        arrivals = []
+        for row in rows:
+            slot, position, history = slots[row], positions[row], step.histories[row]
+            known, counted = self._counted.get(slot, (None, 0))
+            if known is history and counted == position - 1:
+                arrivals.append((slot, history.output[counted]))
+            elif known is not history or counted != position:
+                self._rebuild(slot, history.prompt, history.output[:position])
+            self._counted[slot] = history, position
+        if arrivals:
+            self._reserve(0, int(self.sizes.max()) + 1)
+            span = self._span
+            _count(self.entries, self.sizes, np.array(arrivals), span.start, len(span))
+
+    def _rebuild(self, slot: int, prompt: list[int], output: list[int]) -> None:
+        indices = np.array(prompt + output, np.int64) - self._span.start
+        is_output = np.arange(len(indices)) >= len(prompt)
+        ours = (indices >= 0) & (indices < len(self._span))
+        distinct, entry = np.unique(indices[ours], return_inverse=True)
+        self._reserve(slot + 1, len(distinct))
+        self.entries[slot, :, : len(distinct)] = distinct, np.bincount(entry, is_output[ours])
+        self.sizes[slot] = len(distinct)
+
+    def _reserve(self, slots: int, size: int) -> None:
+        old_slots, _, old_size = self.entries.shape
+        size += LANES  # The search reads whole vectors.
+        more_slots = slots if slots > old_slots else 0
+        more_size = size if size > old_size else 0
+        if more_slots or more_size:
+            self.entries = np.pad(self.entries, [(0, more_slots), (0, 0), (0, more_size)])
+            self.sizes = np.pad(self.sizes, (0, more_slots))
+
+
+@kernel
+def _count(entries: Table, sizes: Table, arrivals: Table, first_id: int, width: int) -> None:
+    for arrival in range(len(arrivals)):
+        slot, index = arrivals[arrival, 0], arrivals[arrival, 1] - first_id
+        if not 0 <= index < width:
+            continue
+        indices, size = data(entries[slot, 0]), sizes[slot]
+        indices[size], entries[slot, 1, size] = index, 0  # The search ends here at the latest.
+        at = 0
+        while not set_lanes(load(indices + at) == index):
+            at += LANES
+        entry = at + lowest_bit(set_lanes(load(indices + at) == index))
+        entries[slot, 1, entry] += 1
+        sizes[slot] += entry == size

@@ -1,0 +1,1 @@
+"""The Triton sampler's kernels."""

@@ -1,0 +1,1 @@
+"""Model shards, and the Ray actor around one."""

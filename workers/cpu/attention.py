@@ -1,0 +1,169 @@
+"""Paged attention with one order of operations for prefill and decode.
+
+The cache is made of float32 panels, so both products run on tile.py:
+  keys    [block, kv head, head_dim, 32 tokens]
+  values  [block, kv head, chunk, 32 tokens, 32 dimensions]
+Scores are kept whole. A running softmax would rescale at points that depend on the chunking.
+"""
+
+import numpy as np
+
+from samplepool.sampling.cpu.jit import inline, routine
+from samplepool.sampling.cpu.maths import LOG2_E, exp2, maximum
+from samplepool.sampling.cpu.memory import Pointer, data, load, pointer, store, store_first
+from samplepool.sampling.cpu.simd import LANES, lane_numbers, max_lanes, splat, sum_lanes, where
+from samplepool.workers.cpu.instructions import Instruction, Work
+from samplepool.workers.cpu.rowwise import copy, row_of
+from samplepool.workers.cpu.tile import FLOAT32, LINE_BYTES, PANEL, TILE_ROWS, multiply
+
+BLOCK_SIZE = PANEL
+SPAN = 4 * TILE_ROWS  # The most tokens in one task.
+_LINE = LINE_BYTES[FLOAT32]
+_NEGLIGIBLE = -80  # Smaller weights, in base 2, would only make slow denormal products.
+
+
+def head_bytes(head_dim: int) -> tuple[int, int]:
+    """What one head's keys and values take in one block."""
+    return head_dim * _LINE, -(-head_dim // PANEL) * BLOCK_SIZE * _LINE
+
+
+def scratch_floats(head_dim: int, max_model_len: int) -> int:
+    """For each row of a tile: its sums, softmax total, query and scores."""
+    floats = TILE_ROWS * (PANEL + 1 + head_dim + max_model_len + 3 * BLOCK_SIZE)
+    return -(-floats // LANES) * LANES
+
+
+@inline
+def _key_panel(op: Instruction, block: int, kv_head: int) -> int:
+    address: int = op.keys + (block * op.kv_heads + kv_head) * op.depth * _LINE
+    return address
+
+
+@inline
+def _value_panel(op: Instruction, block: int, kv_head: int, dimension: int) -> int:
+    index = (block * op.kv_heads + kv_head) * -(-op.depth // PANEL) + dimension // PANEL
+    address: int = op.values + index * BLOCK_SIZE * _LINE
+    return address
+
+
+@routine
+def cache(op: Instruction, row: int, block: int, offset: int) -> None:
+    for kv_head in range(op.kv_heads):
+        key = row_of(op.x, op.x_stride, row) + kv_head * op.depth
+        value = row_of(op.y, op.y_stride, row) + kv_head * op.depth
+        keys = pointer(_key_panel(op, block, kv_head), np.float32)
+        for dimension in range(op.depth):
+            keys[dimension * BLOCK_SIZE + offset] = key[dimension]
+        for dimension in range(0, op.depth, PANEL):
+            values = row_of(_value_panel(op, block, kv_head, dimension), PANEL, offset)
+            copy(value + dimension, values, min(PANEL, op.depth - dimension))
+
+
+@routine
+def attend(op: Instruction, work: Work, task: int, scratch: Pointer) -> None:
+    """One span of tokens against one key-value head. A tile's rows are (token, query head) pairs."""
+    kv_head, span = divmod(task, len(work.spans) - 1)
+    first_token, first_heads = work.spans[span], pointer(op.first_heads, np.int64)
+    first_head, heads = first_heads[kv_head], first_heads[kv_head + 1] - first_heads[kv_head]
+    table, start = data(work.block_tables[work.slots[first_token]]), work.positions[first_token]
+    pairs = (work.spans[span + 1] - first_token) * heads
+    sums = scratch
+    scores = sums + TILE_ROWS * PANEL
+
+    for first_pair in range(0, pairs, TILE_ROWS):
+        height = min(TILE_ROWS, pairs - first_pair)
+        stop_key = start + (first_pair + height - 1) // heads + 1
+        first_block = max(start + first_pair // heads + 1 - op.window, 0) // BLOCK_SIZE
+        blocks = (stop_key - 1) // BLOCK_SIZE + 1 - first_block
+        stride = blocks * BLOCK_SIZE + LANES  # The extra vector keeps rows in different cache sets.
+        queries = scores + TILE_ROWS * stride
+        totals = queries + TILE_ROWS * op.depth
+        for row in range(height):
+            token, head = divmod(first_pair + row, heads)
+            query = row_of(op.x, op.x_stride, first_token + token) + (first_head + head) * op.depth
+            copy(query, queries + row * op.depth, op.depth)
+
+        _score(op, table + first_block, blocks, kv_head, height, queries, sums, scores, stride)
+        for row in range(height):
+            own_key = start + (first_pair + row) // heads - first_block * BLOCK_SIZE
+            totals[row] = _softmax(op, scores + row * stride, blocks * BLOCK_SIZE, own_key)
+
+        keys = stop_key - first_block * BLOCK_SIZE
+        for dimension in range(0, op.depth, PANEL):
+            _mix(op, table + first_block, keys, kv_head, dimension, height, scores, stride, sums)
+            for row in range(height):
+                token, head = divmod(first_pair + row, heads)
+                out = row_of(op.out, op.out_stride, first_token + token)
+                for half in range(0, PANEL, LANES):
+                    mixed = load(sums + (row * PANEL + half)) / totals[row]
+                    column = (first_head + head) * op.depth + dimension + half
+                    store_first(out + column, op.depth - dimension - half, mixed)
+
+
+@inline
+def _score(
+    op: Instruction,
+    table: Pointer,
+    blocks: int,
+    kv_head: int,
+    height: int,
+    queries: Pointer,
+    sums: Pointer,
+    scores: Pointer,
+    stride: int,
+) -> None:
+    fresh, kind, step = np.bool_(False), np.int64(FLOAT32), np.int64(_LINE)
+    for index in range(blocks):
+        panel = _key_panel(op, table[index], kv_head)
+        ahead = _value_panel(op, table[0], kv_head, 0)
+        if index + 1 < blocks:
+            ahead = _key_panel(op, table[index + 1], kv_head)
+        multiply(height, kind, queries, op.depth, panel, op.depth, sums, fresh, ahead, step)
+        for row in range(height):
+            for half in range(0, PANEL, LANES):
+                target = scores + (row * stride + index * BLOCK_SIZE + half)
+                store(target, load(sums + (row * PANEL + half)))
+
+
+@inline
+def _softmax(op: Instruction, scores: Pointer, count: int, own_key: int) -> np.float32:
+    """Turn scores into weights, 0 for keys out of sight, and return their total."""
+    first_key = max(own_key + 1 - op.window, 0)
+    peaks = splat(np.float32(-np.inf))
+    for at in range(0, count, LANES):
+        keys = lane_numbers() + at
+        seen = where((keys >= first_key) & (keys <= own_key), load(scores + at), -np.inf)
+        store(scores + at, seen)
+        peaks = maximum(seen, peaks)
+    peak, scale, totals = max_lanes(peaks), np.float32(op.scalar * LOG2_E), splat(np.float32(0))
+    for at in range(0, count, LANES):
+        powers = (load(scores + at) - peak) * scale
+        negligible = powers < _NEGLIGIBLE
+        weights = where(negligible, 0, exp2(where(negligible, 0, powers)))
+        store(scores + at, weights)
+        totals += weights
+    total: np.float32 = sum_lanes(totals)
+    return total
+
+
+@inline
+def _mix(
+    op: Instruction,
+    table: Pointer,
+    keys: int,
+    kv_head: int,
+    dimension: int,
+    height: int,
+    weights: Pointer,
+    stride: int,
+    sums: Pointer,
+) -> None:
+    """Stops at the last key: past it a block holds another request's values, perhaps NaN."""
+    kind, step = np.int64(FLOAT32), np.int64(_LINE)
+    for key in range(0, keys, BLOCK_SIZE):
+        panel = _value_panel(op, table[key // BLOCK_SIZE], kv_head, dimension)
+        ahead = _value_panel(op, table[0], kv_head, dimension + PANEL)
+        if key + BLOCK_SIZE < keys:
+            ahead = _value_panel(op, table[key // BLOCK_SIZE + 1], kv_head, dimension)
+        depth = min(BLOCK_SIZE, keys - key)
+        multiply(height, kind, weights + key, stride, panel, depth, sums, key > 0, ahead, step)

@@ -1,0 +1,90 @@
+"""A model shard on the CPU: record the forward pass once, and replay it every step."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from samplepool.sampling.cpu.team import Team
+from samplepool.sampling.errors import InvalidParameterError
+from samplepool.workers.backend import FlatBatch
+from samplepool.workers.checkpoint import Checkpoint
+from samplepool.workers.cpu.attention import BLOCK_SIZE, SPAN, head_bytes, scratch_floats
+from samplepool.workers.cpu.instructions import Work
+from samplepool.workers.cpu.interpreter import run
+from samplepool.workers.cpu.recorder import Recorder
+from samplepool.workers.messages import ShardInfo, ShardSpec
+from samplepool.workers.models.architecture import Architecture
+from samplepool.workers.shared_memory import SharedMemory
+
+# Raise the number with any change to the kernels' bits. tests/workers/test_invariance.py pins them.
+DEVICE_KIND = "cpu-float32-kernels1"
+_CACHE_SHARE = 0.25  # Of the free memory, for all the shards of a replica together.
+
+
+class CpuBackend:
+    def __init__(
+        self,
+        spec: ShardSpec,
+        model: Architecture,
+        checkpoint: Checkpoint,
+        team: Team,
+        peers: SharedMemory | None,
+    ) -> None:
+        num_blocks = _count_blocks(spec, model)
+        self._recorder = Recorder(spec, checkpoint, num_blocks)
+        logits = model.forward(self._recorder)
+        for name in sorted(checkpoint.names - self._recorder.names_read):
+            if not name.endswith(model.ignored_suffixes):
+                raise InvalidParameterError("model", f"the config has no use for the tensor {name}")
+        self._program = self._recorder.finish(logits, peers.allocate if peers else None)
+        self._logits = logits.array
+        self._team = team
+        floats = scratch_floats(model.shape.head_dim, spec.max_model_len)
+        self._scratch = self._recorder.scratch(team.size, floats)
+        self._arrivals = peers.arrivals if peers else np.zeros(0, np.int64)
+        self._rank = model.split.rank
+        weight_bytes = self._recorder.weights.used
+        self.info = ShardInfo(DEVICE_KIND, BLOCK_SIZE, num_blocks, model.vocabulary, weight_bytes)
+
+    def execute(self, batch: FlatBatch) -> NDArray[np.float32]:
+        replay(self._program, batch, self._team, self._scratch, self._arrivals, self._rank)
+        return self._logits[: len(batch.sampled)]
+
+
+def replay(
+    program: NDArray[Any],
+    batch: FlatBatch,
+    team: Team,
+    scratch: NDArray[np.float32],
+    arrivals: NDArray[np.int64],
+    rank: int,
+) -> None:
+    starts = np.ones(len(batch.slots) + 1, np.bool_)
+    starts[1:-1] = (batch.slots[1:] != batch.slots[:-1]) | (batch.positions[1:] % SPAN == 0)
+    work = Work(*batch, np.flatnonzero(starts), scratch, arrivals, rank)
+    team.run(run, team.size, program, work, *np.zeros((3, len(program) + 1), np.int64))
+
+
+def _count_blocks(spec: ShardSpec, model: Architecture) -> int:
+    """The cache's blocks, block 0 included. A block takes memory only once it has been used."""
+    layer_bytes = len(model.heads.keys) * sum(head_bytes(model.shape.head_dim))
+    room = _free_memory() // spec.shards // (model.shape.layers * layer_bytes)
+    if spec.kv_cache_tokens is None:
+        all_rows = spec.max_num_seqs * -(-spec.max_model_len // BLOCK_SIZE)
+        return 1 + max(min(all_rows, int(room * _CACHE_SHARE)), 1)
+    if spec.kv_cache_tokens > room * BLOCK_SIZE:
+        problem = f"{spec.kv_cache_tokens} is more than the {room * BLOCK_SIZE} that fit in memory"
+        raise InvalidParameterError("kv_cache_tokens", problem)
+    return 1 + -(-spec.kv_cache_tokens // BLOCK_SIZE)
+
+
+def _free_memory() -> int:
+    free: int = psutil.virtual_memory().available
+    for container_limit in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):  # No such file, or it reads "max".
+            free = min(free, int(Path("/sys/fs/cgroup", container_limit).read_text()))
+    return free

@@ -1,0 +1,55 @@
+"""The form in which a forward pass is recorded, so that running it takes no Python."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+EMBED, NORM, LINEAR, ROPE, CACHE, ATTEND, SELECT, MEET = range(8)
+NO_ACTIVATION, SILU, GELU_TANH = range(3)
+
+Instruction = Any  # One record of INSTRUCTION.
+
+INSTRUCTION = np.dtype(
+    [
+        ("kind", np.int64),
+        ("sampled", np.bool_),  # It runs on the sampled tokens only.
+        # Addresses of float32 tensors, each with the distance between its rows.
+        ("x", np.int64),
+        ("x_stride", np.int64),
+        ("y", np.int64),  # LINEAR: the residual, or 0. CACHE: the values, beside the keys in x.
+        ("y_stride", np.int64),
+        ("out", np.int64),
+        ("out_stride", np.int64),
+        ("width", np.int64),  # The columns of out, or for CACHE those of x.
+        ("depth", np.int64),  # LINEAR: the columns of x. Else those of one group or head.
+        ("weights", np.int64),  # Panels, a norm's gains or RoPE's table.
+        ("weight_type", np.int64),
+        ("bias", np.int64),  # Or 0. EMBED: the table of positions.
+        ("activation", np.int64),
+        ("gated", np.bool_),
+        ("scalar", np.float32),  # NORM: epsilon. ATTEND: the scale.
+        ("first_id", np.int64),  # EMBED: this shard's tokens.
+        ("stop_id", np.int64),
+        ("keys", np.int64),  # One layer's cache; see attention.py.
+        ("values", np.int64),
+        ("kv_heads", np.int64),
+        ("first_heads", np.int64),  # [kv_heads + 1] where each one's query heads start
+        ("window", np.int64),
+    ],
+    align=True,
+)
+
+
+class Work(NamedTuple):
+    """A FlatBatch, and what the kernels need beside it."""
+
+    token_ids: NDArray[np.int32]
+    positions: NDArray[np.int32]
+    slots: NDArray[np.int32]
+    sampled: NDArray[np.int32]
+    block_tables: NDArray[np.int32]
+    spans: NDArray[np.int64]  # Bounds of runs of one row's tokens that attend together.
+    scratch: NDArray[np.float32]  # [threads, floats]
+    arrivals: NDArray[np.int64]  # See sync.meet.
+    rank: int

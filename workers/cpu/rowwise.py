@@ -1,0 +1,69 @@
+"""The kernels that treat each token by itself: embedding, norm, RoPE and selection."""
+
+import numpy as np
+
+from samplepool.sampling.cpu.jit import inline, routine
+from samplepool.sampling.cpu.memory import Pointer, load_first, pointer, store_first
+from samplepool.sampling.cpu.simd import LANES, fma, lane_numbers, splat, sum_lanes, where
+from samplepool.workers.cpu.instructions import Instruction
+from samplepool.workers.cpu.tile import LINE_BYTES, PANEL, panel_weight
+
+
+@inline
+def row_of(address: int, stride: int, row: int) -> Pointer:
+    return pointer(address, np.float32) + row * stride
+
+
+@routine
+def copy(source: Pointer, target: Pointer, count: int) -> None:
+    for at in range(0, count, LANES):
+        store_first(target + at, count - at, load_first(source + at, count - at, 0))
+
+
+@routine
+def embed(op: Instruction, row: int, token_id: int, position: int) -> None:
+    """The table is read from its panels, so a tied output layer needs no second copy."""
+    if not op.first_id <= token_id < op.stop_id:
+        return
+    index, line_bytes = token_id - op.first_id, LINE_BYTES[op.weight_type]
+    panel = op.weights + index // PANEL * op.width * line_bytes
+    out, added = row_of(op.out, op.out_stride, row), row_of(op.bias, op.width, position)
+    for column in range(op.width):
+        weight = panel_weight(panel + column * line_bytes, op.weight_type, index % PANEL)
+        out[column] = weight + added[column] if op.bias else weight
+
+
+@routine
+def norm(op: Instruction, row: int) -> None:
+    size, zero = op.depth, np.float32(0)
+    gains, biases = pointer(op.weights, np.float32), pointer(op.bias, np.float32)
+    for group in range(0, op.width, size):
+        x, out = row_of(op.x, op.x_stride, row) + group, row_of(op.out, op.out_stride, row) + group
+        total = squares = splat(zero)
+        if op.bias:
+            for at in range(0, size, LANES):
+                total += load_first(x + at, size - at, 0)
+        mean = sum_lanes(total) / np.float32(size)
+        for at in range(0, size, LANES):
+            centred = where(lane_numbers() < size - at, load_first(x + at, size - at, 0) - mean, 0)
+            squares = fma(centred, centred, squares)
+        scale = np.float32(1) / np.sqrt(sum_lanes(squares) / np.float32(size) + op.scalar)
+        for at in range(0, size, LANES):
+            left = size - at
+            values = (load_first(x + at, left, 0) - mean) * scale * load_first(gains + at, left, 0)
+            if op.bias:
+                values += load_first(biases + at, left, 0)
+            store_first(out + at, left, values)
+
+
+@routine
+def rope(op: Instruction, row: int, position: int) -> None:
+    half, table = op.depth // 2, row_of(op.weights, op.depth, position)
+    for head in range(0, op.width, op.depth):
+        x, out = row_of(op.x, op.x_stride, row) + head, row_of(op.out, op.out_stride, row) + head
+        for at in range(0, half, LANES):
+            left = half - at
+            cos, sin = load_first(table + at, left, 0), load_first(table + half + at, left, 0)
+            first, second = load_first(x + at, left, 0), load_first(x + half + at, left, 0)
+            store_first(out + at, left, first * cos - second * sin)
+            store_first(out + half + at, left, second * cos + first * sin)

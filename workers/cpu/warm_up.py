@@ -1,0 +1,36 @@
+"""Compile, or load from disk, every kernel before the first request needs it."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from samplepool.sampling.batch import SamplingBatch, SamplingRequest
+from samplepool.sampling.cpu.sampler import CpuSampler
+from samplepool.sampling.cpu.team import Team
+from samplepool.sampling.pipeline import GATHERED_TOP_K
+from samplepool.workers.backend import FlatBatch
+from samplepool.workers.cpu.backend import replay
+from samplepool.workers.cpu.instructions import INSTRUCTION
+from samplepool.workers.cpu.sync import meet
+
+
+def compile_model_kernels() -> None:
+    nothing, alone = np.zeros(0, np.int32), np.zeros(1, np.int64)
+    meet(alone, 0)
+    batch = FlatBatch(nothing, nothing, nothing, nothing, np.zeros((1, 1), np.int32))
+    replay(np.zeros(0, INSTRUCTION), batch, Team(1), np.zeros((1, 1), np.float32), alone, 0)
+
+
+def compile_sampler_kernels() -> None:
+    width = 2 * GATHERED_TOP_K
+    batch = SamplingBatch(width)
+    for top_k in (2, GATHERED_TOP_K + 1):
+        # A stand-in for SamplingParams, since a shard has to load where pydantic is missing.
+        params: Any = SimpleNamespace(temperature=1, top_k=top_k, top_p=0.5, min_p=0, seed=0)
+        params.repetition_penalty = params.presence_penalty = params.frequency_penalty = 2
+        params.stop_token_ids = ()
+        batch.add(SamplingRequest(params))
+    sampler = CpuSampler(Team(1))
+    for _ in range(2):
+        batch.append(sampler.sample(np.zeros((len(batch), width), np.float32), batch).token_ids)

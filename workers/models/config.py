@@ -1,0 +1,43 @@
+"""Read config.json, refusing by name what we would otherwise get wrong."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from samplepool.sampling.errors import InvalidParameterError
+
+Value = TypeVar("Value")
+
+
+class Config:
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.values = values
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.values.get(name, default)
+
+    def size(self, name: str, default: int | None = None) -> int:
+        value = default if self.get(name) is None else self.get(name)
+        if type(value) is not int or value < 1:
+            raise InvalidParameterError("model", f"config {name}={value!r} should be a count")
+        return value
+
+    def number(self, name: str, default: float | None = None) -> float:
+        value = default if self.get(name) is None else self.get(name)
+        if not isinstance(value, int | float) or not value > 0:
+            raise InvalidParameterError("model", f"config {name}={value!r} should be above 0")
+        return float(value)
+
+    def choose(self, name: str, default: str, choices: Mapping[str, Value]) -> Value:
+        value = self.get(name, default)
+        if not isinstance(value, str) or value not in choices:
+            raise self.unsupported(name)
+        return choices[value]
+
+    def require(self, name: str, *allowed: object) -> None:
+        """The option is absent, null or one of `allowed`."""
+        if self.get(name) is not None and self.get(name) not in allowed:
+            raise self.unsupported(name)
+
+    def unsupported(self, name: str) -> InvalidParameterError:
+        value = repr(self.get(name))[:100]
+        return InvalidParameterError("model", f"config {name}={value} is not supported")

@@ -1,0 +1,70 @@
+"""GPT-2."""
+
+from samplepool.workers.models.architecture import ACTIVATIONS, Architecture, Shape, linear, whole
+from samplepool.workers.models.ops import Attention, Linear, Norm, Ops, T, Weight
+
+
+class Gpt2(Architecture):
+    model_type = "gpt2"
+    tied_by_default = True
+    ignored_suffixes = (".attn.bias", ".attn.masked_bias")
+
+    def _configure(self) -> Shape:
+        config = self.config
+        config.require("add_cross_attention", False)
+        config.require("pruned_heads", {})
+        self._activation = config.choose("activation_function", "gelu_new", ACTIVATIONS)
+        self._epsilon = config.number("layer_norm_epsilon", 1e-5)
+        self._root = "" if "wte.weight" in self.names else "transformer."
+        hidden, heads = config.size("n_embd"), config.size("n_head")
+        return Shape(
+            vocab_size=config.size("vocab_size"),
+            hidden=hidden,
+            intermediate=config.size("n_inner", 4 * hidden),
+            layers=config.size("n_layer"),
+            heads=heads,
+            kv_heads=heads,
+            head_dim=hidden // heads,
+            max_positions=config.size("n_positions", 1024),
+        )
+
+    def _token_table(self) -> Weight:
+        return self._table(f"{self._root}wte.weight")
+
+    def _embed(self, ops: Ops[T]) -> T:
+        positions = whole(f"{self._root}wpe.weight", self.shape.max_positions, self.shape.hidden)
+        return ops.embed(self._token_table(), positions)
+
+    def _layer(self, ops: Ops[T], x: T, index: int) -> T:
+        name, hidden, inner = f"h.{index}", self.shape.hidden, self.shape.intermediate
+        own, own_inner = self.split.columns(hidden), self.split.columns(inner)
+
+        thirds = [self._head_columns(self.heads.queries, part * hidden) for part in range(3)]
+        queries, keys, values = ops.linears(
+            ops.norm(x, self._norm(f"{name}.ln_1")),
+            [self._linear(f"{name}.attn.c_attn", 3 * hidden, hidden, rows) for rows in thirds],
+        )
+        attention = Attention(index, self.shape.head_dim, self.heads.kv_head_of, self._scale(index))
+        mixed = ops.gather(ops.attention(queries, keys, values, attention), thirds[0], hidden)
+        x = self._add(ops, x, mixed, self._linear(f"{name}.attn.c_proj", hidden, hidden, own))
+
+        up = self._linear(f"{name}.mlp.c_fc", inner, hidden, own_inner)
+        raised = ops.linear(ops.norm(x, self._norm(f"{name}.ln_2")), up, self._activation)
+        down = self._linear(f"{name}.mlp.c_proj", hidden, inner, own)
+        return self._add(ops, x, ops.gather(raised, own_inner, inner), down)
+
+    def _final_norm(self, ops: Ops[T], x: T) -> T:
+        return ops.norm(x, self._norm("ln_f"))
+
+    def _scale(self, layer: int) -> float:
+        scale: float = (
+            self.shape.head_dim**-0.5 if self.config.get("scale_attn_weights", True) else 1
+        )
+        return scale / (layer + 1) if self.config.get("scale_attn_by_inverse_layer_idx") else scale
+
+    def _linear(self, name: str, outputs: int, inputs: int, rows: range) -> Linear:
+        return linear(self._root + name, (outputs, inputs), rows, bias=True, transposed=True)
+
+    def _norm(self, name: str) -> Norm:
+        name, hidden = self._root + name, self.shape.hidden
+        return Norm(whole(f"{name}.weight", hidden), self._epsilon, whole(f"{name}.bias", hidden))

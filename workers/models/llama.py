@@ -1,0 +1,142 @@
+"""Llama 2 and 3, and the relatives that differ from them in a few switches."""
+
+from samplepool.workers.models.architecture import ACTIVATIONS, Architecture, Shape, linear, whole
+from samplepool.workers.models.ops import Attention, Norm, Ops, T, Weight
+from samplepool.workers.models.rope import read_rope
+
+
+class Llama(Architecture):
+    model_type = "llama"
+    ignored_suffixes = (".rotary_emb.inv_freq",)
+    _default_positions = 2048
+    _default_head_dim: int | None = None
+    _norms_heads = False
+
+    def _configure(self) -> Shape:
+        config = self.config
+        hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
+        shape = Shape(
+            vocab_size=config.size("vocab_size"),
+            hidden=hidden,
+            intermediate=config.size("intermediate_size"),
+            layers=config.size("num_hidden_layers"),
+            heads=heads,
+            kv_heads=config.size("num_key_value_heads", heads),
+            head_dim=config.size("head_dim", self._default_head_dim or hidden // heads),
+            max_positions=config.size("max_position_embeddings", self._default_positions),
+        )
+        self._activation = config.choose("hidden_act", "silu", ACTIVATIONS)
+        self._epsilon = config.number("rms_norm_eps", 1e-6)
+        self._rope = read_rope(config, shape.head_dim, shape.max_positions)
+        self._windows = [self._window(index) for index in range(shape.layers)]
+        return shape
+
+    def _biases(self) -> tuple[bool, bool, bool]:
+        """Whether queries, keys and values, the attention's output, and the MLP have biases."""
+        attention = self.config.get("attention_bias", False)
+        return attention, attention, self.config.get("mlp_bias", False)
+
+    def _window(self, layer: int) -> int | None:
+        return None
+
+    def _token_table(self) -> Weight:
+        return self._table("model.embed_tokens.weight")
+
+    def _embed(self, ops: Ops[T]) -> T:
+        return ops.embed(self._token_table())
+
+    def _layer(self, ops: Ops[T], x: T, index: int) -> T:
+        name, hidden = f"model.layers.{index}", self.shape.hidden
+        x = self._attend(ops, x, ops.norm(x, self._norm(f"{name}.input_layernorm", hidden)), index)
+        normed = ops.norm(x, self._norm(f"{name}.post_attention_layernorm", hidden))
+        return self._feed_forward(ops, x, normed, f"{name}.mlp")
+
+    def _attend(self, ops: Ops[T], x: T, normed: T, index: int) -> T:
+        name, shape = f"model.layers.{index}.self_attn", self.shape
+        input_bias, output_bias, _ = self._biases()
+        width, kv_width = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+        columns, kv_columns = map(self._head_columns, (self.heads.queries, self.heads.keys))
+        queries, keys, values = ops.linears(
+            normed,
+            [
+                linear(f"{name}.q_proj", (width, shape.hidden), columns, input_bias),
+                linear(f"{name}.k_proj", (kv_width, shape.hidden), kv_columns, input_bias),
+                linear(f"{name}.v_proj", (kv_width, shape.hidden), kv_columns, input_bias),
+            ],
+        )
+        if self._norms_heads:
+            queries = ops.norm(queries, self._norm(f"{name}.q_norm", shape.head_dim))
+            keys = ops.norm(keys, self._norm(f"{name}.k_norm", shape.head_dim))
+        queries, keys = ops.rope(queries, self._rope), ops.rope(keys, self._rope)
+        attention = Attention(
+            index, shape.head_dim, self.heads.kv_head_of, shape.head_dim**-0.5, self._windows[index]
+        )
+        mixed = ops.gather(ops.attention(queries, keys, values, attention), columns, width)
+        own = self.split.columns(shape.hidden)
+        return self._add(
+            ops, x, mixed, linear(f"{name}.o_proj", (shape.hidden, width), own, output_bias)
+        )
+
+    def _feed_forward(self, ops: Ops[T], x: T, normed: T, name: str) -> T:
+        hidden, inner, bias = self.shape.hidden, self.shape.intermediate, self._biases()[2]
+        columns = self.split.columns(inner)
+        gate = linear(f"{name}.gate_proj", (inner, hidden), columns, bias)
+        up = linear(f"{name}.up_proj", (inner, hidden), columns, bias)
+        down = linear(f"{name}.down_proj", (hidden, inner), self.split.columns(hidden), bias)
+        gated = ops.gather(ops.gated_linear(normed, gate, up, self._activation), columns, inner)
+        return self._add(ops, x, gated, down)
+
+    def _final_norm(self, ops: Ops[T], x: T) -> T:
+        return ops.norm(x, self._norm("model.norm", self.shape.hidden))
+
+    def _norm(self, name: str, width: int) -> Norm:
+        return Norm(whole(f"{name}.weight", width), self._epsilon)
+
+
+class Mistral(Llama):
+    model_type = "mistral"
+    _default_positions = 131_072
+
+    def _biases(self) -> tuple[bool, bool, bool]:
+        return False, False, False
+
+    def _window(self, layer: int) -> int | None:
+        self.config.require("layer_types")
+        return _sliding_window(self)
+
+
+class Qwen2(Llama):
+    model_type = "qwen2"
+    _default_positions = 32_768
+
+    def _biases(self) -> tuple[bool, bool, bool]:
+        return True, False, False
+
+    def _window(self, layer: int) -> int | None:
+        config = self.config
+        config.require("dual_chunk_attention_config")
+        kinds = config.get("layer_types")
+        if kinds and not (
+            layer < len(kinds) and {*kinds} <= {"full_attention", "sliding_attention"}
+        ):
+            raise config.unsupported("layer_types")
+        late = layer >= config.get("max_window_layers", 28)
+        slides = kinds[layer] == "sliding_attention" if kinds else late
+        return _sliding_window(self) if slides and config.get("use_sliding_window") else None
+
+
+class Qwen3(Qwen2):
+    model_type = "qwen3"
+    _default_head_dim = 128
+    _norms_heads = True
+
+    def _biases(self) -> tuple[bool, bool, bool]:
+        attention = self.config.get("attention_bias", False)
+        return attention, attention, False
+
+
+def _sliding_window(model: Llama) -> int | None:
+    """An absent option means 4096, and a null one means no window."""
+    if model.config.get("sliding_window", 4096) is None:
+        return None
+    return model.config.size("sliding_window", 4096)

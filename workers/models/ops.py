@@ -1,0 +1,78 @@
+"""The operations that a device implements, and the descriptions of weights that they take.
+
+A tensor is [tokens, columns]. Every linear layer is split by output column, so no floating-point
+sum crosses shards and any shard count gives the same bits.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol, TypeVar
+
+from samplepool.workers.models.rope import Rope
+
+T = TypeVar("T")
+Activation = Literal["silu", "gelu_tanh"]
+
+
+@dataclass(frozen=True)
+class Weight:
+    """Some rows of a tensor of `shape`: [outputs] or [outputs, inputs]."""
+
+    name: str
+    shape: tuple[int, ...]
+    rows: range
+    transposed: bool = False  # stored as [inputs, outputs]
+
+
+@dataclass(frozen=True)
+class Linear:
+    weight: Weight
+    bias: Weight | None = None
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMS norm, or layer norm if it has a bias. A wider input is normed in groups of its length."""
+
+    weight: Weight
+    epsilon: float
+    bias: Weight | None = None
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Causal attention over one layer's cache. Heads are counted within the shard."""
+
+    layer: int
+    head_dim: int
+    kv_head_of: tuple[int, ...]  # for each query head
+    scale: float
+    window: int | None = None
+
+
+class Ops(Protocol[T]):
+    def embed(self, tokens: Weight, positions: Weight | None = None) -> T:
+        """Whole rows. The shard that holds a token's row supplies it to the others."""
+
+    def norm(self, x: T, norm: Norm) -> T: ...
+
+    def linear(
+        self, x: T, layer: Linear, activation: Activation | None = None, residual: T | None = None
+    ) -> T:
+        """This shard's columns. `residual` is whole, and its matching columns are added."""
+
+    def linears(self, x: T, layers: Sequence[Linear]) -> Sequence[T]:
+        """Several layers on one input, which a device may fuse."""
+
+    def gated_linear(self, x: T, gate: Linear, up: Linear, activation: Activation) -> T: ...
+
+    def rope(self, x: T, rope: Rope) -> T: ...
+
+    def attention(self, queries: T, keys: T, values: T, attention: Attention) -> T:
+        """Cache the keys and values, then attend."""
+
+    def gather(self, x: T, columns: range, width: int) -> T:
+        """Join every shard's `columns` into rows of `width`."""
+
+    def sampled(self, x: T) -> T:
+        """Only the tokens whose logits are wanted."""

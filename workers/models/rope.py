@@ -1,0 +1,90 @@
+"""Rotary position embeddings and their scalings."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from samplepool.workers.models.config import Config
+
+Frequencies = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Turns the pairs (i, i + head_dim / 2) of each head."""
+
+    frequencies: tuple[float, ...]
+    amplitude: float = 1.0
+
+    def table(self, positions: int) -> NDArray[np.float32]:
+        """[positions, 2, head_dim / 2]: cosines, then sines."""
+        # Models are trained on angles that were rounded to float32.
+        angles = np.arange(positions, dtype=np.float32)[:, None] * np.float32(self.frequencies)
+        waves = [wave(angles.astype(np.float64)) for wave in (np.cos, np.sin)]
+        return np.asarray(np.stack(waves, 1) * self.amplitude, np.float32)
+
+
+def read_rope(config: Config, head_dim: int, max_positions: int) -> Rope:
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    options = Config(
+        {
+            "rope_theta": config.get("rope_theta"),
+            "partial_rotary_factor": config.get("partial_rotary_factor"),
+            "original_max_position_embeddings": max_positions,
+            "rope_type": given.get("type", "default"),
+            **given,
+        }
+    )
+    options.require("partial_rotary_factor", 1)
+    options.require("mrope_section")
+    config.require("rope_interleaved", False)
+    if head_dim % 2:
+        raise Config({"head_dim": head_dim}).unsupported("head_dim")
+    theta = options.number("rope_theta", 10_000)
+    frequencies = np.array([theta ** (-index / head_dim) for index in range(0, head_dim, 2)])
+    scaling = options.choose(
+        "rope_type",
+        "default",
+        # Dynamic scaling starts only past max_position_embeddings, where no request may go.
+        {"default": _plain, "dynamic": _plain, "linear": _linear, "llama3": _llama3, "yarn": _yarn},
+    )
+    frequencies, amplitude = scaling(options, frequencies)
+    return Rope(tuple(frequencies.tolist()), amplitude)
+
+
+def _plain(options: Config, frequencies: Frequencies) -> tuple[Frequencies, float]:
+    return frequencies, 1.0
+
+
+def _linear(options: Config, frequencies: Frequencies) -> tuple[Frequencies, float]:
+    return frequencies / options.number("factor"), 1.0
+
+
+def _llama3(options: Config, frequencies: Frequencies) -> tuple[Frequencies, float]:
+    turns = frequencies * options.size("original_max_position_embeddings") / math.tau
+    low, high = options.number("low_freq_factor"), options.number("high_freq_factor")
+    return _blend(frequencies, options.number("factor"), 1 - (turns - low) / (high - low)), 1.0
+
+
+def _yarn(options: Config, frequencies: Frequencies) -> tuple[Frequencies, float]:
+    options.require("mscale")
+    options.require("mscale_all_dim")
+    options.require("truncate", True)
+    factor, pairs = options.number("factor"), len(frequencies)
+    original = options.size("original_max_position_embeddings")
+
+    def pair_that_makes(turns: float) -> float:
+        return pairs * math.log(original / (turns * math.tau), options.number("rope_theta", 10_000))
+
+    low = max(math.floor(pair_that_makes(options.number("beta_fast", 32))), 0)
+    high = min(math.ceil(pair_that_makes(options.number("beta_slow", 1))), 2 * pairs - 1)
+    slowed = (np.arange(pairs) - low) / (high - low or 0.001)
+    amplitude = options.number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    return _blend(frequencies, factor, slowed), amplitude
+
+
+def _blend(frequencies: Frequencies, factor: float, slowed: Frequencies) -> Frequencies:
+    slowed = slowed.clip(0, 1)
+    return frequencies * (1 - slowed + slowed / factor)

@@ -1,0 +1,34 @@
+"""Which part of a layer a shard holds. Parts may be uneven."""
+
+from dataclasses import dataclass
+
+_ALIGNMENT = 32  # Matrix kernels work on panels of columns, and a ragged one is partly wasted.
+
+
+@dataclass(frozen=True)
+class Heads:
+    """A shard's query heads, and the key-value heads that they read. Neighbours may share one."""
+
+    queries: range
+    keys: range
+    kv_head_of: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Split:
+    rank: int = 0
+    shards: int = 1
+
+    def columns(self, width: int) -> range:
+        unit = _ALIGNMENT if width >= _ALIGNMENT * self.shards else 1
+        part = self._part(-(-width // unit))
+        return range(part.start * unit, min(part.stop * unit, width))
+
+    def heads(self, query_heads: int, kv_heads: int) -> Heads:
+        queries = self._part(query_heads)
+        owners = [head // (query_heads // kv_heads) for head in queries]
+        keys = range(owners[0], owners[-1] + 1)
+        return Heads(queries, keys, tuple(owner - keys.start for owner in owners))
+
+    def _part(self, count: int) -> range:
+        return range(self.rank * count // self.shards, (self.rank + 1) * count // self.shards)

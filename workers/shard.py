@@ -1,0 +1,35 @@
+"""Put together one model shard and its device's sampler. No Ray is involved."""
+
+from pathlib import Path
+
+from samplepool.sampling.cpu.jit import compiling
+from samplepool.sampling.cpu.sampler import CpuSampler
+from samplepool.sampling.cpu.team import Team
+from samplepool.workers.checkpoint import Checkpoint, locate_weights, read_json
+from samplepool.workers.cpu.backend import CpuBackend
+from samplepool.workers.cpu.warm_up import compile_model_kernels, compile_sampler_kernels
+from samplepool.workers.messages import ShardSpec
+from samplepool.workers.models import architecture_for
+from samplepool.workers.models.split import Split
+from samplepool.workers.runner import Runner
+from samplepool.workers.shared_memory import SharedMemory
+
+
+def load_shard(spec: ShardSpec, rank: int = 0, region: str | None = None) -> Runner:
+    """`region` comes from `create_region`, and is needed when there are several shards."""
+    # Neighbours start at different ends, so on a first start they compile side by side.
+    for compile_kernels in (compile_model_kernels, compile_sampler_kernels)[:: (-1) ** rank]:
+        with compiling(compile_kernels.__name__):
+            compile_kernels()
+
+    folder = Path(spec.folder)
+    if not folder.is_dir():
+        folder = locate_weights(spec.model, spec.revision)
+    checkpoint = Checkpoint(folder)
+    config = read_json(folder / "config.json")
+    model = architecture_for(config)(config, checkpoint.names, Split(rank, spec.shards))
+    peers = SharedMemory(region, rank, spec.shards, spec.max_num_seqs) if region else None
+    team = Team(spec.threads)
+    backend = CpuBackend(spec, model, checkpoint, team, peers)
+    sampler = CpuSampler(team, backend.info.vocabulary, peers)
+    return Runner(spec, model.shape.vocab_size, backend, sampler)
