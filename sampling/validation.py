@@ -2,7 +2,7 @@
 
 import difflib
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
@@ -42,11 +42,15 @@ class Options(BaseModel):
             return cause
         field = str(first["loc"][0]) if first["loc"] else cls.__name__
         if first["type"] == "extra_forbidden":
-            close = difflib.get_close_matches(field[:100], cls.model_fields, n=1)
-            hint = f"; did you mean {close[0]}?" if close else ""
-            return InvalidParameterError(field, f"unknown name{hint}")
+            return unknown_name(field, cls.model_fields)
         problem = str(cause) if cause else first["msg"].removeprefix("Input ")
         return InvalidParameterError(field, f"{problem}, got {_brief(first['input'])}")
+
+
+def unknown_name(name: str, known: Iterable[str]) -> InvalidParameterError:
+    close = difflib.get_close_matches(name[:100], list(known), n=1)
+    hint = f"; did you mean {close[0]}?" if close else ""
+    return InvalidParameterError(name[:100], f"unknown name{hint}")
 
 
 def _brief(value: object) -> str:

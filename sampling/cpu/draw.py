@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from samplepool.sampling.cpu.jit import inline, kernel
+from samplepool.sampling.cpu.jit import inline, kernel, routine
 from samplepool.sampling.cpu.maths import LOG2_E
-from samplepool.sampling.cpu.memory import pointer, prefetch
+from samplepool.sampling.cpu.memory import load_first, pointer, prefetch
 from samplepool.sampling.cpu.noise import gumbel, stream_key, token_bits
-from samplepool.sampling.cpu.rows import BLOCK, Table, inside, log2_scale, next_row, read
+from samplepool.sampling.cpu.rows import BLOCK, Table, log2_scale, next_row
 from samplepool.sampling.cpu.simd import (
     LANES,
     Vector,
@@ -33,6 +33,11 @@ def _noise_ceiling(bits: Vector) -> Vector:
     """
     uniform = convert(view(bits >> 1, np.int32), np.float32)  # times 2**31
     return fma(convert(view(uniform, np.int32), np.float32), -(2.0**-23), 127.0 + 31.0)
+
+
+@routine
+def _noise_of(key: tuple[int, int], token_id: int) -> float:
+    return gumbel(lane(token_bits(key, splat(np.int32(token_id))), 0))
 
 
 @kernel
@@ -62,27 +67,29 @@ def draw(
 
         # The peak always survives, so it sets the first score to beat.
         best_id, best_logit = np.int64(peak_ids[row]), peak
-        best = gumbel(lane(token_bits(key, splat(peak_ids[row])), 0))
+        best = _noise_of(key, best_id)
         to_beat = np.float32(best * LOG2_E - _SLACK)
         hopeless = max(least, peak + (best - _MOST_NOISE) * temperature)
         for block in range(maxima.shape[1]):
             if maxima[row, block] < hopeless:
                 continue
+            # No branch inside a block, so that its four long hash chains overlap.
+            start, hopeful = block * BLOCK, 0
             for offset in range(0, BLOCK, LANES):
-                at = block * BLOCK + offset
+                at = start + offset
                 prefetch(logits + at + 16 * BLOCK)
-                values, token_ids = read(logits, at, width), lane_numbers() + (first_id + at)
-                bits = token_bits(key, token_ids)
-                hopeful = fma(values - peak, scale, _noise_ceiling(bits)) >= to_beat
-                if not set_lanes(hopeful):
+                values = load_first(logits + at, width - at, -np.inf)
+                bits = token_bits(key, lane_numbers() + (first_id + at))
+                ceiling = fma(values - peak, scale, _noise_ceiling(bits))
+                hopeful |= set_lanes((ceiling >= to_beat) & (values >= least)) << offset
+            while hopeful:
+                at = start + lowest_bit(hopeful)
+                hopeful &= hopeful - 1
+                logit, token_id = logits[at], first_id + at
+                if logit == least and token_id > last_id:
                     continue
-                hits = set_lanes(hopeful & inside(values, token_ids, least, last_id))
-                while hits:
-                    index = lowest_bit(hits)
-                    hits &= hits - 1
-                    logit, token_id = logits[at + index], first_id + at + index
-                    score = (logit - peak) / temperature + gumbel(lane(bits, index))
-                    if score > best or (score == best and token_id < best_id):
-                        best, best_id, best_logit = score, token_id, logit
-                        to_beat = np.float32(best * LOG2_E - _SLACK)
+                score = (logit - peak) / temperature + _noise_of(key, token_id)
+                if score > best or (score == best and token_id < best_id):
+                    best, best_id, best_logit = score, token_id, logit
+                    to_beat = np.float32(best * LOG2_E - _SLACK)
         winners[row, 0], winners[row, 1], winners[row, 2] = best, best_id, best_logit

@@ -1,0 +1,74 @@
+"""A pool's options. The command line's flags and its YAML keys are made from these."""
+
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from samplepool.sampling.errors import InvalidParameterError
+from samplepool.sampling.validation import Integer, Options, Real
+
+# For each option, the values that work, then those that are known and do not work yet.
+_CHOICES: dict[str, tuple[tuple[object, ...], tuple[object, ...]]] = {
+    "device": (("auto", "cpu"), ("cuda", "tpu")),
+    "backend": (("auto", "torch"), ("jax", "vllm")),
+    "dtype": (("auto", "float32"), ("bfloat16", "float16")),
+    "generation_config": (("auto", "none"), ()),
+}
+
+
+class PoolConfig(Options):
+    tensor_parallel_size: Integer = Field(1, ge=1, description="Shards that split each layer.")
+    pipeline_parallel_size: Integer = Field(1, ge=1, description="Only 1 is supported.")
+    data_parallel_size: Integer = Field(1, ge=1, description="Only 1 is supported.")
+    device: str = Field("auto", description="auto or cpu.")
+    backend: str = Field("auto", description="auto or torch: samplepool's own kernels.")
+    dtype: str = Field("auto", description="auto or float32: weights as stored, sums in float32.")
+    address: str | None = Field(None, description="The Ray cluster to join; else a local one.")
+    seed: Integer | None = Field(
+        None, ge=-(2**63), lt=2**64, description="Derives the seeds of requests that have none."
+    )
+    max_model_len: Integer | None = Field(
+        None, ge=2, description="The most tokens of prompt plus output; by default the model's."
+    )
+    max_num_seqs: Integer = Field(256, ge=1, le=4096, description="The most rows in a step.")
+    max_num_batched_tokens: Integer = Field(
+        512, ge=1, le=65_536, description="The most tokens in a step."
+    )
+    kv_cache_tokens: Integer | None = Field(
+        None, ge=1, description="The KV cache's size; by default a quarter of free memory."
+    )
+    gpu_memory_utilization: Real = Field(0.9, gt=0, le=1, description="Has no effect on a CPU.")
+    enable_prefix_caching: bool = Field(True, description="Reuse the KV blocks of shared prefixes.")
+    tokenizer: str | None = Field(None, description="A hub name or folder; by default the model's.")
+    revision: str | None = Field(None, description="The model's branch, tag or commit on the hub.")
+    generation_config: str = Field(
+        "auto", description="auto takes defaults from generation_config.json; none does not."
+    )
+    name: str = Field("default", min_length=1, description="The pool label of the metrics.")
+    cpus_per_shard: Integer | None = Field(
+        None, ge=1, le=1024, description="Each shard's threads, and the CPUs that it reserves."
+    )
+    max_steps_in_flight: Integer = Field(
+        2, ge=1, le=8, description="Steps sent to the shards before the first has returned."
+    )
+    placement_timeout: Real = Field(60, gt=0, le=1e6, description="Seconds to wait for free CPUs.")
+    step_timeout: Real = Field(
+        600, gt=0, le=1e6, description="Seconds after which a silent shard counts as dead."
+    )
+    metrics_port: Integer | None = Field(
+        None, ge=0, le=65_535, description="Serve Prometheus metrics here; 0 picks a free port."
+    )
+    metrics_host: str = Field("127.0.0.1", description="The address that the metrics listen on.")
+
+    @model_validator(mode="after")
+    def _refuse_unsupported(self) -> Self:
+        for name in ("pipeline_parallel_size", "data_parallel_size"):
+            if getattr(self, name) > 1:
+                raise InvalidParameterError(name, "more than 1 is not supported yet")
+        for name, (working, planned) in _CHOICES.items():
+            value = getattr(self, name)
+            if value not in working:
+                problem = "is not supported yet" if value in planned else "is unknown"
+                choices = " or ".join(map(str, working))
+                raise InvalidParameterError(name, f"{value!r} {problem}; choose {choices}")
+        return self

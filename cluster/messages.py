@@ -1,0 +1,53 @@
+"""Everything that passes between the pool and a replica's driver."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from samplepool.sampling.batch import SamplingRequest
+
+
+@dataclass(frozen=True)
+class Admit:
+    """Run one choice onward from its history. The pool never uses a row number twice."""
+
+    row: int
+    request: SamplingRequest
+    max_tokens: int  # counting the output that it already has
+    end_token_ids: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Release:
+    row: int
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A row's output from `index` on, or the reason why it has no more."""
+
+    row: int
+    index: int
+    token_ids: Sequence[int] = ()
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Load:
+    running: int = 0
+    waiting: int = 0
+    blocks_in_use: int = 0
+    blocks: int = 1
+    # Totals since the driver started.
+    preemptions: int = 0
+    prefix_queries: int = 0
+    prefix_hits: int = 0
+
+
+@dataclass(frozen=True)
+class Report:
+    epoch: int
+    progress: Sequence[Progress]
+    waited: Mapping[int, float]  # Seconds in the driver's queue, for rows that have just started.
+    seconds: Mapping[str, float]  # The step's time, by phase.
+    load: Load
+    busy: bool

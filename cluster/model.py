@@ -1,0 +1,103 @@
+"""What the pool knows of a model without loading it: sizes, defaults, end ids and identity."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from samplepool.cluster.config import PoolConfig
+from samplepool.cluster.tokenizer import Tokenizer, load_tokenizer
+from samplepool.sampling.errors import InvalidParameterError
+from samplepool.sampling.noise import NOISE_VERSION
+from samplepool.sampling.params import SamplingParams
+from samplepool.workers.checkpoint import (
+    SMALL_FILES,
+    locate,
+    locate_weights,
+    read_json,
+    weight_files,
+)
+from samplepool.workers.messages import ShardSpec
+from samplepool.workers.models import architecture_for
+from samplepool.workers.models.split import Split
+
+# The keys of generation_config.json that become defaults, and our names for them.
+_GENERATION_DEFAULTS = {
+    **{name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")},
+    "max_new_tokens": "max_tokens",
+}
+
+
+class Model:
+    def __init__(self, name: str, config: PoolConfig) -> None:
+        self.name = name
+        # The config comes first, so that a model is refused before its weights are downloaded.
+        folder = locate(name, config.revision, SMALL_FILES)
+        self._config = read_json(folder / "config.json")
+        split = Split(0, config.tensor_parallel_size)
+        shape = architecture_for(self._config)(self._config, frozenset(), split).shape
+        self.vocab_size = shape.vocab_size
+        self.max_model_len = config.max_model_len or shape.max_positions
+        if self.max_model_len > shape.max_positions:
+            problem = f"{self.max_model_len} is more than the model's {shape.max_positions}"
+            raise InvalidParameterError("max_model_len", problem)
+
+        # A hub folder is named after its commit. Pinning it keeps all nodes on the same weights.
+        self._revision = folder.name
+        self._folder = locate_weights(name, self._revision)
+        self._weight_files = weight_files(self._folder)
+        if config.tokenizer is not None:
+            folder = locate(config.tokenizer, None, SMALL_FILES, "tokenizer")
+        self.tokenizer: Tokenizer | None = load_tokenizer(folder, config.tokenizer is not None)
+
+        path = self._folder / "generation_config.json"
+        generation = read_json(path) if path.exists() else self._config
+        self.end_token_ids = self._end_token_ids(generation.get("eos_token_id"))
+        self.defaults = _defaults(generation) if config.generation_config == "auto" else {}
+
+    def shard_spec(self, config: PoolConfig, threads: int) -> ShardSpec:
+        return ShardSpec(
+            model=self.name,
+            revision=self._revision,
+            folder=str(self._folder),
+            shards=config.tensor_parallel_size,
+            threads=threads,
+            max_model_len=self.max_model_len,
+            max_num_seqs=config.max_num_seqs,
+            max_num_batched_tokens=config.max_num_batched_tokens,
+            kv_cache_tokens=config.kv_cache_tokens,
+            token_limit=self.tokenizer and self.tokenizer.limit,
+        )
+
+    def fingerprint(self, device_kind: str) -> str:
+        """Equal fingerprints mean equal bits, so the shard count and batch limits are not in it."""
+        weights = [_file_digest(path) for path in self._weight_files]
+        limit = self.tokenizer and self.tokenizer.limit
+        identity = json.dumps([self._config, weights, limit], sort_keys=True)
+        digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
+        return f"{digest}-{device_kind}-noise{NOISE_VERSION}"
+
+    def _end_token_ids(self, listed: object) -> frozenset[int]:
+        ids = listed if isinstance(listed, list) else [listed]
+        own = self.tokenizer and self.tokenizer.eos_token_id
+        return frozenset(token for token in [*ids, own] if isinstance(token, int))
+
+
+def _defaults(generation: dict[str, Any]) -> dict[str, Any]:
+    given = {ours: generation.get(theirs) for theirs, ours in _GENERATION_DEFAULTS.items()}
+    defaults = {name: value for name, value in given.items() if value is not None}
+    try:
+        SamplingParams(**defaults)
+    except InvalidParameterError as error:
+        problem = f"the model's defaults are invalid ({error}); set it to none"
+        raise InvalidParameterError("generation_config", problem) from None
+    return defaults
+
+
+def _file_digest(path: Path) -> str:
+    blob = path.resolve()
+    if blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name):
+        return blob.name  # The hub's cache names a large file after its SHA-256.
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,77 @@
+"""What a pool returns. The shapes are vLLM's where it has them."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from samplepool.sampling.params import SamplingParams
+
+
+@dataclass(frozen=True)
+class CompletionOutput:
+    """One choice. In a stream, `text` and `token_ids` hold only what is new."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    finish_reason: str | None  # stop, length, abort or error
+    stop_reason: str | int | None  # The stop string or id; None for the model's own end token.
+    logprobs: None = None
+    cumulative_logprob: None = None
+    sampling_mask: None = None
+    observations: None = None
+
+
+@dataclass(frozen=True)
+class RequestError:
+    code: str
+    message: str
+    retryable: bool
+
+
+@dataclass(frozen=True)
+class RequestMetrics:
+    """Durations are in seconds from arrival, which is before tokenizing and queueing."""
+
+    arrival_time: float  # Unix time
+    queue_time: float | None
+    time_to_first_token: float | None
+    latency: float | None
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    finished: bool
+    params: "SamplingParams"  # With the seed filled in, so it replays the request as it stands.
+    seed: int
+    system_fingerprint: str
+    metrics: RequestMetrics
+    error: RequestError | None = None
+    prompt_logprobs: None = None
+
+
+@dataclass(frozen=True)
+class ShardStatus:
+    rank: int
+    pid: int
+    threads: int
+    weight_bytes: int
+
+
+@dataclass(frozen=True)
+class PoolStatus:
+    model: str
+    error: str | None  # Why the pool cannot serve, if it cannot.
+    driver_pid: int
+    shards: list[ShardStatus]
+    max_model_len: int
+    running: int  # These two count choices.
+    waiting: int
+    kv_blocks_in_use: int
+    kv_blocks: int
+    preemptions: int
+    metrics_port: int | None

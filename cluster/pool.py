@@ -1,0 +1,196 @@
+"""The pool: a model on Ray, and the calls that sample from it."""
+
+import asyncio
+import atexit
+import itertools
+import os
+import weakref
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import ExitStack, aclosing
+from typing import Any, Self
+
+from samplepool.cluster import waiting
+from samplepool.cluster.admission import Admission, Chat, Prompt
+from samplepool.cluster.config import PoolConfig
+from samplepool.cluster.engine import Engine
+from samplepool.cluster.metrics import Metrics
+from samplepool.cluster.model import Model
+from samplepool.cluster.outputs import PoolStatus, RequestOutput
+from samplepool.cluster.ray_session import SESSION
+from samplepool.cluster.records import Record
+from samplepool.cluster.replica import Replica
+from samplepool.cluster.tokenizer import Conversation
+from samplepool.sampling.errors import InvalidParameterError
+from samplepool.sampling.params import SamplingParams
+
+Prompts = Prompt | Iterable[Prompt]
+Params = SamplingParams | Iterable[SamplingParams | None] | None
+Ids = Iterable[str] | None
+
+_MISSING: Any = object()
+
+
+class Pool:
+    """Runs `model`, a hub name or a folder. docs/python.md lists the options.
+
+    Every method may be called from any thread. Calls that overlap share a batch.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        if not isinstance(model, str | os.PathLike):
+            raise InvalidParameterError("model", "should be a hub name or a folder")
+        config, self.model = PoolConfig(**options), os.fspath(model)
+        with ExitStack() as cleanup:
+            self._metrics = Metrics(self.model, config.name)
+            if config.metrics_port is not None:
+                self._metrics.serve(config.metrics_host, config.metrics_port, cleanup)
+            SESSION.acquire(config.address)
+            cleanup.callback(SESSION.release)
+            description = Model(self.model, config)
+            self._replica = replica = Replica(description, config, SESSION.connect(config.address))
+            cleanup.callback(replica.close)
+            fingerprint = description.fingerprint(replica.device_kind)
+            self._admission = Admission(
+                description, replica.max_model_len, fingerprint, config.seed
+            )
+            self._engine = Engine(replica, self._metrics, window=2 * config.max_num_seqs)
+            cleanup.callback(self._engine.close)
+            # Results leave in order, so this many must be under way to keep the batch full.
+            self._read_ahead = 8 * config.max_num_seqs
+            self._release = weakref.finalize(self, cleanup.pop_all().close)
+        atexit.register(self._release)  # Registered after Ray's own, so that it runs before it.
+
+    def generate(
+        self, prompts: Prompts, params: Params = None, *, request_ids: Ids = None
+    ) -> list[RequestOutput]:
+        """A result for each prompt, in order. All are validated before any starts."""
+        return waiting.together(self._engine, list(self._records(prompts, params, request_ids)))
+
+    def generate_iter(
+        self, prompts: Prompts, params: Params = None, *, request_ids: Ids = None
+    ) -> Generator[RequestOutput]:
+        """Like `generate`, but lazy: it reads a bounded way ahead in any iterable."""
+        yield from self._in_order(self._records(prompts, params, request_ids))
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        params: Params = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        request_ids: Ids = None,
+    ) -> list[RequestOutput]:
+        """A result for one conversation, or for each of several."""
+        records = self._records(_chats(messages, chat_template_kwargs), params, request_ids)
+        return waiting.together(self._engine, list(records))
+
+    def stream(
+        self, prompt: Prompt, params: SamplingParams | None = None, *, request_id: str | None = None
+    ) -> Generator[RequestOutput]:
+        """Chunks with the new text and tokens. Closing the generator aborts the request."""
+        return self._stream(self._admission.record(prompt, params, request_id))
+
+    async def generate_async(
+        self, prompts: Prompts, params: Params = None, *, request_ids: Ids = None
+    ) -> list[RequestOutput]:
+        return await self._await(self._records(prompts, params, request_ids))
+
+    async def chat_async(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        params: Params = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        request_ids: Ids = None,
+    ) -> list[RequestOutput]:
+        chats = _chats(messages, chat_template_kwargs)
+        return await self._await(self._records(chats, params, request_ids))
+
+    async def stream_async(
+        self, prompt: Prompt, params: SamplingParams | None = None, *, request_id: str | None = None
+    ) -> AsyncGenerator[RequestOutput]:
+        record = await asyncio.to_thread(self._admission.record, prompt, params, request_id)
+        async with aclosing(waiting.streamed_async(self._engine, record)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    def sampling_params(self, **fields: Any) -> SamplingParams:
+        """These fields, over the defaults in the model's generation_config.json."""
+        return self._admission.params(**fields)
+
+    def abort(self, request_id: str) -> bool:
+        """End a request with what it has so far. Returns whether it was still running."""
+        return self._engine.abort_id(request_id)
+
+    def status(self) -> PoolStatus:
+        load, failure = self._engine.load, self._engine.failure
+        return PoolStatus(
+            model=self.model,
+            error=failure.message if failure else None,
+            driver_pid=self._replica.driver_pid,
+            shards=list(self._replica.shards),
+            max_model_len=self._replica.max_model_len,
+            running=load.running,
+            waiting=load.waiting,
+            kv_blocks_in_use=load.blocks_in_use,
+            kv_blocks=self._replica.kv_blocks,
+            preemptions=load.preemptions,
+            metrics_port=self._metrics.port,
+        )
+
+    def close(self) -> None:
+        """Fail what is unfinished, and release the actors, their CPUs and a Ray that we started."""
+        atexit.unregister(self._release)
+        self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _records(
+        self, prompts: Prompts | Iterable[Chat], params: Params, request_ids: Ids
+    ) -> Iterator[Record]:
+        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+            prompts = [prompts]
+        ids = [request_ids] if isinstance(request_ids, str) else request_ids
+        requests = _beside(_beside(prompts, params, "params"), ids, "request_ids")
+        for index, ((prompt, own_params), request_id) in enumerate(requests):
+            try:
+                yield self._admission.record(prompt, own_params, request_id)
+            except InvalidParameterError as error:
+                if isinstance(prompts, Sized) and len(prompts) == 1:
+                    raise
+                problem = f"{error.problem} (in the request at index {index})"
+                raise InvalidParameterError(error.field, problem) from None
+
+    def _in_order(
+        self, items: Iterable[Record | waiting.Other]
+    ) -> Generator[RequestOutput | waiting.Other]:
+        return waiting.in_order(self._engine, items, self._read_ahead)
+
+    def _stream(self, record: Record) -> Generator[RequestOutput]:
+        # A generator of our own holds the pool, which would otherwise be collected and close.
+        yield from waiting.streamed(self._engine, record)
+
+    async def _await(self, records: Iterator[Record]) -> list[RequestOutput]:
+        return await waiting.together_async(self._engine, await asyncio.to_thread(list, records))
+
+
+def _beside(items: Iterable[Any], values: object, name: str) -> Iterator[tuple[Any, Any]]:
+    """Each item with its own value, or with the one value that serves them all."""
+    if isinstance(values, SamplingParams | Mapping | str) or not isinstance(values, Iterable):
+        yield from zip(items, itertools.repeat(values))
+        return
+    for item, value in itertools.zip_longest(items, values, fillvalue=_MISSING):
+        if item is _MISSING or value is _MISSING:
+            raise InvalidParameterError(name, "should hold exactly one for each prompt")
+        yield item, value
+
+
+def _chats(messages: Any, variables: Mapping[str, Any] | None) -> list[Chat]:
+    several = isinstance(messages, list | tuple) and all(
+        isinstance(item, list | tuple) for item in messages
+    )
+    return [Chat(one, variables or {}) for one in (messages if several else [messages])]

@@ -1,0 +1,126 @@
+"""This process's connection to Ray, shared by its pools. The last pool ends what the first began."""
+
+import contextlib
+import logging
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import ray
+from ray._private import ray_constants
+
+from samplepool.cluster.errors import PoolError
+
+_STOP_SECONDS = 10
+
+
+def while_connected(action: Callable[..., object], *arguments: object) -> None:
+    """Skip a clean-up once Ray is gone. Calling Ray then would start a new one."""
+    if ray.is_initialized():
+        action(*arguments)
+
+
+class LocalHead:
+    """A running local_head.py."""
+
+    def __init__(self) -> None:
+        reader, writer = os.pipe()
+        self._reply = os.fdopen(reader)
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115  Closed in stop().
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", Path(__file__).with_name("local_head.py"), str(writer)],
+                stdin=subprocess.PIPE,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[writer],
+                start_new_session=True,  # Ctrl-C goes to the caller, which then closes in order.
+            )
+        finally:
+            os.close(writer)
+
+    def address(self) -> str:
+        """Wait until the head is up."""
+        address = self._reply.readline().strip()
+        if not address:
+            self._log.seek(0)
+            last_words = self._log.read().decode(errors="replace").strip()[-600:]
+            raise PoolError(f"the local Ray did not start: {last_words}")
+        return address
+
+    def stop(self) -> None:
+        try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.communicate(timeout=_STOP_SECONDS)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+            self._reply.close()
+            self._log.close()
+
+
+class RaySession:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._users = 0
+        self._head: LocalHead | None = None
+        self._connected_here = False
+
+    def acquire(self, address: str | None) -> None:
+        """Begin to start a local Ray if one is needed. It boots while the caller does other work."""
+        with self._lock:
+            if not (self._head or ray.is_initialized() or _cluster_address(address)):
+                self._head = LocalHead()
+            self._users += 1
+
+    def connect(self, address: str | None) -> bool:
+        """Connect unless the process already has. Returns whether the Ray is our own local one."""
+        with self._lock:
+            if not ray.is_initialized():
+                self._connected_here = True
+                if self._head:
+                    _join_local(self._head.address())
+                else:
+                    _join_cluster(_cluster_address(address))
+            return self._head is not None
+
+    def release(self) -> None:
+        with self._lock, contextlib.ExitStack() as cleanup:
+            self._users -= 1
+            if self._users:
+                return
+            if self._head:
+                cleanup.callback(self._head.stop)
+            if self._connected_here:
+                cleanup.callback(ray.shutdown)
+            self._head, self._connected_here = None, False
+
+
+def _cluster_address(address: str | None) -> str | None:
+    address = address or os.environ.get("RAY_ADDRESS")
+    return None if address == "local" else address
+
+
+def _join_local(address: str) -> None:
+    # Ray read this from the environment when it was imported; see local_head.py.
+    usual, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    try:
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = usual
+
+
+def _join_cluster(address: str | None) -> None:
+    try:
+        ray.init(address or "auto", logging_level=logging.WARNING)
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+        raise PoolError(f"cannot join the Ray cluster at {address}: {error}") from error
+
+
+SESSION = RaySession()

@@ -1,0 +1,117 @@
+"""A request's record. It lives in the pool and is all that is needed to go on somewhere else."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from samplepool.cluster.messages import Admit, Progress
+from samplepool.cluster.outputs import CompletionOutput, RequestError, RequestMetrics, RequestOutput
+from samplepool.cluster.text import Detokenizer, StopMatcher
+from samplepool.cluster.tokenizer import Tokenizer
+from samplepool.sampling.batch import SamplingRequest
+from samplepool.sampling.params import SamplingParams
+
+Listener = Callable[[RequestOutput], object]
+
+
+@dataclass(eq=False)
+class Record:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    params: SamplingParams
+    seed: int
+    max_tokens: int
+    end_token_ids: frozenset[int]
+    tokenizer: Tokenizer | None
+    fingerprint: str
+    arrived: float  # This and the other times are time.perf_counter()'s.
+    listener: Listener = field(init=False)
+    streaming: bool = False
+    queue_time: float | None = None
+    first_token_at: float | None = None
+    finished_at: float | None = None
+    error: RequestError | None = None
+
+    def __post_init__(self) -> None:
+        self.arrival_time = time.time() - (time.perf_counter() - self.arrived)
+        self.choices = [Choice(self, index) for index in range(self.params.n)]
+        self.unfinished = len(self.choices)
+
+    def output(self, choices: list["Choice"]) -> RequestOutput:
+        """What these choices have produced since they were last reported."""
+        to_first_token, latency = (
+            None if moment is None else moment - self.arrived
+            for moment in (self.first_token_at, self.finished_at)
+        )
+        return RequestOutput(
+            request_id=self.request_id,
+            prompt=self.prompt,
+            prompt_token_ids=self.prompt_token_ids,
+            outputs=[choice.take_output() for choice in choices],
+            finished=not self.unfinished,
+            params=self.params,
+            seed=self.seed,
+            system_fingerprint=self.fingerprint,
+            metrics=RequestMetrics(self.arrival_time, self.queue_time, to_first_token, latency),
+            error=self.error,
+        )
+
+
+class Choice:
+    def __init__(self, record: Record, index: int) -> None:
+        self.record = record
+        self.index = index
+        self.token_ids: list[int] = []
+        self.finish_reason: str | None = None
+        self.stop_reason: str | int | None = None
+        self.row: int | None = None
+        self.epoch: int | None = None
+        self.sent_at = self.first_token_at = self.last_token_at = 0.0
+        self._reported = 0
+        self._new_text: list[str] = []
+        self._detokenizer: Detokenizer | None = None
+        self._stops = StopMatcher(record.params.stop, record.params.include_stop_str_in_output)
+
+    def admit(self, row: int, epoch: int) -> Admit:
+        """Hand the choice to a driver. From now on only tokens of this epoch count."""
+        record, self.row, self.epoch = self.record, row, epoch
+        if record.tokenizer and not self._detokenizer:
+            skip = record.params.skip_special_tokens
+            decode = partial(record.tokenizer.decode, skip_special_tokens=skip)
+            self._detokenizer = Detokenizer(decode, record.prompt_token_ids)
+        history = record.prompt_token_ids, list(self.token_ids)
+        request = SamplingRequest(record.params, *history, choice=self.index)
+        return Admit(row, request, record.max_tokens, record.end_token_ids)
+
+    def accept(self, epoch: int, progress: Progress) -> int:
+        """Take the tokens that come next, and count them. A stale or repeated one does nothing."""
+        before = len(self.token_ids)
+        for index, token_id in enumerate(progress.token_ids, progress.index):
+            if epoch == self.epoch and index == len(self.token_ids) and not self.finish_reason:
+                self._append(token_id)
+        return len(self.token_ids) - before
+
+    def finish(self, reason: str, stop_reason: str | int | None = None) -> None:
+        if self._detokenizer and not self._stops.matched:
+            self._new_text += self._stops.add(self._detokenizer.flush()), self._stops.flush()
+        self.finish_reason, self.stop_reason = reason, stop_reason
+        if self._stops.matched and reason != "error":
+            self.finish_reason, self.stop_reason = "stop", self._stops.matched
+
+    def take_output(self) -> CompletionOutput:
+        text, token_ids = "".join(self._new_text), self.token_ids[self._reported :]
+        self._new_text, self._reported = [], len(self.token_ids)
+        return CompletionOutput(self.index, text, token_ids, self.finish_reason, self.stop_reason)
+
+    def _append(self, token_id: int) -> None:
+        record, params = self.record, self.record.params
+        self.token_ids.append(token_id)
+        ends = token_id in record.end_token_ids
+        if self._detokenizer and (params.include_stop_str_in_output or not ends):
+            self._new_text.append(self._stops.add(self._detokenizer.add(token_id)))
+        if ends or self._stops.matched:
+            self.finish("stop", token_id if token_id in params.stop_token_ids else None)
+        elif len(self.token_ids) == record.max_tokens:
+            self.finish("length")

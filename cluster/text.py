@@ -1,0 +1,82 @@
+"""Turn tokens into text as they arrive, giving out nothing that might have to be taken back."""
+
+from collections.abc import Callable, Sequence
+
+_REPLACEMENT = "\ufffd"
+_CONTEXT = 8  # Tokens decoded before the new ones, since a leading space depends on them.
+_MOST_PENDING = 64  # Bounds the cost of a token in a long run of invalid bytes.
+
+
+class Detokenizer:
+    def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
+        self._decode = decode
+        self._pending: list[int] = []  # Tokens whose text may end inside a character.
+        self._given = 0  # Characters of their text that have been returned.
+        self._set_context(list(prompt[-_CONTEXT:]))
+
+    def add(self, token_id: int) -> str:
+        self._pending.append(token_id)
+        text = self._pending_text()
+        whole = text.rstrip(_REPLACEMENT)
+        if whole == text or len(self._pending) >= _MOST_PENDING:
+            return self._settle(text)
+        new, self._given = whole[self._given :], max(self._given, len(whole))
+        return new
+
+    def flush(self) -> str:
+        """The rest, with a replacement character for one that was cut off."""
+        return self._settle(self._pending_text()) if self._pending else ""
+
+    def _settle(self, text: str) -> str:
+        new = text[self._given :]
+        if text:
+            self._set_context(self._pending)
+        elif not self._context_text:
+            self._set_context((self._context + self._pending)[-_CONTEXT:])
+        self._pending, self._given = [], 0
+        return new
+
+    def _set_context(self, token_ids: list[int]) -> None:
+        self._context, self._context_text = token_ids, self._decode(token_ids)
+
+    def _pending_text(self) -> str:
+        text = self._decode(self._context + self._pending)
+        # With byte fallback, one bad byte spoils its whole run, across the context's end too.
+        glued = self._context_text.endswith(_REPLACEMENT) and text.endswith(_REPLACEMENT)
+        if glued or not text.startswith(self._context_text):
+            return self._decode(self._pending)
+        return text[len(self._context_text) :]
+
+
+class StopMatcher:
+    """Holds back just the text that could be the start of a stop string."""
+
+    def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
+        self.matched: str | None = None
+        self._stops = stops
+        self._include_stop = include_stop
+        self._tail = ""  # The longest end of the text that starts a stop string.
+
+    def add(self, new: str) -> str:
+        """The text that is now safe to give out. After a match, that is all up to the stop."""
+        if not self._stops:
+            return new
+        text, given = self._tail + new, len(self._tail) if self._include_stop else 0
+        ends = {stop: text.find(stop) + len(stop) for stop in self._stops if stop in text}
+        if ends:
+            self.matched, self._tail = min(ends, key=ends.__getitem__), ""
+            end = ends[self.matched]
+            return text[given : end if self._include_stop else end - len(self.matched)]
+        start = min(_start_of_prefix(text, stop) for stop in self._stops)
+        self._tail = text[start:]
+        return new if self._include_stop else text[:start]
+
+    def flush(self) -> str:
+        return "" if self._include_stop else self._tail
+
+
+def _start_of_prefix(text: str, stop: str) -> int:
+    start = text.find(stop[0], max(len(text) - len(stop), 0))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return start if start >= 0 else len(text)

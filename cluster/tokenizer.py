@@ -1,0 +1,94 @@
+"""Text and chats to token ids, by way of transformers' tokenizers and chat templates."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+
+from samplepool.sampling.errors import InvalidParameterError
+
+Conversation = Sequence[Mapping[str, Any]]
+
+_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_NORMALIZER_SHRINKAGE = 4  # Unicode normalization may join this many characters into one.
+# Arguments of apply_chat_template that are not template variables. One of them is a program.
+_RESERVED = {"chat_template", "conversation", "messages", "tokenize"}
+
+
+class Tokenizer:
+    def __init__(self, pretrained: Any) -> None:
+        self._pretrained = pretrained
+        self._backend = pretrained.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        vocabulary = self._backend.get_vocab()
+        self.limit: int = max(vocabulary.values()) + 1
+        self.eos_token_id: int | None = pretrained.eos_token_id
+        self._most_characters = _NORMALIZER_SHRINKAGE * max(map(len, vocabulary))
+
+    def encode(self, text: str, max_tokens: int, add_special_tokens: bool = True) -> list[int]:
+        """Text that cannot come to `max_tokens` or fewer is refused without being tokenized."""
+        if len(text) > max_tokens * self._most_characters:
+            problem = f"{len(text)} characters cannot fit in max_model_len ({max_tokens} tokens)"
+            raise InvalidParameterError("prompt", problem)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            problem = f"character {error.start} is a lone surrogate, which is not valid text"
+            raise InvalidParameterError("prompt", problem) from None
+        # The batch form lets go of the GIL, so a long prompt stalls nobody's tokens.
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
+        return str(self._backend.decode(token_ids, skip_special_tokens))
+
+    def render(self, messages: Conversation, variables: Mapping[str, Any]) -> str:
+        if not self._pretrained.chat_template:
+            raise InvalidParameterError("messages", "this model has no chat template")
+        if not isinstance(messages, list | tuple) or not messages:
+            raise InvalidParameterError("messages", "should be a list of at least one message")
+        if not isinstance(variables, Mapping) or not _RESERVED.isdisjoint(variables):
+            problem = f"should be a mapping without {', '.join(sorted(_RESERVED))}"
+            raise InvalidParameterError("chat_template_kwargs", problem)
+        plain = [_as_text(message) for message in messages]
+        options = {
+            "add_generation_prompt": not variables.get("continue_final_message"),
+            **variables,
+        }
+        try:
+            return str(self._pretrained.apply_chat_template(plain, tokenize=False, **options))
+        except (TemplateError, TypeError, ValueError) as error:
+            raise InvalidParameterError("messages", f"the chat template failed: {error}") from None
+
+
+def _as_text(message: object) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise InvalidParameterError("messages", "each should have a role and a content")
+    content = message.get("content")
+    if isinstance(content, list):
+        texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
+        if all(isinstance(text, str) for text in texts):
+            content = "\n".join(map(str, texts))
+    if not isinstance(content, str):
+        raise InvalidParameterError("messages", "content should be text, or a list of text parts")
+    return {**message, "content": content}
+
+
+def load_tokenizer(folder: Path, required: bool) -> Tokenizer | None:
+    """None for a folder without one. Such a model takes and gives token ids only."""
+    if not any((folder / name).exists() for name in _FILES):
+        if required:
+            raise InvalidParameterError("tokenizer", f"{folder} has none of {', '.join(_FILES)}")
+        return None
+    # transformers warns on import that torch is missing, which its tokenizers do not need.
+    logging.getLogger("transformers").addFilter(lambda record: "PyTorch" not in record.getMessage())
+    from transformers import AutoTokenizer
+
+    try:
+        return Tokenizer(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+    except Exception as error:  # The tokenizers library raises plain Exception.
+        reason = " ".join(str(error).split())[:300]
+        raise InvalidParameterError("tokenizer", f"cannot load {folder}: {reason}") from error

@@ -1,0 +1,101 @@
+"""The ways to wait for results. A caller that stops waiting aborts what it had started."""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
+from queue import SimpleQueue
+from typing import TypeVar
+
+from samplepool.cluster.engine import Engine
+from samplepool.cluster.outputs import RequestOutput
+from samplepool.cluster.records import Listener, Record
+
+Other = TypeVar("Other")
+Inbox = SimpleQueue[RequestOutput]
+
+
+def in_order(
+    engine: Engine, items: Iterable[Record | Other], window: int
+) -> Generator[RequestOutput | Other]:
+    """A result for each record, with at most `window` under way. Other items pass through.
+
+    If `items` raises, the results of the earlier ones still come first.
+    """
+    started: deque[tuple[Record | Other, Inbox]] = deque()
+
+    def oldest() -> RequestOutput | Other:
+        item, inbox = started[0]
+        result = inbox.get() if isinstance(item, Record) else item
+        started.popleft()
+        return result
+
+    try:
+        try:
+            for item in items:
+                inbox = Inbox()
+                if isinstance(item, Record):
+                    item.listener = inbox.put
+                    engine.submit([item])
+                started.append((item, inbox))
+                while len(started) >= window or (started and not started[0][1].empty()):
+                    yield oldest()
+        except Exception:
+            while started:
+                yield oldest()
+            raise
+        while started:
+            yield oldest()
+    finally:
+        engine.abort(item for item, _ in started if isinstance(item, Record))
+
+
+def together(engine: Engine, records: Sequence[Record]) -> list[RequestOutput]:
+    inboxes = [Inbox() for _ in records]
+    with _running(engine, records, [inbox.put for inbox in inboxes]):
+        return [inbox.get() for inbox in inboxes]
+
+
+async def together_async(engine: Engine, records: Sequence[Record]) -> list[RequestOutput]:
+    inboxes = [asyncio.Queue[RequestOutput]() for _ in records]
+    with _running(engine, records, [_from_any_thread(inbox) for inbox in inboxes]):
+        return [await inbox.get() for inbox in inboxes]
+
+
+def streamed(engine: Engine, record: Record) -> Generator[RequestOutput]:
+    inbox, record.streaming = Inbox(), True
+    with _running(engine, [record], [inbox.put]):
+        while not (chunk := inbox.get()).finished:
+            yield chunk
+    yield chunk
+
+
+async def streamed_async(engine: Engine, record: Record) -> AsyncGenerator[RequestOutput]:
+    inbox, record.streaming = asyncio.Queue[RequestOutput](), True
+    with _running(engine, [record], [_from_any_thread(inbox)]):
+        while not (chunk := await inbox.get()).finished:
+            yield chunk
+    yield chunk
+
+
+@contextlib.contextmanager
+def _running(
+    engine: Engine, records: Sequence[Record], listeners: Sequence[Listener]
+) -> Generator[None]:
+    for record, listener in zip(records, listeners, strict=True):
+        record.listener = listener
+    try:
+        engine.submit(records)
+        yield
+    finally:
+        engine.abort(records)
+
+
+def _from_any_thread(inbox: asyncio.Queue[RequestOutput]) -> Listener:
+    loop = asyncio.get_running_loop()
+
+    def deliver(output: RequestOutput) -> None:
+        with contextlib.suppress(RuntimeError):  # The caller's loop has closed.
+            loop.call_soon_threadsafe(inbox.put_nowait, output)
+
+    return deliver

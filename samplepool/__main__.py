@@ -1,0 +1,3 @@
+from samplepool.cli import main
+
+main()
