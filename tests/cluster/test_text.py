@@ -1,0 +1,91 @@
+import functools
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from models import SMOL, tokenizer
+from tokenizers import Tokenizer, decoders, models, normalizers
+
+from samplepool.cluster.text import Detokenizer, StopMatcher
+
+
+@functools.cache
+def backend(kind):
+    if kind == "byte-level":
+        return tokenizer(SMOL).backend_tokenizer
+    # Llama 2's scheme: a marker for spaces that is dropped at the start, and bytes as a fallback.
+    pieces = [f"<0x{byte:02X}>" for byte in range(256)] + ["▁", "a", "b", "▁a"]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    built = Tokenizer(models.BPE(vocabulary, [("▁", "a")], byte_fallback=True))
+    built.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    built.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    built.add_special_tokens(["<|im_end|>"])
+    return built
+
+
+def pieces(kind, prompt, output):
+    detokenizer = Detokenizer(backend(kind).decode, prompt)
+    return [*map(detokenizer.add, output), detokenizer.flush()]
+
+
+TEXT = st.lists(st.sampled_from([*"ab \né日🐝", "👩‍🔬", " a", "<|im_end|>"]), max_size=12).map(
+    "".join
+)
+
+
+@pytest.mark.parametrize("kind", ["byte-level", "byte-fallback"])
+@settings(max_examples=400)
+@given(prompt=TEXT, output=TEXT)
+def test_the_pieces_join_to_the_tokenizers_own_text_in_whole_characters(kind, prompt, output):
+    encode, decode = backend(kind).encode, backend(kind).decode
+    prompt_ids = encode(f"a{prompt}").ids
+    for output_ids in (encode(output).ids, encode(f"b{output}").ids[2:]):
+        expected = decode(prompt_ids + output_ids)[len(decode(prompt_ids)) :]
+        if "\ufffd" not in expected:
+            assert "".join(pieces(kind, prompt_ids, output_ids)) == expected
+
+
+@settings(max_examples=400)
+@given(st.lists(st.integers(0, 300), max_size=30))
+def test_stray_bytes_become_the_same_replacement_characters(ids):
+    assert "".join(pieces("byte-level", [500], ids)) == backend("byte-level").decode(ids)
+
+
+def test_an_emoji_comes_out_whole_and_a_cut_one_is_replaced():
+    ids = backend("byte-level").encode("🐝").ids
+    assert len(ids) > 1
+    assert pieces("byte-level", [500], ids) == [""] * (len(ids) - 1) + ["🐝", ""]
+    assert "".join(pieces("byte-level", [500], ids[:-1])) == "\ufffd"
+
+
+def test_a_long_run_of_bad_bytes_is_decoded_in_bounded_windows():
+    windows = []
+    detokenizer = Detokenizer(lambda ids: windows.append(len(ids)) or "\ufffd" * len(ids), [])
+    text = "".join(detokenizer.add(1) for _ in range(5000)) + detokenizer.flush()
+    assert len(text) == 5000
+    assert max(windows) <= 128
+
+
+@settings(max_examples=1000)
+@given(
+    chunks=st.lists(st.text("abc", max_size=4), max_size=8),
+    stops=st.lists(st.text("abc", min_size=1, max_size=4), max_size=3),
+    include=st.booleans(),
+)
+def test_the_first_stop_to_complete_wins_and_only_a_possible_start_is_held(chunks, stops, include):
+    matcher, given_out, text = StopMatcher(stops, include), "", ""
+    for chunk in chunks:
+        given_out, text = given_out + matcher.add(chunk), text + chunk
+        ends = [(end, s) for end in range(len(text) + 1) for s in stops if text[:end].endswith(s)]
+        if ends:
+            end, stop = ends[0]
+            assert matcher.matched == stop
+            assert given_out == text[: end if include else end - len(stop)]
+            return
+        starts = [at for at in range(len(text)) if any(s.startswith(text[at:]) for s in stops)]
+        assert given_out == (text[: starts[0]] if starts and not include else text)
+    assert matcher.matched is None
+    assert given_out + matcher.flush() == text

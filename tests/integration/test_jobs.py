@@ -1,0 +1,110 @@
+import json
+import subprocess
+
+import pytest
+from models import SMOL
+from processes import SAMPLEPOOL
+
+from samplepool import InvalidParameterError, SamplingParams
+from samplepool.cluster.jobs import MAX_LINE_CHARACTERS, Job
+
+HELLO = [{"role": "user", "content": "Say héllo 🐝"}]
+LINES = [
+    {"prompt": "Café\u2028 au", "seed": 1, "top_k": 5, "n": 2},
+    {"custom_id": "chat", "messages": HELLO, "seed": 2},
+    {
+        "custom_id": "batch",
+        "method": "POST",
+        "url": "/v1/chat/completions",
+        "body": {"model": "x", "messages": HELLO, "seed": 2, "max_completion_tokens": 4, "n": None},
+    },
+    {"custom_id": 7, "url": "/v1/completions", "body": {"prompt": [5, 6], "temperature": 0}},
+]
+TEXT = "".join(f"{json.dumps(line, ensure_ascii=False)}\n" for line in LINES)
+
+
+def run_job(pool, folder, content):
+    folder.mkdir(exist_ok=True)
+    (folder / "in").write_bytes(content)
+    with Job(folder / "in", folder / "out") as job:
+        tally = job.run(pool, {"max_tokens": 4}, lambda _: None)
+    entries = [json.loads(line) for line in (folder / "out").read_text().splitlines()]
+    assert job.total == tally.done == len(entries)
+    assert tally.failed == sum(entry["error"] is not None for entry in entries)
+    assert not job.partial.exists()
+    return entries
+
+
+def choices(entries):
+    return [entry["response"]["body"]["choices"] for entry in entries]
+
+
+def test_a_job_gives_what_generate_and_chat_give(pool, tmp_path):
+    entries = run_job(pool, tmp_path, TEXT.encode())
+    assert [entry["custom_id"] for entry in entries] == ["1", "chat", "batch", "7"]
+    plain, chat, batch, by_ids = choices(entries)
+    [result] = pool.generate(LINES[0]["prompt"], SamplingParams(seed=1, top_k=5, n=2, max_tokens=4))
+    assert [choice["text"] for choice in plain] == [output.text for output in result.outputs]
+    [result] = pool.chat(HELLO, SamplingParams(seed=2, max_tokens=4))
+    assert chat == batch
+    assert chat[0]["message"] == {"role": "assistant", "content": result.outputs[0].text}
+    assert len(by_ids[0]["token_ids"]) == 4
+    assert entries[3]["response"]["body"]["usage"]["total_tokens"] == 6
+
+
+def test_files_as_people_save_them_give_the_same_result(pool, tmp_path):
+    expected = choices(run_job(pool, tmp_path, TEXT.encode()))
+    windows = TEXT.replace("\n", "\r\n")
+    forms = [windows.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be")]
+    forms += [TEXT.replace("\n", "\n \n").strip().encode()]
+    for number, content in enumerate(forms):
+        assert choices(run_job(pool, tmp_path / str(number), content)) == expected
+
+
+def test_a_bad_line_becomes_an_error_line_and_the_job_goes_on(pool, tmp_path):
+    bad = {
+        b'{"prompt": "cut': "not one JSON object",
+        b"[1]": "JSON object",
+        b'{"prompt": "caf\xe9"}': "not UTF-8",
+        b'{"prompt": "\\ud800", "custom_id": "\\ud800"}': "surrogate",
+        b"[" * 100_000: "nested",
+        b'{"prompt": "' + b"x" * MAX_LINE_CHARACTERS + b'"}': "characters",
+        b'{"prompt": "' + b"word " * 9000 + b'"}': "max_model_len",
+        b'{"prompt": "a", "prompt": "b"}': "prompt: is given twice",
+        b'{"prompt": "a", "top_p": NaN}': "top_p",
+        b'{"prompt": "a", "temprature": 1}': "did you mean temperature",
+        b'{"prompt": "a", "self": 1}': "self: unknown name",
+        b'{"prompt": "a", "logprobs": 3}': "logprobs: not supported",
+        b'{"prompt": "a", "tools": [{}]}': "tools: not supported",
+        b'{"prompt": ["a", "b"]}': "one text",
+        b'{"messages": []}': "messages",
+        b'{"url": "/v1/embeddings", "body": {}}': "url",
+        b"{}": "prompt or messages",
+    }
+    *failures, last = run_job(pool, tmp_path, b"\n".join([*bad, b'{"prompt": "fine"}']))
+    for number, (entry, cause) in enumerate(zip(failures, bad.values(), strict=True), 1):
+        assert entry["response"]["status_code"] == 400
+        assert entry["error"]["message"].startswith(f"line {number}: ")
+        assert cause in entry["error"]["message"]
+    assert (last["error"], last["response"]["status_code"]) == (None, 200)
+
+
+@pytest.mark.parametrize("name", ["out", "out.partial"])
+def test_nobodys_file_is_overwritten(tmp_path, name):
+    (tmp_path / "in").write_text(TEXT)
+    (tmp_path / name).write_text("precious")
+    with pytest.raises(InvalidParameterError, match="exists"):
+        Job(tmp_path / "in", tmp_path / "out")
+    assert (tmp_path / name).read_text() == "precious"
+
+
+def test_the_run_command_shows_progress_and_reports_bad_lines(pool, tmp_path):
+    (tmp_path / "in.jsonl").write_text(f"{TEXT}oops\n")
+    (tmp_path / "pool.yaml").write_text("tensor-parallel-size: 3\nmax_tokens: 9\n")
+    flags = ["-i", "in.jsonl", "-o", "out.jsonl", "--config", "pool.yaml", "--max-tokens", "4"]
+    command = [*SAMPLEPOOL, "run", SMOL, *flags]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert all(part in done.stderr for part in ("5/5", "5 requests, 1 failed", "line 5"))
+    entries = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    assert choices(entries[:4]) == choices(run_job(pool, tmp_path, TEXT.encode()))

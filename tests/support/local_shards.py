@@ -1,0 +1,56 @@
+"""Real shards on threads of this process, with no Ray."""
+
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from samplepool.workers.backend import FlatBatch
+from samplepool.workers.messages import ShardSpec
+from samplepool.workers.shard import load_shard
+from samplepool.workers.shared_memory import create_region
+
+
+class LocalShards:
+    def __init__(self, folder, shards=1, threads=1, **limits):
+        limits = {
+            "max_model_len": 256,
+            "max_num_seqs": 256,
+            "max_num_batched_tokens": 512,
+            "kv_cache_tokens": 2048,
+            **limits,
+        }
+        spec = ShardSpec(str(folder), None, str(folder), shards, threads, **limits)
+        region = create_region() if shards > 1 else None
+        self.runners = [load_shard(spec, rank, region) for rank in range(shards)]
+        self._threads = ThreadPoolExecutor(shards)
+        self._results = deque()
+
+    def submit(self, step):
+        self._results.append(list(self._threads.map(lambda r: r.step(step), self.runners)))
+
+    def collect(self):
+        first, *others = self._results.popleft()
+        assert all((other.tokens, other.errors) == (first.tokens, first.errors) for other in others)
+        return first
+
+    def check(self):
+        pass
+
+    def logits(self, chunks, block_tables):
+        """Run (slot, first position, token ids) chunks. Returns the logits of every token."""
+        columns = zip(
+            *(
+                (token, start + index, slot)
+                for slot, start, tokens in chunks
+                for index, token in enumerate(tokens)
+            ),
+            strict=True,
+        )
+        tokens, positions, slots = (np.array(column, np.int32) for column in columns)
+        sampled = np.arange(len(tokens), dtype=np.int32)
+        batch = FlatBatch(tokens, positions, slots, sampled, np.array(block_tables, np.int32))
+        return np.hstack(list(self._threads.map(lambda r: r._backend.execute(batch), self.runners)))
+
+    def prefill(self, token_ids):
+        return self.logits([(0, 0, token_ids)], [range(1, 9)])

@@ -1,0 +1,78 @@
+import hashlib
+import os
+import platform
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from local_shards import LocalShards
+
+from samplepool.workers.cpu.backend import DEVICE_KIND
+
+TOKENS = np.random.default_rng(0).integers(211, size=150).tolist()
+PINNED = {
+    "cpu-float32-kernels1": {
+        "mistral": "564746e579eb9060",
+        "qwen3": "2e0bb697499833ff",
+        "gpt2-scaled": "a79c19bf294613b2",
+    }
+}
+
+
+@settings(max_examples=30)
+@given(
+    name=st.sampled_from(["llama", "mistral", "qwen2", "qwen3", "gpt2"]),
+    shards=st.integers(1, 3),
+    threads=st.integers(1, 3),
+    seed=st.integers(0, 2**32),
+)
+def test_logits_keep_their_bits_whatever_the_chunks_neighbours_threads_and_shards(
+    tiny_model, name, shards, threads, seed
+):
+    rng, folder = np.random.default_rng(seed), tiny_model(name)
+    texts = [rng.integers(211, size=rng.integers(1, 200)).tolist() for _ in range(6)]
+    plain = LocalShards(folder)
+    expected = [plain.prefill(text) for text in texts]
+
+    model, done = LocalShards(folder, shards, threads), [0] * len(texts)
+    tables = rng.permutation(48).reshape(6, 8) + 1
+    while going := [slot for slot in rng.permutation(6) if done[slot] < len(texts[slot])]:
+        sizes = rng.choice([1, 1, 2, 5, 13, 40], rng.integers(1, len(going) + 1))
+        chunks = [
+            (slot, done[slot], texts[slot][done[slot] : done[slot] + size])
+            for slot, size in zip(going, sizes, strict=False)
+        ]
+        wanted = [expected[slot][start : start + len(ids)] for slot, start, ids in chunks]
+        np.testing.assert_array_equal(model.logits(chunks, tables), np.vstack(wanted))
+        for slot, _, ids in chunks:
+            done[slot] += len(ids)
+
+
+def digest(folder):
+    return hashlib.sha256(LocalShards(folder).prefill(TOKENS).tobytes()).hexdigest()[:16]
+
+
+def test_the_bits_change_only_with_the_device_kind(tiny_model):
+    assert {name: digest(tiny_model(name)) for name in PINNED[DEVICE_KIND]} == PINNED[DEVICE_KIND]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="AVX2 is an x86 instruction set")
+def test_avx2_gives_the_same_bits(tiny_model):
+    script = f"""
+import hashlib, sys
+from local_shards import LocalShards
+from samplepool.sampling.cpu.jit import has_avx512
+assert not has_avx512()
+for folder in sys.argv[1:]:
+    print(hashlib.sha256(LocalShards(folder).prefill({TOKENS}).tobytes()).hexdigest()[:16])
+"""
+    haswell = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
+    printed = subprocess.check_output(
+        [sys.executable, "-c", script, *map(tiny_model, PINNED[DEVICE_KIND])],
+        env={**os.environ, **haswell, "PYTHONPATH": os.pathsep.join(sys.path)},
+        text=True,
+    )
+    assert printed.split() == list(PINNED[DEVICE_KIND].values())
