@@ -28,7 +28,8 @@ class Chat:
 def derive_seed(pool_seed: int, key: str) -> int:
     """A stored format: jobs are replayed from a pool's seed, so this never changes."""
     message = (pool_seed % 2**64).to_bytes(8, "little") + key.encode(errors="surrogatepass")
-    return int.from_bytes(hashlib.sha256(message).digest()[:8], "little") % 2**ASSIGNED_SEED_BITS
+    word = int.from_bytes(hashlib.sha256(message).digest()[:8], "little")
+    return word % (1 << ASSIGNED_SEED_BITS)
 
 
 class Admission:
@@ -41,7 +42,7 @@ class Admission:
         self._seed = seed
         self._arrivals = itertools.count()
 
-    def params(self, **fields: Any) -> SamplingParams:
+    def params(self, /, **fields: Any) -> SamplingParams:
         return SamplingParams(**{**self._model.defaults, **fields})
 
     def record(self, prompt: Prompt | Chat, params: object, request_id: str | None) -> Record:

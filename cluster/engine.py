@@ -30,7 +30,7 @@ class Replica(Protocol):
 
 class Engine:
     def __init__(self, replica: Replica, metrics: Metrics, window: int) -> None:
-        """At most `window` choices are with the driver. The rest wait here, where they cost less."""
+        """At most `window` choices are with the driver. The rest wait here, more cheaply."""
         self.failure: RequestError | None = None
         self._replica = replica
         self._metrics = metrics

@@ -27,7 +27,7 @@ def main(reply_fd: int) -> None:
 
     import ray
 
-    context = ray.init(
+    ray.init(
         address="local",
         include_dashboard=False,
         log_to_driver=False,
@@ -35,7 +35,7 @@ def main(reply_fd: int) -> None:
         _node_ip_address="127.0.0.1",
     )
     try:
-        os.write(reply_fd, f"{context['gcs_address']}\n".encode())
+        os.write(reply_fd, f"{ray.get_runtime_context().gcs_address}\n".encode())
         sys.stdin.buffer.read()
     finally:
         ray.shutdown()

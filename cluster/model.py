@@ -50,6 +50,7 @@ class Model:
         if config.tokenizer is not None:
             folder = locate(config.tokenizer, None, SMALL_FILES, "tokenizer")
         self.tokenizer: Tokenizer | None = load_tokenizer(folder, config.tokenizer is not None)
+        self._token_limit = self.tokenizer.limit if self.tokenizer else None
 
         path = self._folder / "generation_config.json"
         generation = read_json(path) if path.exists() else self._config
@@ -67,14 +68,13 @@ class Model:
             max_num_seqs=config.max_num_seqs,
             max_num_batched_tokens=config.max_num_batched_tokens,
             kv_cache_tokens=config.kv_cache_tokens,
-            token_limit=self.tokenizer and self.tokenizer.limit,
+            token_limit=self._token_limit,
         )
 
     def fingerprint(self, device_kind: str) -> str:
         """Equal fingerprints mean equal bits, so the shard count and batch limits are not in it."""
         weights = [_file_digest(path) for path in self._weight_files]
-        limit = self.tokenizer and self.tokenizer.limit
-        identity = json.dumps([self._config, weights, limit], sort_keys=True)
+        identity = json.dumps([self._config, weights, self._token_limit], sort_keys=True)
         digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
         return f"{digest}-{device_kind}-noise{NOISE_VERSION}"
 

@@ -114,7 +114,7 @@ class Pool:
             async for chunk in chunks:
                 yield chunk
 
-    def sampling_params(self, **fields: Any) -> SamplingParams:
+    def sampling_params(self, /, **fields: Any) -> SamplingParams:
         """These fields, over the defaults in the model's generation_config.json."""
         return self._admission.params(**fields)
 

@@ -1,4 +1,4 @@
-"""This process's connection to Ray, shared by its pools. The last pool ends what the first began."""
+"""This process's connection to Ray, shared by its pools. The last ends what the first began."""
 
 import contextlib
 import logging
@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import ray
@@ -73,7 +73,7 @@ class RaySession:
         self._connected_here = False
 
     def acquire(self, address: str | None) -> None:
-        """Begin to start a local Ray if one is needed. It boots while the caller does other work."""
+        """Start a local Ray if one is needed. It boots while the caller does other work."""
         with self._lock:
             if not (self._head or ray.is_initialized() or _cluster_address(address)):
                 self._head = LocalHead()
@@ -84,10 +84,11 @@ class RaySession:
         with self._lock:
             if not ray.is_initialized():
                 self._connected_here = True
-                if self._head:
-                    _join_local(self._head.address())
-                else:
-                    _join_cluster(_cluster_address(address))
+                with _keeping_sigterm():
+                    if self._head:
+                        _join_local(self._head.address())
+                    else:
+                        _join_cluster(_cluster_address(address))
             return self._head is not None
 
     def release(self) -> None:
@@ -100,6 +101,17 @@ class RaySession:
             if self._connected_here:
                 cleanup.callback(ray.shutdown)
             self._head, self._connected_here = None, False
+
+
+@contextlib.contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """ray.init replaces the program's own handler."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
 
 
 def _cluster_address(address: str | None) -> str | None:

@@ -77,9 +77,11 @@ class Replica:
 
 def _spawn(kind: type, group: Any, bundle: int, cleanup: ExitStack) -> Actor:
     # The bundle holds the CPUs. Task events would cost each step a message to the head.
-    remote: Any = ray.remote(num_cpus=0, enable_task_events=False)(kind)
+    remote: Any = ray.remote(kind)
     strategy = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=bundle)
-    actor = remote.options(scheduling_strategy=strategy).remote()
+    actor = remote.options(
+        num_cpus=0, enable_task_events=False, scheduling_strategy=strategy
+    ).remote()
     cleanup.callback(while_connected, ray.kill, actor)
     return actor
 

@@ -96,5 +96,5 @@ def draw(scores: Row, request: SamplingRequest, position: int) -> int:
 
 
 def _softmax(scores: Row) -> NDArray[np.float64]:
-    weights = np.exp(scores.astype(np.float64))
-    return np.divide(weights, weights.sum())
+    weights: NDArray[np.float64] = np.exp(scores.astype(np.float64))
+    return weights / weights.sum()

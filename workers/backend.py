@@ -24,4 +24,4 @@ class Backend(Protocol):
     def info(self) -> ShardInfo: ...
 
     def execute(self, batch: FlatBatch) -> Tensor:
-        """Cache the tokens' keys and values. Return [sampled, slice] logits, valid for this step."""
+        """Cache the keys and values. Return [sampled, slice] logits, valid for this step."""

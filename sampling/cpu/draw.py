@@ -4,7 +4,7 @@ import numpy as np
 
 from samplepool.sampling.cpu.jit import inline, kernel, routine
 from samplepool.sampling.cpu.maths import LOG2_E
-from samplepool.sampling.cpu.memory import load_first, pointer, prefetch
+from samplepool.sampling.cpu.memory import load_first, pointer
 from samplepool.sampling.cpu.noise import gumbel, stream_key, token_bits
 from samplepool.sampling.cpu.rows import BLOCK, Table, log2_scale, next_row
 from samplepool.sampling.cpu.simd import (
@@ -18,6 +18,7 @@ from samplepool.sampling.cpu.simd import (
     set_lanes,
     splat,
     view,
+    where,
 )
 
 _MOST_NOISE = 23.0  # gumbel(0) is 22.87.
@@ -36,7 +37,7 @@ def _noise_ceiling(bits: Vector) -> Vector:
 
 
 @routine
-def _noise_of(key: tuple[int, int], token_id: int) -> float:
+def _noise_of(key: tuple[int, int], token_id: np.int64) -> float:
     return gumbel(lane(token_bits(key, splat(np.int32(token_id))), 0))
 
 
@@ -73,11 +74,17 @@ def draw(
         for block in range(maxima.shape[1]):
             if maxima[row, block] < hopeless:
                 continue
-            # No branch inside a block, so that its four long hash chains overlap.
-            start, hopeful = block * BLOCK, 0
+            # Most blocks lose even with their largest logit and their most noise, and go unread.
+            start, luckiest = block * BLOCK, splat(np.uint32(2**32 - 1))
+            for offset in range(0, BLOCK, LANES):
+                bits = token_bits(key, lane_numbers() + (first_id + start + offset))
+                luckiest = where(bits < luckiest, bits, luckiest)
+            ceiling = fma(splat(maxima[row, block] - peak), scale, _noise_ceiling(luckiest))
+            if not set_lanes(ceiling >= to_beat):
+                continue
+            hopeful = 0
             for offset in range(0, BLOCK, LANES):
                 at = start + offset
-                prefetch(logits + at + 16 * BLOCK)
                 values = load_first(logits + at, width - at, -np.inf)
                 bits = token_bits(key, lane_numbers() + (first_id + at))
                 ceiling = fma(values - peak, scale, _noise_ceiling(bits))

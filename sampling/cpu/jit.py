@@ -50,7 +50,7 @@ def kernel(function: Function) -> Function:
 
 
 def compiling(name: str) -> contextlib.AbstractContextManager[object]:
-    """Of the processes that first call the same kernels together, let one compile and the rest load."""
+    """Of the processes that need the same kernels at once, let one compile and the rest load."""
     root = _cache_root()
     return contextlib.nullcontext() if root is None else FileLock(root / f"{name}.lock")
 

@@ -22,7 +22,7 @@ _LOGITS_PER_THREAD = 200_000  # Reading fewer takes less time than waking a thre
 
 
 class CpuSampler(Sampler):
-    """Samples from the logits of `span`, by default the whole vocabulary; `shards` hold the rest."""
+    """Samples from the ids in `span`, by default all. `shards` hold the other slices."""
 
     def __init__(
         self, team: Team, span: range | None = None, shards: Collective | None = None
@@ -136,7 +136,7 @@ class CpuPrimitives:
         np.exp(scores, out=weights[:, :width], where=kept, dtype=np.float64)
         return weights
 
-    def _run(self, kernel: Callable[..., None], reads: int, *arguments: object) -> None:
-        threads = min(self._rows, reads // _LOGITS_PER_THREAD)
+    def _run(self, kernel: Callable[..., None], reads: int | Table, *arguments: object) -> None:
+        threads = min(self._rows, int(reads) // _LOGITS_PER_THREAD)
         row_data = self._addresses, self._maxima, len(self._drawable), self._drawable.start
         self._team.run(kernel, threads, np.zeros(1, np.int64), *row_data, *arguments)

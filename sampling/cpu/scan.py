@@ -26,7 +26,7 @@ def scan(
     copies: Table,
     peaks: Table,
 ) -> None:
-    """A penalized row is first copied to its line of `copies`, and its address then points there."""
+    """A penalized row is copied to its line of `copies`, and its address then points there."""
     while True:
         row = fetch_add(data(claimed))
         if row >= len(addresses):

@@ -39,7 +39,7 @@ MASK = VectorType(types.boolean)
 
 
 def primitive(define: Callable[..., Typed]) -> Callable[..., Any]:
-    """Make a Numba intrinsic from `define(*types) -> (result type, emit(context, builder, *values))`."""
+    """An intrinsic from `define(*types) -> (result type, emit(context, builder, *values))`."""
 
     def typer(_: Llvm, *kinds: Llvm) -> Llvm:
         if len(kinds) == 1 and isinstance(kinds[0], types.StarArgTuple | types.StarArgUniTuple):

@@ -22,7 +22,7 @@ def next_token(history):
 
 
 class FakeShards:
-    """Caches each token where its keys would go, so that any mix-up of blocks changes the output."""
+    """Caches each token where its keys would go, so a mix-up of blocks changes the output."""
 
     def __init__(self, limits):
         self.limits, self.steps, self.queue = limits, [], deque()

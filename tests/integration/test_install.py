@@ -1,4 +1,4 @@
-"""The README's command, from an installation that has the declared dependencies and nothing else."""
+"""The README's command, installed with the declared dependencies and nothing else."""
 
 import importlib.metadata
 import os

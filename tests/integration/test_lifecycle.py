@@ -194,7 +194,8 @@ def test_on_someone_elses_cluster_cpus_are_reserved_and_the_wait_for_them_is_bou
                 with pytest.raises(PoolError, match="wanted 2 CPUs .* available 0"):
                     Pool(model, tensor_parallel_size=2, placement_timeout=1)
             assert ray.is_initialized()
-            assert {{g["state"] for g in ray.util.placement_group_table().values()}} == {{"REMOVED"}}
+            groups = ray.util.placement_group_table().values()
+            assert {{group["state"] for group in groups}} == {{"REMOVED"}}
         """
         run_script(script, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")  # The head is on loopback only.
     finally:

@@ -61,7 +61,7 @@ def cache(op: Instruction, row: int, block: int, offset: int) -> None:
 
 @routine
 def attend(op: Instruction, work: Work, task: int, scratch: Pointer) -> None:
-    """One span of tokens against one key-value head. A tile's rows are (token, query head) pairs."""
+    """One span of tokens against one KV head. A tile's rows are (token, query head) pairs."""
     kv_head, span = divmod(task, len(work.spans) - 1)
     first_token, first_heads = work.spans[span], pointer(op.first_heads, np.int64)
     first_head, heads = first_heads[kv_head], first_heads[kv_head + 1] - first_heads[kv_head]

@@ -34,7 +34,7 @@ def run(
     claimed: NDArray[np.int64],
     finished: NDArray[np.int64],
 ) -> None:
-    """The last three are zeroed counters: one for the threads, and two for each instruction's tasks."""
+    """The last three are zeroed counters: of the threads, and of each instruction's tasks."""
     threads = len(work.scratch)
     scratch = data(work.scratch[fetch_add(data(joined))])
     for index in range(len(program)):

@@ -15,7 +15,7 @@ _CHUNK_BYTES = 64 << 20
 
 
 class Arena:
-    """Zeroed, cache-aligned memory, cut from chunks large enough for NumPy to ask for huge pages."""
+    """Zeroed, cache-aligned memory, cut from chunks so large that NumPy asks for huge pages."""
 
     def __init__(self) -> None:
         self.used = 0

@@ -28,7 +28,7 @@ def wait_for(counter: Pointer, target: int) -> None:
 
 @kernel
 def meet(arrivals: NDArray[np.int64], rank: int) -> None:
-    """Return once every shard has called this as often as we have. Their writes are then visible."""
+    """Wait until every shard has called this as often as we have, and its writes are visible."""
     meetings = fetch_add(data(arrivals) + rank * COUNTER_STRIDE) + 1
     for counter in range(0, len(arrivals), COUNTER_STRIDE):
         wait_for(data(arrivals) + counter, meetings)

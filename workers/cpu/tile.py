@@ -6,6 +6,7 @@ changes how many chains run side by side and never a chain itself: that is batch
 
 from collections.abc import Sequence
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -94,20 +95,21 @@ def _tiles(*kinds: Llvm) -> Typed:
 @routine
 def multiply(
     rows: int,
-    weight_type: int,
+    weight_type: int | np.int64,
     x: Pointer,
     stride: int,
     panel: int,
     depth: int,
     sums: Pointer,
-    resume: bool,
+    resume: bool | np.bool_,
     ahead: int,
-    ahead_step: int,
+    ahead_step: int | np.int64,
 ) -> None:
     """sums[rows, 32] = x[rows, depth] @ panel[depth, 32], added to `sums` if `resume`.
 
     It may read and write up to TILE_ROWS rows. With each line it prefetches `ahead_step` more
     bytes from the address `ahead`, so that memory keeps moving while the arithmetic runs.
+    Pass constants as NumPy scalars: Numba compiles another copy for each literal.
     """
     _tiles(rows, weight_type, x, stride, panel, depth, sums, resume, ahead, ahead_step)
 

@@ -54,7 +54,7 @@ class Architecture(ABC):
         self.vocabulary = split.columns(shape.vocab_size)
 
     def forward(self, ops: Ops[T], x: T | None = None, layers: range | None = None) -> T:
-        """Run `layers`, by default all. The first takes no `x`; the last returns this shard's logits."""
+        """Run `layers`, by default all. The first takes no `x`; the last gives our logits."""
         layers = range(self.shape.layers) if layers is None else layers
         x = self._embed(ops) if x is None else x
         for index in layers:

@@ -21,7 +21,9 @@ class Rope:
     def table(self, positions: int) -> NDArray[np.float32]:
         """[positions, 2, head_dim / 2]: cosines, then sines."""
         # Models are trained on angles that were rounded to float32.
-        angles = np.arange(positions, dtype=np.float32)[:, None] * np.float32(self.frequencies)
+        angles = np.outer(
+            np.arange(positions, dtype=np.float32), np.array(self.frequencies, np.float32)
+        )
         waves = [wave(angles.astype(np.float64)) for wave in (np.cos, np.sin)]
         return np.asarray(np.stack(waves, 1) * self.amplitude, np.float32)
 
