@@ -4,7 +4,7 @@ import itertools
 import logging
 import threading
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Protocol
@@ -42,6 +42,7 @@ class Engine:
         self._backlog: OrderedDict[Choice, None] = OrderedDict()
         self._sent: dict[int, Choice] = {}  # by row
         self._releases: list[Release] = []
+        self._abandoned: deque[Record] = deque()
         self._rows = itertools.count()
         metrics.healthy.set(1)
         self._thread = threading.Thread(target=self._run, name="samplepool-engine", daemon=True)
@@ -61,17 +62,20 @@ class Engine:
                 self._backlog.update(dict.fromkeys(record.choices))
             self._lock.notify()
 
-    def abort(self, records: Iterable[Record]) -> None:
-        with self._lock:
-            for record in records:
-                if record in self._records.get(record.request_id, ()):
-                    self._end(record, "abort")
-
-    def abort_id(self, request_id: str) -> bool:
+    def abort(self, request_id: str) -> bool:
         with self._lock:
             records = list(self._records.get(request_id, ()))
-            self.abort(records)
+            for record in records:
+                self._end(record, "abort")
             return bool(records)
+
+    def abandon(self, records: Iterable[Record]) -> None:
+        """Abort these before the next step.
+
+        It only takes a note, because the garbage collector may close a forgotten stream on any
+        thread, even on the engine's own in the middle of an update.
+        """
+        self._abandoned.extend([record for record in records if record.unfinished])
 
     def close(self) -> None:
         self._shut_down(_CLOSED)
@@ -100,6 +104,10 @@ class Engine:
                 self._lock.wait(_HEARTBEAT_SECONDS)
             if self.failure:
                 return None
+            while self._abandoned:
+                record = self._abandoned.popleft()
+                if record in self._records.get(record.request_id, ()):
+                    self._end(record, "abort")
             commands: list[Admit | Release] = [*self._releases]
             self._releases.clear()
             while self._backlog and len(self._sent) < self._window:

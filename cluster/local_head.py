@@ -1,4 +1,4 @@
-"""A program that runs a Ray head on loopback until its standard input closes.
+"""A program that runs a Ray head on loopback until its standard input gets a byte or closes.
 
 It is a process of its own so that the environment that it needs never touches the caller's, and so
 that Ray ends with the caller however the caller ends.
@@ -36,7 +36,7 @@ def main(reply_fd: int) -> None:
     )
     try:
         os.write(reply_fd, f"{ray.get_runtime_context().gcs_address}\n".encode())
-        sys.stdin.buffer.read()
+        sys.stdin.buffer.read(1)
     finally:
         ray.shutdown()
 

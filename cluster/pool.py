@@ -120,7 +120,7 @@ class Pool:
 
     def abort(self, request_id: str) -> bool:
         """End a request with what it has so far. Returns whether it was still running."""
-        return self._engine.abort_id(request_id)
+        return self._engine.abort(request_id)
 
     def status(self) -> PoolStatus:
         load, failure = self._engine.load, self._engine.failure

@@ -56,7 +56,8 @@ class LocalHead:
     def stop(self) -> None:
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.communicate(timeout=_STOP_SECONDS)
+                # Closing the pipe is not enough, since a forked child may hold it open too.
+                self._process.communicate(b"\n", timeout=_STOP_SECONDS)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)

@@ -47,7 +47,7 @@ def in_order(
         while started:
             yield oldest()
     finally:
-        engine.abort(item for item, _ in started if isinstance(item, Record))
+        engine.abandon(item for item, _ in started if isinstance(item, Record))
 
 
 def together(engine: Engine, records: Sequence[Record]) -> list[RequestOutput]:
@@ -88,7 +88,7 @@ def _running(
         engine.submit(records)
         yield
     finally:
-        engine.abort(records)
+        engine.abandon(records)
 
 
 def _from_any_thread(inbox: asyncio.Queue[RequestOutput]) -> Listener:

@@ -97,4 +97,4 @@ def draw(scores: Row, request: SamplingRequest, position: int) -> int:
 
 def _softmax(scores: Row) -> NDArray[np.float64]:
     weights: NDArray[np.float64] = np.exp(scores.astype(np.float64))
-    return weights / weights.sum()
+    return weights / float(weights.sum())
