@@ -1,6 +1,7 @@
 """Text and chats to token ids, by way of transformers' tokenizers and chat templates."""
 
 import logging
+import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from samplepool.sampling.errors import InvalidParameterError
 Conversation = Sequence[Mapping[str, Any]]
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_ROLES = ("system", "user", "assistant", "tool")
 _NORMALIZER_SHRINKAGE = 4  # Unicode normalization may join this many characters into one.
 # Arguments of apply_chat_template that are not template variables. One of them is a program.
 _RESERVED = {"chat_template", "conversation", "messages", "tokenize"}
@@ -67,6 +69,12 @@ class Tokenizer:
 def _as_text(message: object) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InvalidParameterError("messages", "each should have a role and a content")
+    # A template writes any role as it stands, so a near miss would quietly change the prompt.
+    role = unicodedata.normalize("NFKC", message["role"][:100]).lower().strip(" .:\t\n")
+    if role in _ROLES and role != message["role"]:
+        raise InvalidParameterError(
+            "messages", f"role {message['role'][:100]!r} should be {role!r}"
+        )
     content = message.get("content")
     if isinstance(content, list):
         texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]

@@ -1,6 +1,7 @@
 """The command line. Results go to stdout; progress, figures and errors go to stderr."""
 
 import dataclasses
+import io
 import json
 import logging
 import signal
@@ -118,6 +119,8 @@ def _figures(results: Sequence[RequestOutput], seconds: float) -> str:
 
 def main() -> None:
     logging.basicConfig(format="%(levelname)s: %(message)s")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the locale cannot.
+        sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         status = app(sys.argv[1:] or ["--help"], standalone_mode=False)

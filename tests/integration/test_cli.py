@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 
 import pytest
@@ -44,3 +45,9 @@ def test_json_output_holds_the_pools_own_results(pool):
     for line, result in zip(map(json.loads, printed.splitlines()), results, strict=True):
         assert SamplingParams(**line["params"]) == params
         assert [output["text"] for output in line["outputs"]] == [o.text for o in result.outputs]
+
+
+def test_text_that_the_locale_lacks_is_escaped_and_not_lost():
+    command = [*SAMPLEPOOL, "generate", SMOL, "café", "--max-tokens=1", "--temperature=0"]
+    printed = subprocess.check_output(command, env={**os.environ, "PYTHONIOENCODING": "ascii"})
+    assert printed.startswith(rb"caf\xe9")

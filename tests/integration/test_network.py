@@ -19,12 +19,14 @@ ip route add default via 192.0.2.1
 exec "$@"
 """
 SCRIPT = """
-import pathlib, psutil, socket, sys, time
+import psutil, socket, sys, time
 from samplepool import Pool
 
 with Pool(sys.argv[1], tensor_parallel_size=2, metrics_port=0) as pool:
     assert pool.generate({"prompt_token_ids": [3]})[0].error is None
     time.sleep(8)  # Ray's head looks for cloud metadata a few seconds after it starts.
+    shard = psutil.Process(pool.status().shards[0].pid)
+    print(shard.parent().environ()["http_proxy"].rpartition(":")[2])
     print(*(c.laddr.ip for c in psutil.net_connections() if c.status == psutil.CONN_LISTEN))
 # This one attempt, at the namespace's own address, shows that the trace would catch another.
 socket.socket().connect_ex(("192.0.2.2", 9))
@@ -45,13 +47,13 @@ def test_a_local_pool_connects_to_and_listens_on_loopback_only(tiny_model, tmp_p
     strace = ["strace", "-f", "--seccomp-bpf", "-s", "0", "-e", calls, "-o", trace]
     python = [sys.executable, "-c", SCRIPT, tiny_model("llama")]
     command = [*NAMESPACE, "bash", "-ec", NETWORK, "bash", *strace, *python]
-    listening = subprocess.check_output(command, text=True, timeout=300).split()
+    proxy_port, *listening = subprocess.check_output(command, text=True, timeout=300).split()
 
     assert len(listening) >= 6
     assert [address for address in listening if not is_loopback(address)] == []
     pattern = r'_port=htons\((\d+)\).*?(?:inet_addr\(|AF_INET6, )"([^"]+)"'
     targets = {(address, int(port)) for port, address in re.findall(pattern, trace.read_text())}
-    assert len(targets) >= 6
+    assert ("127.0.0.1", int(proxy_port)) in targets, "the trace ended before Ray's lookups"
     # A name lookup would leave the machine by way of a resolver on loopback.
     outward = {(ip, port) for ip, port in targets if port == 53 or not is_loopback(ip)}
     assert outward == {("192.0.2.2", 9)}

@@ -143,7 +143,7 @@ def test_bad_input_is_refused_quickly_before_any_work_starts(pool, field, prompt
 
 def test_bad_chats_and_mismatched_lists_are_refused(pool):
     image = [{"role": "user", "content": [{"type": "image_url", "image_url": "x"}]}]
-    for messages in ("hello", [{"content": "hi"}], image):
+    for messages in ("hello", [{"content": "hi"}], [{"role": "User ", "content": "hi"}], image):
         with pytest.raises(InvalidParameterError, match=r"^messages"):
             pool.chat(messages)
     with pytest.raises(InvalidParameterError, match=r"^chat_template_kwargs"):
