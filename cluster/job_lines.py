@@ -79,7 +79,9 @@ def read_request(entry: dict[str, Any]) -> tuple[Prompt | Chat, dict[str, Any]]:
     if fields.get("logprobs") is False:
         del fields["logprobs"]
     if "max_completion_tokens" in fields:
-        fields["max_tokens"] = fields.pop("max_completion_tokens")
+        limit = fields.pop("max_completion_tokens")
+        if fields.setdefault("max_tokens", limit) != limit:
+            raise InvalidParameterError("max_completion_tokens", "differs from max_tokens")
 
     if sum(name in fields for name in ("prompt", "prompt_token_ids", "messages")) != 1:
         raise InvalidParameterError("prompt", "give either a prompt or messages")

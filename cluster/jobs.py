@@ -98,6 +98,7 @@ class Job:
     def _requests(
         self, pool: Pool, defaults: Mapping[str, Any], lines: deque[Line]
     ) -> Iterator[Record | InvalidParameterError]:
+        named: set[str] = set()
         for number, text in self._lines():
             line = Line(number, str(number))
             request: Record | InvalidParameterError
@@ -105,7 +106,12 @@ class Job:
                 if len(text) > MAX_LINE_CHARACTERS:
                     raise InvalidParameterError("line", f"is over {MAX_LINE_CHARACTERS} characters")
                 entry = job_lines.load_object(text)
+                is_named = entry.get("custom_id") is not None
                 line = Line(number, job_lines.take_custom_id(entry, number))
+                if is_named:  # A repeat would share its seed, and could not be told apart.
+                    if line.custom_id in named:
+                        raise InvalidParameterError("custom_id", "an earlier line has the same one")
+                    named.add(line.custom_id)
                 prompt, fields = job_lines.read_request(entry)
                 line = Line(number, line.custom_id, isinstance(prompt, Chat))
                 fields = {**defaults, **fields}

@@ -32,6 +32,8 @@ _GENERATION_DEFAULTS = {
 class Model:
     def __init__(self, name: str, config: PoolConfig) -> None:
         self.name = name
+        if config.revision is not None and Path(name).expanduser().is_dir():
+            raise InvalidParameterError("revision", "applies to a hub model, not to a folder")
         # The config comes first, so that a model is refused before its weights are downloaded.
         folder = locate(name, config.revision, SMALL_FILES)
         self._config = read_json(folder / "config.json")
@@ -74,7 +76,9 @@ class Model:
     def fingerprint(self, device_kind: str) -> str:
         """Equal fingerprints mean equal bits, so the shard count and batch limits are not in it."""
         weights = [_file_digest(path) for path in self._weight_files]
-        identity = json.dumps([self._config, weights, self._token_limit], sort_keys=True)
+        identity = json.dumps(
+            [self._config, weights, self._token_limit, sorted(self.end_token_ids)], sort_keys=True
+        )
         digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
         return f"{digest}-{device_kind}-noise{NOISE_VERSION}"
 

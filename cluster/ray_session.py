@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, worker
+from ray.job_config import JobConfig
 
 from samplepool.cluster.errors import PoolError
 
@@ -71,7 +72,7 @@ class RaySession:
         self._lock = threading.RLock()
         self._users = 0
         self._head: LocalHead | None = None
-        self._connected_here = False
+        self._connection = contextlib.ExitStack()  # Empty unless we made the connection.
 
     def acquire(self, address: str | None) -> None:
         """Start a local Ray if one is needed. It boots while the caller does other work."""
@@ -84,7 +85,8 @@ class RaySession:
         """Connect unless the process already has. Returns whether the Ray is our own local one."""
         with self._lock:
             if not ray.is_initialized():
-                self._connected_here = True
+                self._connection.enter_context(_ray_prints_to_stderr())
+                self._connection.callback(ray.shutdown)
                 with _keeping_sigterm():
                     if self._head:
                         _join_local(self._head.address())
@@ -99,9 +101,8 @@ class RaySession:
                 return
             if self._head:
                 cleanup.callback(self._head.stop)
-            if self._connected_here:
-                cleanup.callback(ray.shutdown)
-            self._head, self._connected_here = None, False
+            cleanup.enter_context(self._connection.pop_all())
+            self._head = None
 
 
 @contextlib.contextmanager
@@ -120,13 +121,33 @@ def _cluster_address(address: str | None) -> str | None:
     return None if address == "local" else address
 
 
-def _join_local(address: str) -> None:
-    # Ray read this from the environment when it was imported; see local_head.py.
-    usual, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+@contextlib.contextmanager
+def _replacing(module: object, name: str, value: object) -> Iterator[None]:
+    usual = getattr(module, name)
+    setattr(module, name, value)
     try:
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        yield
     finally:
-        ray_constants.ENABLE_RAY_CLUSTER = usual
+        setattr(module, name, usual)
+
+
+def _ray_prints_to_stderr() -> contextlib.AbstractContextManager[None]:
+    """Ray announces a dead worker on stdout, among the results, and has no option for that."""
+    usual = worker.print_to_stdstream
+
+    def to_stderr(data: dict[str, object], ignore_prefix: bool) -> None:
+        usual({**data, "is_err": True}, ignore_prefix)
+
+    return _replacing(worker, "print_to_stdstream", to_stderr)
+
+
+def _join_local(address: str) -> None:
+    # Ray puts the working directory first on its workers' path, where a user's timeit.py would
+    # break them, unless the job is a client's. Workers should search it only if this process does.
+    job = JobConfig(_client_job=os.getcwd() not in map(os.path.abspath, sys.path))
+    # Ray read this from the environment when it was imported; see local_head.py.
+    with _replacing(ray_constants, "ENABLE_RAY_CLUSTER", False):
+        ray.init(address, job_config=job, log_to_driver=False, logging_level=logging.ERROR)
 
 
 def _join_cluster(address: str | None) -> None:

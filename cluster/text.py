@@ -10,42 +10,58 @@ _MOST_PENDING = 64  # Bounds the cost of a token in a long run of invalid bytes.
 class Detokenizer:
     def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
         self._decode = decode
-        self._pending: list[int] = []  # Tokens whose text may end inside a character.
+        start, stop = _clean_window(decode, prompt)
+        self._set_context(list(prompt[start:stop]))
+        self._pending = list(prompt[stop:])  # Tokens whose text may end inside a character.
         self._given = 0  # Characters of their text that have been returned.
-        self._set_context(list(prompt[-_CONTEXT:]))
+        self._from_prompt = self._decode_pending()  # The text of a prompt's unfinished end.
 
     def add(self, token_id: int) -> str:
         self._pending.append(token_id)
-        text = self._pending_text()
-        whole = text.rstrip(_REPLACEMENT)
-        if whole == text or len(self._pending) >= _MOST_PENDING:
+        text = self._decode_pending()
+        if not text.endswith(_REPLACEMENT) or len(self._pending) >= _MOST_PENDING:
             return self._settle(text)
+        whole = self._past_prompt(text).rstrip(_REPLACEMENT)
         new, self._given = whole[self._given :], max(self._given, len(whole))
         return new
 
     def flush(self) -> str:
         """The rest, with a replacement character for one that was cut off."""
-        return self._settle(self._pending_text()) if self._pending else ""
+        return self._settle(self._decode_pending()) if self._pending else ""
 
     def _settle(self, text: str) -> str:
-        new = text[self._given :]
+        new = self._past_prompt(text)[self._given :]
         if text:
             self._set_context(self._pending)
         elif not self._context_text:
             self._set_context((self._context + self._pending)[-_CONTEXT:])
-        self._pending, self._given = [], 0
+        self._pending, self._given, self._from_prompt = [], 0, ""
         return new
 
     def _set_context(self, token_ids: list[int]) -> None:
         self._context, self._context_text = token_ids, self._decode(token_ids)
 
-    def _pending_text(self) -> str:
+    def _past_prompt(self, text: str) -> str:
+        if text.startswith(self._from_prompt):
+            return text[len(self._from_prompt) :]
+        return text.removeprefix(self._from_prompt.rstrip(_REPLACEMENT))
+
+    def _decode_pending(self) -> str:
         text = self._decode(self._context + self._pending)
         # With byte fallback, one bad byte spoils its whole run, across the context's end too.
         glued = self._context_text.endswith(_REPLACEMENT) and text.endswith(_REPLACEMENT)
         if glued or not text.startswith(self._context_text):
             return self._decode(self._pending)
         return text[len(self._context_text) :]
+
+
+def _clean_window(decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> tuple[int, int]:
+    """Bounds near the prompt's end that cut no character. One has at most four bytes."""
+    for stop in range(len(prompt), max(len(prompt) - 4, -1), -1):
+        for start in (max(stop - _CONTEXT - extra, 0) for extra in range(4)):
+            if not decode(prompt[start:stop]).endswith(_REPLACEMENT):
+                return start, stop
+    return max(len(prompt) - _CONTEXT, 0), len(prompt)
 
 
 class StopMatcher:

@@ -55,7 +55,10 @@ def weight_files(folder: Path) -> list[Path]:
         raise InvalidParameterError(
             "model", f"{folder} has no {_SINGLE} or {_INDEX}; only safetensors weights are read"
         )
-    return [folder / name for name in sorted({*read_json(folder / _INDEX)["weight_map"].values()})]
+    weight_map = read_json(folder / _INDEX).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise InvalidParameterError("model", f"{folder / _INDEX} has no weight_map")
+    return [folder / name for name in sorted(set(map(str, weight_map.values())))]
 
 
 class Checkpoint:

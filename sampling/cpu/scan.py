@@ -6,9 +6,8 @@ from samplepool.sampling.cpu.jit import inline, kernel
 from samplepool.sampling.cpu.maths import maximum
 from samplepool.sampling.cpu.memory import Pointer, data, fetch_add, load, pointer, prefetch, store
 from samplepool.sampling.cpu.rows import BLOCK, Table, read
-from samplepool.sampling.cpu.simd import LANES, max_lanes, set_lanes, splat
+from samplepool.sampling.cpu.simd import ALL_LANES, LANES, max_lanes, set_lanes, splat
 
-_ALL_LANES = 2**LANES - 1
 _AHEAD = 1024  # Hardware prefetchers stop at each page's end.
 
 
@@ -79,7 +78,7 @@ def _find_maxima(logits: Pointer, width: int, maxima: Table) -> tuple[np.float32
         maxima[block] = top = max_lanes(largest)
         if top > peak:
             peak, peak_block = top, block
-    if set_lanes(sound) != _ALL_LANES:
+    if set_lanes(sound) != ALL_LANES:
         return np.float32(np.inf), 0
     at = peak_block * BLOCK
     while at < width and logits[at] < peak:

@@ -15,6 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 LANES = 16
+ALL_LANES = 2**LANES - 1  # A full mask, as `set_lanes` gives it.
 
 Vector = Any  # In kernels, a value of a VectorType.
 Llvm = Any  # A value, type, builder or context of llvmlite's or Numba's.

@@ -61,6 +61,23 @@ def test_an_emoji_comes_out_whole_and_a_cut_one_is_replaced():
     assert "".join(pieces("byte-level", [500], ids[:-1])) == "\ufffd"
 
 
+@pytest.mark.parametrize("kind", ["byte-level", "byte-fallback"])
+def test_a_prompt_may_end_inside_a_character(kind):
+    text = "a 漢字🐝漢字🐝漢字 b"
+    ids = backend(kind).encode(text).ids
+    for cut in range(2, len(ids)):
+        starts = [backend(kind).decode(ids[:end]) for end in range(cut + 1)]
+        whole = max((start for start in starts if text.startswith(start)), key=len)
+        whole = max(whole, starts[-1].rstrip("\ufffd"), key=len)
+        assert "".join(pieces(kind, ids[:cut], ids[cut:])) == text[len(whole) :]
+
+
+@pytest.mark.parametrize("kind", ["byte-level", "byte-fallback"])
+def test_a_prompts_own_replacement_character_is_not_repeated(kind):
+    prompt, output = backend(kind).encode("a\ufffd").ids, [backend(kind).token_to_id("b")]
+    assert "".join(pieces(kind, prompt, output)) == "b"
+
+
 def test_a_long_run_of_bad_bytes_is_decoded_in_bounded_windows():
     windows = []
     detokenizer = Detokenizer(lambda ids: windows.append(len(ids)) or "\ufffd" * len(ids), [])

@@ -81,7 +81,7 @@ def test_the_readmes_command_runs_when_installed(origin, wheel, checkout, pool, 
     program = install(wheel if origin == "wheel" else f"git+file://{checkout}", tmp_path / "env")
     readme = (ROOT / "README.md").read_text().replace("\\\n", "")
     arguments = shlex.split(re.search(r"bin/samplepool (generate .*)", readme)[1])
-    for name in ("workers", "cluster", "sampling"):
+    for name in ("workers", "cluster", "sampling", "timeit", "secrets"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('a file of the user was imported')")
     params = SamplingParams(top_k=50, top_p=0.9, seed=1)
     expected = pool.generate("Hello, my name is", params)[0].outputs[0].text

@@ -79,6 +79,9 @@ def test_a_bad_line_becomes_an_error_line_and_the_job_goes_on(pool, tmp_path):
         b'{"prompt": ["a", "b"]}': "one text",
         b'{"messages": []}': "messages",
         b'{"url": "/v1/embeddings", "body": {}}': "url",
+        b'{"custom_id": "twin", "prompt": ""}': "empty",
+        b'{"custom_id": "twin", "prompt": "a"}': "custom_id: an earlier line",
+        b'{"prompt": "a", "max_tokens": 3, "max_completion_tokens": 9}': "differs",
         b"{}": "prompt or messages",
     }
     *failures, last = run_job(pool, tmp_path, b"\n".join([*bad, b'{"prompt": "fine"}']))

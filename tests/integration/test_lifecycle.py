@@ -81,6 +81,7 @@ def test_a_start_that_fails_halfway_releases_everything(tiny_model, tmp_path):
         {"max_model_len": 257},
         {"kv_cache_tokens": 10**13},
         {"tokenizer": "/"},
+        {"revision": "main"},
         {"tensor_paralel_size": 2},
     ],
     ids=str,
@@ -113,11 +114,15 @@ def test_a_lost_worker_gives_a_clear_error_and_no_hang(tiny_model, victim, sent,
         wait_until(lambda: not any(map(alive, pids)), 30)
 
 
-def test_a_shard_that_dies_in_an_idle_pool_is_noticed(tiny_model, caplog):
+def test_a_shard_that_dies_in_an_idle_pool_is_noticed(tiny_model, caplog, capsys):
     with Pool(tiny_model("llama")) as pool:
         os.kill(pool.status().shards[0].pid, signal.SIGKILL)
         assert "shard 0 died" in wait_until(lambda: pool.status().error, 20)
     assert "shard 0 died" in caplog.text
+    printed = wait_until(
+        lambda: (p := capsys.readouterr()) and "worker died" in p.out + p.err and p
+    )
+    assert printed.out == ""
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import hashlib
 import os
 import platform
+import shutil
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from local_shards import LocalShards
+from safetensors.torch import load_file, save_file
 
 from samplepool.workers.cpu.backend import DEVICE_KIND
 
@@ -49,6 +51,19 @@ def test_logits_keep_their_bits_whatever_the_chunks_neighbours_threads_and_shard
         np.testing.assert_array_equal(model.logits(chunks, tables), np.vstack(wanted))
         for slot, _, ids in chunks:
             done[slot] += len(ids)
+
+
+@pytest.mark.parametrize("first_chunk", range(1, 8))
+def test_nan_reaches_exactly_the_tokens_that_attend_to_it(first_chunk, tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model("mistral"), tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    weights["model.embed_tokens.weight"][200] = float("nan")
+    save_file(weights, folder / "model.safetensors")
+    text, model, table = [5] * 32 + [200] + [7] * 120, LocalShards(folder), [range(1, 9)]
+    chunks = [(0, 0, text[:first_chunk]), (0, first_chunk, text[first_chunk:])]
+    logits = np.vstack([model.logits([chunk], table) for chunk in chunks])
+    # Each of two layers sees 40 tokens back.
+    assert np.isnan(logits).any(1).nonzero()[0].tolist() == list(range(32, 32 + 81))
 
 
 def digest(folder):

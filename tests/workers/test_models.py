@@ -90,6 +90,8 @@ def test_each_shard_reads_only_its_own_slice(monkeypatch):
         ("llama", {"hidden_act": "relu"}, "hidden_act"),
         ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ("llama", {"rope_parameters": {"rope_type": "linear"}}, "factor"),
+        ("llama", {"rope_scaling": "linear"}, "rope_scaling"),
+        ("qwen2", {"layer_types": 3}, "layer_types"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"rope_interleaved": True}, "rope_interleaved"),
         ("llama", {"num_key_value_heads": 4}, "num_key_value_heads"),
@@ -120,3 +122,21 @@ def test_damaged_and_quantized_weights_are_refused(tiny_model, tmp_path):
     path.unlink()
     with pytest.raises(InvalidParameterError, match="only safetensors"):
         LocalShards(folder)
+    (folder / "model.safetensors.index.json").write_text("{}")
+    with pytest.raises(InvalidParameterError, match="no weight_map"):
+        LocalShards(folder)
+
+
+@pytest.mark.parametrize("name", ["qwen2-yarn", "llama3"])
+def test_a_top_level_original_length_wins_as_in_transformers(name, tiny_model, tmp_path):
+    folder = edited_copy(tiny_model(name), tmp_path / "m", original_max_position_embeddings=24)
+    ours = LocalShards(folder).prefill(TOKENS)
+    np.testing.assert_allclose(ours, oracle_logits(folder, TOKENS), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "longest"), [("llama2-linear", 256), ("qwen2-yarn", 256), ("llama2-dynamic", 64)]
+)
+def test_a_scaling_extends_the_context_unless_it_is_dynamic(name, longest, tiny_model):
+    config = read_json(tiny_model(name) / "config.json") | {"max_position_embeddings": 64}
+    assert architecture_for(config)(config, set(), Split()).shape.max_positions == longest

@@ -10,8 +10,25 @@ import numpy as np
 
 from samplepool.sampling.cpu.jit import inline, routine
 from samplepool.sampling.cpu.maths import LOG2_E, exp2, maximum
-from samplepool.sampling.cpu.memory import Pointer, data, load, pointer, store, store_first
-from samplepool.sampling.cpu.simd import LANES, lane_numbers, max_lanes, splat, sum_lanes, where
+from samplepool.sampling.cpu.memory import (
+    Pointer,
+    data,
+    load,
+    load_first,
+    pointer,
+    store,
+    store_first,
+)
+from samplepool.sampling.cpu.simd import (
+    ALL_LANES,
+    LANES,
+    lane_numbers,
+    max_lanes,
+    set_lanes,
+    splat,
+    sum_lanes,
+    where,
+)
 from samplepool.workers.cpu.instructions import Instruction, Work
 from samplepool.workers.cpu.rowwise import copy, row_of
 from samplepool.workers.cpu.tile import FLOAT32, LINE_BYTES, PANEL, TILE_ROWS, multiply
@@ -48,6 +65,11 @@ def _value_panel(op: Instruction, block: int, kv_head: int, dimension: int) -> i
 
 @routine
 def cache(op: Instruction, row: int, block: int, offset: int) -> None:
+    """A value that is not finite is stored as 0, and spoils its key instead.
+
+    A tile also passes over tokens that some of its rows must not see. Their scores are masked, but
+    their values only get a weight of 0, through which a NaN would spread by the luck of the tiling.
+    """
     for kv_head in range(op.kv_heads):
         key = row_of(op.x, op.x_stride, row) + kv_head * op.depth
         value = row_of(op.y, op.y_stride, row) + kv_head * op.depth
@@ -56,7 +78,12 @@ def cache(op: Instruction, row: int, block: int, offset: int) -> None:
             keys[dimension * BLOCK_SIZE + offset] = key[dimension]
         for dimension in range(0, op.depth, PANEL):
             values = row_of(_value_panel(op, block, kv_head, dimension), PANEL, offset)
-            copy(value + dimension, values, min(PANEL, op.depth - dimension))
+            for at in range(dimension, min(dimension + PANEL, op.depth), LANES):
+                part = load_first(value + at, op.depth - at, 0)
+                finite = part - part == 0
+                store(values + (at - dimension), where(finite, part, 0))
+                if set_lanes(finite) != ALL_LANES:
+                    keys[offset] = np.nan
 
 
 @routine
@@ -158,7 +185,6 @@ def _mix(
     stride: int,
     sums: Pointer,
 ) -> None:
-    """Stops at the last key: past it a block holds another request's values, perhaps NaN."""
     kind, step = np.int64(FLOAT32), np.int64(_LINE)
     for key in range(0, keys, BLOCK_SIZE):
         panel = _value_panel(op, table[key // BLOCK_SIZE], kv_head, dimension)

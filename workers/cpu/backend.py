@@ -23,6 +23,11 @@ from samplepool.workers.shared_memory import SharedMemory
 # Raise the number with any change to the kernels' bits. tests/workers/test_invariance.py pins them.
 DEVICE_KIND = "cpu-float32-kernels1"
 _CACHE_SHARE = 0.25  # Of the free memory, for all the shards of a replica together.
+# A container's limit, and the entry of memory.stat for what it cannot reclaim: cgroup 2, then 1.
+_CGROUP_FILES = (
+    (Path("/sys/fs/cgroup/memory.max"), "anon"),
+    (Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), "total_rss"),
+)
 
 
 class CpuBackend:
@@ -84,7 +89,9 @@ def _count_blocks(spec: ShardSpec, model: Architecture) -> int:
 
 def _free_memory() -> int:
     free: int = psutil.virtual_memory().available
-    for container_limit in ("memory.max", "memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):  # No such file, or it reads "max".
-            free = min(free, int(Path("/sys/fs/cgroup", container_limit).read_text()))
-    return free
+    for limit_file, used_name in _CGROUP_FILES:
+        with contextlib.suppress(OSError, KeyError, ValueError):  # Absent, or the limit is "max".
+            stat = limit_file.with_name("memory.stat").read_text()
+            used = dict(line.split() for line in stat.splitlines())[used_name]
+            free = min(free, int(limit_file.read_text()) - int(used))
+    return max(free, 0)

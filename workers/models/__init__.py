@@ -20,7 +20,8 @@ _ARCHITECTURES: dict[str, type[Architecture]] = {
 def architecture_for(config: Mapping[str, Any]) -> type[Architecture]:
     by_type = {kind.model_type: name for name, kind in _ARCHITECTURES.items()}
     model_type = str(config.get("model_type"))
-    name = (config.get("architectures") or [by_type.get(model_type, model_type)])[0]
+    listed = config.get("architectures") or by_type.get(model_type, model_type)
+    name = str(listed[0] if isinstance(listed, list) else listed)
     if name not in _ARCHITECTURES:
         known = ", ".join(_ARCHITECTURES)
         raise InvalidParameterError("model", f"architecture {name} is not one of {known}")

@@ -15,9 +15,9 @@ class Config:
     def get(self, name: str, default: Any = None) -> Any:
         return self.values.get(name, default)
 
-    def size(self, name: str, default: int | None = None) -> int:
+    def size(self, name: str, default: int | None = None, least: int = 1) -> int:
         value = default if self.get(name) is None else self.get(name)
-        if type(value) is not int or value < 1:
+        if type(value) is not int or value < least:
             raise InvalidParameterError("model", f"config {name}={value!r} should be a count")
         return value
 

@@ -15,6 +15,9 @@ class Llama(Architecture):
     def _configure(self) -> Shape:
         config = self.config
         hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
+        head_dim = config.size("head_dim", self._default_head_dim or hidden // heads)
+        positions = config.size("max_position_embeddings", self._default_positions)
+        self._rope = read_rope(config, head_dim, positions)
         shape = Shape(
             vocab_size=config.size("vocab_size"),
             hidden=hidden,
@@ -22,12 +25,11 @@ class Llama(Architecture):
             layers=config.size("num_hidden_layers"),
             heads=heads,
             kv_heads=config.size("num_key_value_heads", heads),
-            head_dim=config.size("head_dim", self._default_head_dim or hidden // heads),
-            max_positions=config.size("max_position_embeddings", self._default_positions),
+            head_dim=head_dim,
+            max_positions=self._rope.max_positions,
         )
         self._activation = config.choose("hidden_act", "silu", ACTIVATIONS)
         self._epsilon = config.number("rms_norm_eps", 1e-6)
-        self._rope = read_rope(config, shape.head_dim, shape.max_positions)
         self._windows = [self._window(index) for index in range(shape.layers)]
         return shape
 
@@ -117,10 +119,12 @@ class Qwen2(Llama):
         config.require("dual_chunk_attention_config")
         kinds = config.get("layer_types")
         if kinds and not (
-            layer < len(kinds) and {*kinds} <= {"full_attention", "sliding_attention"}
+            isinstance(kinds, list)
+            and layer < len(kinds)
+            and {*map(str, kinds)} <= {"full_attention", "sliding_attention"}
         ):
             raise config.unsupported("layer_types")
-        late = layer >= config.get("max_window_layers", 28)
+        late = layer >= config.size("max_window_layers", 28, least=0)
         slides = kinds[layer] == "sliding_attention" if kinds else late
         return _sliding_window(self) if slides and config.get("use_sliding_window") else None
 

@@ -10,13 +10,16 @@ from samplepool.workers.models.config import Config
 
 Frequencies = NDArray[np.float64]
 
+_ORIGINAL = "original_max_position_embeddings"
+
 
 @dataclass(frozen=True)
 class Rope:
     """Turns the pairs (i, i + head_dim / 2) of each head."""
 
     frequencies: tuple[float, ...]
-    amplitude: float = 1.0
+    amplitude: float
+    max_positions: int
 
     def table(self, positions: int) -> NDArray[np.float32]:
         """[positions, 2, head_dim / 2]: cosines, then sines."""
@@ -30,13 +33,18 @@ class Rope:
 
 def read_rope(config: Config, head_dim: int, max_positions: int) -> Rope:
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(given, dict):
+        raise config.unsupported(
+            "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+        )
+    original = config.get(_ORIGINAL) or given.get(_ORIGINAL) or max_positions
     options = Config(
         {
             "rope_theta": config.get("rope_theta"),
             "partial_rotary_factor": config.get("partial_rotary_factor"),
-            "original_max_position_embeddings": max_positions,
             "rope_type": given.get("type", "default"),
             **given,
+            _ORIGINAL: original,
         }
     )
     options.require("partial_rotary_factor", 1)
@@ -49,11 +57,15 @@ def read_rope(config: Config, head_dim: int, max_positions: int) -> Rope:
     scaling = options.choose(
         "rope_type",
         "default",
-        # Dynamic scaling starts only past max_position_embeddings, where no request may go.
+        # Dynamic scaling starts only past max_position_embeddings, and no request may go there:
+        # its frequencies follow the length so far, so the bits would follow the chunking.
         {"default": _plain, "dynamic": _plain, "linear": _linear, "llama3": _llama3, "yarn": _yarn},
     )
     frequencies, amplitude = scaling(options, frequencies)
-    return Rope(tuple(frequencies.tolist()), amplitude)
+    if scaling in (_linear, _yarn):  # Their configs often keep the length from before the scaling.
+        unscaled = max_positions if scaling is _linear else options.size(_ORIGINAL)
+        max_positions = max(max_positions, int(unscaled * options.number("factor")))
+    return Rope(tuple(frequencies.tolist()), amplitude, max_positions)
 
 
 def _plain(options: Config, frequencies: Frequencies) -> tuple[Frequencies, float]:
@@ -65,7 +77,7 @@ def _linear(options: Config, frequencies: Frequencies) -> tuple[Frequencies, flo
 
 
 def _llama3(options: Config, frequencies: Frequencies) -> tuple[Frequencies, float]:
-    turns = frequencies * options.size("original_max_position_embeddings") / math.tau
+    turns = frequencies * options.size(_ORIGINAL) / math.tau
     low, high = options.number("low_freq_factor"), options.number("high_freq_factor")
     return _blend(frequencies, options.number("factor"), 1 - (turns - low) / (high - low)), 1.0
 
@@ -75,7 +87,7 @@ def _yarn(options: Config, frequencies: Frequencies) -> tuple[Frequencies, float
     options.require("mscale_all_dim")
     options.require("truncate", True)
     factor, pairs = options.number("factor"), len(frequencies)
-    original = options.size("original_max_position_embeddings")
+    original = options.size(_ORIGINAL)
 
     def pair_that_makes(turns: float) -> float:
         return pairs * math.log(original / (turns * math.tau), options.number("rope_theta", 10_000))
