@@ -27,6 +27,7 @@ app = typer.Typer(
     help="Sample from a language model on Ray: same request, same tokens.",
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Its tables cut long flags short on an 80-column terminal.
 )
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 

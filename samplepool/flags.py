@@ -32,20 +32,18 @@ def with_option_flags(command: Command) -> Command:
             name, inspect.Parameter(name, keyword, default=None, annotation=annotation)
         )
 
-    for panel, options in (("Sampling", SamplingParams), ("Pool", PoolConfig)):
+    for options in (SamplingParams, PoolConfig):
         schema = options.model_json_schema()["properties"]
         for name, field in options.model_fields.items():
             json_type = schema[name].get("anyOf", [schema[name]])[0]["type"]
             kind = {"integer": int, "number": float, "boolean": bool}.get(json_type, str)
-            default = False if field.default in (None, ()) else str(field.default)
+            default = "" if field.default in (None, ()) else f" Default: {field.default}."
             flag = f"--{name.replace('_', '-')}"
             add(
                 name,
                 _LISTS.get(name, kind),
                 f"{flag}/--no-{flag[2:]}" if kind is bool else flag,
-                help=field.description,
-                show_default=default,
-                rich_help_panel=panel,
+                help=f"{field.description}{default}",
             )
     for name in UNSUPPORTED:  # So that they are refused by name, and not as typing mistakes.
         add(name, str, hidden=True)

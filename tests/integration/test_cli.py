@@ -7,6 +7,7 @@ from models import SMOL
 from processes import SAMPLEPOOL
 
 from samplepool import SamplingParams
+from samplepool.cluster.config import PoolConfig
 
 
 @pytest.mark.parametrize(
@@ -51,3 +52,11 @@ def test_text_that_the_locale_lacks_is_escaped_and_not_lost():
     command = [*SAMPLEPOOL, "generate", SMOL, "café", "--max-tokens=1", "--temperature=0"]
     printed = subprocess.check_output(command, env={**os.environ, "PYTHONIOENCODING": "ascii"})
     assert printed.startswith(rb"caf\xe9")
+
+
+@pytest.mark.parametrize("command", ["generate", "run"])
+def test_help_spells_out_a_flag_for_every_option(command):
+    narrow = {**os.environ, "COLUMNS": "80"}
+    words = subprocess.check_output([*SAMPLEPOOL, command, "--help"], env=narrow, text=True).split()
+    names = [*SamplingParams.model_fields, *PoolConfig.model_fields]
+    assert [name for name in names if f"--{name.replace('_', '-')}" not in words] == []
