@@ -32,9 +32,9 @@ def reserved():
 
 @pytest.fixture
 def nothing_leaks(pool):
-    before, segments = reserved(), set(os.listdir("/dev/shm"))
+    segments = set(os.listdir("/dev/shm"))
     yield
-    wait_until(lambda: reserved() == before, 20)
+    wait_until(lambda: reserved() == (1, len(actor_pids(pool))), 20)  # Only the shared pool's.
     assert set(os.listdir("/dev/shm")) <= segments
 
 
