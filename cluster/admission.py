@@ -8,13 +8,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from samplepool.cluster.grammar_trial import GrammarTrial
 from samplepool.cluster.model import Model
 from samplepool.cluster.records import Record
 from samplepool.cluster.tokenizer import Conversation, Tokenizer
-from samplepool.sampling.batch import checked_ids
+from samplepool.sampling.controls import Controls
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.noise import ASSIGNED_SEED_BITS, random_seed
 from samplepool.sampling.params import SamplingParams
+from samplepool.sampling.vocabulary import checked_ids
 
 Prompt = str | Mapping[str, Any]
 
@@ -36,11 +38,17 @@ class Admission:
     def __init__(
         self, model: Model, max_model_len: int, fingerprint: str, seed: int | None
     ) -> None:
+        self.tokenizer = model.tokenizer
         self._model = model
         self._max_model_len = max_model_len
         self._fingerprint = fingerprint
         self._seed = seed
         self._arrivals = itertools.count()
+        self._grammars = GrammarTrial(model.vocabulary.without_encoder())
+        self._last_checked: tuple[SamplingParams, SamplingParams] | None = None
+
+    def close(self) -> None:
+        self._grammars.close()
 
     def params(self, /, **fields: Any) -> SamplingParams:
         return SamplingParams(**{**self._model.defaults, **fields})
@@ -50,31 +58,51 @@ class Admission:
         if not isinstance(request_id, str | None):
             raise InvalidParameterError("request_id", "should be a string")
         resolved = self.params() if params is None else SamplingParams.coerce(params)
-        checked_ids("stop_token_ids", resolved.stop_token_ids, model.vocab_size)
-        if resolved.stop:
-            self._tokenizer("stop")
+        for_workers = self._check(resolved)
         text, token_ids = self._tokenize(prompt)
         room = self._max_model_len - len(token_ids)
         if not token_ids:
             raise InvalidParameterError("prompt", "is empty")
-        if room < 1:
-            problem = f"leave no room for output within max_model_len ({self._max_model_len})"
+        only_scores = resolved.max_tokens == 0
+        if room < (0 if only_scores else 1):
+            problem = "do not fit" if only_scores else "leave no room for output"
+            problem += f" within max_model_len ({self._max_model_len})"
             raise InvalidParameterError("prompt", f"{len(token_ids)} tokens {problem}")
 
         seed = self._assign_seed(request_id) if resolved.seed is None else resolved.seed
+        filled_in = {"seed": seed}
+        if only_scores and resolved.prompt_logprobs is None:
+            filled_in["prompt_logprobs"] = resolved.logprobs or 0
+        # The library's release decides what a grammar allows.
+        masks = f"-{GrammarTrial.version()}" if resolved.structured_outputs else ""
         own_ends = frozenset() if resolved.ignore_eos else model.end_token_ids
         return Record(
             request_id=f"req-{uuid.uuid4().hex}" if request_id is None else request_id,
             prompt=text,
             prompt_token_ids=token_ids,
-            params=resolved.model_copy(update={"seed": seed}),
+            params=resolved._replace(**filled_in),
             seed=seed,
-            max_tokens=min(resolved.max_tokens or room, room),
+            max_tokens=room if resolved.max_tokens is None else min(resolved.max_tokens, room),
             end_token_ids=own_ends.union(resolved.stop_token_ids),
             tokenizer=model.tokenizer,
-            fingerprint=self._fingerprint,
+            fingerprint=self._fingerprint + masks,
             arrived=arrived,
+            worker_params=for_workers._replace(**filled_in),
         )
+
+    def _check(self, params: SamplingParams) -> SamplingParams:
+        """Refuse what a shard could not apply. Returns `params` with its bad words as ids."""
+        last = self._last_checked  # One object often serves thousands of prompts.
+        if last and last[0] is params:
+            return last[1]
+        if params.stop:
+            self._tokenizer("stop")
+        controls = Controls(params, self._model.vocabulary, self._model.plugins)
+        if params.structured_outputs:
+            self._grammars.check(params.structured_outputs)
+        checked = params._replace(bad_words=(), bad_words_token_ids=controls.bad_words)
+        self._last_checked = params, checked
+        return checked
 
     def _assign_seed(self, request_id: str | None) -> int:
         if self._seed is None:

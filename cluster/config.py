@@ -1,6 +1,6 @@
 """A pool's options. The command line's flags and its YAML keys are made from these."""
 
-from typing import Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -14,6 +14,36 @@ _CHOICES: dict[str, tuple[tuple[object, ...], tuple[object, ...]]] = {
     "dtype": (("auto", "float32"), ("bfloat16", "float16")),
     "generation_config": (("auto", "none"), ()),
 }
+
+
+class SpeculativeConfig(Options):
+    """Prompt lookup: guess that what followed the last few tokens before will follow again."""
+
+    method: Literal["ngram"] = "ngram"
+    num_speculative_tokens: Integer = Field(8, ge=1, le=64)
+    prompt_lookup_min: Integer = Field(3, ge=1, le=64)
+    prompt_lookup_max: Integer = Field(5, ge=1, le=64)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _widen_defaults(cls, values: Any) -> Any:
+        """A bound that is given alone never clashes with the other one's default."""
+        if not isinstance(values, dict):
+            return values
+        least, most = (values.get(f"prompt_lookup_{end}") for end in ("min", "max"))
+        if least is None and isinstance(most, int) and most >= 1:
+            least = min(most, cls.model_fields["prompt_lookup_min"].default)
+            return {**values, "prompt_lookup_min": least}
+        if most is None and isinstance(least, int):
+            most = max(least, cls.model_fields["prompt_lookup_max"].default)
+            return {**values, "prompt_lookup_max": most}
+        return values
+
+    @model_validator(mode="after")
+    def _check_bounds(self) -> Self:
+        if self.prompt_lookup_min > self.prompt_lookup_max:
+            raise InvalidParameterError("prompt_lookup_min", "is more than prompt_lookup_max")
+        return self
 
 
 class PoolConfig(Options):
@@ -59,6 +89,15 @@ class PoolConfig(Options):
         None, ge=0, le=65_535, description="Serve Prometheus metrics here; 0 picks a free port."
     )
     metrics_host: str = Field("127.0.0.1", description="The address that the metrics listen on.")
+    speculative_config: SpeculativeConfig | None = Field(
+        None, description="Turns on prompt-lookup speculation; {} takes its defaults."
+    )
+    logits_processors: dict[str, Any] | None = Field(
+        None, description="A logits processor for requests to name, as NAME=MODULE:FUNCTION."
+    )
+    observers: dict[str, Any] | None = Field(
+        None, description="An observer for requests to name, as NAME=MODULE:FUNCTION."
+    )
 
     @model_validator(mode="after")
     def _refuse_unsupported(self) -> Self:

@@ -49,7 +49,7 @@ class Driver:
         if scheduler.steps_in_flight:
             result = self._shards.collect()
             progress = scheduler.update(result)
-            seconds = {"schedule": scheduling, **result.seconds}
+            seconds = {"schedule": scheduling, **result.seconds} if result.seconds else {}
         else:
             self._shards.check()
         return Report(scheduler.epoch, progress, waited, seconds, scheduler.load, scheduler.busy)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from samplepool.cluster.errors import PoolError
-from samplepool.cluster.messages import Admit, Load, Release, Report
+from samplepool.cluster.messages import Admit, Load, Progress, Release, Report
 from samplepool.cluster.metrics import Metrics
 from samplepool.cluster.outputs import RequestError
 from samplepool.cluster.records import Choice, Record
@@ -125,16 +125,20 @@ class Engine:
                 choice.record.queue_time = choice.sent_at - choice.record.arrived + waited
                 self._metrics.queue_time.observe(choice.record.queue_time)
         for progress in report.progress:
-            choice = self._sent.get(progress.row)
-            if choice is None:
-                continue
-            if progress.error and report.epoch == choice.epoch:
-                record = choice.record
-                logger.warning("Request %r failed: %s", record.request_id, progress.error)
-                self._end(record, "error", RequestError("bad_logits", progress.error, False))
-            elif count := choice.accept(report.epoch, progress):
-                self._count_tokens(choice, count, now)
-                self._publish(choice.record, [choice])
+            if (choice := self._sent.get(progress.row)) and report.epoch == choice.epoch:
+                self._advance(choice, report.epoch, progress, now)
+
+    def _advance(self, choice: Choice, epoch: int, progress: Progress, now: float) -> None:
+        record = choice.record
+        if count := choice.accept(epoch, progress):
+            self._count_tokens(choice, count, now)
+        elif choice.finish_reason and not choice.index:  # It only scored its prompt.
+            self._metrics.prompt_tokens.inc(len(record.prompt_token_ids))
+        if count or choice.finish_reason:
+            self._publish(record, [choice])
+        if (failure := progress.error) and not choice.finish_reason:
+            logger.warning("Request %r failed: %r", record.request_id, str(failure))
+            self._end(record, "error", RequestError(failure.code, str(failure), retryable=False))
 
     def _count_tokens(self, choice: Choice, count: int, now: float) -> None:
         record, metrics = choice.record, self._metrics

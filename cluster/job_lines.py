@@ -5,21 +5,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from samplepool.cluster import openai_shapes
 from samplepool.cluster.admission import Chat, Prompt
 from samplepool.cluster.outputs import RequestOutput
+from samplepool.cluster.tokenizer import Tokenizer
 from samplepool.sampling.errors import InvalidParameterError
 
 _COMPLETIONS, _CHAT = "/v1/completions", "/v1/chat/completions"
 # OpenAI's fields that we do not apply, each with the values that ask for nothing.
 _INERT: dict[str, tuple[object, ...]] = {
     "stream": (False,),
-    "echo": (False,),
     "best_of": (1,),
-    "top_logprobs": (),
     "suffix": ("",),
     "tools": ([],),
     "tool_choice": ("none",),
-    "response_format": ({"type": "text"},),
 }
 _LABELS = ("model", "user", "metadata")  # They describe a request and do not change its output.
 
@@ -31,6 +30,7 @@ class Line:
     number: int
     custom_id: str
     is_chat: bool = False
+    echo: bool = False
 
 
 def load_object(text: str) -> dict[str, Any]:
@@ -76,12 +76,7 @@ def read_request(entry: dict[str, Any]) -> tuple[Prompt | Chat, dict[str, Any]]:
     for name, harmless in _INERT.items():
         if name in fields and fields.pop(name) not in harmless:
             raise InvalidParameterError(name, "not supported in a job")
-    if fields.get("logprobs") is False:
-        del fields["logprobs"]
-    if "max_completion_tokens" in fields:
-        limit = fields.pop("max_completion_tokens")
-        if fields.setdefault("max_tokens", limit) != limit:
-            raise InvalidParameterError("max_completion_tokens", "differs from max_tokens")
+    openai_shapes.translate_fields(fields, is_chat="messages" in fields)
 
     if sum(name in fields for name in ("prompt", "prompt_token_ids", "messages")) != 1:
         raise InvalidParameterError("prompt", "give either a prompt or messages")
@@ -93,6 +88,16 @@ def read_request(entry: dict[str, Any]) -> tuple[Prompt | Chat, dict[str, Any]]:
     if not isinstance(prompt, str):
         raise InvalidParameterError("prompt", "should be one text or one list of token ids")
     return prompt, fields
+
+
+def take_echo(fields: dict[str, Any], is_chat: bool) -> bool:
+    """Whether to repeat the prompt. Its logprobs then come along with the output's."""
+    echo = fields.pop("echo", False)
+    if echo not in (False, not is_chat):
+        raise InvalidParameterError("echo", "should be false, or true for a completion")
+    if echo and fields.get("logprobs") is not None:
+        fields.setdefault("prompt_logprobs", fields["logprobs"])
+    return bool(echo)
 
 
 def _unwrap(entry: dict[str, Any]) -> Mapping[str, Any]:
@@ -109,26 +114,19 @@ def _unwrap(entry: dict[str, Any]) -> Mapping[str, Any]:
     return body
 
 
-def answer(line: Line, model: str, result: RequestOutput) -> dict[str, Any]:
+def answer(
+    line: Line, model: str, result: RequestOutput, tokenizer: Tokenizer | None
+) -> dict[str, Any]:
     if result.error:
         return _failure(line, 500, result.error.code, result.error.message, None)
     choices = [
-        {
-            "index": output.index,
-            **(
-                {"message": {"role": "assistant", "content": output.text}}
-                if line.is_chat
-                else {"text": output.text}
-            ),
-            "token_ids": output.token_ids,
-            "logprobs": None,
-            "finish_reason": output.finish_reason,
-            "stop_reason": output.stop_reason,
-        }
+        openai_shapes.chat_choice(result, output, tokenizer)
+        if line.is_chat
+        else openai_shapes.completion_choice(result, output, tokenizer, line.echo)
         for output in result.outputs
     ]
     read, written = len(result.prompt_token_ids), sum(len(o.token_ids) for o in result.outputs)
-    body = {
+    body: dict[str, Any] = {
         "id": f"{'chatcmpl' if line.is_chat else 'cmpl'}-{line.number}",
         "object": "chat.completion" if line.is_chat else "text_completion",
         "created": int(result.metrics.arrival_time),
@@ -142,6 +140,10 @@ def answer(line: Line, model: str, result: RequestOutput) -> dict[str, Any]:
             "total_tokens": read + written,
         },
     }
+    if result.prompt_logprobs is not None:
+        scores = openai_shapes.as_json_data(result.prompt_logprobs)
+        for holder in [body] if line.is_chat else choices:  # As in vLLM's server.
+            holder["prompt_logprobs"] = scores
     return _envelope(line, 200, body, None)
 
 

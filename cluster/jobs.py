@@ -70,12 +70,12 @@ class Job:
         self, pool: Pool, defaults: Mapping[str, Any], on_progress: Callable[[Tally], None]
     ) -> Tally:
         """`defaults` fills in the sampling fields that a line leaves out."""
-        tally = Tally()
+        tally, tokenizer = Tally(), pool._admission.tokenizer
         lines: deque[Line] = deque()
         with closing(pool._in_order(self._requests(pool, defaults, lines))) as results:
             for result in results:
                 if isinstance(result, RequestOutput):
-                    entry = job_lines.answer(lines.popleft(), pool.model, result)
+                    entry = job_lines.answer(lines.popleft(), pool.model, result, tokenizer)
                     tally.tokens += sum(len(output.token_ids) for output in result.outputs)
                 else:
                     entry = job_lines.refusal(lines.popleft(), result)
@@ -113,11 +113,11 @@ class Job:
                         raise InvalidParameterError("custom_id", "an earlier line has the same one")
                     named.add(line.custom_id)
                 prompt, fields = job_lines.read_request(entry)
-                line = Line(number, line.custom_id, isinstance(prompt, Chat))
-                fields = {**defaults, **fields}
+                fields, is_chat = {**defaults, **fields}, isinstance(prompt, Chat)
+                line = Line(number, line.custom_id, is_chat, job_lines.take_echo(fields, is_chat))
+                if is_chat and "max_tokens" not in pool.sampling_params().model_fields_set:
+                    fields.setdefault("max_tokens", None)  # As in OpenAI's API.
                 params = pool.sampling_params(**fields)
-                if line.is_chat and "max_tokens" not in params.model_fields_set:
-                    params = params.model_copy(update={"max_tokens": None})  # As in OpenAI's API.
                 request = pool._admission.record(prompt, params, line.custom_id)
             except InvalidParameterError as error:
                 request = error

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from samplepool.sampling.batch import SamplingRequest
+from samplepool.sampling.results import Failure, Logprobs
+from samplepool.workers.messages import Details
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,7 @@ class Admit:
     request: SamplingRequest
     max_tokens: int  # counting the output that it already has
     end_token_ids: frozenset[int]
+    scored: int | None = None  # The first token of the prompt that still needs its logprob.
 
 
 @dataclass(frozen=True)
@@ -23,12 +26,16 @@ class Release:
 
 @dataclass(frozen=True)
 class Progress:
-    """A row's output from `index` on, or the reason why it has no more."""
+    """A row's output from `index` on, and perhaps the reason why it has no more."""
 
     row: int
     index: int
     token_ids: Sequence[int] = ()
-    error: str | None = None
+    error: Failure | None = None
+    details: Sequence[Details] = ()  # One for each token, or none.
+    prompt_index: int = 0
+    prompt_logprobs: Sequence[Logprobs] = ()  # For the prompt's tokens from `prompt_index` on.
+    prompt_done: bool = True
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,8 @@ class Load:
     preemptions: int = 0
     prefix_queries: int = 0
     prefix_hits: int = 0
+    drafted: int = 0
+    accepted: int = 0
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,8 @@ class Metrics:
             "preemptions": self._one(Counter, "num_preemptions", "Choices preempted.", replica),
             "prefix_queries": self._one(Counter, "prefix_cache_queries", "Tokens sought.", replica),
             "prefix_hits": self._one(Counter, "prefix_cache_hits", "Tokens found.", replica),
+            "drafted": self._one(Counter, "spec_decode_num_draft_tokens", "Drafts run.", replica),
+            "accepted": self._one(Counter, "spec_decode_num_accepted_tokens", "Kept.", replica),
         }
         self._last_load = Load()
         self._success = self._many(Counter, "request_success", "Choices ended.", "finished_reason")

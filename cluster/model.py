@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from samplepool.cluster.config import PoolConfig
+from samplepool.cluster.plugin_loading import load_plugins
 from samplepool.cluster.tokenizer import Tokenizer, load_tokenizer
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.noise import NOISE_VERSION
 from samplepool.sampling.params import SamplingParams
+from samplepool.sampling.vocabulary import Vocabulary
 from samplepool.workers.checkpoint import (
     SMALL_FILES,
     locate,
@@ -32,6 +34,7 @@ _GENERATION_DEFAULTS = {
 class Model:
     def __init__(self, name: str, config: PoolConfig) -> None:
         self.name = name
+        self.plugins, self._shipped_plugins = load_plugins(config)
         if config.revision is not None and Path(name).expanduser().is_dir():
             raise InvalidParameterError("revision", "applies to a hub model, not to a folder")
         # The config comes first, so that a model is refused before its weights are downloaded.
@@ -57,6 +60,7 @@ class Model:
         path = self._folder / "generation_config.json"
         generation = read_json(path) if path.exists() else self._config
         self.end_token_ids = self._end_token_ids(generation.get("eos_token_id"))
+        self.vocabulary = self._vocabulary()
         self.defaults = _defaults(generation) if config.generation_config == "auto" else {}
 
     def shard_spec(self, config: PoolConfig, threads: int) -> ShardSpec:
@@ -70,7 +74,8 @@ class Model:
             max_num_seqs=config.max_num_seqs,
             max_num_batched_tokens=config.max_num_batched_tokens,
             kv_cache_tokens=config.kv_cache_tokens,
-            token_limit=self._token_limit,
+            vocabulary=self.vocabulary.without_encoder(),
+            plugins=self._shipped_plugins,
         )
 
     def fingerprint(self, device_kind: str) -> str:
@@ -81,6 +86,11 @@ class Model:
         )
         digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
         return f"{digest}-{device_kind}-noise{NOISE_VERSION}"
+
+    def _vocabulary(self) -> Vocabulary:
+        ends = [token for token in self.end_token_ids if 0 <= token < self.vocab_size]
+        pretrained = self.tokenizer.pretrained if self.tokenizer else None
+        return Vocabulary.of(self.vocab_size, ends, pretrained)
 
     def _end_token_ids(self, listed: object) -> frozenset[int]:
         ids = listed if isinstance(listed, list) else [listed]

@@ -1,25 +1,44 @@
 """What a pool returns. The shapes are vLLM's where it has them."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from samplepool.sampling.params import SamplingParams
 
 
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    logprob: float
+    rank: int  # How many tokens are at least as likely, itself included.
+    decoded_token: str | None
+
+
+# One position, by token id: first the token itself, then its alternatives from the likeliest down.
+TokenLogprobs = dict[int, Logprob]
+
+
+@dataclass(frozen=True)
+class SamplingMask:
+    """For each token, the ids that it was drawn from, and whether there were too many to list."""
+
+    token_ids: list[list[int]]
+    truncated: list[bool]
+
+
 @dataclass(frozen=True)
 class CompletionOutput:
-    """One choice. In a stream, `text` and `token_ids` hold only what is new."""
+    """One choice. In a stream, all but `cumulative_logprob` hold only what is new."""
 
     index: int
     text: str
     token_ids: list[int]
     finish_reason: str | None  # stop, length, abort or error
     stop_reason: str | int | None  # The stop string or id; None for the model's own end token.
-    logprobs: None = None
-    cumulative_logprob: None = None
-    sampling_mask: None = None
-    observations: None = None
+    logprobs: list[TokenLogprobs] | None = None
+    cumulative_logprob: float | None = None
+    sampling_mask: SamplingMask | None = None
+    observations: dict[str, list[Any]] | None = None  # By observer, a value for each token.
 
 
 @dataclass(frozen=True)
@@ -51,7 +70,7 @@ class RequestOutput:
     system_fingerprint: str
     metrics: RequestMetrics
     error: RequestError | None = None
-    prompt_logprobs: None = None
+    prompt_logprobs: list[TokenLogprobs | None] | None = None  # The first token has none.
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,7 @@ class Pool:
             self._admission = Admission(
                 description, replica.max_model_len, fingerprint, config.seed
             )
+            cleanup.callback(self._admission.close)
             self._engine = Engine(replica, self._metrics, window=2 * config.max_num_seqs)
             cleanup.callback(self._engine.close)
             # Results leave in order, so this many must be under way to keep the batch full.

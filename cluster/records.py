@@ -5,8 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+from samplepool.cluster.details import DetailLog, by_token
 from samplepool.cluster.messages import Admit, Progress
-from samplepool.cluster.outputs import CompletionOutput, RequestError, RequestMetrics, RequestOutput
+from samplepool.cluster.outputs import (
+    CompletionOutput,
+    RequestError,
+    RequestMetrics,
+    RequestOutput,
+    TokenLogprobs,
+)
 from samplepool.cluster.text import Detokenizer, StopMatcher
 from samplepool.cluster.tokenizer import Tokenizer
 from samplepool.sampling.batch import SamplingRequest
@@ -27,6 +34,7 @@ class Record:
     tokenizer: Tokenizer | None
     fingerprint: str
     arrived: float  # This and the other times are time.perf_counter()'s.
+    worker_params: SamplingParams | None = None  # `params` for shards, which do not tokenize.
     listener: Listener = field(init=False)
     streaming: bool = False
     queue_time: float | None = None
@@ -38,6 +46,16 @@ class Record:
         self.arrival_time = time.time() - (time.perf_counter() - self.arrived)
         self.choices = [Choice(self, index) for index in range(self.params.n)]
         self.unfinished = len(self.choices)
+        # The first choice scores the prompt for all. This is None once it has been reported.
+        self.prompt_logprobs: list[TokenLogprobs | None] | None = None
+        if self.params.prompt_logprobs is not None:
+            self.prompt_logprobs = [None]
+
+    def accept_scores(self, progress: Progress) -> None:
+        scores, prompt = self.prompt_logprobs, self.prompt_token_ids
+        for index, logprobs in enumerate(progress.prompt_logprobs, progress.prompt_index):
+            if scores is not None and index == len(scores):
+                scores.append(by_token(prompt[index], logprobs, self.tokenizer))
 
     def output(self, choices: list["Choice"]) -> RequestOutput:
         """What these choices have produced since they were last reported."""
@@ -45,6 +63,9 @@ class Record:
             None if moment is None else moment - self.arrived
             for moment in (self.first_token_at, self.finished_at)
         )
+        scores = None
+        if len(self.prompt_logprobs or ()) == len(self.prompt_token_ids):
+            scores, self.prompt_logprobs = self.prompt_logprobs, None
         return RequestOutput(
             request_id=self.request_id,
             prompt=self.prompt,
@@ -56,6 +77,7 @@ class Record:
             system_fingerprint=self.fingerprint,
             metrics=RequestMetrics(self.arrival_time, self.queue_time, to_first_token, latency),
             error=self.error,
+            prompt_logprobs=scores,
         )
 
 
@@ -70,6 +92,7 @@ class Choice:
         self.epoch: int | None = None
         self.sent_at = self.first_token_at = self.last_token_at = 0.0
         self._reported = 0
+        self._details = DetailLog(record.params, record.tokenizer)
         self._new_text: list[str] = []
         self._detokenizer: Detokenizer | None = None
         self._stops = StopMatcher(record.params.stop, record.params.include_stop_str_in_output)
@@ -82,20 +105,28 @@ class Choice:
             decode = partial(record.tokenizer.decode, skip_special_tokens=skip)
             self._detokenizer = Detokenizer(decode, record.prompt_token_ids)
         history = record.prompt_token_ids, list(self.token_ids)
-        request = SamplingRequest(record.params, *history, choice=self.index)
-        return Admit(row, request, record.max_tokens, record.end_token_ids)
+        request = SamplingRequest(record.worker_params or record.params, *history, self.index)
+        scored = len(record.prompt_logprobs) if record.prompt_logprobs and not self.index else None
+        return Admit(row, request, record.max_tokens, record.end_token_ids, scored)
 
     def accept(self, epoch: int, progress: Progress) -> int:
         """Take the tokens that come next, and count them. A stale or repeated one does nothing."""
+        if epoch != self.epoch or self.finish_reason:
+            return 0
         before = len(self.token_ids)
-        for index, token_id in enumerate(progress.token_ids, progress.index):
-            if epoch == self.epoch and index == len(self.token_ids) and not self.finish_reason:
+        self.record.accept_scores(progress)
+        for offset, token_id in enumerate(progress.token_ids):
+            if progress.index + offset == len(self.token_ids) and not self.finish_reason:
+                if progress.details:
+                    self._details.add(token_id, progress.details[offset])
                 self._append(token_id)
+        if not self.record.max_tokens and progress.prompt_done and not progress.error:
+            self.finish("length")
         return len(self.token_ids) - before
 
     def finish(self, reason: str, stop_reason: str | int | None = None) -> None:
         if self._detokenizer and not self._stops.matched:
-            self._new_text += self._stops.add(self._detokenizer.flush()), self._stops.flush()
+            self._new_text += self._visible(self._detokenizer.flush()), self._stops.flush()
         self.finish_reason, self.stop_reason = reason, stop_reason
         if self._stops.matched and reason != "error":
             self.finish_reason, self.stop_reason = "stop", self._stops.matched
@@ -103,14 +134,19 @@ class Choice:
     def take_output(self) -> CompletionOutput:
         text, token_ids = "".join(self._new_text), self.token_ids[self._reported :]
         self._new_text, self._reported = [], len(self.token_ids)
-        return CompletionOutput(self.index, text, token_ids, self.finish_reason, self.stop_reason)
+        return CompletionOutput(
+            self.index, text, token_ids, self.finish_reason, self.stop_reason, *self._details.take()
+        )
+
+    def _visible(self, text: str) -> str:
+        return self._stops.add(text, may_stop=len(self.token_ids) > self.record.params.min_tokens)
 
     def _append(self, token_id: int) -> None:
         record, params = self.record, self.record.params
         self.token_ids.append(token_id)
         ends = token_id in record.end_token_ids
         if self._detokenizer and (params.include_stop_str_in_output or not ends):
-            self._new_text.append(self._stops.add(self._detokenizer.add(token_id)))
+            self._new_text.append(self._visible(self._detokenizer.add(token_id)))
         if ends or self._stops.matched:
             self.finish("stop", token_id if token_id in params.stop_token_ids else None)
         elif len(self.token_ids) == record.max_tokens:

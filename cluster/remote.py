@@ -10,7 +10,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from samplepool.cluster.errors import PoolError
 from samplepool.sampling.errors import InvalidParameterError
-from samplepool.workers.messages import Step, StepResult
+from samplepool.workers.messages import Step, StepResult, agreed
 
 Actor = Any
 Reply = Any  # A ray.ObjectRef.
@@ -62,7 +62,7 @@ class RemoteShards:
         )
         if any(result.tokens != results[0].tokens for result in results[1:]):
             raise PoolError("the shards drew different tokens")
-        return results[0]
+        return agreed(results)
 
     def check(self) -> None:
         await_replies(by_shard([actor.pid.remote() for actor in self._actors]), self._timeout)

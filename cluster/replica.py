@@ -18,6 +18,7 @@ from samplepool.cluster.placement import reserve
 from samplepool.cluster.ray_session import while_connected
 from samplepool.cluster.remote import Actor, RemoteShards, await_replies, by_shard
 from samplepool.cluster.scheduler import Limits, Scheduler
+from samplepool.cluster.speculation import Lookup
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.actor import ShardActor
 from samplepool.workers.messages import ShardInfo, ShardSpec
@@ -26,9 +27,8 @@ _DRIVER_GRACE = 10  # Seconds in which the driver can report a silent shard befo
 
 
 class DriverActor:
-    def start(self, shards: Sequence[Actor], limits: Limits, config: PoolConfig) -> int:
-        remote = RemoteShards(shards, config.step_timeout)
-        self._driver = Driver(Scheduler(limits), remote, config.max_steps_in_flight)
+    def start(self, shards: Sequence[Actor], limits: Limits, timeout: float, in_flight: int) -> int:
+        self._driver = Driver(Scheduler(limits), RemoteShards(shards, timeout), in_flight)
         return os.getpid()
 
     def step(self, commands: Sequence[Admit | Release]) -> Report:
@@ -44,19 +44,23 @@ class Replica:
             actors = [_spawn(ShardActor, group, rank, cleanup) for rank in ranks]
             self._driver = _spawn(DriverActor, group, 0, cleanup)
 
-            infos = _load(actors, model.shard_spec(config, threads))
+            spec = model.shard_spec(config, threads)
+            infos = _load(actors, spec)
             limits = Limits(
                 config.max_num_seqs,
                 config.max_num_batched_tokens,
                 infos[0].block_size,
                 min(info.num_blocks for info in infos),
                 config.enable_prefix_caching,
+                spec.max_logits,
+                _lookup(config),
             )
             self.kv_blocks = limits.num_blocks - 1
             self.device_kind = infos[0].device_kind
             self.max_model_len = _fit_context(model, config, limits)
             calls = by_shard([actor.pid.remote() for actor in actors])
-            calls[self._driver.start.remote(actors, limits, config)] = "the driver"
+            pacing = config.step_timeout, config.max_steps_in_flight
+            calls[self._driver.start.remote(actors, limits, *pacing)] = "the driver"
             *pids, self.driver_pid = await_replies(calls)
             self.shards = [
                 ShardStatus(rank, pid, threads, info.weight_bytes)
@@ -92,6 +96,12 @@ def _load(actors: Sequence[Actor], spec: ShardSpec) -> list[ShardInfo]:
         [region] = await_replies(by_shard([actors[0].create_region.remote()]))
     loads = [actor.load.remote(spec, rank, region) for rank, actor in enumerate(actors)]
     return await_replies(by_shard(loads))
+
+
+def _lookup(config: PoolConfig) -> Lookup | None:
+    if (asked := config.speculative_config) is None:
+        return None
+    return Lookup(asked.num_speculative_tokens, asked.prompt_lookup_min, asked.prompt_lookup_max)
 
 
 def _fit_context(model: Model, config: PoolConfig, limits: Limits) -> int:

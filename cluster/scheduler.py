@@ -5,12 +5,17 @@ their own last token: the scheduler only needs to know how many are on their way
 """
 
 from collections import OrderedDict, deque
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple
 
 from samplepool.cluster.blocks import BlockPool, chain_hash
 from samplepool.cluster.messages import Admit, Load, Progress
+from samplepool.cluster.rows import Budget, Row
+from samplepool.cluster.speculation import Drafter, Lookup
 from samplepool.workers.messages import Join, Step, StepResult
+
+if TYPE_CHECKING:
+    from samplepool.sampling.structured import StructuredOutputsParams
 
 
 @dataclass(frozen=True)
@@ -20,36 +25,14 @@ class Limits:
     block_size: int
     num_blocks: int
     prefix_caching: bool
-
-
-@dataclass(eq=False)
-class _Row:
-    admit: Admit
-    tokens: list[int]  # The prompt, and the output that has come back.
-    prompt_length: int
-    scheduled: int = 0  # Tokens whose keys and values are cached, or will be by a step in flight.
-    awaited: int = 0  # Tokens that steps in flight will sample.
-    steps_in_flight: int = 0
-    blocks: list[int] = field(default_factory=list)
-    hashes: list[bytes] = field(default_factory=list)
-    remembered: int = 0  # Leading blocks that the prefix cache has been told of.
-
-    @property
-    def id(self) -> int:
-        return self.admit.row
-
-    @property
-    def length(self) -> int:
-        return len(self.tokens) + self.awaited
-
-    @property
-    def final_length(self) -> int:
-        return self.prompt_length + self.admit.max_tokens
+    max_logits: int
+    lookup: Lookup | None = None
 
 
 class _Run(NamedTuple):
-    row: _Row
+    row: Row
     end: int
+    scored: int
     samples: bool
 
 
@@ -58,13 +41,17 @@ class Scheduler:
         self.epoch = epoch
         self._limits = limits
         self._blocks = BlockPool(limits.num_blocks)
-        self._rows: dict[int, _Row] = {}  # All that are unfinished.
-        self._waiting: OrderedDict[int, _Row] = OrderedDict()
-        self._running: dict[int, _Row] = {}  # Oldest first.
-        self._draining: set[_Row] = set()  # Gone from the batch, with blocks in a step in flight.
+        self._rows: dict[int, Row] = {}  # All that are unfinished.
+        self._waiting: OrderedDict[int, Row] = OrderedDict()
+        self._compiling: dict[int, Row] = {}  # They start to wait once their grammar is ready.
+        self._running: dict[int, Row] = {}  # Oldest first.
+        self._draining: set[Row] = set()  # Gone from the batch, with blocks in a step in flight.
         self._left: list[int] = []
+        self._to_compile: dict[int, StructuredOutputsParams] = {}
+        self._to_discard: list[int] = []
         self._in_flight: deque[tuple[int, list[_Run]]] = deque()
         self._steps = self._preemptions = self._prefix_queries = self._prefix_hits = 0
+        self._drafted = self._accepted = 0
 
     @property
     def steps_in_flight(self) -> int:
@@ -76,40 +63,55 @@ class Scheduler:
 
     @property
     def load(self) -> Load:
+        waiting = len(self._waiting) + len(self._compiling)
         return Load(
-            running=len(self._rows) - len(self._waiting),
-            waiting=len(self._waiting),
+            running=len(self._rows) - waiting,
+            waiting=waiting,
             blocks_in_use=self._blocks.in_use,
             blocks=self._blocks.capacity,
             preemptions=self._preemptions,
             prefix_queries=self._prefix_queries,
             prefix_hits=self._prefix_hits,
+            drafted=self._drafted,
+            accepted=self._accepted,
         )
 
     def add(self, admit: Admit) -> None:
         prompt, output = admit.request.prompt_token_ids, admit.request.output_token_ids
-        row = _Row(admit, [*prompt, *output], len(prompt))
-        self._rows[row.id] = self._waiting[row.id] = row
+        drafter = Drafter(self._limits.lookup) if self._limits.lookup else None
+        row = Row(admit, [*prompt, *output], len(prompt), admit.scored or len(prompt), drafter)
+        self._rows[row.id] = row
+        if spec := admit.request.params.structured_outputs:
+            self._compiling[row.id], self._to_compile[row.id] = row, spec
+        else:
+            self._waiting[row.id] = row
 
     def remove(self, row_id: int) -> None:
         row = self._rows.pop(row_id, None)
-        self._waiting.pop(row_id, None)
-        if row is not None and row_id in self._running:
+        if row is None:
+            return
+        for queue in (self._waiting, self._compiling):
+            queue.pop(row_id, None)
+        if row.admit.request.params.structured_outputs and not self._to_compile.pop(row_id, None):
+            self._to_discard.append(row_id)
+        if row_id in self._running:
             self._leave(row)
 
     def schedule(self) -> Step | None:
         """The next step, or None if nothing can run before one in flight returns."""
+        if self._in_flight and self._speculating():
+            return None
         counts: dict[int, int] = {}
         new_blocks: dict[int, list[int]] = {}
-        budget, starved = self._limits.max_tokens, False
+        budget, starved = Budget(self._limits.max_tokens, self._limits.max_logits), False
         for row in list(self._running.values()):
-            count = min(row.length - row.scheduled, budget)
+            count = budget.chunk_for(row)
             grown = self._grow(row, count) if row.id in self._running and count else None
             if grown is None:
                 starved = True
                 continue
             counts[row.id] = count
-            budget -= count
+            budget.spend(row, count)
             if grown:
                 new_blocks[row.id] = grown
 
@@ -118,14 +120,19 @@ class Scheduler:
             row = self._running[join.row]
             joined.append(join)
             new_blocks[row.id] = list(row.blocks)
-            counts[row.id] = min(row.length - row.scheduled, budget)
-            budget -= counts[row.id]
-        if not counts:
+            counts[row.id] = budget.chunk_for(row)
+            budget.spend(row, counts[row.id])
+        # An empty step still asks the shards which grammars are ready.
+        if not counts and (self._in_flight or not self._compiling):
             return None
 
+        drafts = self._draft(counts, budget, new_blocks) if self._limits.lookup else {}
         chunks = {row: counts.get(row, 0) for row in self._running if counts.get(row) != 1}
-        step = Step(self.epoch, self._steps, self._left, joined, new_blocks, chunks)
-        self._steps, self._left = self._steps + 1, []
+        grammars = self._to_compile, self._to_discard
+        step = Step(
+            self.epoch, self._steps, self._left, joined, new_blocks, chunks, drafts, *grammars
+        )
+        self._steps, self._left, self._to_compile, self._to_discard = self._steps + 1, [], {}, []
         runs = [self._launch(self._running[row], count) for row, count in counts.items()]
         self._in_flight.append((step.number, runs))
         return step
@@ -138,18 +145,49 @@ class Scheduler:
         ):
             return []
         progress = []
-        for row, end, samples in self._in_flight.popleft()[1]:
-            if self._rows.get(row.id) is row:
-                self._remember(row, end)
-                if samples:
-                    progress.append(self._advance(row, result))
+        for run in self._in_flight.popleft()[1]:
+            row = run.row
+            if self._rows.get(row.id) is row and (news := self._advance(run, result)):
+                progress.append(news)
             row.steps_in_flight -= 1
             if not row.steps_in_flight and row in self._draining:
                 self._draining.remove(row)
                 self._free(row)
+        for row_id, failure in result.compiled.items():
+            if row_id in self._compiling and failure:
+                self.remove(row_id)
+                progress.append(Progress(row_id, 0, error=failure))
+            elif row_id in self._compiling:
+                self._waiting[row_id] = self._compiling.pop(row_id)
         return progress
 
-    def _grow(self, row: _Row, count: int) -> list[int] | None:
+    def _speculating(self) -> bool:
+        """Drafts continue a row's very last token, so steps with them go one at a time."""
+        rows = self._running.values() if self._limits.lookup else ()
+        return any(row.drafted or (row.awaited and row.guesses()) for row in rows)
+
+    def _draft(
+        self, counts: dict[int, int], budget: Budget, new_blocks: dict[int, list[int]]
+    ) -> dict[int, list[int]]:
+        """Guesses for the rows that sample. They take only what is left over."""
+        drafts = {}
+        for row_id, count in counts.items():
+            row = self._running[row_id]
+            if self._in_flight or not budget or row.scheduled + count < row.length:
+                continue
+            guesses = row.guesses()[: min(budget.tokens, budget.logits)]
+            missing = self._blocks_for(row.length + len(guesses)) - len(row.blocks)
+            blocks = self._blocks.take(max(missing, 0))
+            if guesses and blocks is not None:
+                if blocks:
+                    row.blocks += blocks
+                    new_blocks[row_id] = new_blocks.get(row_id, []) + blocks
+                drafts[row_id], row.drafted = guesses, len(guesses)
+                budget.tokens -= len(guesses)
+                budget.logits -= len(guesses)
+        return drafts
+
+    def _grow(self, row: Row, count: int) -> list[int] | None:
         """Blocks for `count` more tokens, preempting the newest rows. None if `row` has to wait."""
         missing = self._blocks_for(row.scheduled + count) - len(row.blocks)
         if missing <= 0:
@@ -172,8 +210,7 @@ class Scheduler:
         row = next(iter(self._waiting.values()), None)
         if row is None or row in self._draining or len(self._running) >= self._limits.max_rows:
             return None
-        # The last token always runs, since its logits are needed.
-        cached = self._blocks.cached(self._hashes(row, len(row.tokens) - 1))
+        cached = self._blocks.cached(self._hashes(row, row.skippable))
         blocks = self._blocks.take(self._blocks_for(len(row.tokens)) - len(cached), cached)
         if blocks is None:
             return None
@@ -184,33 +221,51 @@ class Scheduler:
             self._prefix_hits += row.scheduled
         self._running[row.id] = self._waiting.pop(row.id)
         request = replace(row.admit.request, output_token_ids=row.tokens[row.prompt_length :])
-        return Join(row.id, request, row.scheduled)
+        scored = row.scored if row.is_scoring else None
+        return Join(row.id, request, row.scheduled, scored, samples=row.admit.max_tokens > 0)
 
-    def _launch(self, row: _Row, count: int) -> _Run:
+    def _launch(self, row: Row, count: int) -> _Run:
         row.scheduled += count
-        run = _Run(row, row.scheduled, samples=row.scheduled == row.length)
+        at_end = row.scheduled == row.length
+        run = _Run(row, row.scheduled, row.scored, at_end and row.length < row.final_length)
+        row.scored = max(row.scored, min(row.scheduled + 1, row.prompt_length))
         row.steps_in_flight += 1
         row.awaited += run.samples
-        if row.length == row.final_length:
+        if at_end and row.length == row.final_length:
             self._leave(row)
         return run
 
-    def _advance(self, row: _Row, result: StepResult) -> Progress:
-        row.awaited -= 1
-        index = len(row.tokens) - row.prompt_length
-        if row.id in result.errors:
+    def _advance(self, run: _Run, result: StepResult) -> Progress | None:
+        row, drawn = run.row, result.tokens.get(run.row.id, ())
+        error, before, ended = result.errors.get(row.id), len(row.tokens), False
+        for token in drawn:
+            row.tokens.append(token)
+            if ended := token in row.admit.end_token_ids or len(row.tokens) == row.final_length:
+                error = None
+                break
+        row.awaited -= run.samples
+        accepted = max(len(row.tokens) - before - 1, 0)
+        if row.drafter and row.drafted and run.samples:
+            row.drafter.learn(row.drafted, accepted)
+            self._drafted, self._accepted = self._drafted + row.drafted, self._accepted + accepted
+            row.scheduled, row.drafted = row.scheduled + accepted, 0
+        self._remember(row, run.end + accepted)
+        if error:
             for block in row.blocks:
                 self._blocks.forget(block)
-            self.remove(row.id)
-            return Progress(row.id, index, error=result.errors[row.id])
-        for token in result.tokens[row.id]:
-            row.tokens.append(token)
-            if token in row.admit.end_token_ids or len(row.tokens) == row.final_length:
-                self.remove(row.id)
-                break
-        return Progress(row.id, index, row.tokens[row.prompt_length + index :])
 
-    def _leave(self, row: _Row) -> None:
+        prompt_done = run.end >= row.prompt_length
+        ended = ended or (prompt_done and not row.admit.max_tokens)
+        if error or ended:
+            self.remove(row.id)
+        scores = result.prompt_logprobs.get(row.id, ())
+        if not (drawn or error or ended or scores):
+            return None
+        index, details = before - row.prompt_length, result.details.get(row.id, ())
+        output = row.tokens[before:]
+        return Progress(row.id, index, output, error, details, run.scored, scores, prompt_done)
+
+    def _leave(self, row: Row) -> None:
         del self._running[row.id]
         self._left.append(row.id)
         if row.steps_in_flight:
@@ -218,18 +273,18 @@ class Scheduler:
         else:
             self._free(row)
 
-    def _free(self, row: _Row) -> None:
+    def _free(self, row: Row) -> None:
         self._blocks.release(row.blocks)
         row.blocks = []
 
-    def _remember(self, row: _Row, computed: int) -> None:
+    def _remember(self, row: Row, computed: int) -> None:
         """Offer the prefix cache the blocks that a returned step has filled."""
         if computed // self._limits.block_size > row.remembered:
             for digest in self._hashes(row, computed)[row.remembered :]:
                 self._blocks.remember(row.blocks[row.remembered], digest)
                 row.remembered += 1
 
-    def _hashes(self, row: _Row, tokens: int) -> list[bytes]:
+    def _hashes(self, row: Row, tokens: int) -> list[bytes]:
         size = self._limits.block_size
         full = tokens // size if self._limits.prefix_caching else 0
         for index in range(len(row.hashes), full):

@@ -73,13 +73,15 @@ class StopMatcher:
         self._include_stop = include_stop
         self._tail = ""  # The longest end of the text that starts a stop string.
 
-    def add(self, new: str) -> str:
+    def add(self, new: str, may_stop: bool = True) -> str:
         """The text that is now safe to give out. After a match, that is all up to the stop."""
         if not self._stops:
             return new
         text, given = self._tail + new, len(self._tail) if self._include_stop else 0
-        ends = {stop: text.find(stop) + len(stop) for stop in self._stops if stop in text}
-        if ends:
+        # A stop that lies wholly in the tail was let pass when it came.
+        starts = {s: text.find(s, max(len(self._tail) - len(s) + 1, 0)) for s in self._stops}
+        ends = {stop: start + len(stop) for stop, start in starts.items() if start >= 0}
+        if ends and may_stop:
             self.matched, self._tail = min(ends, key=ends.__getitem__), ""
             end = ends[self.matched]
             return text[given : end if self._include_stop else end - len(self.matched)]
@@ -92,7 +94,7 @@ class StopMatcher:
 
 
 def _start_of_prefix(text: str, stop: str) -> int:
-    start = text.find(stop[0], max(len(text) - len(stop), 0))
+    start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
     return start if start >= 0 else len(text)

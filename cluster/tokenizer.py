@@ -1,6 +1,7 @@
 """Text and chats to token ids, by way of transformers' tokenizers and chat templates."""
 
 import logging
+import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,11 +18,15 @@ _ROLES = ("system", "user", "assistant", "tool")
 _NORMALIZER_SHRINKAGE = 4  # Unicode normalization may join this many characters into one.
 # Arguments of apply_chat_template that are not template variables. One of them is a program.
 _RESERVED = {"chat_template", "conversation", "messages", "tokenize"}
+# Byte-level tokenizers write a visible byte as itself, and the others as U+0100 onward.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE}
+_BYTE_OF |= {chr(n): byte for n, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}), 0x100)}
 
 
 class Tokenizer:
     def __init__(self, pretrained: Any) -> None:
-        self._pretrained = pretrained
+        self.pretrained = pretrained
         self._backend = pretrained.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -29,6 +34,8 @@ class Tokenizer:
         self.limit: int = max(vocabulary.values()) + 1
         self.eos_token_id: int | None = pretrained.eos_token_id
         self._most_characters = _NORMALIZER_SHRINKAGE * max(map(len, vocabulary))
+        self._anchor = self._backend.encode("a", add_special_tokens=False).ids
+        self._texts: dict[int, str] = {}
 
     def encode(self, text: str, max_tokens: int, add_special_tokens: bool = True) -> list[int]:
         """Text that cannot come to `max_tokens` or fewer is refused without being tokenized."""
@@ -47,8 +54,24 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
         return str(self._backend.decode(token_ids, skip_special_tokens))
 
+    def token_text(self, token_id: int) -> str:
+        """A token as it reads in the middle of a text, where it keeps its leading space."""
+        if token_id not in self._texts:
+            text = self.decode([*self._anchor, token_id], False)
+            self._texts[token_id] = text.removeprefix(self.decode(self._anchor, False))
+        return self._texts[token_id]
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """A token may hold part of a character, which its text cannot show."""
+        text, piece = self.token_text(token_id), self._backend.id_to_token(token_id)
+        if "\ufffd" in text and (byte := re.fullmatch("<0x([0-9A-F]{2})>", piece)):
+            return bytes.fromhex(byte[1])
+        if "\ufffd" in text and _BYTE_OF.keys() >= set(piece):
+            return bytes(map(_BYTE_OF.__getitem__, piece))
+        return text.encode()
+
     def render(self, messages: Conversation, variables: Mapping[str, Any]) -> str:
-        if not self._pretrained.chat_template:
+        if not self.pretrained.chat_template:
             raise InvalidParameterError("messages", "this model has no chat template")
         if not isinstance(messages, list | tuple) or not messages:
             raise InvalidParameterError("messages", "should be a list of at least one message")
@@ -61,7 +84,7 @@ class Tokenizer:
             **variables,
         }
         try:
-            return str(self._pretrained.apply_chat_template(plain, tokenize=False, **options))
+            return str(self.pretrained.apply_chat_template(plain, tokenize=False, **options))
         except (TemplateError, TypeError, ValueError) as error:
             raise InvalidParameterError("messages", f"the chat template failed: {error}") from None
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from samplepool.cluster.pool import Pool
     from samplepool.sampling.errors import InvalidParameterError
     from samplepool.sampling.params import SamplingParams
+    from samplepool.sampling.structured import StructuredOutputsParams
 
 __all__ = [
     "CompletionOutput",
@@ -25,6 +26,7 @@ __all__ = [
     "PoolError",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
 ]
 
 if not TYPE_CHECKING:
@@ -36,4 +38,5 @@ if not TYPE_CHECKING:
         PoolError="cluster.errors",
         RequestOutput="cluster.outputs",
         SamplingParams="sampling.params",
+        StructuredOutputsParams="sampling.structured",
     )

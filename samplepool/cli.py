@@ -1,6 +1,5 @@
 """The command line. Results go to stdout; progress, figures and errors go to stderr."""
 
-import dataclasses
 import io
 import json
 import logging
@@ -60,6 +59,8 @@ def generate(
             if result.error:
                 raise PoolError(result.error.message)
         stderr.print(_figures(results, seconds))
+        if not as_json and _has_more_than_text(results[0]):
+            stderr.print("Add --json to see the logprobs, masks or observations.")
 
 
 @app.command()
@@ -105,8 +106,16 @@ def _as_text(result: RequestOutput, echo: bool) -> str:
     return "\n".join(f"{result.prompt if echo else ''}{output.text}" for output in result.outputs)
 
 
+def _has_more_than_text(result: RequestOutput) -> bool:
+    output = result.outputs[0]
+    more = result.prompt_logprobs, output.logprobs, output.sampling_mask, output.observations
+    return any(part is not None for part in more)
+
+
 def _as_json(result: RequestOutput) -> str:
-    return json.dumps({**dataclasses.asdict(result), "params": result.params.model_dump()})
+    from samplepool.cluster.openai_shapes import as_json_data
+
+    return json.dumps(as_json_data(result))
 
 
 def _figures(results: Sequence[RequestOutput], seconds: float) -> str:

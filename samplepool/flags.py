@@ -1,6 +1,7 @@
 """Make a flag and a YAML key of every pool and sampling option."""
 
 import inspect
+import json
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -11,13 +12,20 @@ import yaml
 
 from samplepool.cluster.config import PoolConfig
 from samplepool.sampling.errors import InvalidParameterError
-from samplepool.sampling.params import UNSUPPORTED, SamplingParams
+from samplepool.sampling.params import SamplingParams
 from samplepool.sampling.validation import unknown_name
 
 Command = TypeVar("Command", bound=Callable[..., None])
 Values = dict[str, Any]
 
-_LISTS = {"stop": list[str], "stop_token_ids": list[int]}
+_CALLS = ("logits_processors", "observers")
+# These are both a pool's option and a request's field, so the pool's go by another name.
+_REGISTRIES = {f"register_{name}": name for name in _CALLS}
+_REPEATED = {
+    **dict.fromkeys(("stop_token_ids", "allowed_token_ids"), list[int]),
+    **dict.fromkeys(("stop", "bad_words", *_CALLS, *_REGISTRIES), list[str]),
+}
+_JSON = ("logit_bias", "bad_words_token_ids", "structured_outputs", "speculative_config")
 
 
 def with_option_flags(command: Command) -> Command:
@@ -35,18 +43,18 @@ def with_option_flags(command: Command) -> Command:
     for options in (SamplingParams, PoolConfig):
         schema = options.model_json_schema()["properties"]
         for name, field in options.model_fields.items():
-            json_type = schema[name].get("anyOf", [schema[name]])[0]["type"]
+            json_type = schema[name].get("anyOf", [schema[name]])[0].get("type")
             kind = {"integer": int, "number": float, "boolean": bool}.get(json_type, str)
             default = "" if field.default in (None, ()) else f" Default: {field.default}."
+            name = f"register_{name}" if options is PoolConfig and name in _CALLS else name
             flag = f"--{name.replace('_', '-')}"
             add(
                 name,
-                _LISTS.get(name, kind),
+                _REPEATED.get(name, kind),
                 f"{flag}/--no-{flag[2:]}" if kind is bool else flag,
-                help=f"{field.description}{default}",
+                help=f"{field.description}{' Repeat it for more.' * (name in _REPEATED)}{default}",
+                metavar="JSON" if name in _JSON else None,
             )
-    for name in UNSUPPORTED:  # So that they are refused by name, and not as typing mistakes.
-        add(name, str, hidden=True)
     command.__signature__ = signature.replace(parameters=list(parameters.values()))  # type: ignore[attr-defined]
     command.__annotations__ = {name: p.annotation for name, p in parameters.items()}
     return command
@@ -56,14 +64,36 @@ def split_options(
     config: Path | None, flags: Mapping[str, Any], seed_of: str
 ) -> tuple[Values, Values]:
     """The pool's options and the sampling fields, both checked. A flag beats the file."""
-    given = {name: value for name, value in flags.items() if value is not None}
+    given = {name: _parse(name, value) for name, value in flags.items() if value is not None}
     values = {**(_read_config(config) if config else {}), **given}
-    pool_names = PoolConfig.model_fields.keys() - ({"seed"} if seed_of == "request" else set())
-    pool = {name: value for name, value in values.items() if name in pool_names}
+    of_requests = {*_CALLS, "seed"} if seed_of == "request" else {*_CALLS}
+    pool_names = {*PoolConfig.model_fields, *_REGISTRIES} - of_requests
+    pool = {_REGISTRIES.get(name, name): x for name, x in values.items() if name in pool_names}
     sampling = {name: value for name, value in values.items() if name not in pool_names}
     PoolConfig(**pool)
-    SamplingParams(**sampling)
+    unlimited: Values = {"max_tokens": None}  # The model or a job's line may give the limit.
+    SamplingParams(**unlimited | sampling)
     return pool, sampling
+
+
+def _parse(name: str, value: Any) -> Any:
+    if name in _JSON:
+        return _parse_json(name, value)
+    if name in _CALLS:
+        return [_parse_json(name, x) if x.lstrip().startswith(("{", "[")) else x for x in value]
+    if name in _REGISTRIES:
+        pairs = [pair.split("=", 1) for pair in value]
+        if any(len(pair) < 2 for pair in pairs) or len(dict(pairs)) < len(pairs):
+            raise InvalidParameterError(name, "should be NAME=MODULE:FUNCTION, with each name once")
+        return dict(pairs)
+    return value
+
+
+def _parse_json(name: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidParameterError(name, f"should be JSON: {error}") from None
 
 
 def _read_config(path: Path) -> Values:
@@ -78,7 +108,7 @@ def _read_config(path: Path) -> Values:
     if not isinstance(content, dict):
         raise InvalidParameterError("config", f"{path} should map option names to values")
     names = [str(key.value).replace("-", "_") for key, _ in node.value] if node else []
-    known = [*PoolConfig.model_fields, *SamplingParams.model_fields, *UNSUPPORTED]
+    known = [*PoolConfig.model_fields, *SamplingParams.model_fields, *_REGISTRIES]
     for name in names:
         if names.count(name) > 1:
             raise InvalidParameterError(name, f"is given twice in {path}")

@@ -9,12 +9,14 @@ if TYPE_CHECKING:
     from samplepool.sampling.devices import create_sampler
     from samplepool.sampling.errors import InvalidParameterError
     from samplepool.sampling.params import SamplingParams
+    from samplepool.sampling.structured import StructuredOutputsParams
 
 __all__ = [
     "InvalidParameterError",
     "SamplingBatch",
     "SamplingParams",
     "SamplingRequest",
+    "StructuredOutputsParams",
     "create_sampler",
 ]
 
@@ -25,5 +27,6 @@ if not TYPE_CHECKING:
         SamplingBatch="batch",
         SamplingParams="params",
         SamplingRequest="batch",
+        StructuredOutputsParams="structured",
         create_sampler="devices",
     )

@@ -1,36 +1,72 @@
 """What a request asks of the sampler."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from samplepool.sampling.errors import InvalidParameterError
-from samplepool.sampling.validation import Integer, Options, Real
+from samplepool.sampling.structured import StructuredOutputsParams
+from samplepool.sampling.validation import (
+    FrozenDict,
+    Integer,
+    Options,
+    Real,
+    at_most,
+    check_text,
+    plain_json,
+)
 
 MAX_CHOICES = 1024
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKEN_IDS = 1024
+MAX_LISTED_TOKENS = 2**18
+MAX_BAD_WORDS = 4096
+MAX_BAD_WORD_LENGTH = 128  # In characters, or in ids.
+MAX_LOGPROBS = 256
+MAX_PLUGINS = 16
+MAX_ARGUMENT_CHARACTERS = 2**16
 
-# Controls that no sampler applies, each with the values that ask for nothing.
-UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "logit_bias": ({},),
-    "allowed_token_ids": (),
-    "bad_words": ([], ()),
-    "bad_words_token_ids": ([], ()),
-    "min_tokens": (0,),
-    "logprobs": (),
-    "prompt_logprobs": (),
-    "logprobs_mode": ("raw_logprobs",),
-    "return_sampling_mask": (False,),
-    "structured_outputs": (),
-    "logits_processors": ([], (), {}),
-    "convention": ("transformers",),
-}
+TokenId = Annotated[Integer, Field(ge=0)]
+Bias = Annotated[Real, Field(ge=-100, le=100)]
+Word = Annotated[
+    str, Field(min_length=1, max_length=MAX_BAD_WORD_LENGTH), AfterValidator(check_text)
+]
+WordIds = Annotated[tuple[TokenId, ...], Field(min_length=1), at_most(MAX_BAD_WORD_LENGTH)]
 
 # Fields of vllm.SamplingParams that steer vLLM's own plumbing and never the output.
 _VLLM_PLUMBING = {"output_kind", "output_text_buffer_length", "skip_clone"}
 _VLLM_PLUMBING |= {"skip_reading_prefix_cache"}
+
+
+class PluginCall(Options):
+    """A logits processor or an observer, by the name that it was registered under."""
+
+    name: str = Field(min_length=1, max_length=100)
+    args: dict[str, Any] = Field(default_factory=FrozenDict)
+
+    @field_validator("args")
+    @classmethod
+    def _only_data(cls, args: dict[str, Any]) -> Any:
+        return plain_json(args, MAX_ARGUMENT_CHARACTERS)
+
+
+def _as_call(value: object) -> object:
+    if callable(value):
+        raise ValueError("should name a function that is registered with the pool")
+    return {"name": value} if isinstance(value, str) else value
+
+
+PluginCalls = Annotated[
+    tuple[Annotated[PluginCall, BeforeValidator(_as_call)], ...], at_most(MAX_PLUGINS)
+]
 
 
 class SamplingParams(Options):
@@ -53,27 +89,53 @@ class SamplingParams(Options):
     )
     seed: Integer | None = Field(None, description="The same seed gives the same tokens.")
     n: Integer = Field(1, ge=1, le=MAX_CHOICES, description="Completions for each prompt.")
-    max_tokens: Integer | None = Field(16, ge=0, description="The most tokens to generate.")
+    max_tokens: Integer | None = Field(
+        16, ge=0, description="The most tokens to generate; 0 only scores the prompt."
+    )
+    min_tokens: Integer = Field(0, ge=0, description="No stop or end token before this many.")
     stop: tuple[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)], ...] = Field(
         (), max_length=MAX_STOPS, description="A string that ends the output."
     )
-    stop_token_ids: tuple[Annotated[Integer, Field(ge=0)], ...] = Field(
+    stop_token_ids: tuple[TokenId, ...] = Field(
         (), max_length=MAX_STOP_TOKEN_IDS, description="A token id that ends the output."
     )
     ignore_eos: bool = Field(False, description="Go on past the model's end tokens.")
     include_stop_str_in_output: bool = Field(False, description="Keep the stop in the text.")
     skip_special_tokens: bool = Field(True, description="Leave special tokens out of the text.")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unsupported(cls, values: Any) -> Any:
-        if not isinstance(values, dict):
-            return values
-        for name, harmless in UNSUPPORTED.items():
-            value = values.get(name)
-            if value is not None and value not in harmless:
-                raise InvalidParameterError(name, "not supported yet")
-        return {name: value for name, value in values.items() if name not in UNSUPPORTED}
+    logit_bias: Annotated[dict[TokenId, Bias], at_most(MAX_LISTED_TOKENS)] | None = Field(
+        None, description="Added to the logits of these token ids."
+    )
+    allowed_token_ids: (
+        Annotated[tuple[TokenId, ...], Field(min_length=1), at_most(MAX_LISTED_TOKENS)] | None
+    ) = Field(None, description="The only token ids that may be drawn.")
+    bad_words: Annotated[tuple[Word, ...], at_most(MAX_BAD_WORDS)] = Field(
+        (), description="A word that is banned, bare and after a space."
+    )
+    bad_words_token_ids: Annotated[tuple[WordIds, ...], at_most(MAX_BAD_WORDS)] = Field(
+        (), description="Sequences of token ids that are banned."
+    )
+    logprobs: Integer | None = Field(
+        None, ge=0, le=MAX_LOGPROBS, description="Give logprobs, with this many alternatives."
+    )
+    prompt_logprobs: Integer | None = Field(
+        None, ge=0, le=MAX_LOGPROBS, description="The same for the prompt's tokens."
+    )
+    logprobs_mode: Literal["raw_logprobs", "temperature_logprobs", "processed_logprobs"] = Field(
+        "raw_logprobs", description="raw_logprobs, temperature_logprobs or processed_logprobs."
+    )
+    return_sampling_mask: bool = Field(False, description="Give the ids that each draw chose from.")
+    structured_outputs: StructuredOutputsParams | None = Field(
+        None, description="One of json, json_object, regex, choice and grammar."
+    )
+    logits_processors: PluginCalls = Field(
+        (), description="A registered processor: its name, or a name and args."
+    )
+    observers: PluginCalls = Field(
+        (), description="A registered observer: its name, or a name and args."
+    )
+    convention: Literal["transformers", "vllm", "sglang"] = Field(
+        "transformers", description="Whose distribution to draw from: transformers, vllm or sglang."
+    )
 
     @field_validator("seed")
     @classmethod
@@ -82,19 +144,54 @@ class SamplingParams(Options):
             raise ValueError("should fit in 64 bits")
         return None if seed == -1 else seed
 
-    @field_validator("max_tokens")
-    @classmethod
-    def _refuse_scoring(cls, max_tokens: int | None) -> int | None:
-        if max_tokens == 0:
-            raise InvalidParameterError("max_tokens", "0 (scoring a prompt) is not supported yet")
-        return max_tokens
-
-    @field_validator("stop", "stop_token_ids", mode="before")
+    @field_validator(
+        "stop",
+        "stop_token_ids",
+        "bad_words",
+        "bad_words_token_ids",
+        "logits_processors",
+        "observers",
+        mode="before",
+    )
     @classmethod
     def _as_sequence(cls, value: object) -> object:
-        if value is None:
+        if value is None or (isinstance(value, dict) and not value):
             return ()
-        return (value,) if isinstance(value, str) else value
+        return (value,) if isinstance(value, str | dict) else value
+
+    @field_validator(
+        "min_tokens", "logprobs_mode", "return_sampling_mask", "convention", mode="before"
+    )
+    @classmethod
+    def _none_is_the_default(cls, value: object, info: ValidationInfo) -> object:
+        return cls.model_fields[str(info.field_name)].default if value is None else value
+
+    @field_validator("structured_outputs", mode="before")
+    @classmethod
+    def _from_vllm(cls, value: object) -> object:
+        if not type(value).__module__.startswith("vllm"):
+            return value
+        fields = vars(value).items()
+        return {name: x for name, x in fields if name[0] != "_" and x not in (None, False)}
+
+    @field_validator("logit_bias")
+    @classmethod
+    def _no_bias_is_none(cls, bias: dict[int, float] | None) -> dict[int, float] | None:
+        return FrozenDict(bias) if bias else None
+
+    @field_validator("logits_processors", "observers")
+    @classmethod
+    def _check_names(cls, calls: tuple[PluginCall, ...]) -> tuple[PluginCall, ...]:
+        if len({call.name for call in calls}) < len(calls):
+            raise ValueError("should use no name twice")
+        return calls
+
+    @model_validator(mode="after")
+    def _check_lengths(self) -> Self:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            problem = f"{self.min_tokens} is more than max_tokens ({self.max_tokens})"
+            raise InvalidParameterError("min_tokens", problem)
+        return self
 
     @classmethod
     def coerce(cls, params: object) -> Self:

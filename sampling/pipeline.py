@@ -1,121 +1,139 @@
-"""The sampling logic, written once for every device and every split of the vocabulary.
+"""The order of a sampling step, written once for every device and every split of the vocabulary.
 
-Top-k, top-p and min-p each keep a prefix of one ranking, so together they are one cutoff. Shards
-exchange a few numbers a row, and every shard reaches the same token.
+Shards exchange a few numbers a row, and all reach the same token. Only rows with a processor or an
+observer are put together. Those run on the first shard, and it alone has their results and errors.
 """
+
+from typing import Any
 
 import numpy as np
 
-from samplepool.sampling.primitives import ANY_ID, Array, Collective, Cutoff, Peak, Primitives
-from samplepool.sampling.sampler import NO_TOKEN
-from samplepool.sampling.selection import select
+from samplepool.sampling import plugins, reports
+from samplepool.sampling import settings as needs
+from samplepool.sampling.filters import Filters
+from samplepool.sampling.primitives import Array, Collective, Device, Rows
+from samplepool.sampling.ranking import Ranking
+from samplepool.sampling.results import (
+    NO_TOKEN,
+    NOT_FINITE,
+    NOTHING_LEFT,
+    Failure,
+    Logprobs,
+    SampleResult,
+    Survivors,
+)
+from samplepool.sampling.snapshot import Snapshot
 
-LOWEST_FINITE = np.finfo(np.float32).min
-# Up to this k, shards exchange their k best logits. Beyond it radix selection sends less.
-GATHERED_TOP_K = 1024
+_REPORTS = needs.RAW_LOGPROBS | needs.TEMPERATURE_LOGPROBS | needs.PROCESSED_LOGPROBS
+_REPORTS |= needs.SAMPLING_MASK
 
 
 class Pipeline:
-    """One step. `settings` has the columns of batch.SETTINGS."""
+    def __init__(self, device: Device, shards: Collective, step: Snapshot) -> None:
+        self._device, self._shards, self._step = device, shards, step
+        self._failures: dict[int, Failure] = dict(step.masks.failures)
+        self._observations = self._observe()
+        rows = device.masked(step.masks.allowed)
+        self._process(rows)
+        if self._failures:  # One shard's broken row is broken on all.
+            rows.peaks[list(self._failures), 0] = np.inf
+        self._ranking = Ranking.of(rows, shards)
+        self._filters = Filters(self._ranking, step)
 
-    def __init__(self, device: Primitives, shards: Collective, settings: Array) -> None:
-        self._device = device
-        self._shards = shards
-        self._settings = settings
-        self._xp = xp = device.xp
-        logit, token_id = self._best(device.scan()).T
-        self.peak = Peak(logit.astype(xp.float32), token_id.astype(xp.int32))
-        self._sound = xp.isfinite(logit)
-        self._random = self._sound & ~settings["greedy"]
+    def sample(self) -> SampleResult:
+        logprobs: dict[int, Logprobs] = {}
+        masks: dict[int, Survivors] = {}
+        if self._step.needs & _REPORTS:
+            # A cutoff that is needed anyway spares the draw its search.
+            self._filters.survivors(self._asking(needs.PROCESSED_LOGPROBS | needs.SAMPLING_MASK))
+            token_ids = self._filters.draw()
+            logprobs, masks = self._logprobs(token_ids), self._sampling_masks()
+        else:
+            token_ids = self._filters.draw()
 
-    def tokens(self) -> Array:
-        xp = self._xp
-        token_ids = xp.where(self._sound, self.peak.token_id, NO_TOKEN)
-        if not self._random.any():
-            return token_ids
-        floor = self._top_k_floor()
-        winner = self._draw(self._with_min_p(floor), self._random)
-
-        # The winner among more tokens than the nucleus also wins the nucleus if it lies inside,
-        # and if not, it rules out all that ranks below it. So the cutoff is never needed.
-        unsure = self._random & (self._settings["top_p"] < 1)
-        target = None
-        while unsure.any():
-            above = Cutoff(winner[:, 2].astype(xp.float32), winner[:, 1].astype(xp.int32) - 1)
-            total, mass_above = self._masses(floor, above, unsure)
-            target = self._nucleus_mass(total) if target is None else target
-            unsure = unsure & (mass_above >= target)
-            if unsure.any():
-                winner = xp.where(unsure[:, None], self._draw(above, unsure), winner)
-                floor = winner[:, 2].astype(xp.float32)
-        return xp.where(self._random, winner[:, 1].astype(xp.int32), token_ids)
-
-    def cutoff(self) -> Cutoff:
-        """The survivors, found in a number of exchanges that does not depend on the logits."""
-        xp = self._xp
-        floor = self._top_k_floor()
-        cutoff = self._with_min_p(floor)
-        active = self._random & (self._settings["top_p"] < 1)
-        if active.any():
-            target = self._nucleus_mass(self._masses(floor, cutoff, active)[0])
-            nucleus = select(self._device, self._shards, self.peak, floor, target, active, True)
-            cutoff = self._where(active & (nucleus.logit >= cutoff.logit), nucleus, cutoff)
-        peak_alone = Cutoff(self.peak.logit, xp.where(self._sound, self.peak.token_id, -1))
-        return self._where(self._random, cutoff, peak_alone)
+        errors = {}
+        for row in (token_ids == NO_TOKEN).nonzero()[0].tolist():
+            empty = self._ranking.peak.logit[row] == -np.inf
+            errors[row] = self._failures.get(row) or (NOTHING_LEFT if empty else NOT_FINITE)
+            masks.pop(row, None)
+            self._observations.pop(row, None)
+        return SampleResult(token_ids.astype(np.int64), errors, logprobs, masks, self._observations)
 
     def probabilities(self) -> Array:
         """This slice's part of the distribution."""
-        xp = self._xp
-        weights = self._device.weights(self.peak, self.cutoff())
+        ranking, xp = self._ranking, self._ranking.xp
+        least, last_id = (
+            part[:, None] for part in self._filters.survivors(xp.arange(len(ranking)))
+        )
+        logits, span = ranking.rows.values(), self._device.span
+        kept = (logits > least) | (
+            (logits == least) & (xp.arange(span.start, span.stop) <= last_id)
+        )
+        scores = (logits - ranking.peak.logit[:, None]) / ranking.rows.temperatures[:, None]
+        weights = xp.where(kept, xp.exp(scores.astype(xp.float64)), 0)
         total = self._shards.all_gather(weights.sum(1)).sum(0)
-        return (weights / xp.where(self._sound, total, 1)[:, None]).astype(xp.float32)
+        return (weights / xp.where(self._filters.sound, total, 1)[:, None]).astype(xp.float32)
 
-    def _top_k_floor(self) -> Array:
-        """The least logit that survives top-k. It is finite, so masked tokens fall below it."""
-        xp = self._xp
-        top_k = self._settings["top_k"] * self._random
-        floor = xp.full(len(top_k), LOWEST_FINITE)
-        most = int(top_k.max(initial=0))
-        if most > GATHERED_TOP_K:
-            large = top_k > GATHERED_TOP_K
-            everything = xp.full_like(floor, -xp.inf)
-            kth = select(self._device, self._shards, self.peak, everything, top_k, large, False)
-            floor = xp.where(large, xp.maximum(kth.logit, floor), floor)
-            top_k = top_k * ~large
-            most = int(top_k.max())
-        if most:
-            best = xp.concatenate(self._shards.all_gather(self._device.largest(top_k, most)), 1)
-            kth_logit = xp.sort(best)[xp.arange(len(top_k)), -top_k]
-            floor = xp.where(top_k > 0, xp.maximum(kth_logit, floor), floor)
-        return floor
+    def _observe(self) -> dict[int, dict[str, Any]]:
+        step, rows = self._step, self._step.rows_with(needs.OBSERVERS)
+        if not len(rows):
+            return {}
+        logits, listed = self._whole(self._device.penalized(rows)), rows.tolist()
+        if self._shards.rank:
+            return {}
+        subjects = [step.subject(row, step.histories[row].controls.observers) for row in listed]
+        seen, failures = plugins.observe(logits, subjects)
+        self._failures = {listed[at]: why for at, why in failures.items()} | self._failures
+        return dict(zip(listed, seen, strict=True))
 
-    def _with_min_p(self, floor: Array) -> Cutoff:
-        xp = self._xp
-        if self._settings["log_min_p"].max(initial=-xp.inf) > -xp.inf:
-            gap = self._settings["log_min_p"] * self._settings["temperature"]
-            least = self.peak.logit + gap
-            # Round up: at a tiny temperature one float32 step is a large step in probability.
-            least = xp.where(least - self.peak.logit < gap, xp.nextafter(least, xp.inf), least)
-            floor = xp.fmax(floor, least)
-        return Cutoff(floor, xp.full(len(floor), ANY_ID, xp.int32))
+    def _process(self, masked: Rows) -> None:
+        step, rows = self._step, self._step.rows_with(needs.PROCESSORS)
+        if not len(rows):
+            return
+        logits, listed = self._whole(masked.take(rows)), rows.tolist()
+        if not self._shards.rank:
+            calls = {row: step.histories[row].controls.processors for row in listed}
+            subjects = [step.subject(r, () if r in self._failures else calls[r]) for r in listed]
+            failures = plugins.process(logits, subjects)
+            self._failures |= {listed[at]: why for at, why in failures.items()}
+        span = self._device.span
+        masked.replace(rows, self._shards.broadcast(logits)[:, span.start : span.stop])
 
-    def _nucleus_mass(self, total: Array) -> Array:
-        return self._xp.ceil(total * self._settings["top_p"]).astype(total.dtype)
+    def _whole(self, rows: Rows) -> Array:
+        values = rows.values()
+        if self._shards.size == 1:
+            return values
+        widths = self._shards.all_gather(np.array([values.shape[1]]))[:, 0]
+        padded = np.pad(values, [(0, 0), (0, widths.max() - values.shape[1])])
+        slices = zip(self._shards.all_gather(padded), widths, strict=True)
+        return np.hstack([part[:, :width] for part, width in slices])
 
-    def _masses(self, floor: Array, inner: Cutoff, active: Array) -> Array:
-        masses = self._device.masses(self.peak, floor, inner, active)
-        return self._shards.all_gather(masses).sum(0).T
+    def _asking(self, report: int) -> Array:
+        rows = self._step.rows_with(report)
+        return rows[self._filters.sound[rows]]
 
-    def _draw(self, cutoff: Cutoff, active: Array) -> Array:
-        return self._best(self._device.draw(self.peak, cutoff, active))
+    def _logprobs(self, token_ids: Array) -> dict[int, Logprobs]:
+        """A row whose raw logits turn out to be broken loses its entry of `token_ids`."""
+        found: dict[int, Logprobs] = {}
+        counts = self._step.settings["logprobs"]
+        for mode in (needs.TEMPERATURE_LOGPROBS, needs.PROCESSED_LOGPROBS):
+            if len(rows := self._asking(mode)):
+                kept = self._filters.survivors(rows) if mode == needs.PROCESSED_LOGPROBS else None
+                part = self._ranking.take(rows)
+                measured = reports.logprobs(part, kept, token_ids[rows], counts[rows])
+                found.update(zip(rows.tolist(), measured, strict=True))
+        if len(rows := self._asking(needs.RAW_LOGPROBS)):
+            raw = self._device.raw(rows)
+            scored = reports.raw_logprobs(raw, self._shards, token_ids[rows], counts[rows])
+            for row, logprobs in zip(rows.tolist(), scored, strict=True):
+                if logprobs is None:
+                    token_ids[row] = NO_TOKEN
+                else:
+                    found[row] = logprobs
+        return found
 
-    def _best(self, candidates: Array) -> Array:
-        """Of each shard's (value, id, ...), the one with the largest value, then the lowest id."""
-        best, *others = self._shards.all_gather(candidates)
-        for other in others:
-            tied = (other[:, 0] == best[:, 0]) & (other[:, 1] < best[:, 1])
-            best = self._xp.where(((other[:, 0] > best[:, 0]) | tied)[:, None], other, best)
-        return best
-
-    def _where(self, rows: Array, chosen: Cutoff, other: Cutoff) -> Cutoff:
-        return Cutoff(*(self._xp.where(rows, a, b) for a, b in zip(chosen, other, strict=True)))
+    def _sampling_masks(self) -> dict[int, Survivors]:
+        if not len(rows := self._asking(needs.SAMPLING_MASK)):
+            return {}
+        masks = reports.survivors(self._ranking.take(rows), self._filters.survivors(rows))
+        return dict(zip(rows.tolist(), masks, strict=True))

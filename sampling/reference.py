@@ -1,90 +1,218 @@
 """The specification as code: slow, plain, and independent of the logic that the devices share."""
 
 from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from samplepool.sampling import noise
-from samplepool.sampling.batch import GREEDY_BELOW, SamplingRequest, Snapshot, positive_float32
-from samplepool.sampling.sampler import NO_TOKEN, NOT_FINITE, NOTHING_LEFT, Sampler
+from samplepool.sampling import noise, plugins
+from samplepool.sampling.batch import History, SamplingRequest
+from samplepool.sampling.results import (
+    MAX_MASK_TOKENS,
+    NO_TOKEN,
+    NOT_FINITE,
+    NOTHING_LEFT,
+    Failure,
+    Logprobs,
+    SampleResult,
+    Survivors,
+)
+from samplepool.sampling.sampler import Sampler
+from samplepool.sampling.settings import GREEDY_BELOW, VLLM_LEAST_TEMPERATURE, positive_float32
+from samplepool.sampling.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from samplepool.sampling.params import SamplingParams
 
 Row = NDArray[np.float32]
+Ids = NDArray[np.int64]
 
 
 class RowError(Exception):
     """This row has no distribution."""
 
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class Distribution(NamedTuple):
+    """The softmax over the ids in `ranked`, which go from best to worst."""
+
+    logits: Row
+    ranked: Ids
+    temperature: float = 1
+
+    def scores(self) -> Row:
+        scores = np.full_like(self.logits, -np.inf)
+        gaps = self.logits[self.ranked] - self.logits[self.ranked[0]]
+        scores[self.ranked] = gaps / positive_float32(self.temperature)
+        return scores
+
+    def weights(self) -> NDArray[np.float64]:
+        return np.exp(self.scores().astype(np.float64))
+
+    def logprobs(self, token: int, count: int) -> Logprobs:
+        values = (self.scores() - np.log(self.weights().sum())).astype(np.float32)
+        tokens = [token, *self.ranked[:count].tolist()]
+        pool = self.logits if values[token] == -np.inf else self.logits[self.ranked]
+        ranks = [int((pool >= self.logits[one]).sum()) for one in tokens]
+        logprobs = values[tokens].tolist()
+        return Logprobs(logprobs[0], ranks[0], tokens[1:], logprobs[1:], ranks[1:])
+
 
 class ReferenceSampler(Sampler):
-    def _sample(self, logits: Row, step: Snapshot) -> tuple[NDArray[np.int64], dict[int, str]]:
+    @np.errstate(over="ignore", invalid="ignore")
+    def _sample(self, logits: Row, step: Snapshot) -> SampleResult:
         token_ids = np.full(len(step), NO_TOKEN)
-        errors = {}
+        errors, logprobs, masks, observations = {}, {}, {}, {}
         for row, history in enumerate(step.histories):
+            params = history.request.params
             try:
-                scores = _shape(logits[row], step, row)
+                processed, seen = process(logits[row], step, row)
+                whole, kept = truncate(processed, params)
+                token = draw(kept.scores(), history.request, int(step.positions[row]))
+                if params.logprobs is not None:
+                    modes = {"temperature_logprobs": whole, "processed_logprobs": kept}
+                    measured = modes.get(params.logprobs_mode) or softmax(logits[row])
+                    logprobs[row] = measured.logprobs(token, params.logprobs)
             except RowError as error:
-                errors[row] = str(error)
-            else:
-                token_ids[row] = draw(scores, history.request, int(step.positions[row]))
-        return token_ids, errors
+                errors[row] = error.failure
+                continue
+            token_ids[row] = token
+            if params.return_sampling_mask:
+                best = sorted(kept.ranked[:MAX_MASK_TOKENS].tolist())
+                masks[row] = Survivors(best, len(best) < len(kept.ranked))
+            if params.observers:
+                observations[row] = seen
+        return SampleResult(token_ids, errors, logprobs, masks, observations)
 
+    @np.errstate(over="ignore", invalid="ignore")
     def _probabilities(self, logits: Row, step: Snapshot) -> Row:
         probabilities = np.zeros_like(logits)
-        for row in range(len(step)):
+        for row, history in enumerate(step.histories):
             try:
-                probabilities[row] = _softmax(_shape(logits[row], step, row))
+                _, kept = truncate(process(logits[row], step, row)[0], history.request.params)
             except RowError:
                 continue
+            probabilities[row] = kept.weights() / kept.weights().sum()
         return probabilities
 
+    @np.errstate(over="ignore", invalid="ignore")
+    def _score(
+        self, logits: Row, token_ids: NDArray[np.int32], counts: NDArray[np.int32]
+    ) -> list[Logprobs | None]:
+        return [
+            softmax(row).logprobs(int(token), count) if np.isfinite(row.max()) else None
+            for row, token, count in zip(logits, token_ids, counts, strict=True)
+        ]
 
-@np.errstate(over="ignore", invalid="ignore")
-def _shape(logits: Row, step: Snapshot, row: int) -> Row:
-    history = step.histories[row]
-    output = history.output[: step.positions[row]]
-    logits = penalize(logits, history.request, history.prompt, output)
+
+def process(logits: Row, step: Snapshot, row: int) -> tuple[Row, dict[str, Any]]:
+    """The logits after bias, penalties, masks and processors; and what the observers saw."""
+    history, output, logits = step.histories[row], step.output(row), logits.copy()
+    params, controls = history.request.params, history.controls
+    if params.convention == "sglang":
+        subtract_penalties(logits, params, output)
+        scale_repeats(logits, params, output)
+    else:
+        add_bias(logits, params)
+        scale_repeats(logits, params, [*history.prompt, *output])
+        subtract_penalties(logits, params, output)
+
+    allowed = allowed_tokens(history, output)
+    [seen], failures = plugins.observe(logits[None], [step.subject(row, controls.observers)])
+    logits[~allowed] = -np.inf
+    if params.convention == "sglang":
+        add_bias(logits, params)
+    failures = failures or plugins.process(logits[None], [step.subject(row, controls.processors)])
+    if failures:
+        raise RowError(failures[0])
     logits[step.batch.token_limit :] = -np.inf
-    return truncate(logits, history.request)
+    return logits, seen
 
 
-def penalize(logits: Row, request: SamplingRequest, prompt: list[int], output: list[int]) -> Row:
-    params = request.params
-    logits = logits.copy()
-    repetition = positive_float32(params.repetition_penalty)
-    for token in {*prompt, *output}:
-        logit = logits[token]
-        logits[token] = logit / repetition if logit > 0 else logit * repetition
+def add_bias(logits: Row, params: "SamplingParams") -> None:
+    for token, bias in (params.logit_bias or {}).items():
+        logits[token] += np.float32(bias)
+
+
+def scale_repeats(logits: Row, params: "SamplingParams", seen: Sequence[int]) -> None:
+    penalty = positive_float32(params.repetition_penalty)
+    for token in set(seen):
+        logits[token] = logits[token] / penalty if logits[token] > 0 else logits[token] * penalty
+
+
+def subtract_penalties(logits: Row, params: "SamplingParams", output: Sequence[int]) -> None:
     for token, count in Counter(output).items():
         logits[token] -= np.float32(params.frequency_penalty) * np.float32(count)
         logits[token] -= np.float32(params.presence_penalty)
-    return logits
 
 
-def truncate(logits: Row, request: SamplingRequest) -> Row:
-    """Each survivor's score, and -inf for the rest."""
-    params = request.params
+def allowed_tokens(history: History, output: tuple[int, ...]) -> NDArray[np.bool_]:
+    params, vocabulary = history.request.params, history.controls.vocabulary
+    ids = np.arange(vocabulary.size)
+    allowed: NDArray[np.bool_] = (ids < vocabulary.token_limit) & ~np.isin(ids, vocabulary.holes)
+    if params.allowed_token_ids is not None:
+        allowed &= np.isin(ids, params.allowed_token_ids)
+    for *lead, last in history.controls.bad_words:
+        if not lead or list(output[-len(lead) :]) == lead:
+            allowed[last] = False
+    if history.grammar:
+        matcher = history.grammar.grammar.after(output)
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        if failure := history.grammar.failure_of(matcher):
+            raise RowError(failure)
+        allowed &= np.unpackbits(bits, count=len(ids), bitorder="little") == 1
+    if len(output) < params.min_tokens:
+        ends = np.isin(ids, [*vocabulary.end_token_ids, *params.stop_token_ids])
+        if not history.grammar or (allowed & ~ends).any():
+            allowed &= ~ends
+    return allowed
+
+
+def softmax(logits: Row) -> Distribution:
     if not (logits < np.inf).all():
         raise RowError(NOT_FINITE)
     ranked = np.argsort(-logits, kind="stable")
     ranked = ranked[logits[ranked] > -np.inf]
     if not len(ranked):
         raise RowError(NOTHING_LEFT)
+    return Distribution(logits, ranked)
 
-    kept = np.full_like(logits, -np.inf)
-    if params.temperature < GREEDY_BELOW or params.top_k == 1:
-        kept[ranked[0]] = 0
-        return kept
-    scores = (logits - logits[ranked[0]]) / positive_float32(params.temperature)
 
-    if 0 < params.top_k < len(ranked):
-        ranked = ranked[logits[ranked] >= logits[ranked[params.top_k - 1]]]
-    if params.top_p < 1:
-        mass = np.cumsum(np.exp(scores[ranked].astype(np.float64)))
-        ranked = ranked[: np.searchsorted(mass, params.top_p * mass[-1]) + 1]
-    ranked = ranked[np.exp(scores[ranked].astype(np.float64)) >= params.min_p]
-    kept[ranked] = scores[ranked]
-    return kept
+def truncate(logits: Row, params: "SamplingParams") -> tuple[Distribution, Distribution]:
+    """The distribution after the temperature, and the one that is drawn from."""
+    whole, temperature = softmax(logits), params.temperature
+    if params.convention == "vllm" and temperature > 0:
+        temperature = max(temperature, VLLM_LEAST_TEMPERATURE)
+    if temperature < GREEDY_BELOW or params.top_k == 1:
+        return whole, whole._replace(ranked=whole.ranked[:1])
+    whole = whole._replace(temperature=temperature)
+    weights = whole.weights()
+
+    def top_k(ranked: Ids) -> Ids:
+        if not 0 < params.top_k < len(ranked):
+            return ranked
+        if params.convention == "sglang":
+            return ranked[: params.top_k]
+        return np.extract(logits[ranked] >= logits[ranked[params.top_k - 1]], ranked)
+
+    def top_p(ranked: Ids) -> Ids:
+        mass = np.cumsum(weights[ranked])
+        last = np.searchsorted(mass, params.top_p * mass[-1])
+        return ranked[: last + 1] if params.top_p < 1 else ranked
+
+    def min_p(ranked: Ids) -> Ids:
+        return ranked[weights[ranked] >= params.min_p]
+
+    first, second, third = {
+        "transformers": (top_k, top_p, min_p),
+        "vllm": (min_p, top_k, top_p),
+        "sglang": (top_p, top_k, min_p),
+    }[params.convention]
+    return whole, whole._replace(ranked=third(second(first(whole.ranked))))
 
 
 def draw(scores: Row, request: SamplingRequest, position: int) -> int:
@@ -93,8 +221,3 @@ def draw(scores: Row, request: SamplingRequest, position: int) -> int:
     key = noise.stream_key(*np.array(words, np.uint32)[:, None])
     bits = noise.token_bits(key, np.arange(len(scores), dtype=np.uint32))
     return int(np.argmax(scores + noise.gumbel(bits)))
-
-
-def _softmax(scores: Row) -> NDArray[np.float64]:
-    weights: NDArray[np.float64] = np.exp(scores.astype(np.float64))
-    return weights / float(weights.sum())

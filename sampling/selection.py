@@ -1,48 +1,49 @@
-"""Radix selection: an exact cutoff in a fixed number of exchanges, and with no sort.
+"""Radix selection: the logit at which a running total is reached, with no sort.
 
-A token's rank key has seven bytes, and the better token has the smaller key. Four bytes come from
-its logit's bits, flipped so that they fall as the logit rises; three are its id.
+A token's rank key is its logit's 32 bits, flipped so that they fall as the logit rises. Each pass
+over the row settles one digit of the key. Shards do not exchange their histograms: they search the
+sum of them together, a few totals at a time, in a number of exchanges that never varies.
 """
 
-from samplepool.sampling.primitives import (
-    ANY_ID,
-    DIGIT_BITS,
-    ID_DIGITS,
-    VALUE_DIGITS,
-    Array,
-    Collective,
-    Cutoff,
-    Peak,
-    Primitives,
-)
+from types import ModuleType
+
+from samplepool.sampling.primitives import Array, Collective, Peak, Rows
+
+_DIGIT_BITS = (12, 10, 10)
+_FAN_OUT, _FAN_OUT_ALONE = 4, 64
 
 
 def select(
-    device: Primitives,
-    shards: Collective,
-    peak: Peak,
-    floor: Array,
-    target: Array,
-    active: Array,
-    by_mass: bool,
-) -> Cutoff:
-    """The shortest prefix whose mass reaches `target`; or by count, with all ties kept."""
-    xp = device.xp
-    digits = xp.zeros((len(target), 0), xp.uint32)
-    for _ in range(VALUE_DIGITS + ID_DIGITS if by_mass else VALUE_DIGITS):
-        bins = shards.all_gather(device.histogram(peak, floor, digits, active, by_mass)).sum(0)
-        passed = bins.cumsum(1) < target[:, None]
-        target = target - (bins * passed).sum(1)
-        digits = xp.concatenate([digits, passed.sum(1).astype(xp.uint32)[:, None]], 1)
+    rows: Rows, shards: Collective, peak: Peak, floor: Array, target: Array, by_mass: bool
+) -> tuple[Array, Array]:
+    """The logit at which the count or mass reaches `target`, and how much its ties have to add.
 
-    key = _join(digits[:, :VALUE_DIGITS])
-    logit = xp.where(key >> 31 == 1, key, key ^ 0x7FFFFFFF).view(xp.float32)
-    last_id = _join(digits[:, VALUE_DIGITS:]) if by_mass else xp.full(len(key), ANY_ID)
-    return Cutoff(logit, last_id.astype(xp.int32))
+    Where the tokens of at least `floor` fall short, the logit is NaN.
+    """
+    xp = rows.xp
+    prefix, known, least = xp.zeros(len(target), xp.uint32), 0, floor
+    for bits in _DIGIT_BITS:
+        totals = rows.histogram(peak, xp.fmax(floor, least), prefix, known, bits, by_mass)
+        digit, before = _first_reaching(xp, shards, totals.astype(target.dtype, copy=False), target)
+        prefix, known = prefix << bits | digit.astype(xp.uint32), known + bits
+        target = target - before
+        last_key = prefix << (32 - known) | (1 << (32 - known)) - 1
+        least = xp.where(last_key >> 31 == 1, last_key, last_key ^ 0x7FFFFFFF).view(xp.float32)
+    return least, target
 
 
-def _join(digits: Array) -> Array:
-    word = digits[:, 0]
-    for index in range(1, digits.shape[1]):
-        word = (word << DIGIT_BITS) | digits[:, index]
-    return word
+def _first_reaching(
+    xp: ModuleType, shards: Collective, totals: Array, target: Array
+) -> tuple[Array, Array]:
+    """The first bin whose total over all shards reaches `target`, and the total before it."""
+    first, before, width = xp.zeros(len(target), xp.int64), xp.zeros_like(target), totals.shape[1]
+    rows = xp.arange(len(target))[:, None]
+    while width > 1:
+        parts = min(_FAN_OUT if shards.size > 1 else _FAN_OUT_ALONE, width)
+        width //= parts
+        ends = first[:, None] + xp.arange(width - 1, (parts - 1) * width, width)
+        probed = shards.all_gather(totals[rows, ends]).sum(0)
+        short = probed < target[:, None]
+        first = first + width * short.sum(1)
+        before = xp.maximum(before, (probed * short).max(1)).astype(target.dtype)
+    return first, before

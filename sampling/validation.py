@@ -1,8 +1,9 @@
 """The base of every set of options that users write: frozen, strict about names, terse in error."""
 
 import difflib
+import json
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
@@ -20,6 +21,64 @@ Integer = Annotated[int, BeforeValidator(_refuse_bool)]
 Real = Annotated[float, BeforeValidator(_refuse_bool)]
 
 
+MAX_JSON_DEPTH = 64
+
+
+class FrozenDict(dict[Any, Any]):
+    """Keeps frozen options frozen: what was checked is what reaches the workers."""
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise TypeError("this is part of frozen options; make new ones with model_copy")
+
+    __setitem__ = __delitem__ = __ior__ = _refuse
+    clear = pop = popitem = setdefault = update = _refuse
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FrozenDict, (dict(self),)
+
+
+def at_most(limit: int) -> BeforeValidator:
+    """A limit on length that is checked before the items are, so that it refuses quickly."""
+
+    def check(value: object) -> object:
+        if isinstance(value, Sized) and len(value) > limit:
+            raise ValueError(f"should have at most {limit} items")
+        return value
+
+    return BeforeValidator(check)
+
+
+def check_text(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ValueError("has a lone surrogate, which is not valid text") from None
+    return text
+
+
+def plain_json(value: object, max_characters: int) -> Any:
+    """A copy of `value`, which must be JSON data of bounded size: no objects, and so no code."""
+    level, items = [value], 0
+    for _ in range(MAX_JSON_DEPTH + 1):
+        nested = [item for item in level if isinstance(item, dict | list | tuple)]
+        items += sum(map(len, nested))
+        if items > max_characters:
+            raise ValueError(f"is over {max_characters} characters of JSON")
+        level = [x for item in nested for x in (item.values() if isinstance(item, dict) else item)]
+    if nested:
+        raise ValueError(f"is nested more than {MAX_JSON_DEPTH} deep")
+    try:
+        text = json.dumps(value, allow_nan=False, ensure_ascii=False, separators=(",", ":"))
+    except (TypeError, ValueError):
+        raise ValueError("should hold only JSON data, with finite numbers") from None
+    if len(text) > max_characters:
+        raise ValueError(f"is over {max_characters} characters of JSON")
+    return json.loads(check_text(text), object_pairs_hook=FrozenDict)
+
+
 class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -34,13 +93,19 @@ class Options(BaseModel):
         given = {name: getattr(self, name) for name in self.model_fields_set}
         return type(self)(**{**given, **(update or {})})
 
+    def _replace(self, **valid: Any) -> Self:
+        """A copy with values that are known to be good, which spares checking the others again."""
+        return super().model_copy(update=valid)
+
     @classmethod
     def _explain(cls, error: ValidationError) -> InvalidParameterError:
         first = error.errors()[0]
         cause = first.get("ctx", {}).get("error")
-        if isinstance(cause, InvalidParameterError):
-            return cause
         field = str(first["loc"][0]) if first["loc"] else cls.__name__
+        if isinstance(cause, InvalidParameterError):
+            # Options within options are named from the outside in.
+            nested = first["loc"] and cause.field != field
+            return InvalidParameterError(field, str(cause)) if nested else cause
         if first["type"] == "extra_forbidden":
             return unknown_name(field, cls.model_fields)
         problem = str(cause) if cause else first["msg"].removeprefix("Input ")

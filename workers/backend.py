@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from samplepool.sampling.sampler import Tensor
+from samplepool.sampling.results import Tensor
 from samplepool.workers.messages import ShardInfo
 
 

@@ -1,9 +1,17 @@
 """Everything that passes between a replica's driver and its shards."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from samplepool.sampling.batch import SamplingRequest
+from samplepool.sampling.results import Failure, Logprobs, Survivors
+from samplepool.sampling.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from samplepool.sampling.structured import StructuredOutputsParams
+
+_SPARE_LOGITS = 128
 
 
 @dataclass(frozen=True)
@@ -19,7 +27,13 @@ class ShardSpec:
     max_num_seqs: int
     max_num_batched_tokens: int
     kv_cache_tokens: int | None
-    token_limit: int | None = None
+    vocabulary: Vocabulary | None = None
+    plugins: bytes | None = None  # The pool's own `Plugins`, pickled.
+
+    @property
+    def max_logits(self) -> int:
+        """Rows of logits in a step. The spare ones serve drafts and the scoring of prompts."""
+        return self.max_num_seqs + _SPARE_LOGITS
 
 
 @dataclass(frozen=True)
@@ -42,6 +56,8 @@ class Join:
     row: int
     request: SamplingRequest
     computed: int = 0
+    scored: int | None = None  # The first token of the prompt that still needs its logprob.
+    samples: bool = True
 
 
 @dataclass(frozen=True)
@@ -54,14 +70,44 @@ class Step:
     joined: Sequence[Join] = ()
     new_blocks: Mapping[int, Sequence[int]] = field(default_factory=dict)
     chunks: Mapping[int, int] = field(default_factory=dict)
+    drafts: Mapping[int, Sequence[int]] = field(default_factory=dict)  # They run after the chunk.
+    # Grammars to compile in the background before their rows join, and rows done with theirs.
+    compile: Mapping[int, "StructuredOutputsParams"] = field(default_factory=dict)
+    discard: Sequence[int] = ()
+
+
+class Details(NamedTuple):
+    """What a row asked to be told along with a token."""
+
+    logprobs: Logprobs | None
+    sampling_mask: Survivors | None
+    observations: Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
 class StepResult:
-    """Tokens or an error for each row that reached the end of its history."""
+    """Tokens for each row that reached the end of its history, and perhaps an error after them.
+
+    Only the first shard gives `details` and `prompt_logprobs`, and knows the cause of every error.
+    """
 
     epoch: int
     number: int
     tokens: Mapping[int, Sequence[int]]
-    errors: Mapping[int, str]
+    errors: Mapping[int, Failure]
     seconds: Mapping[str, float] = field(default_factory=dict)  # by phase
+    details: Mapping[int, Sequence[Details]] = field(default_factory=dict)
+    prompt_logprobs: Mapping[int, Sequence[Logprobs]] = field(default_factory=dict)
+    # Rows that have yet to join and whose grammar is finished, with the reason if it is unusable.
+    compiled: Mapping[int, Failure | None] = field(default_factory=dict)
+
+
+def agreed(results: Sequence[StepResult]) -> StepResult:
+    """One result from those of all shards. A grammar is finished once it is so on each."""
+    first = results[0]
+    compiled = {
+        row: next(filter(None, (result.compiled[row] for result in results)), None)
+        for row in first.compiled
+        if all(row in result.compiled for result in results)
+    }
+    return replace(first, compiled=compiled) if first.compiled else first

@@ -1,58 +1,72 @@
 """A shard's bookkeeping: apply a step's changes, run the model, sample, feed the tokens back."""
 
 import time
-from dataclasses import dataclass
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from samplepool.sampling.batch import History, SamplingBatch
+from samplepool.sampling.batch import SamplingBatch
+from samplepool.sampling.plugins import Plugins
+from samplepool.sampling.results import NOT_FINITE, Failure, Logprobs, SampleResult, Tensor
 from samplepool.sampling.sampler import Sampler
-from samplepool.workers.backend import Backend, FlatBatch
-from samplepool.workers.messages import ShardSpec, Step, StepResult
-
-
-@dataclass
-class _Row:
-    slot: int
-    history: History
-    computed: int
-    blocks: int = 0
-
-    @property
-    def length(self) -> int:
-        return len(self.history.prompt) + len(self.history.output)
-
-    def take(self, count: int) -> list[int]:
-        """Up to `count` tokens that are not cached yet. A row that has failed has none."""
-        prompt, output = self.history.prompt, self.history.output
-        start, stop = self.computed, self.computed + count
-        past_prompt = slice(max(start - len(prompt), 0), max(stop - len(prompt), 0))
-        tokens = prompt[start:stop] + output[past_prompt]
-        self.computed += len(tokens)
-        return tokens
+from samplepool.sampling.settings import MASK
+from samplepool.sampling.snapshot import Snapshot
+from samplepool.sampling.vocabulary import Vocabulary
+from samplepool.workers.backend import Backend
+from samplepool.workers.flatten import Drawing, Layout, Row, Scoring
+from samplepool.workers.grammar_queue import GrammarQueue
+from samplepool.workers.messages import Details, ShardSpec, Step, StepResult
 
 
 class Runner:
     def __init__(
-        self, spec: ShardSpec, vocab_size: int, backend: Backend, sampler: Sampler
+        self,
+        spec: ShardSpec,
+        vocabulary: Vocabulary,
+        plugins: Plugins,
+        backend: Backend,
+        sampler: Sampler,
     ) -> None:
         self.info = backend.info
         self._backend = backend
         self._sampler = sampler
-        self._batch = SamplingBatch(vocab_size, token_limit=spec.token_limit)
-        self._rows: dict[int, _Row] = {}  # in the batch's order
+        self._batch = SamplingBatch.over(vocabulary, plugins)
+        self._grammars = GrammarQueue(vocabulary)
+        self._mask_thread = ThreadPoolExecutor(1, "samplepool-masks")
+        self._rows: dict[int, Row] = {}  # in the batch's order
         table_width = -(-spec.max_model_len // self.info.block_size)
         self._block_tables = np.zeros((spec.max_num_seqs, table_width), np.int32)
 
     def step(self, step: Step) -> StepResult:
         started = time.perf_counter()
         self._apply(step)
-        flat, sampled = self._flatten(step)
+        layout = Layout()
+        for index, (row, state) in enumerate(self._rows.items()):
+            layout.add(row, index, state, step.chunks.get(row, 1), step.drafts.get(row, ()))
+        flat = layout.flat(self._block_tables)
+        if not len(flat.token_ids):
+            compiled = self._grammars.finished(idle=True)
+            return StepResult(step.epoch, step.number, {}, {}, compiled=compiled)
+
+        drafts = [drawing.drafts for drawing in layout.drawing] if step.drafts else None
+        snapshot = self._batch.snapshot([drawing.place for drawing in layout.drawing], drafts)
+        masks = self._mask_thread.submit(lambda: snapshot.masks) if snapshot.needs & MASK else None
         logits = self._backend.execute(flat)
         forwarded = time.perf_counter()
-        tokens, errors = self._sample(logits, sampled) if sampled else ({}, {})
+        if masks:
+            masks.result()
+
+        errors: dict[int, Failure] = {}
+        scores = self._score(logits[len(snapshot) :], layout.scoring, errors)
+        tokens, details = self._draw(logits[: len(snapshot)], snapshot, layout.drawing, errors)
         seconds = {"forward": forwarded - started, "sample": time.perf_counter() - forwarded}
-        return StepResult(step.epoch, step.number, tokens, errors, seconds)
+        if self.info.vocabulary.start:
+            details, scores = {}, {}
+        compiled = self._grammars.finished(idle=False)
+        return StepResult(
+            step.epoch, step.number, tokens, errors, seconds, details, scores, compiled
+        )
 
     def _apply(self, step: Step) -> None:
         if step.left:
@@ -60,41 +74,61 @@ class Runner:
             self._batch.filter([index for index, row in enumerate(self._rows) if row not in left])
             for row in left:
                 self._block_tables[self._rows.pop(row).slot] = 0
+        self._grammars.apply(step)
         for join in step.joined:
             self._batch.add(join.request)
             last = len(self._batch) - 1
             slot, history = self._batch.slots[last], self._batch.history(last)
-            self._rows[join.row] = _Row(slot, history, join.computed)
+            self._rows[join.row] = Row(slot, history, join.computed, join.scored, join.samples)
         for row, blocks in step.new_blocks.items():
             state = self._rows[row]
             self._block_tables[state.slot, state.blocks : state.blocks + len(blocks)] = blocks
             state.blocks += len(blocks)
 
-    def _flatten(self, step: Step) -> tuple[FlatBatch, dict[int, int]]:
-        """The step's tokens, and the batch index of each row that gets a new one."""
-        token_ids: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
-        last_tokens, sampled = [], {}
-        for index, (row, state) in enumerate(self._rows.items()):
-            tokens = state.take(step.chunks.get(row, 1))
-            token_ids += tokens
-            positions += range(state.computed - len(tokens), state.computed)
-            slots += [state.slot] * len(tokens)
-            if tokens and state.computed == state.length:
-                last_tokens.append(len(token_ids) - 1)
-                sampled[row] = index
-        columns = (token_ids, positions, slots, last_tokens)
-        arrays = [np.array(column, np.int32) for column in columns]
-        return FlatBatch._make([*arrays, self._block_tables]), sampled
+    def _score(
+        self, logits: Tensor, scoring: list[Scoring], errors: dict[int, Failure]
+    ) -> dict[int, list[Logprobs]]:
+        if not scoring:
+            return {}
+        scores = defaultdict(list)
+        rows, token_ids, alternatives = zip(*scoring, strict=True)
+        scored = self._sampler.score(logits, token_ids, alternatives)
+        for row, logprobs in zip(rows, scored, strict=True):
+            if logprobs is None:
+                errors[row] = NOT_FINITE
+            elif row not in errors:
+                scores[row].append(logprobs)
+        return dict(scores)
 
-    def _sample(
-        self, logits: object, sampled: dict[int, int]
-    ) -> tuple[dict[int, tuple[int, ...]], dict[int, str]]:
-        result = self._sampler.sample(logits, self._batch.snapshot(sampled.values()))
-        rows = list(sampled)
-        errors = {rows[index]: message for index, message in result.errors.items()}
-        drawn = zip(rows, result.token_ids.tolist(), strict=True)
-        tokens = {row: token for row, token in drawn if row not in errors}
-        self._batch.append(tokens.values(), [sampled[row] for row in tokens])
-        return {row: (token,) for row, token in tokens.items()}, errors
+    def _draw(
+        self, logits: Tensor, snapshot: Snapshot, drawing: list[Drawing], errors: dict[int, Failure]
+    ) -> tuple[dict[int, list[int]], dict[int, list[Details]]]:
+        """Each row's tokens. A draft is accepted exactly when it is the token that was drawn."""
+        if not drawing:
+            return {}, {}
+        result = self._sampler.sample(logits, snapshot)
+        drawn, first = result.token_ids.tolist(), 0
+        reported = {*result.logprobs, *result.sampling_masks, *result.observations}
+        tokens, details = {}, {}
+        for row, _, drafts in drawing:
+            kept = []
+            for at, draft in enumerate([*drafts, None], first):
+                if row in errors or at in result.errors:
+                    errors[row] = errors.get(row) or result.errors[at]
+                    break
+                kept.append(drawn[at])
+                if drawn[at] != draft:
+                    break
+            if kept:
+                tokens[row] = kept
+                self._rows[row].history.output.extend(kept)
+                self._rows[row].computed += len(kept) - 1
+            if kept and first in reported:
+                details[row] = [_details(result, at) for at in range(first, first + len(kept))]
+            first += 1 + len(drafts)
+        return tokens, details
+
+
+def _details(result: SampleResult, row: int) -> Details:
+    told = result.logprobs, result.sampling_masks, result.observations
+    return Details._make(by_row.get(row) for by_row in told)

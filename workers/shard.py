@@ -1,10 +1,13 @@
 """Put together one model shard and its device's sampler. No Ray is involved."""
 
+import pickle
 from pathlib import Path
 
 from samplepool.sampling.cpu.jit import compiling
 from samplepool.sampling.cpu.sampler import CpuSampler
 from samplepool.sampling.cpu.team import Team
+from samplepool.sampling.plugins import Plugins
+from samplepool.sampling.vocabulary import Vocabulary
 from samplepool.workers.checkpoint import Checkpoint, locate_weights, read_json
 from samplepool.workers.cpu.backend import CpuBackend
 from samplepool.workers.cpu.warm_up import compile_model_kernels, compile_sampler_kernels
@@ -28,8 +31,10 @@ def load_shard(spec: ShardSpec, rank: int = 0, region: str | None = None) -> Run
     checkpoint = Checkpoint(folder)
     config = read_json(folder / "config.json")
     model = architecture_for(config)(config, checkpoint.names, Split(rank, spec.shards))
-    peers = SharedMemory(region, rank, spec.shards, spec.max_num_seqs) if region else None
+    peers = SharedMemory(region, rank, spec.shards) if region else None
     team = Team(spec.threads)
     backend = CpuBackend(spec, model, checkpoint, team, peers)
     sampler = CpuSampler(team, backend.info.vocabulary, peers)
-    return Runner(spec, model.shape.vocab_size, backend, sampler)
+    size = model.shape.vocab_size
+    plugins = pickle.loads(spec.plugins) if spec.plugins else Plugins()
+    return Runner(spec, spec.vocabulary or Vocabulary(size, size), plugins, backend, sampler)

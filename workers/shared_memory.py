@@ -6,9 +6,10 @@ import os
 import numpy as np
 from numpy.typing import NDArray
 
-from samplepool.sampling.pipeline import GATHERED_TOP_K
 from samplepool.sampling.primitives import Array
 from samplepool.workers.cpu.sync import COUNTER_STRIDE, meet
+
+_MAILBOX_BYTES = 1 << 19
 
 
 def create_region() -> str:
@@ -22,26 +23,37 @@ def create_region() -> str:
 class SharedMemory:
     """One shard's view of a region. All shards make the same calls in the same order."""
 
-    def __init__(self, path: str, rank: int, shards: int, max_rows: int) -> None:
+    def __init__(self, path: str, rank: int, shards: int) -> None:
+        self.rank, self.size = rank, shards
         self._path = path
-        self._rank = rank
-        self._size = 0
+        self._end = 0
         self.arrivals = self.allocate(shards * COUNTER_STRIDE * 8).view(np.int64)
         # Two sets take turns, since a fast shard may write while a slow one still reads.
-        mailbox = max_rows * GATHERED_TOP_K * 4
-        self._mailboxes = self.allocate(2 * shards * mailbox).reshape(2, shards, mailbox)
+        self._mailboxes = self.allocate(2 * shards * _MAILBOX_BYTES).reshape(2, shards, -1)
         self._turn = 0
 
     def allocate(self, size: int) -> NDArray[np.uint8]:
         """Zeroed bytes that are the same memory on every shard."""
-        offset, self._size = self._size, self._size + -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+        offset, self._end = self._end, self._end + -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
         with open(self._path, "r+b") as file:
             os.posix_fallocate(file.fileno(), offset, size)  # Unlike truncate, it never shrinks.
             return np.frombuffer(mmap.mmap(file.fileno(), size, offset=offset), np.uint8)
 
     def all_gather(self, array: Array) -> Array:
-        self._turn ^= 1
-        mailboxes = self._mailboxes[self._turn, :, : array.nbytes].view(array.dtype)
-        mailboxes[self._rank] = array.ravel()
-        meet(self.arrivals, self._rank)
-        return mailboxes.copy().reshape(len(mailboxes), *array.shape)
+        return self._collect(array, senders=self.size)
+
+    def broadcast(self, array: Array) -> Array:
+        return self._collect(array, senders=1)[0]
+
+    def _collect(self, array: Array, senders: int) -> Array:
+        """The arrays of the first `senders` shards. A large one takes several turns."""
+        own = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        collected = np.empty((senders, len(own)), np.uint8)
+        for start in range(0, len(own), _MAILBOX_BYTES):
+            part, self._turn = own[start : start + _MAILBOX_BYTES], self._turn ^ 1
+            mailboxes = self._mailboxes[self._turn, :senders, : len(part)]
+            if self.rank < senders:
+                mailboxes[self.rank] = part
+            meet(self.arrivals, self.rank)
+            collected[:, start : start + len(part)] = mailboxes
+        return collected.view(array.dtype).reshape(senders, *array.shape)

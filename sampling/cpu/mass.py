@@ -3,10 +3,13 @@
 import numpy as np
 
 from samplepool.sampling.cpu.jit import kernel
-from samplepool.sampling.cpu.memory import pointer, prefetch
+from samplepool.sampling.cpu.memory import data, pointer, prefetch, store
 from samplepool.sampling.cpu.rows import (
+    AHEAD,
     BLOCK,
+    LIMB_BITS,
     Table,
+    any_row,
     inside,
     join_limbs,
     log2_scale,
@@ -16,8 +19,6 @@ from samplepool.sampling.cpu.rows import (
 )
 from samplepool.sampling.cpu.simd import (
     LANES,
-    convert,
-    lane,
     lane_numbers,
     lowest_bit,
     set_lanes,
@@ -26,7 +27,6 @@ from samplepool.sampling.cpu.simd import (
     view,
     where,
 )
-from samplepool.sampling.primitives import DIGIT_BITS, ID_DIGITS, VALUE_DIGITS
 
 _WEIGHTLESS = -42.0  # A score in base 2 below this rounds to a mass of 0.
 
@@ -38,7 +38,7 @@ def masses(
     maxima: Table,
     width: int,
     first_id: int,
-    settings: Table,
+    temperatures: Table,
     peak_logits: Table,
     floors: Table,
     least_logits: Table,
@@ -50,7 +50,7 @@ def masses(
         row = next_row(claimed, active)
         if row < 0:
             return
-        logits, scale = pointer(addresses[row], np.float32), log2_scale(settings[row].temperature)
+        logits, scale = pointer(addresses[row], np.float32), log2_scale(temperatures[row])
         peak, floor, least = peak_logits[row], floors[row], least_logits[row]
         negligible = max(floor, peak + _WEIGHTLESS / scale)
         total = inner = splat(np.int64(0))
@@ -61,7 +61,7 @@ def masses(
             total_high = total_low = inner_high = inner_low = splat(np.int32(0))
             for offset in range(0, BLOCK, LANES):
                 at = block * BLOCK + offset
-                prefetch(logits + at + 16 * BLOCK)
+                prefetch(logits + at + AHEAD)
                 values = read(logits, at, width)
                 high, low = mass_limbs(values, peak, scale)
                 high, low = where(values >= floor, high, 0), where(values >= floor, low, 0)
@@ -83,42 +83,48 @@ def histogram(
     maxima: Table,
     width: int,
     first_id: int,
-    settings: Table,
+    temperatures: Table,
     peak_logits: Table,
     floors: Table,
-    digits: Table,
-    active: Table,
+    prefixes: Table,
+    known: int,
+    bits: int,
     by_mass: bool,
-    bins: Table,
+    scratch: Table,
+    totals: Table,
 ) -> None:
-    known = digits.shape[1]
-    unknown_bits = (VALUE_DIGITS + ID_DIGITS - known) * DIGIT_BITS
+    """`scratch` is [rows, 3, BLOCK] of int32. A block's bins and amounts wait there."""
     while True:
-        row = next_row(claimed, active)
+        row = any_row(claimed, len(addresses))
         if row < 0:
             return
-        logits, scale = pointer(addresses[row], np.float32), log2_scale(settings[row].temperature)
-        prefix = 0
-        for index in range(known):
-            prefix = prefix << DIGIT_BITS | digits[row, index]
-        for at in range(0, width, LANES):
-            if maxima[row, at // BLOCK] < floors[row]:
+        logits, scale = pointer(addresses[row], np.float32), log2_scale(temperatures[row])
+        peak, floor, prefix, bins = peak_logits[row], floors[row], prefixes[row], data(totals[row])
+        digits, highs, lows = data(scratch[row, 0]), data(scratch[row, 1]), data(scratch[row, 2])
+        for digit in range(1 << bits):
+            bins[digit] = 0
+        for block in range(maxima.shape[1]):
+            if maxima[row, block] < floor:
                 continue
-            values = read(logits, at, width) + 0.0  # -0.0 ranks with 0.0.
-            bits = view(values, np.int32)
-            falling = convert(where(bits < 0, bits, bits ^ 0x7FFFFFFF), np.int64) & 0xFFFFFFFF
-            indices = lane_numbers() + at
-            keys = falling << ID_DIGITS * DIGIT_BITS | convert(indices + first_id, np.int64)
-            counted = (values >= floors[row]) & (indices < width)
-            hits = set_lanes(counted & (keys >> unknown_bits == prefix))
-            if not hits:
-                continue
-            amounts = splat(np.int64(1))
-            if by_mass:
-                high, low = mass_limbs(values, peak_logits[row], scale)
-                amounts = join_limbs(high, low)
-            next_digits = keys >> (unknown_bits - DIGIT_BITS) & (2**DIGIT_BITS - 1)
+            hits = 0
+            for offset in range(0, BLOCK, LANES):
+                prefetch(logits + block * BLOCK + offset + AHEAD)
+                values = read(logits, block * BLOCK + offset, width) + 0.0  # -0.0 ranks with 0.0.
+                signed = view(values, np.int32)
+                leading = view(where(signed < 0, signed, signed ^ 0x7FFFFFFF), np.uint32)
+                leading >>= 32 - known - bits
+                hits |= set_lanes((values >= floor) & (leading >> bits == prefix)) << offset
+                store(digits + offset, view(leading & (1 << bits) - 1, np.int32))
+            if hits and by_mass:
+                for offset in range(0, BLOCK, LANES):
+                    high, low = mass_limbs(read(logits, block * BLOCK + offset, width), peak, scale)
+                    store(highs + offset, high)
+                    store(lows + offset, low)
             while hits:
-                index = lowest_bit(hits)
+                at = lowest_bit(hits)
                 hits &= hits - 1
-                bins[row, lane(next_digits, index)] += lane(amounts, index)
+                bins[digits[at]] += (np.int64(highs[at]) << LIMB_BITS) + lows[at] if by_mass else 1
+        running = 0
+        for digit in range(1 << bits):
+            running += bins[digit]
+            bins[digit] = running

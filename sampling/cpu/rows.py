@@ -19,6 +19,7 @@ from samplepool.sampling.cpu.memory import Pointer, data, fetch_add, load, load_
 from samplepool.sampling.cpu.simd import LANES, Vector, convert, fma, splat
 
 BLOCK = 4 * LANES
+AHEAD = 1024  # How far to prefetch. Hardware prefetchers stop at each page's end.
 LIMB_BITS = 20  # A mass is exp(score) * 2**40, in two limbs that add up in 32-bit lanes.
 _LIMB = float(2**LIMB_BITS)
 
@@ -26,13 +27,18 @@ Table = NDArray[Any]
 
 
 @inline
+def any_row(claimed: Table, rows: int) -> int:
+    """A row that no other thread has, or -1 when none is left."""
+    row: int = fetch_add(data(claimed))
+    return row if row < rows else -1
+
+
+@inline
 def next_row(claimed: Table, active: Table) -> int:
-    """An active row that no other thread has, or -1 when none is left."""
+    """The same, among the active rows."""
     while True:
-        row: int = fetch_add(data(claimed))
-        if row >= len(active):
-            return -1
-        if active[row]:
+        row = any_row(claimed, len(active))
+        if row < 0 or active[row]:
             return row
 
 

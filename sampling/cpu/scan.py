@@ -1,14 +1,14 @@
-"""The one full read that every row needs: penalties, block maxima, the peak, and broken logits."""
+"""The one full read that every row needs: edits, block maxima, the peak, and broken logits."""
 
 import numpy as np
 
+from samplepool.sampling.cpu.edits import edit, is_edited
 from samplepool.sampling.cpu.jit import inline, kernel
 from samplepool.sampling.cpu.maths import maximum
-from samplepool.sampling.cpu.memory import Pointer, data, fetch_add, load, pointer, prefetch, store
-from samplepool.sampling.cpu.rows import BLOCK, Table, read
+from samplepool.sampling.cpu.memory import Pointer, data, load, pointer, prefetch
+from samplepool.sampling.cpu.rows import AHEAD, BLOCK, Table, any_row, read
 from samplepool.sampling.cpu.simd import ALL_LANES, LANES, max_lanes, set_lanes, splat
-
-_AHEAD = 1024  # Hardware prefetchers stop at each page's end.
+from samplepool.sampling.settings import PENALTIES
 
 
 @kernel
@@ -19,42 +19,28 @@ def scan(
     width: int,
     first_id: int,
     settings: Table,
+    edits: Table,
     slots: Table,
     seen: Table,
     seen_sizes: Table,
     copies: Table,
     peaks: Table,
 ) -> None:
-    """A penalized row is copied to its line of `copies`, and its address then points there."""
+    """An edited row is copied to its line of `copies`, and its address then points there."""
     while True:
-        row = fetch_add(data(claimed))
-        if row >= len(addresses):
+        row = any_row(claimed, len(addresses))
+        if row < 0:
             return
         logits = pointer(addresses[row], np.float32)
-        if settings[row].penalized:
-            copy = data(copies[row])
-            for at in range(0, width, LANES):
-                prefetch(logits + at + _AHEAD)
-                store(copy + at, read(logits, at, width))
-            _penalize(copy, seen[slots[row]], seen_sizes[slots[row]], settings[row])
+        if is_edited(settings[row], edits[row]):
+            copy, setting = data(copies[row]), settings[row]
+            slot = slots[row] if setting.needs & PENALTIES else 0  # Others have no line of `seen`.
+            edit(logits, copy, width, first_id, setting, edits[row], seen[slot], seen_sizes[slot])
             logits = copy
             addresses[row] = copies[row].ctypes.data
         peak, index = _find_maxima(logits, width, maxima[row])
         peaks[row, 0] = peak
         peaks[row, 1] = first_id + index
-
-
-@inline
-def _penalize(logits: Pointer, seen: Table, size: int, setting: np.record) -> None:
-    repetition, presence = setting.repetition_penalty, setting.presence_penalty
-    frequency = setting.frequency_penalty
-    for entry in range(size):
-        index, count = seen[0, entry], np.float32(seen[1, entry])
-        logit = logits[index]
-        # One of the two terms is 0. A branch on the sign would be mispredicted half the time.
-        positive, negative = max(logit, np.float32(0)), min(logit, np.float32(0))
-        penalized = positive / repetition + negative * repetition - frequency * count
-        logits[index] = penalized - presence * min(count, np.float32(1))
 
 
 @inline
@@ -66,7 +52,7 @@ def _find_maxima(logits: Pointer, width: int, maxima: Table) -> tuple[np.float32
         largest = splat(np.float32(-np.inf))
         if start + BLOCK <= width:
             for offset in range(0, BLOCK, LANES):
-                prefetch(logits + start + offset + _AHEAD)
+                prefetch(logits + start + offset + AHEAD)
                 values = load(logits + start + offset)
                 sound &= values < np.inf
                 largest = maximum(values, largest)

@@ -1,12 +1,16 @@
 """The CPU's copy of the histories: for each slot, the distinct tokens seen and their counts."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from samplepool.sampling.batch import History, Snapshot
-from samplepool.sampling.cpu.jit import kernel
-from samplepool.sampling.cpu.memory import data, load
+from samplepool.sampling.batch import History
+from samplepool.sampling.cpu.jit import inline, kernel
+from samplepool.sampling.cpu.memory import Pointer, data, load
 from samplepool.sampling.cpu.rows import Table
 from samplepool.sampling.cpu.simd import LANES, lowest_bit, set_lanes
+from samplepool.sampling.settings import PENALTIES
+from samplepool.sampling.snapshot import Snapshot
 
 
 class SeenTokens:
@@ -15,32 +19,35 @@ class SeenTokens:
     def __init__(self, span: range) -> None:
         self._span = span
         # [slot, 0] holds indices into the span, and [slot, 1] how often each one was output.
-        self.entries = np.zeros((0, 2, LANES), np.int32)
-        self.sizes = np.zeros(0, np.int64)
+        self.entries = np.zeros((1, 2, LANES), np.int32)
+        self.sizes = np.zeros(1, np.int64)
         self._counted: dict[int, tuple[History, int]] = {}
 
     def catch_up(self, step: Snapshot) -> None:
-        """Bring the slots of penalized rows to the step's positions."""
-        rows = step.settings["penalized"].nonzero()[0].tolist()
+        """Bring the slots of penalized rows to the step's positions, drafts aside."""
+        rows = [row for row in step.rows_with(PENALTIES).tolist() if row not in step.drafts]
         if not rows:
             return
         slots, positions = step.slots.tolist(), step.positions.tolist()
-        arrivals = []
+        arrivals, most = [], 0
         for row in rows:
             slot, position, history = slots[row], positions[row], step.histories[row]
             known, counted = self._counted.get(slot, (None, 0))
-            if known is history and counted == position - 1:
-                arrivals.append((slot, history.output[counted]))
-            elif known is not history or counted != position:
-                self._rebuild(slot, history.prompt, history.output[:position])
+            new = history.output[counted:position]
+            if known is history and counted <= position:
+                arrivals += [(slot, token) for token in new]
+                most = max(most, position - counted)
+            else:
+                prompt = () if step.settings["repetition_last"][row] else history.prompt
+                self._rebuild(slot, prompt, history.output[:position])
             self._counted[slot] = history, position
         if arrivals:
-            self._reserve(0, int(self.sizes.max()) + 1)
+            self._reserve(0, int(self.sizes.max()) + most)
             span = self._span
             _count(self.entries, self.sizes, np.array(arrivals), span.start, len(span))
 
-    def _rebuild(self, slot: int, prompt: list[int], output: list[int]) -> None:
-        indices = np.array(prompt + output, np.int64) - self._span.start
+    def _rebuild(self, slot: int, prompt: Sequence[int], output: list[int]) -> None:
+        indices = np.array([*prompt, *output], np.int64) - self._span.start
         is_output = np.arange(len(indices)) >= len(prompt)
         ours = (indices >= 0) & (indices < len(self._span))
         distinct, entry = np.unique(indices[ours], return_inverse=True)
@@ -58,17 +65,24 @@ class SeenTokens:
             self.sizes = np.pad(self.sizes, (0, more_slots))
 
 
+@inline
+def find(indices: Pointer, size: int, index: int) -> int:
+    """Where `index` is among the first `size`, or else `size`."""
+    for at in range(0, size, LANES):
+        matches = set_lanes(load(indices + at) == index)
+        if matches:
+            return int(min(at + lowest_bit(matches), size))
+    return size
+
+
 @kernel
 def _count(entries: Table, sizes: Table, arrivals: Table, first_id: int, width: int) -> None:
     for arrival in range(len(arrivals)):
         slot, index = arrivals[arrival, 0], arrivals[arrival, 1] - first_id
         if not 0 <= index < width:
             continue
-        indices, size = data(entries[slot, 0]), sizes[slot]
-        indices[size], entries[slot, 1, size] = index, 0  # The search ends here at the latest.
-        at = 0
-        while not set_lanes(load(indices + at) == index):
-            at += LANES
-        entry = at + lowest_bit(set_lanes(load(indices + at) == index))
+        size = sizes[slot]
+        entry = find(data(entries[slot, 0]), size, index)
+        if entry == size:
+            entries[slot, 0, entry], entries[slot, 1, entry], sizes[slot] = index, 0, size + 1
         entries[slot, 1, entry] += 1
-        sizes[slot] += entry == size

@@ -201,6 +201,19 @@ def set_lanes(mask: Llvm) -> Typed:
 
 
 @primitive
+def mask_of(bits: Llvm) -> Typed:
+    """The inverse of `set_lanes`. Higher bits are dropped."""
+    return MASK, lambda context, builder, value: builder.bitcast(
+        builder.trunc(value, ir.IntType(LANES)), context.get_value_type(MASK)
+    )
+
+
+@primitive
+def count_bits(bits: Llvm) -> Typed:
+    return bits, lambda _, builder, value: builder.ctpop(value)
+
+
+@primitive
 def lowest_bit(bits: Llvm) -> Typed:
     return bits, lambda _, builder, value: builder.cttz(value, cgutils.true_bit)
 

@@ -11,6 +11,8 @@ from samplepool.cluster.driver import Driver
 from samplepool.cluster.messages import Admit, Release
 from samplepool.cluster.scheduler import Limits, Scheduler
 from samplepool.sampling import SamplingParams, SamplingRequest, create_sampler
+from samplepool.sampling.plugins import Plugins
+from samplepool.sampling.vocabulary import Vocabulary
 from samplepool.workers.messages import ShardInfo, ShardSpec, StepResult
 from samplepool.workers.runner import Runner
 
@@ -29,7 +31,9 @@ class FakeShards:
         self.cache = np.full((limits.num_blocks, BLOCK), -1)
         self.info = ShardInfo("fake", BLOCK, limits.num_blocks, range(VOCAB), 0)
         spec = ShardSpec("", None, "", 1, 1, 4000, limits.max_rows, limits.max_tokens, None)
-        self.runner = Runner(spec, VOCAB, self, create_sampler("reference"))
+        self.runner = Runner(
+            spec, Vocabulary(VOCAB, VOCAB), Plugins(), self, create_sampler("reference")
+        )
 
     def execute(self, batch):
         assert len(batch.token_ids) <= self.limits.max_tokens
@@ -54,8 +58,8 @@ class FakeShards:
         assert not self.queue
 
 
-def make_driver(rows=8, tokens=64, blocks=64, caching=False, in_flight=2):
-    limits = Limits(rows, tokens, BLOCK, blocks + 1, caching)
+def make_driver(rows=8, tokens=64, blocks=64, caching=False, in_flight=2, spare=0, lookup=None):
+    limits = Limits(rows, tokens, BLOCK, blocks + 1, caching, rows + spare, lookup)
     shards = FakeShards(limits)
     return Driver(Scheduler(limits), shards, in_flight), shards
 
@@ -153,7 +157,7 @@ def test_a_decode_steps_message_does_not_grow_with_rows_or_histories():
 
 
 def test_blocks_stay_held_until_their_last_step_has_returned():
-    scheduler = Scheduler(Limits(4, 64, BLOCK, 9, False))
+    scheduler = Scheduler(Limits(4, 64, BLOCK, 9, False, 4))
     scheduler.add(admit(0, [1] * 5, 9))
     steps = [scheduler.schedule(), scheduler.schedule()]
     scheduler.remove(0)
@@ -163,7 +167,7 @@ def test_blocks_stay_held_until_their_last_step_has_returned():
 
 
 def test_a_stale_or_repeated_result_does_nothing():
-    scheduler = Scheduler(Limits(4, 64, BLOCK, 9, False), epoch=2)
+    scheduler = Scheduler(Limits(4, 64, BLOCK, 9, False, 4), epoch=2)
     scheduler.add(admit(0, [1], 9))
     scheduler.schedule(), scheduler.schedule()
     results = [StepResult(epoch, 0, {0: (token,)}, {}) for epoch, token in ((1, 5), (2, 6), (2, 7))]

@@ -54,7 +54,7 @@ class Meeting:
     """A collective for threads."""
 
     def __init__(self, rank, table, barrier):
-        self.rank, self.table, self.barrier = rank, table, barrier
+        self.rank, self.size, self.table, self.barrier = rank, len(table), table, barrier
 
     def all_gather(self, array):
         self.table[self.rank] = array
@@ -69,7 +69,6 @@ def test_any_split_of_the_vocabulary_gives_the_same_tokens(bounds):
     bounds = [*bounds[:-1], 3001]
     logits, batch = random_case(1, 600, 3001)
     logits[5, 2000], logits[6] = np.nan, -np.inf
-    batch.token_limit = 2980
     table, barrier = [None] * (len(bounds) - 1), threading.Barrier(len(bounds) - 1)
 
     def shard(rank):

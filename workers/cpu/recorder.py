@@ -177,7 +177,7 @@ class Recorder:
 
     def _emit(self, kind: int, width: int, **fields: Any) -> Value:
         sampled = kind == code.SELECT or ("x" in fields and fields["x"].buffer.sampled)
-        rows = self._spec.max_num_seqs if sampled else self._spec.max_num_batched_tokens
+        rows = self._spec.max_logits if sampled else self._spec.max_num_batched_tokens
         now = len(self._instructions)
         out = Value(Buffer(width, rows, sampled, written=now, last_read=now), width)
         self._buffers.append(out.buffer)

@@ -8,7 +8,6 @@ import numpy as np
 from samplepool.sampling.batch import SamplingBatch, SamplingRequest
 from samplepool.sampling.cpu.sampler import CpuSampler
 from samplepool.sampling.cpu.team import Team
-from samplepool.sampling.pipeline import GATHERED_TOP_K
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.cpu.backend import replay
 from samplepool.workers.cpu.instructions import INSTRUCTION
@@ -23,14 +22,14 @@ def compile_model_kernels() -> None:
 
 
 def compile_sampler_kernels() -> None:
-    width = 2 * GATHERED_TOP_K
-    batch = SamplingBatch(width)
-    for top_k in (2, GATHERED_TOP_K + 1):
-        # A stand-in for SamplingParams, since a shard has to load where pydantic is missing.
-        params: Any = SimpleNamespace(temperature=1, top_k=top_k, top_p=0.5, min_p=0, seed=0)
-        params.repetition_penalty = params.presence_penalty = params.frequency_penalty = 2
-        params.stop_token_ids = ()
-        batch.add(SamplingRequest(params))
-    sampler = CpuSampler(Team(1))
+    # A stand-in for SamplingParams, since a shard has to load where pydantic is missing.
+    params: Any = SimpleNamespace(temperature=1, top_k=3, top_p=0.5, min_p=0, seed=0, min_tokens=0)
+    params.repetition_penalty = params.presence_penalty = params.frequency_penalty = 2
+    params.stop_token_ids = params.bad_words = params.bad_words_token_ids = ()
+    params.logits_processors = params.observers = ()
+    params.logit_bias = params.allowed_token_ids = params.structured_outputs = None
+    params.logprobs, params.logprobs_mode = 1, "processed_logprobs"
+    params.return_sampling_mask, params.convention = False, "transformers"
+    sampler, batch = CpuSampler(Team(1)), SamplingBatch.from_requests([SamplingRequest(params)], 8)
     for _ in range(2):
-        batch.append(sampler.sample(np.zeros((len(batch), width), np.float32), batch).token_ids)
+        batch.append(sampler.sample(np.zeros((1, 8), np.float32), batch).token_ids)

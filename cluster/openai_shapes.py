@@ -1,0 +1,129 @@
+"""OpenAI's names for sampling fields, and its shapes for a finished choice."""
+
+import codecs
+import dataclasses
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from samplepool.cluster.outputs import CompletionOutput, RequestOutput, TokenLogprobs
+from samplepool.cluster.tokenizer import Tokenizer
+from samplepool.sampling.errors import InvalidParameterError
+
+LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks.
+
+
+def translate_fields(fields: dict[str, Any], is_chat: bool) -> None:
+    """Replace OpenAI's own sampling fields by ours."""
+    if "max_completion_tokens" in fields:
+        limit = fields.pop("max_completion_tokens")
+        if fields.setdefault("max_tokens", limit) != limit:
+            raise InvalidParameterError("max_completion_tokens", "differs from max_tokens")
+    if is_chat and fields.get("logprobs") is True:
+        fields["logprobs"] = fields.pop("top_logprobs", 0)
+    elif fields.get("logprobs") is False:
+        fields["logprobs"] = None
+    if "top_logprobs" in fields:
+        raise InvalidParameterError("top_logprobs", "needs a chat with logprobs set to true")
+    if "response_format" in fields:
+        structure = _structure_of(fields.pop("response_format"))
+        if structure and fields.setdefault("structured_outputs", structure) is not structure:
+            raise InvalidParameterError("response_format", "cannot go with structured_outputs")
+
+
+def _structure_of(response_format: object) -> dict[str, Any] | None:
+    match response_format:
+        case {"type": "text", **rest} if not rest:
+            return None
+        case {"type": "json_object", **rest} if not rest:
+            return {"json_object": True}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}, **rest} if not rest:
+            return {"json": schema}
+    problem = "should have the type text, json_object, or json_schema with json_schema.schema"
+    raise InvalidParameterError("response_format", problem)
+
+
+def chat_choice(
+    result: RequestOutput, output: CompletionOutput, tokenizer: Tokenizer | None
+) -> dict[str, Any]:
+    def entry(position: TokenLogprobs, token_id: int) -> dict[str, Any]:
+        return {
+            "token": _spell(token_id, tokenizer),
+            "logprob": max(position[token_id].logprob, LEAST_LOGPROB),
+            "bytes": list(_bytes_of(token_id, tokenizer)),
+        }
+
+    content = []
+    for token_id, position in zip(output.token_ids, output.logprobs or (), strict=False):
+        # The token itself comes first, and is one more than was asked for unless it is a best one.
+        best = list(position)[len(position) > (result.params.logprobs or 0) :]
+        best.sort(key=lambda token: (position[token].rank, token))
+        top = [entry(position, token) for token in best]
+        content.append({**entry(position, token_id), "top_logprobs": top})
+    message = {"role": "assistant", "content": output.text}
+    return _choice(
+        output, None if output.logprobs is None else {"content": content}, message=message
+    )
+
+
+def completion_choice(
+    result: RequestOutput, output: CompletionOutput, tokenizer: Tokenizer | None, echo: bool
+) -> dict[str, Any]:
+    text, token_ids = output.text, output.token_ids
+    positions: Sequence[TokenLogprobs | None] = output.logprobs or ()
+    if echo:
+        prompt = tokenizer.decode(result.prompt_token_ids, False) if tokenizer else ""
+        text, token_ids = (result.prompt or prompt) + text, result.prompt_token_ids + token_ids
+        positions = [*(result.prompt_logprobs or ()), *positions]
+    if output.logprobs is None:
+        return _choice(output, None, text=text)
+
+    table: dict[str, list[Any]] = {
+        name: [] for name in ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+    }
+    decoder, offset = codecs.getincrementaldecoder("utf-8")("replace"), 0
+    for token_id, position in zip(token_ids, positions, strict=True):
+        values = {token: max(x.logprob, LEAST_LOGPROB) for token, x in (position or {}).items()}
+        top = {_spell(token, tokenizer): value for token, value in values.items()}
+        row = _spell(token_id, tokenizer), values.get(token_id), top or None, offset
+        for column, value in zip(table.values(), row, strict=True):
+            column.append(value)
+        offset += len(decoder.decode(_bytes_of(token_id, tokenizer)))
+    return _choice(output, table, text=text)
+
+
+def _choice(output: CompletionOutput, logprobs: object, **content: object) -> dict[str, Any]:
+    beyond_openai = {"sampling_mask": output.sampling_mask, "observations": output.observations}
+    return {
+        "index": output.index,
+        **content,
+        "token_ids": output.token_ids,
+        "logprobs": logprobs,
+        "finish_reason": output.finish_reason,
+        "stop_reason": output.stop_reason,
+        **{name: as_json_data(value) for name, value in beyond_openai.items() if value is not None},
+    }
+
+
+def _bytes_of(token_id: int, tokenizer: Tokenizer | None) -> bytes:
+    return tokenizer.token_bytes(token_id) if tokenizer else b""
+
+
+def _spell(token_id: int, tokenizer: Tokenizer | None) -> str:
+    """A name that no other token has, also for one that holds part of a character."""
+    raw = _bytes_of(token_id, tokenizer)
+    try:
+        return raw.decode() or f"token_id:{token_id}"
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+
+def as_json_data(value: object) -> Any:
+    """Results as strict JSON data. A number that is not finite becomes null."""
+
+    def fields_of(item: Any) -> Any:
+        if not dataclasses.is_dataclass(item):
+            return item.model_dump()
+        return {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
+
+    return json.loads(json.dumps(value, default=fields_of), parse_constant=lambda _: None)

@@ -1,0 +1,55 @@
+"""A request's controls, checked against the vocabulary and put in the form that a step needs."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from samplepool.sampling.plugins import Plugins
+from samplepool.sampling.vocabulary import Bitmask, Vocabulary, checked_ids
+
+if TYPE_CHECKING:
+    from samplepool.sampling.params import SamplingParams
+
+
+class Controls:
+    """It never changes, so rows and batches can share it."""
+
+    def __init__(self, params: "SamplingParams", vocabulary: Vocabulary, plugins: Plugins) -> None:
+        size, bias = vocabulary.size, params.logit_bias or {}
+        self.vocabulary = vocabulary
+        self.processors = plugins.bind("logits_processors", params.logits_processors)
+        self.observers = plugins.bind("observers", params.observers)
+        self.bias_ids = np.array(checked_ids("logit_bias", bias, size), np.int32)
+        self.bias_values = np.array(list(bias.values()), np.float32)
+        stops = checked_ids("stop_token_ids", params.stop_token_ids, size)
+        self.end_token_ids = [*vocabulary.end_token_ids, *stops]
+
+        for word in params.bad_words_token_ids:
+            checked_ids("bad_words_token_ids", word, size)
+        self.bad_words = (*params.bad_words_token_ids, *vocabulary.spellings(params.bad_words))
+        endings = defaultdict(list)
+        for word in self.bad_words:
+            endings[word[:-1]].append(word[-1])
+        self.mask = _fixed_mask(params.allowed_token_ids, endings.pop((), []), vocabulary)
+        self._endings = dict(endings)
+        self._lead_lengths = {len(lead) for lead in endings}
+        self.longest_lead = max(self._lead_lengths, default=0)
+
+    def banned_after(self, recent: tuple[int, ...]) -> list[int]:
+        """The ids that would complete a bad word. `recent` is the output's last `longest_lead`."""
+        leads = (recent[-length:] for length in self._lead_lengths)
+        return [token for lead in leads for token in self._endings.get(lead, ())]
+
+
+def _fixed_mask(
+    allowed: Sequence[int] | None, banned: Sequence[int], vocabulary: Vocabulary
+) -> Bitmask | None:
+    """What is allowed whatever the output so far, or None if that is everything."""
+    if allowed is None and not banned:
+        return vocabulary.known_tokens if vocabulary.holes else None
+    mask = vocabulary.known_tokens & ~vocabulary.bitmask(banned)
+    if allowed is not None:
+        mask &= vocabulary.bitmask(checked_ids("allowed_token_ids", allowed, vocabulary.size))
+    return mask

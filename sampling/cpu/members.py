@@ -1,0 +1,71 @@
+"""Which tokens lie inside a cutoff: how many, which ids, and their logits."""
+
+import numpy as np
+
+from samplepool.sampling.cpu.jit import inline, kernel
+from samplepool.sampling.cpu.memory import Pointer, pointer
+from samplepool.sampling.cpu.rows import BLOCK, Table, any_row, read
+from samplepool.sampling.cpu.simd import LANES, count_bits, lane_numbers, lowest_bit, set_lanes
+
+
+@inline
+def _compare(
+    logits: Pointer, start: int, width: int, least: float, last_index: int
+) -> tuple[int, int]:
+    """For one block, a bit for each larger logit, and one for each equal one up to `last_index`."""
+    larger = equal = 0
+    for offset in range(0, BLOCK, LANES):
+        values, indices = read(logits, start + offset, width), lane_numbers() + (start + offset)
+        larger |= set_lanes(values > least) << offset
+        equal |= set_lanes((values == least) & (indices <= min(last_index, width - 1))) << offset
+    return larger, equal
+
+
+@kernel
+def walk(
+    claimed: Table,
+    addresses: Table,
+    maxima: Table,
+    width: int,
+    first_id: int,
+    least_logits: Table,
+    last_ids: Table,
+    numbers: Table,
+    found: Table,
+    members: Table,
+) -> None:
+    """Fill in each row's first `members`, and in `found` three numbers.
+
+    They are the count of larger logits, the count of equal ones kept, and the id of the equal one
+    that has the place given in `numbers`.
+    """
+    while True:
+        row = any_row(claimed, len(addresses))
+        if row < 0:
+            return
+        logits, least = pointer(addresses[row], np.float32), least_logits[row]
+        above, ties, nth, listed = 0, 0, -1, 0
+        for block in range(maxima.shape[1]):
+            if maxima[row, block] < least:
+                continue
+            larger, equal = _compare(logits, block * BLOCK, width, least, last_ids[row] - first_id)
+            inside = larger | equal
+            while inside and listed < members.shape[1]:
+                members[row, listed] = first_id + block * BLOCK + lowest_bit(inside)
+                inside, listed = inside & inside - 1, listed + 1
+            before = ties
+            above, ties = above + count_bits(larger), ties + count_bits(equal)
+            if before < numbers[row] <= ties:
+                for _ in range(numbers[row] - before - 1):
+                    equal &= equal - 1
+                nth = first_id + block * BLOCK + lowest_bit(equal)
+        found[row, 0], found[row, 1], found[row, 2] = above, ties, nth
+
+
+@kernel
+def look_up(addresses: Table, width: int, first_id: int, token_ids: Table, out: Table) -> None:
+    for row in range(len(addresses)):
+        logits = pointer(addresses[row], np.float32)
+        for column in range(token_ids.shape[1]):
+            index = token_ids[row, column] - first_id
+            out[row, column] = logits[index] if 0 <= index < width else -np.inf

@@ -1,0 +1,51 @@
+"""Every kind of structured output as one kind of text: a grammar in llguidance's Lark dialect."""
+
+import json
+from typing import TYPE_CHECKING, Any
+
+from samplepool.sampling.errors import InvalidParameterError
+
+if TYPE_CHECKING:
+    from samplepool.sampling.structured import StructuredOutputsParams
+
+# Left to itself, llguidance allows only the tokenizer's usual spelling of text that is forced.
+# That clashes with allow-lists and bad words, and costs a second a step on a long forced run.
+_ANY_SPELLING = '\n%llguidance {"no_forcing": true}\n'
+_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,64}"  # Bounded, since models get stuck in runs of it.
+
+
+def to_lark(spec: "StructuredOutputsParams") -> str:
+    from llguidance import regex_to_lark
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    if spec.regex is not None:
+        rules = f"start: /{regex_to_lark(spec.regex, '')}/" if spec.regex else 'start: ""'
+    elif spec.choice is not None:
+        rules = f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, spec.choice))}"
+    elif spec.grammar is not None:
+        try:
+            rules = any_to_lark(spec.grammar)
+        except Exception as error:  # The converter raises plain Exception.
+            problem = f"the grammar has no Lark rule `start`, and is not GBNF: {brief(str(error))}"
+            raise InvalidParameterError("structured_outputs", problem) from None
+    else:
+        schema = {"type": "object"} if spec.json is None else spec.json
+        # Ours replace the schema's own options, some of which let invalid output through.
+        rules = f"start: %json {json.dumps({**schema, 'x-guidance': _spacing(spec)})}"
+    return rules + _ANY_SPELLING
+
+
+def brief(message: str) -> str:
+    """One of llguidance's messages as a short line."""
+    line = " ".join(message.replace("<non-verbose/>", "").split())
+    return line if len(line) <= 300 else f"{line[:200]} ... {line[-95:]}"
+
+
+def _spacing(spec: "StructuredOutputsParams") -> dict[str, Any]:
+    if spec.disable_any_whitespace or spec.whitespace_pattern == "":
+        return {"whitespace_flexible": False}
+    return {"whitespace_pattern": spec.whitespace_pattern or _WHITESPACE}
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

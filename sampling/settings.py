@@ -1,0 +1,94 @@
+"""A row's parameters as kernels want them. This is where the conventions become plain flags."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from samplepool.sampling.controls import Controls
+
+if TYPE_CHECKING:
+    from samplepool.sampling.params import SamplingParams
+
+GREEDY_BELOW = 1e-5
+VLLM_LEAST_TEMPERATURE = 0.01
+_FLOAT32 = np.finfo(np.float32)
+
+# The bits of `needs`: work that most rows do without.
+PENALTIES, BIAS, MASK, PROCESSORS, OBSERVERS, EXACT_TOP_K = (1 << n for n in range(6))
+SAMPLING_MASK, RAW_LOGPROBS, TEMPERATURE_LOGPROBS, PROCESSED_LOGPROBS = (64 << n for n in range(4))
+_LOGPROBS = {
+    "raw_logprobs": RAW_LOGPROBS,
+    "temperature_logprobs": TEMPERATURE_LOGPROBS,
+    "processed_logprobs": PROCESSED_LOGPROBS,
+}
+
+# A filter that is off, as on greedy rows, is neutral.
+SETTINGS = np.dtype(
+    [
+        ("top_p", np.float64),
+        ("temperature", np.float32),
+        ("log_min_p", np.float32),
+        ("repetition_penalty", np.float32),
+        ("presence_penalty", np.float32),
+        ("frequency_penalty", np.float32),
+        ("top_k", np.int32),
+        ("logprobs", np.int32),
+        ("seed_low", np.uint32),
+        ("seed_high", np.uint32),
+        ("choice", np.uint32),
+        ("needs", np.uint16),
+        ("greedy", np.bool_),
+        ("top_p_after_top_k", np.bool_),
+        ("top_p_after_min_p", np.bool_),
+        ("repetition_last", np.bool_),  # It then counts the output only.
+        ("bias_last", np.bool_),
+    ],
+    align=True,
+)
+
+
+def positive_float32(value: float) -> np.float32:
+    """The nearest float32 that is neither 0 nor infinite."""
+    return np.float32(min(max(value, float(_FLOAT32.tiny)), float(_FLOAT32.max)))
+
+
+def settings_of(
+    params: "SamplingParams", controls: Controls, seed: int, choice: int
+) -> tuple[object, ...]:
+    vllm, sglang = params.convention == "vllm", params.convention == "sglang"
+    temperature = params.temperature
+    if vllm and temperature > 0:
+        temperature = max(temperature, VLLM_LEAST_TEMPERATURE)
+    greedy = temperature < GREEDY_BELOW or params.top_k == 1
+    top_k = params.top_k if not greedy and 0 < params.top_k < controls.vocabulary.drawable else 0
+    penalties = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty)
+    changing_mask = controls.longest_lead or params.min_tokens or params.structured_outputs
+    needs = {
+        PENALTIES: penalties != (1, 0, 0),
+        BIAS: params.logit_bias,
+        MASK: changing_mask or controls.mask is not None,
+        PROCESSORS: controls.processors,
+        OBSERVERS: controls.observers,
+        EXACT_TOP_K: sglang and top_k,
+        SAMPLING_MASK: params.return_sampling_mask,
+        _LOGPROBS[params.logprobs_mode]: params.logprobs is not None,
+    }
+    return (
+        1.0 if greedy else params.top_p,
+        1.0 if greedy else positive_float32(temperature),
+        -np.inf if greedy or params.min_p == 0 else np.log(params.min_p),
+        positive_float32(params.repetition_penalty),
+        params.presence_penalty,
+        params.frequency_penalty,
+        top_k,
+        params.logprobs or 0,
+        seed % 2**32,
+        seed >> 32,
+        choice,
+        sum(bit for bit, needed in needs.items() if needed),
+        greedy,
+        not sglang,
+        vllm,
+        sglang,
+        sglang,
+    )
