@@ -27,6 +27,13 @@ CASES = {
     "top-k 8, top-p 0.5": {"top_k": 8, "top_p": 0.5},
     "top-p 0.95": {"top_p": 0.95},
     "top-k 50, top-p 0.9, penalties": {"top_k": 50, "top_p": 0.9, **PENALTIES},
+    "top-k 5,000": {"top_k": 5000},
+    "top-p 0.95, 5 raw logprobs": {"top_p": 0.95, "logprobs": 5},
+    "top-p 0.95, processed logprob": {
+        "top_p": 0.95,
+        "logprobs": 0,
+        "logprobs_mode": "processed_logprobs",
+    },
 }
 
 
@@ -75,7 +82,7 @@ def vllm_step(fields, prompts, outputs):
         top_p=column("top_p"),
         top_k=column("top_k"),
         generators={row: torch.Generator().manual_seed(row) for row in range(rows)},
-        max_num_logprobs=None,
+        max_num_logprobs=fields.get("logprobs"),
         no_penalties="repetition_penalty" not in fields,
         prompt_token_ids=prompts,
         frequency_penalties=column("frequency_penalty"),
@@ -86,7 +93,7 @@ def vllm_step(fields, prompts, outputs):
         bad_words_token_ids={},
         logitsprocs=LogitsProcessors(),
     )
-    sampler = Sampler()
+    sampler = Sampler(fields.get("logprobs_mode", "raw_logprobs"))
 
     def step(logits):
         tokens = sampler(logits, metadata).sampled_token_ids.tolist()
@@ -136,7 +143,7 @@ def main():
                 read, ours, theirs = compare([lambda x: x.amax(1), *steps], logits)
                 figures = f"{read:.2f} | {ours:.2f} | {theirs:.1f} | {theirs / ours:.0f}"
                 print(f"| {kind} | {rows} | {name} | {figures} |", flush=True)
-                if "top_p" in fields:
+                if "top_p" in fields and "logprobs" not in fields:
                     worst = min(worst, theirs / ours)
     print(f"The worst filtered case is {worst:.0f} times vLLM's speed; the target is {TARGET}.")
     sys.exit(worst < TARGET)

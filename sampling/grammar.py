@@ -26,10 +26,16 @@ _KEPT_UNUSED = 32
 class Grammar:
     start: LLMatcher  # Only ever copied.
     mask_bytes: int
+    end_token_ids: frozenset[int]
 
     def after(self, token_ids: Sequence[int]) -> LLMatcher:
-        matcher = self.start.deep_copy()
-        matcher.consume_tokens(list(token_ids))
+        return self.feed(self.start.deep_copy(), token_ids)
+
+    def feed(self, matcher: LLMatcher, token_ids: Sequence[int]) -> LLMatcher:
+        """One at a time, so that a replay ends in the state that the first run had."""
+        for token in token_ids:
+            if not (token in self.end_token_ids and matcher.is_stopped()):
+                matcher.consume_token(token)
         return matcher
 
     def follow(self) -> "GrammarState":
@@ -45,6 +51,7 @@ class Grammars:
         except ValueError as error:
             problem = f"cannot work with this tokenizer: {brief(str(error))}"
             raise InvalidParameterError("structured_outputs", problem) from None
+        self._end_token_ids = frozenset(end_token_ids)
         self._in_use: WeakValueDictionary[str, Grammar] = WeakValueDictionary()
         self._recent: deque[Grammar] = deque(maxlen=_KEPT_UNUSED)
 
@@ -59,10 +66,10 @@ class Grammars:
     def build(self, spec: "StructuredOutputsParams") -> Grammar:
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, to_lark(spec), log_level=0, limits=limits)
-        mask = matcher.compute_bitmask()  # It finds dead starts, and warms the lexer for all rows.
+        matcher.compute_bitmask()  # It finds dead starts, and warms the lexer for all rows.
         if matcher.is_error():
             raise InvalidParameterError("structured_outputs", _explain(matcher))
-        return Grammar(matcher, len(mask))
+        return Grammar(matcher, self._tokenizer.vocab_size // 8, self._end_token_ids)
 
 
 class GrammarState:
@@ -78,12 +85,10 @@ class GrammarState:
         if length < self._consumed:  # An old snapshot.
             return self.grammar.after([*output[:length], *drafts])
         matcher = self._matcher = self._matcher or self.grammar.after(())
-        matcher.consume_tokens(list(output[self._consumed : length]))
+        self.grammar.feed(matcher, output[self._consumed : length])
         self._consumed = length
-        if drafts:  # Not every grammar can roll back.
-            matcher = matcher.deep_copy()
-            matcher.consume_tokens(list(drafts))
-        return matcher
+        # Drafts go to a copy, since not every grammar can roll back.
+        return self.grammar.feed(matcher.deep_copy(), drafts) if drafts else matcher
 
     @staticmethod
     def failure_of(matcher: LLMatcher) -> GrammarFailure | None:
@@ -102,8 +107,14 @@ def fill_masks(places: Sequence[Place]) -> list[Bitmask | GrammarFailure]:
     masks = np.zeros((len(places), places[0][0].grammar.mask_bytes // 4), np.uint32).view(np.uint8)
     with _FILLING:
         matchers = [GrammarState.at(*place) for place in places]
-        numbered = [(matcher, index) for index, matcher in enumerate(matchers)]
-        _executor().unsafe_compute_mask_ptr(numbered, masks.ctypes.data, masks.shape[1], len(masks))
+        live = []
+        for index, matcher in enumerate(matchers):
+            if matcher.is_stopped():  # The executor would take that for an error.
+                masks[index] = np.frombuffer(matcher.compute_bitmask(), np.uint8, masks.shape[1])
+            else:
+                live.append((matcher, index))
+        if live:
+            _executor().unsafe_compute_mask_ptr(live, masks.ctypes.data, masks.shape[1], len(masks))
         return [
             GrammarState.failure_of(matcher) or mask
             for matcher, mask in zip(matchers, masks, strict=True)

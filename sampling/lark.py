@@ -4,6 +4,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from samplepool.sampling.errors import InvalidParameterError
+from samplepool.sampling.schemas import tightened
 
 if TYPE_CHECKING:
     from samplepool.sampling.structured import StructuredOutputsParams
@@ -30,6 +31,7 @@ def to_lark(spec: "StructuredOutputsParams") -> str:
             raise InvalidParameterError("structured_outputs", problem) from None
     else:
         schema = {"type": "object"} if spec.json is None else spec.json
+        schema = tightened(schema, spec.disable_additional_properties)
         # Ours replace the schema's own options, some of which let invalid output through.
         rules = f"start: %json {json.dumps({**schema, 'x-guidance': _spacing(spec)})}"
     return rules + _ANY_SPELLING

@@ -19,7 +19,7 @@ warnings.filterwarnings("ignore", 'Field name "json" in "StructuredOutputsParams
 
 
 class StructuredOutputsParams(Options):
-    """Give exactly one of the first five fields. The last two apply to JSON."""
+    """Give exactly one of the first five fields. The others apply to JSON."""
 
     json: dict[str, Any] | None = None  # type: ignore[assignment]
     json_object: bool | None = None
@@ -29,6 +29,7 @@ class StructuredOutputsParams(Options):
     ) = None
     grammar: Source | None = None
     disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
     whitespace_pattern: Source | None = None
 
     @field_validator("json", mode="before")
@@ -66,5 +67,8 @@ class StructuredOutputsParams(Options):
         spacings = self.disable_any_whitespace + (self.whitespace_pattern is not None)
         if spacings > (given[0] in ("json", "json_object")):
             problem = "disable_any_whitespace and whitespace_pattern are for JSON, one at a time"
+            raise InvalidParameterError("structured_outputs", problem)
+        if self.disable_additional_properties and self.json is None:
+            problem = "disable_additional_properties is for a JSON Schema"
             raise InvalidParameterError("structured_outputs", problem)
         return self

@@ -10,17 +10,21 @@ from hypothesis import strategies as st
 from samplepool.cluster.driver import Driver
 from samplepool.cluster.messages import Admit, Release
 from samplepool.cluster.scheduler import Limits, Scheduler
+from samplepool.cluster.speculation import Lookup
 from samplepool.sampling import SamplingParams, SamplingRequest, create_sampler
 from samplepool.sampling.plugins import Plugins
+from samplepool.sampling.results import GrammarFailure
 from samplepool.sampling.vocabulary import Vocabulary
-from samplepool.workers.messages import ShardInfo, ShardSpec, StepResult
+from samplepool.workers.messages import ShardInfo, ShardSpec, StepResult, agreed
 from samplepool.workers.runner import Runner
 
 VOCAB, BLOCK, POISON = 23, 4, 22
 
 
 def next_token(history):
-    return sum(token * index for index, token in enumerate(history, 1)) % (VOCAB - 1)
+    """It depends on the whole history, and often repeats, so that some drafts are right."""
+    digest = sum(token * index for index, token in enumerate(history, 1))
+    return history[-2] % POISON if len(history) > 1 and digest % 5 else digest % POISON
 
 
 class FakeShards:
@@ -37,6 +41,7 @@ class FakeShards:
 
     def execute(self, batch):
         assert len(batch.token_ids) <= self.limits.max_tokens
+        assert len(batch.sampled) <= self.limits.max_logits
         blocks = batch.block_tables[batch.slots, batch.positions // BLOCK]
         assert blocks.all()
         self.cache[blocks, batch.positions % BLOCK] = batch.token_ids
@@ -64,9 +69,9 @@ def make_driver(rows=8, tokens=64, blocks=64, caching=False, in_flight=2, spare=
     return Driver(Scheduler(limits), shards, in_flight), shards
 
 
-def admit(row, prompt, max_tokens, ends=(), output=()):
-    request = SamplingRequest(SamplingParams(temperature=0), prompt, output)
-    return Admit(row, request, max_tokens, frozenset(ends))
+def admit(row, prompt, max_tokens, ends=(), output=(), scored=None, **fields):
+    params = SamplingParams(temperature=0, logprobs=1, prompt_logprobs=1, **fields)
+    return Admit(row, SamplingRequest(params, prompt, output), max_tokens, frozenset(ends), scored)
 
 
 def expected_output(command):
@@ -76,13 +81,19 @@ def expected_output(command):
     return output
 
 
-def run(driver, commands_by_step):
+def run(driver, commands_by_step, scores=None):
+    """`scores` is filled with the likeliest token at each place of a prompt."""
     outputs, errors = defaultdict(list), {}
     for step in range(20_000):
         report = driver.step(commands_by_step.get(step, []))
         for progress in report.progress:
             assert progress.index == len(outputs[progress.row])
             outputs[progress.row] += progress.token_ids
+            for token, details in zip(progress.token_ids, progress.details, strict=False):
+                assert details.logprobs.top_token_ids == [token]
+            assert len(progress.details) >= len(progress.token_ids)
+            for index, logprobs in enumerate(progress.prompt_logprobs, progress.prompt_index):
+                scores[progress.row].append((index, *logprobs.top_token_ids))
             if progress.error:
                 errors[progress.row] = progress.error
         if not report.busy and step >= max(commands_by_step):
@@ -95,13 +106,15 @@ def run(driver, commands_by_step):
     raise AssertionError("the driver never finished")
 
 
-@settings(max_examples=300)
+@settings(max_examples=400)
 @given(
     rows=st.integers(1, 8),
     tokens=st.integers(1, 24),
     blocks=st.integers(10, 30),
     caching=st.booleans(),
     in_flight=st.integers(1, 4),
+    spare=st.integers(0, 6),
+    lookup=st.sampled_from([None, Lookup(1, 1, 1), Lookup(6, 1, 3)]),
     seed=st.integers(0, 2**32),
 )
 def test_every_request_gets_its_own_tokens_and_every_block_comes_back(seed, **limits):
@@ -109,15 +122,22 @@ def test_every_request_gets_its_own_tokens_and_every_block_comes_back(seed, **li
     stem = rng.integers(POISON, size=16).tolist()
     for row in range(14):
         prompt = stem[: rng.integers(17)] + rng.integers(VOCAB, size=rng.integers(1, 4)).tolist()
-        admitted.append(admit(row, prompt, int(rng.integers(1, 22)), ends=[rng.integers(VOCAB)]))
+        scored = int(rng.integers(1, len(prompt) + 1)) if rng.random() < 0.4 else None
+        most = int(rng.integers(1, 22)) * (scored is None or rng.random() < 0.7)
+        admitted.append(admit(row, prompt, most, ends=[rng.integers(VOCAB)], scored=scored))
         commands[arrival := rng.integers(30)].append(admitted[-1])
         if rng.random() < 0.2:
             aborted.add(row)
             commands[arrival + rng.integers(12)].append(Release(row))
 
-    outputs, errors, _ = run(make_driver(**limits)[0], commands)
+    scores = defaultdict(list)
+    outputs, errors, _ = run(make_driver(**limits)[0], commands, scores)
     for command in admitted:
-        row, poisoned = command.row, POISON in command.request.prompt_token_ids
+        row, prompt = command.row, command.request.prompt_token_ids
+        places = range(command.scored or len(prompt), len(prompt))
+        sound = [(at, next_token(prompt[:at])) for at in places if POISON not in prompt[:at]]
+        assert scores[row] == (sound[: len(scores[row])] if row in aborted else sound)
+        poisoned = POISON in prompt if command.max_tokens else len(sound) < len(places)
         expected = [] if poisoned else expected_output(command)
         assert outputs[row] == (expected[: len(outputs[row])] if row in aborted else expected)
         assert row in aborted or (row in errors) == poisoned
@@ -130,6 +150,38 @@ def test_a_preempted_row_joins_again_with_its_history():
     assert load.preemptions > 0
     assert any(join.request.output_token_ids for step in shards.steps for join in step.joined)
     assert [outputs[row] for row in range(3)] == [expected_output(c) for c in commands]
+
+
+def test_drafts_save_steps_and_stop_at_the_limit():
+    command = admit(0, [3, 4], 200)
+    driver, shards = make_driver(spare=8, lookup=Lookup(6, 1, 3))
+    outputs, _, load = run(driver, {0: [command]})
+    assert outputs[0] == expected_output(command)
+    assert 20 < load.accepted < load.drafted
+    assert len(shards.steps) == 200 - load.accepted
+
+
+def test_a_row_waits_for_its_grammar_while_later_ones_run():
+    scheduler = Scheduler(Limits(4, 64, BLOCK, 9, False, 4))
+    for row in (0, 1):
+        scheduler.add(admit(row, [1], 1, structured_outputs={"regex": "a"}))
+    scheduler.add(admit(2, [1], 1))
+    step = scheduler.schedule()
+    assert (list(step.compile), [join.row for join in step.joined]) == ([0, 1], [2])
+    scheduler.update(StepResult(0, 0, {2: [1]}, {}))
+    assert (scheduler.schedule().joined, scheduler.schedule(), scheduler.load.waiting) == (
+        [],
+        None,
+        2,
+    )
+
+    # A grammar counts once every shard has it.
+    states = {0: None, 1: None}, {1: GrammarFailure("no")}
+    [failed] = scheduler.update(agreed([StepResult(0, 1, {}, {}, compiled=x) for x in states]))
+    step = scheduler.schedule()
+    assert (failed.row, failed.error, step.discard, step.joined) == (1, "no", [1], [])
+    scheduler.update(StepResult(0, 2, {}, {}, compiled={0: None}))
+    assert [join.row for join in scheduler.schedule().joined] == [0]
 
 
 def test_a_row_admitted_with_output_goes_on_from_it():

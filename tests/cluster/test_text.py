@@ -1,4 +1,5 @@
 import functools
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -7,6 +8,7 @@ from models import SMOL, tokenizer
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from samplepool.cluster.text import Detokenizer, StopMatcher
+from samplepool.cluster.tokenizer import Tokenizer as OurTokenizer
 
 
 @functools.cache
@@ -86,23 +88,35 @@ def test_a_long_run_of_bad_bytes_is_decoded_in_bounded_windows():
     assert max(windows) <= 128
 
 
+@pytest.mark.parametrize("kind", ["byte-level", "byte-fallback"])
+def test_tokens_bytes_add_up_to_their_text(kind):
+    ours = OurTokenizer(SimpleNamespace(backend_tokenizer=backend(kind), eos_token_id=None))
+    token_ids = backend(kind).encode("a a\u00ad🐝 \ufffd語").ids
+    assert b"".join(map(ours.token_bytes, token_ids)).decode().lstrip() == "a a\u00ad🐝 \ufffd語"
+
+
 @settings(max_examples=1000)
 @given(
     chunks=st.lists(st.text("abc", max_size=4), max_size=8),
     stops=st.lists(st.text("abc", min_size=1, max_size=4), max_size=3),
     include=st.booleans(),
+    least=st.integers(0, 3),
 )
-def test_the_first_stop_to_complete_wins_and_only_a_possible_start_is_held(chunks, stops, include):
+def test_the_first_stop_to_complete_wins_and_only_a_possible_start_is_held(
+    chunks, stops, include, least
+):
     matcher, given_out, text = StopMatcher(stops, include), "", ""
-    for chunk in chunks:
-        given_out, text = given_out + matcher.add(chunk), text + chunk
-        ends = [(end, s) for end in range(len(text) + 1) for s in stops if text[:end].endswith(s)]
+    protected = len("".join(chunks[:least]))  # A stop that ends within min_tokens does not count.
+    for count, chunk in enumerate(chunks, 1):
+        given_out, text = given_out + matcher.add(chunk, count > least), text + chunk
+        places = range(protected + 1, len(text) + 1)
+        ends = [(end, s) for end in places for s in stops if text[:end].endswith(s)]
         if ends:
             end, stop = ends[0]
             assert matcher.matched == stop
             assert given_out == text[: end if include else end - len(stop)]
             return
-        starts = [at for at in range(len(text)) if any(s.startswith(text[at:]) for s in stops)]
+        starts = [at for at in range(len(text)) if any(s[:-1].startswith(text[at:]) for s in stops)]
         assert given_out == (text[: starts[0]] if starts and not include else text)
     assert matcher.matched is None
     assert given_out + matcher.flush() == text

@@ -1,13 +1,18 @@
 import json
 import os
+import re
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from models import SMOL
 from processes import SAMPLEPOOL
 
 from samplepool import SamplingParams
+from samplepool.cluster.check import check_cluster
 from samplepool.cluster.config import PoolConfig
+from samplepool.sampling.conformance.cases import CASES
 
 
 @pytest.mark.parametrize(
@@ -16,7 +21,12 @@ from samplepool.cluster.config import PoolConfig
         (["generate", SMOL, "hi", "--top-p", "2"], "top_p"),
         (["generate", SMOL, "hi", "--top-k", "many"], "--top-k"),
         (["generate", SMOL, "hi", "--topk", "1"], "--topk"),
-        (["generate", SMOL, "hi", "--logprobs", "1"], "logprobs: not supported"),
+        (["generate", SMOL, "hi", "--logprobs", "999"], "logprobs"),
+        (["generate", SMOL, "hi", "--logit-bias", "5=1"], "logit_bias: should be JSON"),
+        (["generate", SMOL, "hi", "--register-observers", "entropy"], "NAME=MODULE:FUNCTION"),
+        (["generate", SMOL, "hi", "--register-observers", "e=no.py:f"], "cannot register 'e'"),
+        (["generate", SMOL, "hi", "--speculative-config", '{"method": "eagle"}'], "method"),
+        (["check", "--device", "abacus"], "abacus"),
         (["generate", SMOL, "hi", "--device", "\x1b[31m"], "device"),
         (["generate", SMOL, "hi", "--config", "missing.yaml"], "missing.yaml"),
         (["generate", SMOL, "hi", "--config", "typo.yaml"], "did you mean tensor_parallel_size"),
@@ -46,6 +56,48 @@ def test_json_output_holds_the_pools_own_results(pool):
     for line, result in zip(map(json.loads, printed.splitlines()), results, strict=True):
         assert SamplingParams(**line["params"]) == params
         assert [output["text"] for output in line["outputs"]] == [o.text for o in result.outputs]
+
+
+def test_every_kind_of_flag_reaches_the_request():
+    plugins = Path(__file__).parents[2] / "examples" / "plugins.py"
+    flags = {
+        "register-logits-processors": f"no_repeats={plugins}:no_repeated_ngrams",
+        "register-observers": f"entropy={plugins}:entropy",
+        "logits-processors": '{"name": "no_repeats", "args": {"size": 1}}',
+        "observers": "entropy",
+        "structured-outputs": '{"regex": "( [a-z]+)+"}',
+        "logit-bias": '{"260": 100}',
+        "bad-words": "cat",
+        "speculative-config": "{}",
+        "logprobs": 2,
+        "min-tokens": 16,
+    }
+    command = [*SAMPLEPOOL, "generate", SMOL, "Hi", "--json"]
+    result = json.loads(subprocess.check_output(command + [f"--{k}={v}" for k, v in flags.items()]))
+    [output] = result["outputs"]
+    assert re.fullmatch("( [a-z]+)+ ?", output["text"])
+    assert (output["token_ids"][0], len(set(output["token_ids"]))) == (260, 16)
+    assert len(output["observations"]["entropy"]) == len(output["logprobs"]) == 16
+    assert output["logprobs"][0]["260"]["decoded_token"] == " the"
+    assert SamplingParams(**result["params"]).bad_words == ("cat",)
+
+
+def test_check_passes_here_and_on_a_clusters_nodes(pool):
+    lines = subprocess.check_output([*SAMPLEPOOL, "check"], text=True).splitlines()
+    passes = f"{len(CASES)} of {len(CASES)} cases pass"
+    assert lines == [f"local, cpu: {passes}", f"local, cpu in 3 slices: {passes}"]
+    [findings] = dict(check_cluster("auto", "cpu")).values()
+    assert [[verdict.problem for verdict in x] for x in findings.values()] == [
+        [None] * len(CASES)
+    ] * 2
+
+
+def test_check_names_the_cases_that_fail():
+    sabotage = "import samplepool.sampling.ranking as r; r.UNIT_MASS *= 1.01"
+    script = f"{sabotage}; from samplepool.cli import main; main()"
+    done = subprocess.run([sys.executable, "-c", script, "check"], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "FAILED logprobs: row 0: logprobs is" in done.stdout
 
 
 def test_text_that_the_locale_lacks_is_escaped_and_not_lost():

@@ -52,6 +52,49 @@ def test_a_job_gives_what_generate_and_chat_give(pool, tmp_path):
     assert entries[3]["response"]["body"]["usage"]["total_tokens"] == 6
 
 
+def test_logprobs_and_formats_have_the_shapes_that_openais_client_reads(pool, tmp_path):
+    from openai.types import Completion
+    from openai.types.chat import ChatCompletion
+
+    certain = {"top_k": 1, "logprobs_mode": "processed_logprobs"}
+    schema = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"const": "🐝"}}}
+    lines = [
+        {"prompt": "Café 🐝", "echo": True, "logprobs": 2, "max_tokens": 0},
+        {"prompt": "Café 🐝", "logprobs": 5, "prompt_logprobs": 2, **certain},
+        {
+            "messages": HELLO,
+            "logprobs": True,
+            "top_logprobs": 3,
+            "response_format": schema,
+            "max_tokens": 20,
+        },
+        {"prompt": "a", "observers": ["row_start"], "return_sampling_mask": True, "top_k": 3},
+    ]
+    entries = run_job(pool, tmp_path, "\n".join(map(json.dumps, lines)).encode())
+    json.dumps(entries, allow_nan=False)
+    echoed, greedy, chat, observed = (entry["response"]["body"] for entry in entries)
+
+    [choice] = echoed["choices"]
+    table, scores = choice["logprobs"], greedy["choices"][0]["prompt_logprobs"]
+    assert (choice["text"], choice["finish_reason"]) == ("Café 🐝", "length")
+    assert table["token_logprobs"] == [x and next(iter(x.values()))["logprob"] for x in scores]
+    assert (table["text_offset"][:2], table["tokens"][-1][:8]) == ([0, 1], "bytes:\\x")
+    table = Completion.model_validate(greedy).choices[0].logprobs
+    assert table.top_logprobs == [{token: 0.0} for token in table.tokens]
+
+    [choice] = ChatCompletion.model_validate(chat).choices
+    assert json.loads(choice.message.content) == "🐝"
+    written = b"".join(bytes(entry.bytes) for entry in choice.logprobs.content[:-1])
+    assert written.decode() == choice.message.content
+    for entry in choice.logprobs.content:
+        values = [alternative.logprob for alternative in entry.top_logprobs]
+        assert (len(values), values) == (3, sorted(values, reverse=True))
+
+    [choice] = observed["choices"]
+    assert [len(ids) for ids in choice["sampling_mask"]["token_ids"]] == [3] * 4
+    assert [value[-1] for value in choice["observations"]["row_start"]] == [None] * 4
+
+
 def test_files_as_people_save_them_give_the_same_result(pool, tmp_path):
     expected = choices(run_job(pool, tmp_path, TEXT.encode()))
     windows = TEXT.replace("\n", "\r\n")
@@ -74,7 +117,13 @@ def test_a_bad_line_becomes_an_error_line_and_the_job_goes_on(pool, tmp_path):
         b'{"prompt": "a", "top_p": NaN}': "top_p",
         b'{"prompt": "a", "temprature": 1}': "did you mean temperature",
         b'{"prompt": "a", "self": 1}': "self: unknown name",
-        b'{"prompt": "a", "logprobs": 3}': "logprobs: not supported",
+        b'{"prompt": "a", "logprobs": 1000000}': "logprobs",
+        b'{"prompt": "a", "top_logprobs": 3}': "top_logprobs",
+        b'{"prompt": "a", "logit_bias": {"49152": 1}}': "logit_bias: 49152 is outside",
+        b'{"prompt": "a", "response_format": {"type": "yaml"}}': "response_format",
+        b'{"prompt": "a", "structured_outputs": {"regex": "("}}': "unclosed group",
+        b'{"prompt": "a", "logits_processors": ["os:system"]}': "not registered",
+        b'{"messages": [{"role": "user", "content": "a"}], "echo": true}': "echo",
         b'{"prompt": "a", "tools": [{}]}': "tools: not supported",
         b'{"prompt": ["a", "b"]}': "one text",
         b'{"messages": []}': "messages",

@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers as hf
 from models import SMOL, oracle_logits, tokenizer
+from oracle_cases import END, assert_equal_to_oracle, mixed_batch
 from sampling_cases import batch_of, seeded_rows
 from scipy import stats
 
@@ -103,3 +104,45 @@ def test_drawn_frequencies_pass_a_chi_square_test(fields, logits):
     observed, expected = (np.bincount(bins, values[ranked]) for values in (counts, expected))
     assert expected.min() >= 5
     assert stats.chisquare(observed, expected).pvalue > 0.001 / len(DRAWN)
+
+
+def transformers_scores(row, request, top_p):
+    params, prompt, output = request.params, request.prompt_token_ids, request.output_token_ids
+    history, scores = torch.tensor([prompt + output], dtype=torch.long), torch.tensor(row[None])
+    if params.logit_bias:
+        bias = {(token,): value for token, value in params.logit_bias.items()}
+        scores = hf.SequenceBiasLogitsProcessor(bias)(history, scores)
+    scores = hf.RepetitionPenaltyLogitsProcessor(params.repetition_penalty)(history, scores)
+    # transformers has neither of OpenAI's penalties, so this is the formula in OpenAI's reference.
+    counts = torch.bincount(torch.tensor(output, dtype=torch.long), minlength=len(row))
+    scores = scores - counts * params.frequency_penalty - (counts > 0) * params.presence_penalty
+
+    ends, steps = [END, *params.stop_token_ids], []
+    steps += [hf.MinNewTokensLengthLogitsProcessor(len(prompt), params.min_tokens, ends)]
+    if params.allowed_token_ids:
+        steps += [
+            hf.SuppressTokensLogitsProcessor(set(range(len(row))) - {*params.allowed_token_ids})
+        ]
+    if params.bad_words_token_ids:
+        # Its bad words also match into the prompt, so it is shown a prompt that none contains.
+        shown = torch.tensor([[-1, *output]])
+        words = [list(word) for word in params.bad_words_token_ids]
+        scores = hf.NoBadWordsLogitsProcessor(words)(shown, scores)
+    if params.temperature:
+        steps += [hf.TemperatureLogitsWarper(params.temperature)]
+        steps += [hf.TopKLogitsWarper(params.top_k)] if params.top_k else []
+        steps += [hf.TopPLogitsWarper(params.top_p)] if top_p and params.top_p < 1 else []
+        steps += [hf.MinPLogitsWarper(params.min_p)] if top_p and params.min_p else []
+    return hf.LogitsProcessorList(steps)(history, scores)[0].numpy()
+
+
+@pytest.mark.parametrize("device", SAMPLERS)
+@pytest.mark.parametrize(("rows", "batches"), [(1, 40), (2, 20), (32, 3), (256, 1)])
+def test_random_mixed_batches(device, rows, batches):
+    for seed in range(batches):
+        logits, requests = mixed_batch(seed, rows, "transformers")
+        final, before_top_p = (
+            [transformers_scores(*pair, top_p) for pair in zip(logits, requests, strict=True)]
+            for top_p in (True, False)
+        )
+        assert_equal_to_oracle(create_sampler(device), logits, requests, final, before_top_p)

@@ -4,32 +4,50 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sampling_cases import batch_of, random_logits, random_request
+from sampling_cases import batch_of, batch_over, described, random_logits, random_request
 
 from samplepool import InvalidParameterError
-from samplepool.sampling import SamplingBatch, create_sampler
+from samplepool.sampling import SamplingBatch, SamplingParams, create_sampler
+from samplepool.sampling.conformance.cases import bytes_and_pairs
 from samplepool.sampling.cpu.seen import SeenTokens
 
-VOCAB = 90
+VOCABULARY = bytes_and_pairs()
+VOCAB = VOCABULARY.size
 
 
 def outcome(sampler, logits, batch):
-    tokens = sampler.sample(logits, batch).token_ids
-    return tokens.tolist(), sampler.probabilities(logits, batch).tolist()
+    result = sampler.sample(logits, batch)
+    return described(result), sampler.probabilities(logits, batch).tolist()
 
 
-@settings(max_examples=150)
+def extended(request, tokens):
+    return replace(request, output_token_ids=[*request.output_token_ids, *tokens])
+
+
+def likely_tokens(rng, requests):
+    """Tokens that a grammar allows, as a rule, and that recur so that they count."""
+    logits = np.zeros((len(requests), VOCAB), np.float32)
+    logits[:, :12] = rng.normal(8, 2, (len(requests), 12))
+    drawn = create_sampler("cpu").sample(logits, batch_over(VOCABULARY, requests)).token_ids
+    return np.where(rng.random(len(drawn)) < 0.9, drawn.clip(0), 5).tolist()
+
+
+@pytest.mark.parametrize("width", [0, 1, 3])
+@settings(max_examples=50)
 @given(
-    st.lists(st.sampled_from(["merge", "filter", "append", "append", "check"]), max_size=25),
-    st.integers(0, 2**32),
+    actions=st.lists(
+        st.sampled_from(["merge", "filter", "append", "append", "check"]), max_size=25
+    ),
+    seed=st.integers(0, 2**32),
 )
-def test_any_sequence_of_merge_filter_and_append_behaves_as_a_fresh_batch(actions, seed):
+def test_any_sequence_of_merge_filter_and_append_behaves_as_a_fresh_batch(width, actions, seed):
+    """Each position after a draft has to behave as a fresh row whose output ends in the drafts."""
     rng, sampler = np.random.default_rng(seed), create_sampler("cpu")
-    batch, requests, snapshots = SamplingBatch(VOCAB), [], []
+    batch, requests, snapshots = batch_over(VOCABULARY, []), [], []
     for action in ["merge", *actions, "check"]:
         if action == "merge":
-            arrivals = [random_request(rng, VOCAB) for _ in range(rng.integers(7))]
-            other = SamplingBatch.from_requests(arrivals, VOCAB)
+            arrivals = [random_request(rng, VOCAB, True, True) for _ in range(rng.integers(7))]
+            other = batch_over(VOCABULARY, arrivals)
             batch.merge(other)
             other.append([0] * len(other))
             requests += arrivals
@@ -40,20 +58,42 @@ def test_any_sequence_of_merge_filter_and_append_behaves_as_a_fresh_batch(action
             assert list(batch.slots) == slots
             requests = [requests[row] for row in kept]
         elif action == "append":
-            tokens = rng.integers(VOCAB, size=len(requests))
+            tokens = likely_tokens(rng, requests)
             batch.append(tokens)
-            requests = [
-                replace(request, output_token_ids=[*request.output_token_ids, token])
-                for request, token in zip(requests, tokens, strict=True)
+            requests = [extended(r, [token]) for r, token in zip(requests, tokens, strict=True)]
+        if action == "check" or rng.random() < 0.6:
+            drafts = [[] for _ in requests]
+            for _ in range(width):
+                tokens = likely_tokens(rng, list(map(extended, requests, drafts)))
+                drafts = [
+                    d + [t] * (rng.random() < 0.9) for d, t in zip(drafts, tokens, strict=True)
+                ]
+            positions = [
+                extended(request, proposed[:depth])
+                for request, proposed in zip(requests, drafts, strict=True)
+                for depth in range(len(proposed) + 1)
             ]
-        if action == "check" or rng.random() < 0.7:
-            logits = random_logits(rng, len(requests), VOCAB)
-            fresh = SamplingBatch.from_requests(requests, VOCAB)
-            expected = outcome(create_sampler("cpu"), logits, fresh)
-            assert outcome(sampler, logits, batch) == expected
-            snapshots.append((batch.snapshot(), logits, expected))
+            logits = random_logits(rng, len(positions), VOCAB)
+            expected = outcome(create_sampler("cpu"), logits, batch_over(VOCABULARY, positions))
+            assert (
+                outcome(sampler, logits, batch.snapshot(drafts=drafts) if width else batch)
+                == expected
+            )
+            snapshots.append((batch.snapshot(drafts=drafts), logits, expected))
     for snapshot, logits, expected in snapshots:
         assert outcome(sampler, logits, snapshot) == expected
+
+
+def test_the_random_requests_vary_every_field_that_a_sampler_reads():
+    rng = np.random.default_rng(0)
+    drawn = [random_request(rng, VOCAB, True, True).params for _ in range(100)]
+    varied = {n for n in SamplingParams.model_fields if len({getattr(p, n) for p in drawn}) > 1}
+    for_the_pool = {"n", "stop", "ignore_eos", "include_stop_str_in_output", "skip_special_tokens"}
+    # Words become ids as a row joins, and a prompt is scored with no batch.
+    assert SamplingParams.model_fields.keys() - varied == for_the_pool | {
+        "bad_words",
+        "prompt_logprobs",
+    }
 
 
 def test_a_step_does_not_rebuild_from_the_history(monkeypatch):
@@ -87,6 +127,15 @@ def test_an_unseeded_row_keeps_the_seed_that_it_was_given():
         ("token_ids", lambda batch: batch.append([1, 2.0])),
         ("vocab_size", lambda batch: batch.merge(SamplingBatch(8))),
         ("stop_token_ids", lambda _: batch_of(9, {"stop_token_ids": [9]})),
+        ("logit_bias", lambda _: batch_of(9, {"logit_bias": {9: 1}})),
+        ("allowed_token_ids", lambda _: batch_of(9, {"allowed_token_ids": [1, 9]})),
+        ("bad_words_token_ids", lambda _: batch_of(9, {"bad_words_token_ids": [[9, 1]]})),
+        ("bad_words", lambda _: batch_of(9, {"bad_words": ["no"]})),
+        ("structured_outputs", lambda _: batch_of(9, {"structured_outputs": {"regex": "a"}})),
+        ("logits_processors", lambda _: batch_of(9, {"logits_processors": ["unknown"]})),
+        ("observers", lambda _: batch_of(9, {"observers": ["unknown"]})),
+        ("drafts", lambda batch: batch.snapshot(drafts=[[1]])),
+        ("drafts", lambda batch: batch.snapshot(drafts=[[1], [9]])),
         ("prompt_token_ids", lambda _: batch_of(9, {}, prompt_token_ids=[9])),
     ],
 )

@@ -1,12 +1,16 @@
+import json
 import math
 import pickle
 
 import numpy as np
+import pydantic
 import pytest
 
-from samplepool import InvalidParameterError, SamplingParams
+from samplepool import InvalidParameterError, SamplingParams, StructuredOutputsParams
 from samplepool.sampling import SamplingRequest, create_sampler
 
+ENDLESS = {}
+ENDLESS["left"] = ENDLESS["right"] = ENDLESS
 INVALID = {
     "temperature": [-0.1, math.nan, math.inf, "hot", None, True],
     "top_k": [-2, 1.5, True],
@@ -17,26 +21,59 @@ INVALID = {
     "frequency_penalty": [2.1, math.nan],
     "seed": [10**20, 2**64, -(2**63) - 1, 0.5],
     "n": [0, 1025],
-    "max_tokens": [-1, 0],
+    "max_tokens": [-1],
     "stop": ["", [""], [1], ["x"] * 65, "x" * 1025],
     "stop_token_ids": [[-1], ["a"], 3],
     "ignore_eos": ["perhaps"],
     "temprature": [1],
-    "logit_bias": [{1: 2}],
-    "allowed_token_ids": [[1], []],
-    "bad_words": [["no"]],
-    "min_tokens": [1],
-    "logprobs": [0, 1_000_000],
-    "prompt_logprobs": [1],
-    "structured_outputs": [{"regex": "a"}],
-    "logits_processors": [["mine"]],
-    "return_sampling_mask": [True],
-    "convention": ["vllm"],
+    "logit_bias": [
+        {1: 101},
+        {1: math.nan},
+        {-1: 1},
+        {"one": 1},
+        {1: True},
+        [1],
+        dict.fromkeys(range(2**18 + 1), 1),
+    ],
+    "allowed_token_ids": [[], [-1], [0.5], 3, "12", [0] * (2**18 + 1)],
+    "bad_words": [[""], [1], ["x" * 129], ["\ud800"], ["x"] * 4097],
+    "bad_words_token_ids": [[[]], [1], [[-1]], [[0] * 129]],
+    "min_tokens": [-1, 17, math.nan],
+    "logprobs": [-1, 257, 1_000_000, True],
+    "prompt_logprobs": [-1, 257],
+    "logprobs_mode": ["raw_logits"],
+    "structured_outputs": [
+        {},
+        "a+",
+        {"regex": "a", "choice": ["a"]},
+        {"json_object": False},
+        {"choice": []},
+        {"choice": "yes"},
+        {"choice": ["x" * 2**17] * 3},
+        {"regx": "a"},
+        {"regex": "a" * (2**18 + 1)},
+        {"regex": "a", "disable_any_whitespace": True},
+        {"json": "{"},
+        {"json": "[" * 100_000},
+        {"json": {"maximum": math.nan}},
+        {"json": {"const": object()}},
+        {"json": {"const": json.loads("[" * 70 + "]" * 70)}},
+        {"json": ENDLESS},
+    ],
+    "logits_processors": [
+        [print],
+        [{"args": {}}],
+        [{"name": "a", "args": {"f": print}}],
+        ["a", "a"],
+    ],
+    "observers": [[{"name": "a", "args": {"x": math.nan}}], [{"name": "a", "arg": {}}]],
+    "return_sampling_mask": ["perhaps"],
+    "convention": ["tgi"],
 }
 
 
 @pytest.mark.parametrize(("name", "value"), [(n, v) for n, vs in INVALID.items() for v in vs])
-def test_a_bad_or_unsupported_value_is_refused_by_name_in_one_line(name, value):
+def test_a_bad_value_is_refused_by_name_in_one_line(name, value):
     with pytest.raises(InvalidParameterError, match=f"^{name}: [^\n]+$") as raised:
         SamplingParams(**{name: value})
     assert isinstance(raised.value, ValueError)
@@ -48,8 +85,29 @@ def test_a_misspelled_name_gets_a_suggestion():
         SamplingParams(topp=0.5)
 
 
-def test_an_unsupported_field_that_asks_for_nothing_is_accepted():
-    assert SamplingParams(logprobs=None, min_tokens=0, bad_words=[]) == SamplingParams()
+def test_a_field_that_asks_for_nothing_is_the_default():
+    empty = {"logit_bias": {}, "bad_words": [], "bad_words_token_ids": (), "logits_processors": {}}
+    assert SamplingParams(**empty) == SamplingParams()
+    later = ("min_tokens", "logprobs", "logprobs_mode", "return_sampling_mask", "convention")
+    assert SamplingParams(**dict.fromkeys([*empty, *later])) == SamplingParams()
+
+
+def test_params_survive_json_and_pickle():
+    class Pet(pydantic.BaseModel):
+        name: str
+
+    params = SamplingParams(
+        logit_bias={"7": 1},
+        structured_outputs=StructuredOutputsParams(json=Pet),
+        logits_processors=["plain", {"name": "fancy", "args": {"ids": (1, 2)}}],
+    )
+    assert params.logit_bias == {7: 1.0}
+    assert params.structured_outputs.json == Pet.model_json_schema()
+    copies = (
+        SamplingParams(**json.loads(params.model_dump_json())),
+        pickle.loads(pickle.dumps(params)),
+    )
+    assert {params, *copies} == {params}
 
 
 def test_values_are_normalised():
@@ -69,18 +127,11 @@ def test_params_cannot_be_made_invalid_afterwards():
         params.top_p = 7
     with pytest.raises(InvalidParameterError, match="top_p"):
         params.model_copy(update={"top_p": 7})
+    with pytest.raises(TypeError, match="frozen"):
+        SamplingParams(logit_bias={1: 1}).logit_bias[10**9] = 1
 
 
 @pytest.mark.parametrize("device", ["cuda", "xla", "abacus"])
 def test_a_missing_sampler_is_refused_by_name(device):
     with pytest.raises(InvalidParameterError, match=device):
         create_sampler(device)
-
-
-def test_vllms_own_params_are_accepted_as_far_as_we_can_apply_them():
-    vllm = pytest.importorskip("vllm")
-    fields = {"top_k": 5, "top_p": 0.5, "seed": 3, "stop": ["x"], "n": 2, "stop_token_ids": [4]}
-    assert SamplingParams.coerce(vllm.SamplingParams(**fields)) == SamplingParams(**fields)
-    assert SamplingParams.coerce(vllm.SamplingParams()) == SamplingParams()
-    with pytest.raises(InvalidParameterError, match="logprobs"):
-        SamplingParams.coerce(vllm.SamplingParams(logprobs=2))

@@ -1,10 +1,14 @@
-import threading
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 import torch
-from sampling_cases import batch_of, random_logits, random_request, seeded_rows
+from sampling_cases import (
+    batch_of,
+    described,
+    random_case,
+    random_logits,
+    random_request,
+    seeded_rows,
+)
 from scipy import stats
 
 from samplepool import InvalidParameterError
@@ -15,19 +19,12 @@ from samplepool.sampling import (
     create_sampler,
     noise,
 )
-from samplepool.sampling.cpu.sampler import CpuSampler
-from samplepool.sampling.cpu.team import Team
+from samplepool.sampling.conformance.suite import first_difference
 
 
 @pytest.fixture(params=["reference", "cpu"])
 def sampler(request):
     return create_sampler(request.param)
-
-
-def random_case(seed, rows, vocab):
-    rng = np.random.default_rng(seed)
-    requests = [random_request(rng, vocab) for _ in range(rows)]
-    return random_logits(rng, rows, vocab), SamplingBatch.from_requests(requests, vocab)
 
 
 def survivors(sampler, row, **fields):
@@ -39,53 +36,16 @@ def survivors(sampler, row, **fields):
     ("rows", "vocab"), [(64, 1), (200, 5), (200, 64), (200, 211), (200, 3001), (24, 128_256)]
 )
 def test_the_cpu_sampler_equals_the_reference(rows, vocab):
-    logits, batch = random_case(vocab, rows, vocab)
+    logits, batch = random_case(vocab, rows, vocab, plugins=vocab > 20)
     cpu, reference = create_sampler("cpu"), create_sampler("reference")
     for _ in range(3):
         ours, expected = cpu.probabilities(logits, batch), reference.probabilities(logits, batch)
         np.testing.assert_array_equal(ours > 0, expected > 0)
         np.testing.assert_allclose(ours, expected, atol=1e-6)
-        tokens = cpu.sample(logits, batch).token_ids
-        np.testing.assert_array_equal(tokens, reference.sample(logits, batch).token_ids)
-        batch.append(tokens)
-
-
-class Meeting:
-    """A collective for threads."""
-
-    def __init__(self, rank, table, barrier):
-        self.rank, self.size, self.table, self.barrier = rank, len(table), table, barrier
-
-    def all_gather(self, array):
-        self.table[self.rank] = array
-        self.barrier.wait(60)
-        gathered = np.stack(self.table)
-        self.barrier.wait(60)
-        return gathered
-
-
-@pytest.mark.parametrize("bounds", [(0, 1500, 3001), (0, 1, 2990, 3001), range(0, 3002, 3001 // 8)])
-def test_any_split_of_the_vocabulary_gives_the_same_tokens(bounds):
-    bounds = [*bounds[:-1], 3001]
-    logits, batch = random_case(1, 600, 3001)
-    logits[5, 2000], logits[6] = np.nan, -np.inf
-    table, barrier = [None] * (len(bounds) - 1), threading.Barrier(len(bounds) - 1)
-
-    def shard(rank):
-        span = range(bounds[rank], bounds[rank + 1])
-        sampler = CpuSampler(Team(1), span, Meeting(rank, table, barrier))
-        own = logits[:, span.start : span.stop]
-        return sampler.sample(own, batch), sampler.probabilities(own, batch)
-
-    with ThreadPoolExecutor(len(table)) as threads:
-        results, parts = zip(*threads.map(shard, range(len(table))), strict=True)
-    whole = create_sampler("cpu")
-    expected = whole.sample(logits, batch)
-    assert {5, 6} <= expected.errors.keys()
-    for result in results:
-        np.testing.assert_array_equal(result.token_ids, expected.token_ids)
-        assert result.errors == expected.errors
-    np.testing.assert_allclose(np.hstack(parts), whole.probabilities(logits, batch), rtol=1e-6)
+        ours, expected = cpu.sample(logits, batch), reference.sample(logits, batch)
+        assert first_difference(described(ours), described(expected)) is None
+        assert ours.errors == expected.errors
+        batch.append(ours.token_ids.clip(0))
 
 
 def test_neither_argument_changes_and_any_layout_works(sampler):
@@ -171,7 +131,10 @@ def test_the_far_tail_is_hit_at_its_rate():
 
 @pytest.mark.parametrize("column", [0, 130, 299])
 def test_a_broken_row_fails_alone(sampler, column):
-    logits, batch = random_case(3, 60, 300)
+    rng = np.random.default_rng(3)
+    logits = random_logits(rng, 60, 300)
+    unmasked = {"allowed_token_ids": None, "bad_words_token_ids": (), "min_tokens": 0}
+    batch = batch_of(300, *(dict(random_request(rng, 300).params) | unmasked for _ in range(60)))
     expected = sampler.sample(logits, batch).token_ids
     logits[0:40:4, column], logits[1:40:4, column], logits[2:40:4] = np.nan, np.inf, -np.inf
     broken = [row for row in range(40) if row % 4 < 3]

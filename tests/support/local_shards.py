@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from samplepool.workers.backend import FlatBatch
-from samplepool.workers.messages import ShardSpec
+from samplepool.workers.messages import ShardSpec, agreed
 from samplepool.workers.shard import load_shard
 from samplepool.workers.shared_memory import create_region
 
@@ -30,9 +30,9 @@ class LocalShards:
         self._results.append(list(self._threads.map(lambda r: r.step(step), self.runners)))
 
     def collect(self):
-        first, *others = self._results.popleft()
-        assert all((other.tokens, other.errors) == (first.tokens, first.errors) for other in others)
-        return first
+        first, *others = results = self._results.popleft()
+        assert all(other.tokens == first.tokens for other in others)
+        return agreed(results)
 
     def check(self):
         pass

@@ -3,24 +3,92 @@
 import numpy as np
 
 from samplepool.sampling import SamplingBatch, SamplingParams, SamplingRequest
+from samplepool.sampling.conformance.cases import CONVENTIONS, MODES, PLUGINS
+from samplepool.sampling.conformance.suite import describe
+from samplepool.sampling.cpu.sampler import CpuSampler
+from samplepool.sampling.cpu.team import Team
+from samplepool.sampling.split import SplitSampler, even_cuts
+from samplepool.sampling.vocabulary import Vocabulary
+
+STRUCTURES = [{"json_object": True}, {"regex": "[a-o]*1?"}, {"choice": ["no", "none", "{a}"]}]
 
 
-def random_request(rng, vocab):
-    def pick(*values):
-        return values[rng.integers(len(values))]
+def picker(rng):
+    return lambda *values: values[rng.integers(len(values))]
 
-    params = SamplingParams(
-        temperature=pick(0, 1e-4, 0.3, 0.8, 1, 1, 2.5),
-        top_k=pick(0, 0, -1, 1, 2, 8, 50, 1024, 1025, 2000, 2**31),
-        top_p=pick(1, 1, 1e-8, 0.31, 0.77, 0.953),
-        min_p=pick(0, 0, 0, 0.02, 0.4, 1),
-        repetition_penalty=pick(1, 1, 0.1, 1.1, 1.9),
-        presence_penalty=pick(0, 0, -2, 0.5, 2),
-        frequency_penalty=pick(0, 0, -2, 0.25, 2),
-        seed=int(rng.integers(-(2**63), 2**63)),
-    )
-    prompt, output = (rng.integers(vocab, size=rng.integers(40)).tolist() for _ in range(2))
-    return SamplingRequest(params, prompt, output, choice=pick(0, 0, 3))
+
+def random_controls(rng, vocab, output):
+    """Bias and masks. Some of the bad words go on from the end of `output`."""
+    pick = picker(rng)
+
+    def ids(most):
+        return rng.integers(vocab, size=rng.integers(1, most + 1)).tolist()
+
+    recent = [output[len(output) - length :] for length in (0, 1, 2) if length <= len(output)]
+    return {
+        "logit_bias": pick(None, None, {t: rng.uniform(-8, 8) for t in ids(9) + output[:3]}),
+        "allowed_token_ids": pick(None, None, None, ids(6), ids(vocab)),
+        "bad_words_token_ids": pick(
+            [], [ids(3) for _ in range(9)], [lead + ids(1) for lead in recent * 4]
+        ),
+        "stop_token_ids": pick([], ids(4)),
+        "min_tokens": pick(0, 0, len(output), len(output) + 1, len(output) + 3),
+        "max_tokens": None,
+    }
+
+
+def random_request(rng, vocab, plugins=False, grammars=False):
+    pick = picker(rng)
+    # Few distinct tokens, so that counts, bad words and drafts meet.
+    common = pick(vocab, min(vocab, 12))
+    prompt, output = (rng.integers(common, size=rng.integers(40)).tolist() for _ in range(2))
+    fields = {
+        "temperature": pick(0, 1e-4, 0.3, 0.8, 1, 1, 2.5),
+        "top_k": pick(0, 0, -1, 1, 2, 8, 50, 65, 300, 1024, 1025, 2000, 2**31),
+        "top_p": pick(1, 1, 1e-8, 0.3137, 0.7719, 0.9531),
+        "min_p": pick(0, 0, 0, 0.02, 0.4, 1),
+        "repetition_penalty": pick(1, 1, 0.1, 1.1, 1.9),
+        "presence_penalty": pick(0, 0, -2, 0.5, 2),
+        "frequency_penalty": pick(0, 0, -2, 0.25, 2),
+        "seed": int(rng.integers(-(2**63), 2**63)),
+        "convention": pick(*CONVENTIONS),
+        "logprobs": pick(None, None, 0, 1, 5, 200),
+        "logprobs_mode": pick(*MODES),
+        "return_sampling_mask": pick(False, False, True),
+        **pick({}, random_controls(rng, common, output)),
+    }
+    if plugins:
+        favour = {"name": "favour", "args": {"after": int(rng.integers(3))}}
+        fields["logits_processors"] = pick([], [], ["halve"], [favour, "halve"], ["halve", favour])
+        fields["observers"] = pick([], [], [{"name": "pick", "args": {"id": pick(0, 5, -1)}}])
+    if grammars and rng.random() < 0.3:
+        fields, output = fields | {"structured_outputs": pick(*STRUCTURES)}, []
+        fields |= {"allowed_token_ids": None, "min_tokens": pick(0, 5), "max_tokens": None}
+    return SamplingRequest(SamplingParams(**fields), prompt, output, choice=pick(0, 0, 3))
+
+
+def batch_over(vocabulary, requests):
+    batch = SamplingBatch.over(vocabulary, PLUGINS)
+    for request in requests:
+        batch.add(request)
+    return batch
+
+
+def random_case(seed, rows, vocab, token_limit=None, plugins=False):
+    rng = np.random.default_rng(seed)
+    requests = [random_request(rng, vocab, plugins) for _ in range(rows)]
+    vocabulary = Vocabulary(vocab, token_limit or vocab, frozenset({min(2, vocab - 1)}))
+    return random_logits(rng, rows, vocab), batch_over(vocabulary, requests)
+
+
+def described(result):
+    return [describe(result, row) for row in range(len(result.token_ids))]
+
+
+def split_sampler(cuts):
+    """`cuts` is a number of even slices, or the ids at which to cut."""
+    where = even_cuts(cuts) if isinstance(cuts, int) else lambda _: cuts
+    return SplitSampler(lambda span, shards: CpuSampler(Team(1), span, shards), where)
 
 
 def random_logits(rng, rows, vocab):

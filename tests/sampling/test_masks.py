@@ -1,0 +1,153 @@
+"""Allow-lists, bad words, min_tokens and grammars, with real tokenizers."""
+
+import json
+
+import jsonschema
+import numpy as np
+import pytest
+import transformers
+from models import SMOL, tokenizer
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from samplepool import InvalidParameterError
+from samplepool.sampling import SamplingBatch, SamplingParams, SamplingRequest, create_sampler
+
+VOCAB, END = 49_152, 2
+
+
+@pytest.fixture(params=["reference", "cpu"])
+def sampler(request):
+    return create_sampler(request.param)
+
+
+def batch_with(fields, output=(), prompt=(), words=None, vocab=VOCAB):
+    request = SamplingRequest(SamplingParams(**fields), prompt, output)
+    return SamplingBatch.from_requests([request], vocab, tokenizer=words or tokenizer(SMOL))
+
+
+def allowed(sampler, *arguments, **options):
+    batch = batch_with(*arguments, **options)
+    return set(
+        sampler.probabilities(np.zeros((1, batch.vocab_size)), batch)[0].nonzero()[0].tolist()
+    )
+
+
+def banned(sampler, *arguments, **options):
+    return set(range(options.get("vocab", VOCAB))) - allowed(sampler, *arguments, **options)
+
+
+def spelled(token_ids):
+    return {tokenizer(SMOL).decode(token) for token in token_ids}
+
+
+def test_a_bad_word_is_banned_bare_and_after_a_space(sampler):
+    bare, spaced = (tokenizer(SMOL).encode(text) for text in ("elephant", " elephant"))
+    assert len(bare) > len(spaced) == 1  # vLLM bans only the bare form of such a word.
+    fields = {"bad_words": ["elephant"]}
+    assert banned(sampler, fields) == {spaced[0]}
+    assert banned(sampler, fields, output=[9, *bare[:-1]]) == {spaced[0], bare[-1]}
+    assert banned(sampler, fields, prompt=bare[:-1]) == {spaced[0]}
+
+
+def spacing_tokenizer():
+    """Like Llama 2's, it starts every text with a space. It has no ids 4 and 5."""
+    pieces = {"</s>": 0, "▁": 1, "\n": 2, "x": 3, "▁x": 6}
+    backend = Tokenizer(models.BPE(pieces, [("▁", "x")]))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+
+
+def test_a_tokenizer_that_adds_a_space_and_has_holes(sampler):
+    options = {"words": spacing_tokenizer(), "vocab": 9}
+    assert banned(sampler, {}, **options) == {4, 5, 7, 8}
+    assert allowed(sampler, {"bad_words": ["x"]}, **options) == {0, 1, 2}
+    assert allowed(sampler, {"allowed_token_ids": [3, 4, 8]}, **options) == {3}
+
+
+def test_min_tokens_holds_back_end_and_stop_ids(sampler):
+    fields = {"min_tokens": 2, "stop_token_ids": [9]}
+    assert banned(sampler, fields, output=[5], prompt=[5, 5]) == {END, 9}
+    assert banned(sampler, fields, output=[5, 5]) == set()
+
+
+def test_min_tokens_gives_way_only_to_a_grammar_that_has_nothing_else(sampler):
+    fields, yes = {"min_tokens": 9}, tokenizer(SMOL).encode("yes")
+    assert allowed(sampler, fields | {"structured_outputs": {"regex": "yes"}}, yes) == {END}
+    optional = fields | {"structured_outputs": {"regex": "yes!?"}}
+    assert spelled(allowed(sampler, optional, yes)) == {"!"}
+    assert allowed(sampler, optional | {"bad_words": ["!"]}, yes) == {END}
+    assert allowed(sampler, fields | {"allowed_token_ids": [END]}) == set()
+
+
+def test_the_row_that_takes_an_allow_lists_slot_is_unconstrained(sampler):
+    logits, batch = (
+        np.zeros((1, VOCAB)),
+        batch_with({"allowed_token_ids": [5], "logit_bias": {5: 9}}),
+    )
+    assert sampler.sample(logits, batch).token_ids == [5]
+    batch.filter([])
+    batch.merge(batch_with({}))
+    assert list(batch.slots) == [0]
+    np.testing.assert_allclose(sampler.probabilities(logits, batch), 1 / VOCAB, rtol=1e-6)
+
+
+@pytest.mark.parametrize("choices", [["hello", "help me"], ['"\\/', "a\nb\x7f", "é😀"], ["", "|x"]])
+def test_a_grammar_allows_exactly_the_tokens_that_can_start_it(sampler, choices):
+    alphabet = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    texts = ["".join(piece for piece, _ in alphabet.pre_tokenize_str(text)) for text in choices]
+    pieces = tokenizer(SMOL).get_vocab().items()
+    expected = {id_ for piece, id_ in pieces if any(text.startswith(piece) for text in texts)}
+    expected |= {END} if "" in choices else set()
+    assert allowed(sampler, {"structured_outputs": {"choice": choices}}) == expected
+
+
+def accepts(structure, value):
+    output = tokenizer(SMOL).encode(json.dumps(value))
+    batch = batch_with({"structured_outputs": structure}, output)
+    return bool(create_sampler("cpu").probabilities(np.zeros((1, VOCAB)), batch)[0, END])
+
+
+def test_dates_and_times_are_those_of_the_calendar():
+    def listed(kind):
+        return {"json": {"type": "array", "items": {"type": "string", "format": kind}}}
+
+    years, days = (0, 4, 400, 1900, 2000, 2023, 2024), ("02-28", "02-29", "04-30", "04-31", "12-31")
+    for text in (f"{year:04}-{day}" for year in years for day in days):
+        real = jsonschema.FormatChecker().conforms(text, "date")
+        assert accepts(listed("date"), [text]) == real
+        assert accepts(listed("date-time"), [f"{text}T10:20:59Z"]) == real
+    assert [accepts(listed("time"), [f"10:20:{second}Z"]) for second in (59, 60)] == [True, False]
+
+
+def test_additional_properties_can_be_disabled_without_touching_data():
+    inner = {"properties": {"properties": {"const": {"properties": 1}}}}
+    schema, value = {"json": {"properties": {"a": inner}}}, {"properties": {"properties": 1}}
+    closed = schema | {"disable_additional_properties": True}
+    assert accepts(schema, {"a": value | {"more": 1}})
+    assert not accepts(closed, {"a": value | {"more": 1}})
+    assert accepts(closed, {"a": value})
+
+
+def test_a_history_that_breaks_its_grammar_fails_alone(sampler):
+    fields = {"structured_outputs": {"regex": "a+"}}
+    batch = batch_with(fields, tokenizer(SMOL).encode("b"))
+    batch.merge(batch_with(fields, tokenizer(SMOL).encode("a")))
+    result = sampler.sample(np.zeros((2, VOCAB)), batch)
+    assert [(row, error.code) for row, error in result.errors.items()] == [(0, "grammar_failed")]
+
+
+@pytest.mark.parametrize(
+    ("structure", "cause"),
+    [
+        ({"regex": "("}, "unclosed group"),
+        ({"regex": "[^\\s\\S]"}, "no token can satisfy it"),
+        ({"json": {"type": "objec"}}, "Invalid type"),
+        ({"json": {"not": {"type": "null"}, "x-guidance": {"lenient": True}}}, "not"),
+        ({"json": json.dumps({"$ref": "#/nowhere"})}, "nowhere"),
+        ({"grammar": "start: missing"}, "missing"),
+        ({"grammar": "anything"}, "GBNF"),
+    ],
+)
+def test_a_bad_grammar_is_refused_in_one_line(structure, cause):
+    with pytest.raises(InvalidParameterError, match=f"^structured_outputs: [^\n]*{cause}[^\n]*$"):
+        batch_with({"structured_outputs": structure})
