@@ -1,7 +1,7 @@
 """The CPU sampler against vLLM's Sampler, on the same logits in the same process.
 
-Run it in the peers' environment; docs/performance.md has the commands. It exits with 1 if a
-filtered case is under the target.
+docs/performance.md has the commands. It exits with 1 if a top-p case without logprobs is under the
+target.
 """
 
 import argparse
@@ -145,7 +145,7 @@ def main():
                 print(f"| {kind} | {rows} | {name} | {figures} |", flush=True)
                 if "top_p" in fields and "logprobs" not in fields:
                     worst = min(worst, theirs / ours)
-    print(f"The worst filtered case is {worst:.0f} times vLLM's speed; the target is {TARGET}.")
+    print(f"The worst top-p case is {worst:.0f} times vLLM's speed; the target is {TARGET}.")
     sys.exit(worst < TARGET)
 
 

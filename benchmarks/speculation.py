@@ -18,12 +18,15 @@ CODE = '''def read_config(path):
         raise ValueError("workers should be at least 1")
     return settings
 '''
-COPY = f"# Before\n{CODE}\n# After renaming read_config to load_config\ndef load_config(path):\n"
+COPY = f"# a.py\n{CODE}\n# b.py\n{CODE}\n# c.py\ndef read_config(path):"
+PARAPHRASE = f"{CODE}\n\ndef read_config(path):"
+GREEDY = SamplingParams(temperature=0, max_tokens=96)
 STORY = "Once upon a time, in a village by the sea,"
 WORKLOADS = {
     "copying code, greedy": (COPY, 1, 0),
     "copying code, temperature 0.7": (COPY, 1, 0.7),
     "copying code, 8 requests at 0.7": (COPY, 8, 0.7),
+    "rewording code, greedy": (PARAPHRASE, 1, 0),
     "a story, temperature 0.7": (STORY, 1, 0.7),
 }
 
@@ -40,6 +43,8 @@ def run(pool, prompt, requests, temperature):
 def main():
     plain = {"enable_prefix_caching": False}
     with Pool(MODEL, **plain) as off, Pool(MODEL, speculative_config={}, **plain) as on:
+        if CODE[22:200] not in on.generate(COPY, GREEDY)[0].outputs[0].text:
+            raise SystemExit("the model does not copy from the prompt")
         print("| Workload | Off | On | Ratio |\n" + "|---" * 4 + "|")
         for name, workload in WORKLOADS.items():
             runs = [[run(pool, *workload) for pool in (off, on)] for _ in range(RUNS + 1)][1:]

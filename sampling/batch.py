@@ -59,6 +59,7 @@ class SamplingBatch:
         self.eos_token_ids = frozenset(checked_ids("eos_token_ids", eos_token_ids, vocab_size))
         self._vocabulary = Vocabulary(vocab_size, token_limit or vocab_size, self.eos_token_ids)
         self._plugins = Plugins()
+        self._prepared: tuple[SamplingParams, Controls] | None = None
         self._slots: list[int] = []  # by row
         self._histories: dict[int, History] = {}  # by slot
         self._settings = np.zeros(0, SETTINGS)  # by slot
@@ -112,7 +113,11 @@ class SamplingBatch:
         """Append a row. This is the one way to join a batch, with or without earlier output."""
         if not 0 <= request.choice < 2**32:
             raise InvalidParameterError("choice", "should be 0 to 2**32 - 1")
-        controls = Controls(request.params, self._vocabulary, self._plugins)
+        # A request's choices join one after another, and a long allow-list is slow to prepare.
+        if self._prepared is None or self._prepared[0] is not request.params:
+            controls = Controls(request.params, self._vocabulary, self._plugins)
+            self._prepared = request.params, controls
+        controls = self._prepared[1]
         prompt = checked_ids("prompt_token_ids", request.prompt_token_ids, self.vocab_size)
         output = checked_ids("output_token_ids", request.output_token_ids, self.vocab_size)
         spec = request.params.structured_outputs
@@ -165,7 +170,9 @@ class SamplingBatch:
         for row, tokens in before.items():
             positions[row] += len(tokens)
         index = np.array(slots, np.int64)
-        return Snapshot(self, index, positions, self._settings.take(index), histories, before)
+        settings = self._settings.take(index)
+        needs = int(np.bitwise_or.reduce(settings["needs"]))
+        return Snapshot(self, index, positions, settings, histories, needs, before)
 
     def _with_drafts(
         self, slots: list[int], drafts: Sequence[Iterable[SupportsIndex]]

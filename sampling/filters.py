@@ -31,7 +31,7 @@ class Filters:
         self._cutoff = ranking.down_to(top_k if min_p is None else xp.fmax(top_k, min_p))
         self._top_p_pending = self._random & (step.settings["top_p"] < 1)
         exact = step.rows_with(EXACT_TOP_K)
-        if len(exact := exact[self._random[exact]]):
+        if len(exact) and len(exact := exact[self._random[exact]]):
             self._narrow(exact, ranking.take(exact).exactly(counts[exact], top_k[exact]))
 
     def survivors(self, rows: Array) -> Cutoff:

@@ -22,7 +22,7 @@ class Masks(NamedTuple):
 
 def masks_of(step: "Snapshot") -> Masks:
     masks, rows = Masks({}, {}), step.rows_with(MASK).tolist()
-    by_grammar = _grammar_masks(step, rows)
+    by_grammar = _grammar_masks(step, rows) if rows else {}
     for row in rows:
         grammar = by_grammar.get(row)
         if isinstance(grammar, Failure):

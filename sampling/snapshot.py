@@ -26,15 +26,12 @@ class Snapshot:
     positions: NDArray[np.int64]  # They count the drafts.
     settings: NDArray[Any]
     histories: Sequence["History"]
+    needs: int  # Of all rows together.
     # For the rows that follow drafts: those tokens, which count as output.
     drafts: Mapping[int, Sequence[int]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.slots)
-
-    @cached_property
-    def needs(self) -> int:
-        return int(np.bitwise_or.reduce(self.settings["needs"]))
 
     @cached_property
     def masks(self) -> Masks:

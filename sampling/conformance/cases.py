@@ -92,7 +92,7 @@ def _favour(logits: Logits, rows: Sequence[PluginRow]) -> None:
 
 
 def _halve(logits: Logits, _: Sequence[PluginRow]) -> Logits:
-    return logits / 2
+    return logits / np.float32(2)
 
 
 def _pick(logits: Logits, rows: Sequence[PluginRow]) -> list[float]:

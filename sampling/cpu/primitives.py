@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -68,7 +69,7 @@ class CpuRows:
         self.owners = [*self.owners, copies]
         return self
 
-    @property
+    @cached_property
     def temperatures(self) -> Table:
         return self.settings["temperature"].copy()
 

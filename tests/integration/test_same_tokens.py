@@ -16,12 +16,24 @@ PROMPTS = [
     "The river rose in the night. " * 9 + "By dawn",
 ]
 SEEDED = SamplingParams(
-    temperature=1.2, top_p=0.95, frequency_penalty=0.3, seed=7, max_tokens=70, ignore_eos=True
+    temperature=1.2,
+    top_p=0.95,
+    frequency_penalty=0.3,
+    seed=7,
+    max_tokens=70,
+    ignore_eos=True,
+    logprobs=2,
 )
 
 
 def tokens(results):
     return [output.token_ids for result in results for output in result.outputs]
+
+
+def scored(results):
+    """Each token with its logprobs, which have to keep their bits too."""
+    outputs = [output for result in results for output in result.outputs]
+    return [list(zip(output.token_ids, output.logprobs, strict=True)) for output in outputs]
 
 
 @pytest.mark.parametrize("model", [SMOL, GPT2])
@@ -35,7 +47,7 @@ def test_greedy_equals_transformers_and_seeded_is_the_same_at_1_2_and_3_shards(m
                 expected = [oracle_greedy(model, prompt, 32, penalty) for prompt in prompts]
                 assert tokens(pool.generate(PROMPTS, params)) == expected
             results = pool.generate(PROMPTS, SEEDED)
-            seeded.append(tokens(results))
+            seeded.append(scored(results))
             fingerprints.add(results[0].system_fingerprint)
     assert seeded[0] == seeded[1] == seeded[2]
     assert len(fingerprints) == 1
@@ -55,7 +67,7 @@ def test_the_other_architectures_decode_as_transformers_does(tiny_model):
 
 @pytest.fixture(scope="module")
 def alone(pool):
-    return tokens(pool.generate(PROMPTS[2], SEEDED))
+    return scored(pool.generate(PROMPTS[2], SEEDED))
 
 
 def neighbours(count, seed):
@@ -73,7 +85,7 @@ def test_a_changing_batch_of_32_changes_nothing(alone, in_flight):
         for chunk in pool.stream(PROMPTS[2], SEEDED):
             if not chunks:
                 crowd = thread.submit(pool.generate, *zip(*neighbours(90, in_flight), strict=True))
-            chunks += chunk.outputs[0].token_ids
+            chunks += scored([chunk])[0]
             sizes.add(pool.status().running)
         assert not any(result.error for result in crowd.result())
     assert max(sizes) >= 32
@@ -89,11 +101,11 @@ def test_preemption_changes_nothing(alone, in_flight, caching):
         results = pool.generate([PROMPTS[0], PROMPTS[2]], SEEDED)
         assert pool.status().preemptions > 0
         assert pool.status().max_model_len == 192
-    assert tokens(results)[1:] == alone
+    assert scored(results)[1:] == alone
 
 
 def test_a_warm_prefix_cache_changes_nothing(pool, alone):
-    assert tokens(pool.generate(PROMPTS[2], SEEDED)) == alone
+    assert scored(pool.generate(PROMPTS[2], SEEDED)) == alone
 
 
 def test_a_result_holds_what_replays_it(pool):
