@@ -68,6 +68,9 @@ class Admission:
             problem = "do not fit" if only_scores else "leave no room for output"
             problem += f" within max_model_len ({self._max_model_len})"
             raise InvalidParameterError("prompt", f"{len(token_ids)} tokens {problem}")
+        if resolved.min_tokens > room:
+            problem = f"{resolved.min_tokens} is more than the {room} that max_model_len leaves"
+            raise InvalidParameterError("min_tokens", problem)
 
         seed = self._assign_seed(request_id) if resolved.seed is None else resolved.seed
         filled_in = {"seed": seed}

@@ -1,11 +1,11 @@
 """A pool's options. The command line's flags and its YAML keys are made from these."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from samplepool.sampling.errors import InvalidParameterError
-from samplepool.sampling.validation import Integer, Options, Real
+from samplepool.sampling.validation import NAMED, Integer, Options, Real
 
 # For each option, the values that work, then those that are known and do not work yet.
 _CHOICES: dict[str, tuple[tuple[object, ...], tuple[object, ...]]] = {
@@ -89,7 +89,7 @@ class PoolConfig(Options):
         None, ge=0, le=65_535, description="Serve Prometheus metrics here; 0 picks a free port."
     )
     metrics_host: str = Field("127.0.0.1", description="The address that the metrics listen on.")
-    speculative_config: SpeculativeConfig | None = Field(
+    speculative_config: Annotated[SpeculativeConfig, NAMED] | None = Field(
         None, description="Turns on prompt-lookup speculation; {} takes its defaults."
     )
     logits_processors: dict[str, Any] | None = Field(

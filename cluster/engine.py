@@ -134,11 +134,13 @@ class Engine:
             self._count_tokens(choice, count, now)
         elif choice.finish_reason and not choice.index:  # It only scored its prompt.
             self._metrics.prompt_tokens.inc(len(record.prompt_token_ids))
-        if count or choice.finish_reason:
-            self._publish(record, [choice])
         if (failure := progress.error) and not choice.finish_reason:
             logger.warning("Request %r failed: %r", record.request_id, str(failure))
-            self._end(record, "error", RequestError(failure.code, str(failure), retryable=False))
+            if not record.error:
+                self._metrics.count_failure(failure.code)
+            choice.fail(RequestError(failure.code, str(failure), retryable=False))
+        if count or choice.finish_reason:
+            self._publish(record, [choice])
 
     def _count_tokens(self, choice: Choice, count: int, now: float) -> None:
         record, metrics = choice.record, self._metrics
@@ -158,7 +160,7 @@ class Engine:
 
     def _end(self, record: Record, reason: str, error: RequestError | None = None) -> None:
         """Cut short every choice that is still going."""
-        record.error = error
+        record.error = error or record.error
         going = [choice for choice in record.choices if not choice.finish_reason]
         for choice in going:
             choice.finish(reason)

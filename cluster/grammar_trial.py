@@ -81,7 +81,12 @@ class GrammarTrial:
             return helper, b""
         # Its own session keeps Ctrl-C from it. It ends when its input closes.
         helper = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"import sys; sys.path = {sys.path!r}; {_SERVE}"],
+            [
+                sys.executable,
+                "-P",
+                "-c",
+                f"import sys; sys.path = {list(map(str, sys.path))!a}; {_SERVE}",
+            ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,

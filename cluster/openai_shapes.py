@@ -3,7 +3,7 @@
 import codecs
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from samplepool.cluster.outputs import CompletionOutput, RequestOutput, TokenLogprobs
@@ -23,7 +23,7 @@ def translate_fields(fields: dict[str, Any], is_chat: bool) -> None:
         fields["logprobs"] = fields.pop("top_logprobs", 0)
     elif fields.get("logprobs") is False:
         fields["logprobs"] = None
-    if "top_logprobs" in fields:
+    if fields.pop("top_logprobs", 0):
         raise InvalidParameterError("top_logprobs", "needs a chat with logprobs set to true")
     if "response_format" in fields:
         structure = _structure_of(fields.pop("response_format"))
@@ -71,25 +71,38 @@ def completion_choice(
 ) -> dict[str, Any]:
     text, token_ids = output.text, output.token_ids
     positions: Sequence[TokenLogprobs | None] = output.logprobs or ()
+    prompt, prompt_ids = "", result.prompt_token_ids if echo else []
     if echo:
-        prompt = tokenizer.decode(result.prompt_token_ids, False) if tokenizer else ""
-        text, token_ids = (result.prompt or prompt) + text, result.prompt_token_ids + token_ids
+        prompt = result.prompt or (tokenizer.decode(prompt_ids, False) if tokenizer else "")
         positions = [*(result.prompt_logprobs or ()), *positions]
     if output.logprobs is None:
-        return _choice(output, None, text=text)
+        return _choice(output, None, text=prompt + text)
 
-    table: dict[str, list[Any]] = {
-        name: [] for name in ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+    values = [
+        {token: max(entry.logprob, LEAST_LOGPROB) for token, entry in (position or {}).items()}
+        for position in positions
+    ]
+    later = (len(prompt) + offset for offset in _offsets(text, token_ids, tokenizer))
+    token_ids = prompt_ids + token_ids
+    table = {
+        "tokens": [_spell(token, tokenizer) for token in token_ids],
+        "token_logprobs": [x.get(token) for token, x in zip(token_ids, values, strict=True)],
+        "top_logprobs": [{_spell(t, tokenizer): x[t] for t in x} or None for x in values],
+        "text_offset": [*_offsets(prompt, prompt_ids, tokenizer), *later],
     }
-    decoder, offset = codecs.getincrementaldecoder("utf-8")("replace"), 0
-    for token_id, position in zip(token_ids, positions, strict=True):
-        values = {token: max(x.logprob, LEAST_LOGPROB) for token, x in (position or {}).items()}
-        top = {_spell(token, tokenizer): value for token, value in values.items()}
-        row = _spell(token_id, tokenizer), values.get(token_id), top or None, offset
-        for column, value in zip(table.values(), row, strict=True):
-            column.append(value)
-        offset += len(decoder.decode(_bytes_of(token_id, tokenizer)))
-    return _choice(output, table, text=text)
+    return _choice(output, table, text=prompt + text)
+
+
+def _offsets(text: str, token_ids: Sequence[int], tokenizer: Tokenizer | None) -> Iterator[int]:
+    """Where each token starts. The text may lack a special token, or the first one's space."""
+    raw, decoder, at, offset = text.encode(), codecs.getincrementaldecoder("utf-8")(), 0, 0
+    for token_id in token_ids:
+        yield offset
+        piece = _bytes_of(token_id, tokenizer)
+        if not raw.startswith(piece, at):
+            is_special = not (tokenizer and tokenizer.decode([token_id], True))
+            piece = b"" if is_special else piece.removeprefix(b" ")
+        offset, at = offset + len(decoder.decode(raw[at : at + len(piece)])), at + len(piece)
 
 
 def _choice(output: CompletionOutput, logprobs: object, **content: object) -> dict[str, Any]:

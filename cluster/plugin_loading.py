@@ -1,12 +1,13 @@
 """Find the processors and observers that a pool was given, and pack them for its shards."""
 
-import importlib
+import os
 import runpy
 import sys
 import sysconfig
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
@@ -46,10 +47,13 @@ def _import(target: str) -> Any:
     source, _, name = target.rpartition(":")
     if not source:
         raise ValueError("it should be package.module:function or file.py:function")
-    if source.endswith(".py"):
-        names = runpy.run_path(source)
-    else:
-        names = vars(importlib.import_module(source))
+    # A file finds its neighbours, and a module is found in the working folder, as with `python`.
+    is_file, usual = source.endswith(".py"), sys.path
+    sys.path = [*usual, os.path.dirname(os.path.abspath(source)) if is_file else os.getcwd()]
+    try:
+        names = runpy.run_path(os.path.abspath(source)) if is_file else vars(import_module(source))
+    finally:
+        sys.path = usual
     if name not in names:
         raise ValueError(f"{source} has no {name}")
     return names[name]
@@ -58,15 +62,19 @@ def _import(target: str) -> Any:
 def _pack(value: object, functions: Iterable[Plugin]) -> bytes:
     """Code from the user's own files travels whole, since other nodes cannot import it."""
     with ExitStack() as registered:
-        for module in {_own_module(function) for function in functions} - {None}:
-            if module and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+        for module in [module for function in functions for module in _own_modules(function)]:
+            if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
                 cloudpickle.register_pickle_by_value(module)
                 registered.callback(cloudpickle.unregister_pickle_by_value, module)
         return bytes(cloudpickle.dumps(value))
 
 
-def _own_module(function: Plugin) -> ModuleType | None:
-    inner = function.func if isinstance(function, partial) else function
-    module = sys.modules.get(getattr(inner, "__module__", None) or "")
-    path = getattr(module, "__file__", None)
-    return module if path and not path.startswith(_INSTALLED) else None
+def _own_modules(function: Plugin) -> list[ModuleType]:
+    """The file that defines it and those beside it, unless they are installed."""
+    inner: Any = function.func if isinstance(function, partial) else function
+    code = getattr(inner, "__code__", None) or getattr(inner.__call__, "__code__", None)
+    folder = os.path.dirname(code.co_filename) if code else ""
+    if not folder or folder.startswith(_INSTALLED):
+        return []
+    modules = [module for module in list(sys.modules.values()) if isinstance(module, ModuleType)]
+    return [x for x in modules if os.path.dirname(vars(x).get("__file__") or "") == folder]

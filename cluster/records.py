@@ -131,6 +131,12 @@ class Choice:
         if self._stops.matched and reason != "error":
             self.finish_reason, self.stop_reason = "stop", self._stops.matched
 
+    def fail(self, error: RequestError) -> None:
+        """The other choices go on, since where they had got to would depend on the schedule."""
+        if not any(other.finish_reason == "error" for other in self.record.choices[: self.index]):
+            self.record.error = error
+        self.finish("error")
+
     def take_output(self) -> CompletionOutput:
         text, token_ids = "".join(self._new_text), self.token_ids[self._reported :]
         self._new_text, self._reported = [], len(self.token_ids)

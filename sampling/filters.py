@@ -10,6 +10,9 @@ from samplepool.sampling.results import NO_TOKEN
 from samplepool.sampling.settings import EXACT_TOP_K
 from samplepool.sampling.snapshot import Snapshot
 
+# Below this top-p, drawing until a winner is inside would send more than finding the nucleus's end.
+_TINY_NUCLEUS = 0.05
+
 
 class Filters:
     def __init__(self, ranking: Ranking, step: Snapshot) -> None:
@@ -51,6 +54,8 @@ class Filters:
         token_ids = xp.where(self.sound, ranking.peak.token_id, NO_TOKEN)
         if not self._any_random:
             return token_ids
+        if ranking.shards.size > 1:
+            self.survivors(xp.flatnonzero(self._settings["top_p"] < _TINY_NUCLEUS))
         winner = ranking.draw(self._cutoff, self._random)
 
         # The winner among more tokens than the nucleus also wins the nucleus if it lies inside,

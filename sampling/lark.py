@@ -1,6 +1,7 @@
 """Every kind of structured output as one kind of text: a grammar in llguidance's Lark dialect."""
 
 import json
+import re
 from typing import TYPE_CHECKING, Any
 
 from samplepool.sampling.errors import InvalidParameterError
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 # That clashes with allow-lists and bad words, and costs a second a step on a long forced run.
 _ANY_SPELLING = '\n%llguidance {"no_forcing": true}\n'
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,64}"  # Bounded, since models get stuck in runs of it.
+_LARK_START = re.compile(r"(?m)^[ \t]*[?!]?start[ \t]*:(?!:=)")
 
 
 def to_lark(spec: "StructuredOutputsParams") -> str:
@@ -20,12 +22,13 @@ def to_lark(spec: "StructuredOutputsParams") -> str:
     from llguidance.gbnf_to_lark import any_to_lark
 
     if spec.regex is not None:
+        _check_regex(spec.regex)
         rules = f"start: /{regex_to_lark(spec.regex, '')}/" if spec.regex else 'start: ""'
     elif spec.choice is not None:
         rules = f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, spec.choice))}"
     elif spec.grammar is not None:
         try:
-            rules = any_to_lark(spec.grammar)
+            rules = spec.grammar if _LARK_START.search(spec.grammar) else any_to_lark(spec.grammar)
         except Exception as error:  # The converter raises plain Exception.
             problem = f"the grammar has no Lark rule `start`, and is not GBNF: {brief(str(error))}"
             raise InvalidParameterError("structured_outputs", problem) from None
@@ -39,8 +42,18 @@ def to_lark(spec: "StructuredOutputsParams") -> str:
 
 def brief(message: str) -> str:
     """One of llguidance's messages as a short line."""
-    line = " ".join(message.replace("<non-verbose/>", "").split())
+    # It quotes the Lark text, which the user may never have seen, and suggests an unsafe option.
+    message = re.sub(r"(?ms)^ *\d+ \| .*|<non-verbose/>|Enable 'coerce_one_of'[^\n]*", "", message)
+    line = " ".join(message.split())
     return line if len(line) <= 300 else f"{line[:200]} ... {line[-95:]}"
+
+
+def _check_regex(regex: str) -> None:
+    """Refuse what would change its meaning between Lark's slashes."""
+    if (len(regex) - len(regex.rstrip("\\"))) % 2:
+        raise InvalidParameterError("structured_outputs", "the regex ends in a lone backslash")
+    if re.search(r"\(\?[a-zA-Z]*x[a-zA-Z-]*[:)]", regex):
+        raise InvalidParameterError("structured_outputs", "the regex flag x is not supported")
 
 
 def _spacing(spec: "StructuredOutputsParams") -> dict[str, Any]:

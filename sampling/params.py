@@ -14,6 +14,7 @@ from pydantic import (
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.structured import StructuredOutputsParams
 from samplepool.sampling.validation import (
+    NAMED,
     FrozenDict,
     Integer,
     Options,
@@ -41,9 +42,9 @@ Word = Annotated[
 ]
 WordIds = Annotated[tuple[TokenId, ...], Field(min_length=1), at_most(MAX_BAD_WORD_LENGTH)]
 
-# Fields of vllm.SamplingParams that steer vLLM's own plumbing and never the output.
+# Fields of vllm.SamplingParams that steer vLLM's own plumbing and never the tokens.
 _VLLM_PLUMBING = {"output_kind", "output_text_buffer_length", "skip_clone"}
-_VLLM_PLUMBING |= {"skip_reading_prefix_cache"}
+_VLLM_PLUMBING |= {"skip_reading_prefix_cache", "detokenize"}
 
 
 class PluginCall(Options):
@@ -65,7 +66,7 @@ def _as_call(value: object) -> object:
 
 
 PluginCalls = Annotated[
-    tuple[Annotated[PluginCall, BeforeValidator(_as_call)], ...], at_most(MAX_PLUGINS)
+    tuple[Annotated[PluginCall, NAMED, BeforeValidator(_as_call)], ...], at_most(MAX_PLUGINS)
 ]
 
 
@@ -124,7 +125,7 @@ class SamplingParams(Options):
         "raw_logprobs", description="raw_logprobs, temperature_logprobs or processed_logprobs."
     )
     return_sampling_mask: bool = Field(False, description="Give the ids that each draw chose from.")
-    structured_outputs: StructuredOutputsParams | None = Field(
+    structured_outputs: Annotated[StructuredOutputsParams, NAMED] | None = Field(
         None, description="One of json, json_object, regex, choice and grammar."
     )
     logits_processors: PluginCalls = Field(

@@ -100,7 +100,9 @@ def _run(
             told = [PluginRow(call.args, *subjects[row][1:]) for row, call in attempt]
             try:
                 results = invoke(function, logits[rows], told)
-            except (Exception, SystemExit) as error:
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:  # sys.exit, a cancelled task or a panic in Rust too.
                 if len(attempt) > 1:  # One row's arguments must not fail its neighbours.
                     attempts += [[one] for one in attempt]
                 else:

@@ -160,10 +160,9 @@ def allowed_tokens(history: History, output: tuple[int, ...]) -> NDArray[np.bool
         if not lead or list(output[-len(lead) :]) == lead:
             allowed[last] = False
     if history.grammar:
-        matcher = history.grammar.grammar.after(output)
-        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-        if failure := history.grammar.failure_of(matcher):
-            raise RowError(failure)
+        bits = history.grammar.grammar.mask_after(output)
+        if isinstance(bits, Failure):
+            raise RowError(bits)
         allowed &= np.unpackbits(bits, count=len(ids), bitorder="little") == 1
     if len(output) < params.min_tokens:
         ends = np.isin(ids, [*vocabulary.end_token_ids, *params.stop_token_ids])

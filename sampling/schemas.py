@@ -2,10 +2,14 @@
 
 from typing import Any
 
-# Keywords whose value is a schema or a list of them, and those whose value maps names to schemas.
-_NESTED = ("items", "prefixItems", "additionalItems", "additionalProperties")
-_NESTED_LOGIC = ("allOf", "anyOf", "oneOf")
+from samplepool.sampling.errors import InvalidParameterError
+
+# Keywords that hold data, and those that map names to schemas. A $ref may point into the rest.
+_DATA = ("const", "enum", "default", "examples")
 _NAMED = ("properties", "patternProperties", "$defs", "definitions")
+
+_EXACT = 2**53 - 1  # llguidance holds numbers as doubles, and would round larger integers.
+_BOUNDS = {"maximum": 1, "exclusiveMaximum": 1, "minimum": -1, "exclusiveMinimum": -1}
 
 _YEAR = "([0-9]{3}[1-9]|[0-9]{2}[1-9]0|[0-9][1-9]00|[1-9]000)"
 _FOURS = "(0[48]|[2468][048]|[13579][26])"
@@ -23,13 +27,26 @@ def tightened(schema: Any, close_objects: bool) -> Any:
         return schema
     result = dict(schema)
     for key, value in schema.items():
-        if key in (*_NESTED, *_NESTED_LOGIC):
-            result[key] = tightened(value, close_objects)
-        elif key in _NAMED and isinstance(value, dict):
+        if key in _NAMED and isinstance(value, dict):
             result[key] = {name: tightened(part, close_objects) for name, part in value.items()}
+        elif key in _BOUNDS and isinstance(value, int) and value * _BOUNDS[key] > _EXACT:
+            result[key] = _EXACT * _BOUNDS[key]  # A narrower range, such as that of an int64.
+        elif key in (*_BOUNDS, "multipleOf", "const", "enum"):
+            _refuse_inexact(key, value)
+        elif key not in _DATA:
+            result[key] = tightened(value, close_objects)
     if close_objects and ("properties" in schema or "patternProperties" in schema):
         result.setdefault("additionalProperties", False)
     pattern, others = _CALENDAR.get(str(schema.get("format"))), result.get("allOf", [])
     if pattern and isinstance(others, list):
         result["allOf"] = [*others, {"pattern": pattern}]
     return result
+
+
+def _refuse_inexact(key: str, value: Any) -> None:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _refuse_inexact(key, item)
+    elif isinstance(value, int) and abs(value) > _EXACT:
+        problem = f"{key} has an integer beyond 2**53, which cannot be enforced; make it a string"
+        raise InvalidParameterError("structured_outputs", problem)

@@ -40,6 +40,15 @@ class FrozenDict(dict[Any, Any]):
         return FrozenDict, (dict(self),)
 
 
+def _refuse_other_keys(value: object) -> object:
+    if isinstance(value, Mapping) and not all(isinstance(key, str) for key in value):
+        raise ValueError("should have names as its keys")
+    return value
+
+
+NAMED = BeforeValidator(_refuse_other_keys)  # For options within options.
+
+
 def at_most(limit: int) -> BeforeValidator:
     """A limit on length that is checked before the items are, so that it refuses quickly."""
 

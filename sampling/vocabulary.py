@@ -36,6 +36,10 @@ class Vocabulary:
             return cls(size, size if tokenizer is None else len(tokenizer) or size, ends)
         known, key = _BY_TOKENIZER.setdefault(tokenizer, {}), (size, ends, len(tokenizer))
         if key not in known:
+            # A copy, since transformers leaves each call's padding and truncation set on its own.
+            encoder = type(encoder).from_str(encoder.to_str())
+            encoder.no_padding()
+            encoder.no_truncation()
             ids = set(encoder.get_vocab().values())
             holes = tuple(token for token in range(min(max(ids), size)) if token not in ids)
             all_ends = (*ends, getattr(tokenizer, "eos_token_id", None))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from samplepool.sampling.batch import SamplingRequest
-from samplepool.sampling.results import Failure, Logprobs, Survivors
+from samplepool.sampling.results import NOT_FINITE, Failure, Logprobs, Survivors
 from samplepool.sampling.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ class Details(NamedTuple):
 class StepResult:
     """Tokens for each row that reached the end of its history, and perhaps an error after them.
 
-    Only the first shard gives `details` and `prompt_logprobs`, and knows the cause of every error.
+    Only the first shard gives `details` and `prompt_logprobs`.
     """
 
     epoch: int
@@ -110,4 +110,9 @@ def agreed(results: Sequence[StepResult]) -> StepResult:
         for row in first.compiled
         if all(row in result.compiled for result in results)
     }
-    return replace(first, compiled=compiled) if first.compiled else first
+    # A shard that only hears of a row's failure reports broken logits.
+    errors = {
+        row: next((x.errors[row] for x in results if x.errors[row] != NOT_FINITE), error)
+        for row, error in first.errors.items()
+    }
+    return replace(first, compiled=compiled, errors=errors) if first.compiled or errors else first

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from models import SMOL, tokenizer
 from tokenizers import Tokenizer, decoders, models, normalizers
 
+from samplepool.cluster.openai_shapes import _offsets
 from samplepool.cluster.text import Detokenizer, StopMatcher
 from samplepool.cluster.tokenizer import Tokenizer as OurTokenizer
 
@@ -120,3 +121,11 @@ def test_the_first_stop_to_complete_wins_and_only_a_possible_start_is_held(
         assert given_out == (text[: starts[0]] if starts and not include else text)
     assert matcher.matched is None
     assert given_out + matcher.flush() == text
+
+
+@pytest.mark.parametrize("kind", ["byte-level", "byte-fallback"])
+def test_offsets_skip_a_start_token_and_a_space_that_the_text_lacks(kind):
+    ours = OurTokenizer(SimpleNamespace(backend_tokenizer=backend(kind), eos_token_id=None))
+    token_ids = [backend(kind).token_to_id("<|im_end|>"), *backend(kind).encode("a é a").ids]
+    offsets = list(_offsets("a é a", token_ids, ours))
+    assert (offsets[:3], offsets[-1]) == ([0, 0, 1], 3)

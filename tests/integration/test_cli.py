@@ -82,6 +82,18 @@ def test_every_kind_of_flag_reaches_the_request():
     assert SamplingParams(**result["params"]).bad_words == ("cat",)
 
 
+def test_plugins_are_found_as_python_would_find_them(tmp_path):
+    (tmp_path / "far").mkdir()
+    (tmp_path / "near.py").write_text("def see(logits, rows): return ['near'] * len(rows)")
+    (tmp_path / "far" / "sibling.py").write_text("def word(): return 'far'")
+    (tmp_path / "far" / "mine.py").write_text("import sibling\nsee = lambda *_: [sibling.word()]")
+    flags = ["--register-observers=a=near:see", "--register-observers=b=far/mine.py:see"]
+    flags += ["--observers=a", "--observers=b", "--max-tokens=1", "--json"]
+    command = [sys.executable, "-P", *SAMPLEPOOL[1:], "generate", SMOL, "Hi", *flags]
+    result = json.loads(subprocess.check_output(command, cwd=tmp_path))
+    assert result["outputs"][0]["observations"] == {"a": ["near"], "b": ["far"]}
+
+
 def test_check_passes_here_and_on_a_clusters_nodes(pool):
     lines = subprocess.check_output([*SAMPLEPOOL, "check"], text=True).splitlines()
     passes = f"{len(CASES)} of {len(CASES)} cases pass"

@@ -130,6 +130,15 @@ def test_a_processor_that_raises_fails_only_its_own_request(pool):
     assert "'count_up' failed: RuntimeError: as asked" in failed.error.message
 
 
+def test_a_choice_that_fails_leaves_its_siblings_whole(pool):
+    plain = one(pool, "Hi", n=3, ignore_eos=True)
+    fussy = [{"name": "refuse", "args": {"output": plain.outputs[1].token_ids[:4]}}]
+    result = one(pool, "Hi", n=3, ignore_eos=True, logits_processors=fussy)
+    assert result.outputs[::2] == plain.outputs[::2]
+    assert (len(result.outputs[1].token_ids), result.outputs[1].finish_reason) == (4, "error")
+    assert result.error.code == "plugin_failed"
+
+
 def test_an_observer_sees_the_whole_row_and_changes_nothing(pool):
     result = one(pool, "Hi", observers=["row_start"])
     assert result.outputs[0].token_ids == one(pool, "Hi").outputs[0].token_ids
@@ -146,6 +155,7 @@ def test_an_observer_sees_the_whole_row_and_changes_nothing(pool):
         {"bad_words_token_ids": [[1, 49_152]]},
         {"logits_processors": ["row_start"]},
         {"observers": ["missing"]},
+        {"min_tokens": 8192, "max_tokens": None},
     ],
     ids=str,
 )

@@ -73,7 +73,10 @@ def test_the_wheel_holds_every_module_under_one_name(wheel):
     packaged = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
     sources = {path.relative_to(ROOT) for name in FOLDERS for path in (ROOT / name).rglob("*.py")}
     expected = {f"samplepool/{str(path).removeprefix('samplepool/')}" for path in sources}
-    assert packaged == expected | {"samplepool/py.typed"}
+    assert packaged == expected | {
+        "samplepool/py.typed",
+        "samplepool/sampling/conformance/golden.json",
+    }
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])

@@ -1,5 +1,6 @@
 import json
 import re
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -97,7 +98,8 @@ def test_past_its_end_a_grammar_allows_only_end_tokens(pool):
     assert (output.text, output.token_ids[1:], output.finish_reason) == ("a", [2] * 4, "length")
 
 
-def test_a_grammar_that_crashes_its_compiler_is_refused(pool):
+def test_a_grammar_that_crashes_its_compiler_is_refused(pool, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])  # Not all entries are strings.
     chain = {str(number): {"$ref": f"#/$defs/{number + 1}"} for number in range(5000)}
     schema = {"$ref": "#/$defs/0", "$defs": {**chain, "5000": {"type": "null"}}}
     with pytest.raises(InvalidParameterError, match=r"^structured_outputs: is too complex"):

@@ -10,7 +10,13 @@ from models import SMOL, tokenizer
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from samplepool import InvalidParameterError
-from samplepool.sampling import SamplingBatch, SamplingParams, SamplingRequest, create_sampler
+from samplepool.sampling import (
+    SamplingBatch,
+    SamplingParams,
+    SamplingRequest,
+    create_sampler,
+    grammar,
+)
 
 VOCAB, END = 49_152, 2
 
@@ -128,6 +134,50 @@ def test_additional_properties_can_be_disabled_without_touching_data():
     assert accepts(closed, {"a": value})
 
 
+def test_wide_bounds_and_schemas_in_odd_places_are_enforced():
+    int64 = {"json": {"type": "integer", "maximum": 2**63 - 1}}
+    assert [accepts(int64, value) for value in (2**52, 2**63)] == [True, False]
+    date = {"json": {"$ref": "#/parts/day", "parts": {"day": {"type": "string", "format": "date"}}}}
+    assert [accepts(date, f"{year}-02-29") for year in (2024, 2023)] == [True, False]
+    assert accepts({"grammar": '?start: "1" | "2"'}, 2)
+
+
+def test_padding_left_on_a_tokenizer_does_not_change_bad_words(sampler):
+    padding = transformers.AutoTokenizer.from_pretrained(SMOL)
+    padding(["a", "a b c"], padding=True, truncation=True, max_length=2)
+    fields = {"bad_words": ["Paris", "supercalifragilistic"]}
+    assert banned(sampler, fields, words=padding) == banned(sampler, fields) != set()
+
+
+def test_a_row_that_exhausts_the_shared_lexer_harms_neither_itself_nor_others():
+    fields, sampler = {"structured_outputs": {"regex": r"(\w+\s?){1,200}"}}, create_sampler("cpu")
+    text, logits = tokenizer(SMOL).encode("hello there my friend " * 12), np.zeros((1, VOCAB))
+    early, wordy = batch_with(fields, text[:2]), batch_with(fields)
+    before = sampler.probabilities(logits, early)
+    for token in text:
+        assert not sampler.sample(
+            logits.repeat(3, 0), wordy.snapshot(drafts=[text[:2]])
+        ).errors.get(0)
+        wordy.append([token])
+    shared = wordy.history(0).grammar.grammar.shared()
+    assert not shared.consume_token(text[0]), "the lexer was not exhausted, so this shows nothing"
+    for batch in (early, batch_with(fields, text[:2])):
+        np.testing.assert_array_equal(sampler.probabilities(logits, batch), before)
+    expected = create_sampler("reference").probabilities(logits, wordy)
+    np.testing.assert_array_equal(sampler.probabilities(logits, wordy) > 0, expected > 0)
+
+
+def test_a_row_whose_masks_keep_delaying_the_step_fails_alone(monkeypatch):
+    monkeypatch.setattr(grammar, "MOST_SLOW_SECONDS", 0.3)
+    ambiguous = {"structured_outputs": {"grammar": "start: a\na: a a | /[a-z ]/"}}
+    batch, [word] = batch_with(ambiguous), tokenizer(SMOL).encode(" the")
+    batch.merge(batch_with({"structured_outputs": {"regex": "[a-z ]*"}}))
+    while not (errors := create_sampler("cpu").sample(np.zeros((2, VOCAB)), batch).errors):
+        batch.append([word, word])
+    assert list(errors) == [0]
+    assert "too slow" in errors[0]
+
+
 def test_a_history_that_breaks_its_grammar_fails_alone(sampler):
     fields = {"structured_outputs": {"regex": "a+"}}
     batch = batch_with(fields, tokenizer(SMOL).encode("b"))
@@ -146,6 +196,10 @@ def test_a_history_that_breaks_its_grammar_fails_alone(sampler):
         ({"json": json.dumps({"$ref": "#/nowhere"})}, "nowhere"),
         ({"grammar": "start: missing"}, "missing"),
         ({"grammar": "anything"}, "GBNF"),
+        ({"regex": "a\\"}, "lone backslash"),
+        ({"regex": "(?x) a # c\n b"}, "flag x"),
+        ({"json": {"enum": [{"id": 1234567890123456789}]}}, "enum has an integer beyond"),
+        ({"json": {"minimum": 2**60}}, "minimum has an integer beyond"),
     ],
 )
 def test_a_bad_grammar_is_refused_in_one_line(structure, cause):

@@ -51,6 +51,7 @@ INVALID = {
         {"choice": "yes"},
         {"choice": ["x" * 2**17] * 3},
         {"regx": "a"},
+        {1: 2},
         {"regex": "a" * (2**18 + 1)},
         {"regex": "a", "disable_any_whitespace": True},
         {"json": "{"},
@@ -62,6 +63,7 @@ INVALID = {
     ],
     "logits_processors": [
         [print],
+        [{1: 2}],
         [{"args": {}}],
         [{"name": "a", "args": {"f": print}}],
         ["a", "a"],

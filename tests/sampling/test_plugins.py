@@ -1,3 +1,4 @@
+import asyncio
 import sys
 
 import numpy as np
@@ -79,12 +80,17 @@ def test_one_rows_bad_arguments_fail_that_row_alone(sampler):
     )
 
 
+def cancelled(logits, rows):
+    raise asyncio.CancelledError
+
+
 @pytest.mark.parametrize(
     ("kind", "function", "cause"),
     [
         ("logits_processors", lambda logits, _: logits[:, :3], "shape"),
         ("logits_processors", lambda logits, _: logits * np.nan, "NaN"),
         ("logits_processors", lambda *_: sys.exit(3), "SystemExit"),
+        ("logits_processors", cancelled, "CancelledError"),
         ("observers", lambda logits, _: logits.fill(0), "read-only"),
         ("observers", lambda *_: [], "one value for each row"),
         ("observers", lambda *_: [print], "JSON data"),

@@ -24,6 +24,8 @@ FILTERED = [
     {"top_k": 5000, "top_p": 0.9},
     {"top_k": 50, "top_p": 0.9, "convention": "sglang"},
     {"top_p": 0.95},
+    {"top_p": 0.05},
+    {"top_p": 1e-8},
     {"top_p": 0.95, "logprobs": 0, "logprobs_mode": "processed_logprobs"},
     {"top_p": 0.95, "logprobs": 5},
 ]

@@ -14,8 +14,16 @@ def count_up(logits, rows):
         values[_token_for(row)] = 1000
 
 
+def refuse(logits, rows):
+    if any(list(row.output_token_ids) == row.args["output"] for row in rows):
+        raise ValueError("not this one")
+
+
 def row_start(logits, rows):
     return [[len(values), float(values[-1]), np.inf] for values in logits]
 
 
-REGISTERED = {"logits_processors": {"count_up": count_up}, "observers": {"row_start": row_start}}
+REGISTERED = {
+    "logits_processors": {"count_up": count_up, "refuse": refuse},
+    "observers": {"row_start": row_start},
+}
