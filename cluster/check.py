@@ -36,9 +36,7 @@ def check_cluster(address: str, device: str) -> Iterator[tuple[str, Findings]]:
     from samplepool.cluster.ray_session import SESSION
 
     create_sampler("cpu" if device == "auto" else device)  # Refuses a wrong name before any work.
-    SESSION.acquire(address)
-    try:
-        SESSION.connect(address)
+    with SESSION.joined(address):
         task: Any = ray.remote(check_here)
         replies = {
             f"{node['NodeManagerAddress']} ({node['NodeID'][:8]})": task.options(
@@ -54,5 +52,3 @@ def check_cluster(address: str, device: str) -> Iterator[tuple[str, Findings]]:
                 yield name, ray.get(reply)
             except RayError as error:
                 yield name, {device: [Verdict("start", str(error).strip().splitlines()[-1])]}
-    finally:
-        SESSION.release()

@@ -7,6 +7,8 @@ from pydantic import Field, model_validator
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.validation import NAMED, Integer, Options, Real
 
+MAX_REPLICAS = 1024
+
 # For each option, the values that work, then those that are known and do not work yet.
 _CHOICES: dict[str, tuple[tuple[object, ...], tuple[object, ...]]] = {
     "device": (("auto", "cpu"), ("cuda", "tpu")),
@@ -48,8 +50,15 @@ class SpeculativeConfig(Options):
 
 class PoolConfig(Options):
     tensor_parallel_size: Integer = Field(1, ge=1, description="Shards that split each layer.")
-    pipeline_parallel_size: Integer = Field(1, ge=1, description="Only 1 is supported.")
-    data_parallel_size: Integer = Field(1, ge=1, description="Only 1 is supported.")
+    pipeline_parallel_size: Integer = Field(
+        1, ge=1, description="Stages that divide the layers, and may be on different nodes."
+    )
+    data_parallel_size: Integer = Field(
+        1, ge=1, le=MAX_REPLICAS, description="Replicas: copies of the model."
+    )
+    min_replicas: Integer | None = Field(
+        None, ge=1, description="Start as soon as this many are ready; by default all."
+    )
     device: str = Field("auto", description="auto or cpu.")
     backend: str = Field("auto", description="auto or torch: samplepool's own kernels.")
     dtype: str = Field("auto", description="auto or float32: weights as stored, sums in float32.")
@@ -74,16 +83,33 @@ class PoolConfig(Options):
     generation_config: str = Field(
         "auto", description="auto takes defaults from generation_config.json; none does not."
     )
-    name: str = Field("default", min_length=1, description="The pool label of the metrics.")
+    name: str = Field(
+        "default", min_length=1, description="What Pool.connect, status and the metrics call it."
+    )
     cpus_per_shard: Integer | None = Field(
         None, ge=1, le=1024, description="Each shard's threads, and the CPUs that it reserves."
+    )
+    resources_per_shard: dict[str, Annotated[Real, Field(gt=0)]] | None = Field(
+        None, description="Other Ray resources that each shard reserves, such as GPU or TPU."
+    )
+    max_queued_requests: Integer = Field(
+        16_384, ge=1, description="Choices that may wait for a replica before a stream is refused."
+    )
+    max_request_retries: Integer = Field(
+        3, ge=0, description="Crashes at one place of its output that a request survives."
+    )
+    max_restarts: Integer = Field(
+        5, ge=0, description="Failed starts in a row that a replica survives; 0 never restarts one."
+    )
+    heartbeat_timeout: Real = Field(
+        15, ge=1, le=1e6, description="Seconds after which a worker that answers no ping is lost."
     )
     max_steps_in_flight: Integer = Field(
         2, ge=1, le=8, description="Steps sent to the shards before the first has returned."
     )
-    placement_timeout: Real = Field(60, gt=0, le=1e6, description="Seconds to wait for free CPUs.")
+    placement_timeout: Real = Field(60, gt=0, le=1e6, description="Seconds to wait for room.")
     step_timeout: Real = Field(
-        600, gt=0, le=1e6, description="Seconds after which a silent shard counts as dead."
+        600, gt=0, le=1e6, description="Seconds after which a step counts as hung."
     )
     metrics_port: Integer | None = Field(
         None, ge=0, le=65_535, description="Serve Prometheus metrics here; 0 picks a free port."
@@ -99,11 +125,18 @@ class PoolConfig(Options):
         None, description="An observer for requests to name, as NAME=MODULE:FUNCTION."
     )
 
+    @property
+    def steps_in_flight(self) -> int:
+        """Every further stage needs a step of its own to work on."""
+        return self.max_steps_in_flight + self.pipeline_parallel_size - 1
+
     @model_validator(mode="after")
     def _refuse_unsupported(self) -> Self:
-        for name in ("pipeline_parallel_size", "data_parallel_size"):
-            if getattr(self, name) > 1:
-                raise InvalidParameterError(name, "more than 1 is not supported yet")
+        if (self.min_replicas or 0) > self.data_parallel_size:
+            raise InvalidParameterError("min_replicas", "is more than data_parallel_size")
+        if {"CPU", "memory", "object_store_memory", "bundle"} & {*(self.resources_per_shard or ())}:
+            problem = "takes GPU, TPU and custom resources; for CPUs use cpus_per_shard"
+            raise InvalidParameterError("resources_per_shard", problem)
         for name, (working, planned) in _CHOICES.items():
             value = getattr(self, name)
             if value not in working:

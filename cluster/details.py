@@ -42,6 +42,8 @@ class DetailLog:
     def take(self) -> Taken:
         """The last four fields of a `CompletionOutput`."""
         asked = self._params.logprobs is not None
+        if not (asked or self._params.return_sampling_mask or self._observations):
+            return None, None, None, None
         taken = (
             self._logprobs if asked else None,
             self._cumulative if asked else None,

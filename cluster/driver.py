@@ -33,15 +33,7 @@ class Driver:
         for command in commands:
             self._obey(command, started)
 
-        waited = {}
-        while scheduler.steps_in_flight < self._max_steps_in_flight:
-            step = scheduler.schedule()
-            if step is None:
-                break
-            self._shards.submit(step)
-            for join in step.joined:
-                if join.row in self._queued_at:
-                    waited[join.row] = started - self._queued_at.pop(join.row)
+        waited = self._fill(self._max_steps_in_flight)
         scheduling = time.perf_counter() - started
 
         progress: list[Progress] = []
@@ -49,10 +41,22 @@ class Driver:
         if scheduler.steps_in_flight:
             result = self._shards.collect()
             progress = scheduler.update(result)
+            # Steps that had to wait for these tokens need not wait for the pool as well.
+            waited |= self._fill(self._max_steps_in_flight - 1)
             seconds = {"schedule": scheduling, **result.seconds} if result.seconds else {}
         else:
             self._shards.check()
         return Report(scheduler.epoch, progress, waited, seconds, scheduler.load, scheduler.busy)
+
+    def _fill(self, steps: int) -> dict[int, float]:
+        """Have this many steps in flight. Returns how long the rows that start have waited."""
+        waited = {}
+        while self._scheduler.steps_in_flight < steps and (step := self._scheduler.schedule()):
+            self._shards.submit(step)
+            for join in step.joined:
+                if join.row in self._queued_at:
+                    waited[join.row] = time.perf_counter() - self._queued_at.pop(join.row)
+        return waited
 
     def _obey(self, command: Admit | Release, now: float) -> None:
         if isinstance(command, Admit):

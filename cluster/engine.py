@@ -1,66 +1,56 @@
-"""The pool's one thread: it feeds requests to the replica and their tokens to the records."""
+"""The pool's front end. Each replica's thread comes here for commands, and brings back tokens."""
 
-import itertools
 import logging
 import threading
 import time
-from collections import OrderedDict, deque
+from collections import Counter, deque
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from typing import Protocol
 
-from samplepool.cluster.errors import PoolError
-from samplepool.cluster.messages import Admit, Load, Progress, Release, Report
+from samplepool.cluster.dispatch import Dispatcher, Lane, Loss, Policy
+from samplepool.cluster.errors import PoolBusyError, PoolError
+from samplepool.cluster.messages import Admit, Progress, Release, Report
 from samplepool.cluster.metrics import Metrics
 from samplepool.cluster.outputs import RequestError
 from samplepool.cluster.records import Choice, Record
 
 logger = logging.getLogger("samplepool")
 
-_HEARTBEAT_SECONDS = 1.0  # How often an idle pool checks on its workers.
-_CLOSED = RequestError("pool_closed", "the pool is closed", retryable=False)
-
-
-class Replica(Protocol):
-    def step(self, commands: Sequence[Admit | Release]) -> Report: ...
-
-    def close(self) -> None:
-        """Release everything. A `step` that is under way then raises."""
+CLOSED = RequestError("pool_closed", "the pool is closed", retryable=False)
+_IDLE_SECONDS = 1.0  # How often an idle replica is checked on.
 
 
 class Engine:
-    def __init__(self, replica: Replica, metrics: Metrics, window: int) -> None:
-        """At most `window` choices are with the driver. The rest wait here, more cheaply."""
+    def __init__(self, metrics: Metrics, policy: Policy) -> None:
         self.failure: RequestError | None = None
-        self._replica = replica
         self._metrics = metrics
-        self._window = window
-        self._epoch = 0
-        self._load = Load()
         self._lock = threading.Condition()
+        self._dispatcher = Dispatcher(policy)
         self._records: dict[str, list[Record]] = {}  # The unfinished ones, by request id.
-        self._backlog: OrderedDict[Choice, None] = OrderedDict()
-        self._sent: dict[int, Choice] = {}  # by row
-        self._releases: list[Release] = []
         self._abandoned: deque[Record] = deque()
-        self._rows = itertools.count()
-        metrics.healthy.set(1)
-        self._thread = threading.Thread(target=self._run, name="samplepool-engine", daemon=True)
-        self._thread.start()
+        self._gaps = Counter[float]()  # Between tokens. Most rows of a step have the same one.
+        metrics.waiting.set_function(lambda: self.waiting)
 
     @property
-    def load(self) -> Load:
+    def waiting(self) -> int:
         with self._lock:
-            return replace(self._load, waiting=self._load.waiting + len(self._backlog))
+            self._end_abandoned()
+            dispatcher = self._dispatcher
+            return dispatcher.queued + sum(lane.load.waiting for lane in dispatcher.lanes)
 
-    def submit(self, records: Iterable[Record]) -> None:
+    def submit(self, records: Sequence[Record], wait: bool = True) -> None:
+        """Without `wait`, a full queue refuses them."""
         with self._lock:
             if self.failure:
                 raise PoolError(self.failure.message)
+            self._end_abandoned()
+            try:
+                self._dispatcher.enqueue(records, wait)
+            except PoolBusyError:
+                self._metrics.count_refusal("queue_full")
+                raise
             for record in records:
                 self._records.setdefault(record.request_id, []).append(record)
-                self._backlog.update(dict.fromkeys(record.choices))
-            self._lock.notify()
+            self._lock.notify_all()
 
     def abort(self, request_id: str) -> bool:
         with self._lock:
@@ -73,90 +63,118 @@ class Engine:
         """Abort these before the next step.
 
         It only takes a note, because the garbage collector may close a forgotten stream on any
-        thread, even on the engine's own in the middle of an update.
+        thread, even on a replica's own in the middle of an update.
         """
         self._abandoned.extend([record for record in records if record.unfinished])
 
-    def close(self) -> None:
-        self._shut_down(_CLOSED)
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
-
-    def _run(self) -> None:
-        busy = False
-        try:
-            while (commands := self._next_commands(busy)) is not None:
-                report = self._replica.step(commands)
-                with self._lock:
-                    if not self.failure:
-                        self._absorb(report)
-                busy = report.busy
-        except BaseException as error:  # Whatever happened, no caller may be left waiting.
-            expected = isinstance(error, PoolError)
-            if not self.failure:
-                logger.error("The pool has failed: %s", error, exc_info=not expected)
-            message = str(error) if expected else repr(error)
-            self._shut_down(RequestError("worker_died", message, retryable=True))
-
-    def _next_commands(self, busy: bool) -> list[Admit | Release] | None:
+    def shut_down(self, failure: RequestError) -> None:
         with self._lock:
-            if not (busy or self._backlog or self.failure):
-                self._lock.wait(_HEARTBEAT_SECONDS)
             if self.failure:
-                return None
-            while self._abandoned:
-                record = self._abandoned.popleft()
-                if record in self._records.get(record.request_id, ()):
-                    self._end(record, "abort")
-            commands: list[Admit | Release] = [*self._releases]
-            self._releases.clear()
-            while self._backlog and len(self._sent) < self._window:
-                choice, row = self._backlog.popitem(last=False)[0], next(self._rows)
-                choice.sent_at, self._sent[row] = time.perf_counter(), choice
-                commands.append(choice.admit(row, self._epoch))
-            return commands
+                return
+            self.failure = failure
+            for record in [record for records in self._records.values() for record in records]:
+                self._end(record, "error", failure)
+            self._lock.notify_all()
 
-    def _absorb(self, report: Report) -> None:
-        now, self._load = time.perf_counter(), report.load
-        self._metrics.observe_step(report.seconds)
-        self._metrics.observe_load(report.load, len(self._backlog))
-        for row, waited in report.waited.items():
-            if (choice := self._sent.get(row)) and choice.record.queue_time is None:
-                choice.record.queue_time = choice.sent_at - choice.record.arrived + waited
-                self._metrics.queue_time.observe(choice.record.queue_time)
-        for progress in report.progress:
-            if (choice := self._sent.get(progress.row)) and report.epoch == choice.epoch:
-                self._advance(choice, report.epoch, progress, now)
+    def open_lane(self, cache_tokens: int) -> Lane:
+        with self._lock:
+            return self._dispatcher.open_lane(cache_tokens)
 
-    def _advance(self, choice: Choice, epoch: int, progress: Progress, now: float) -> None:
+    def drain(self, lane: Lane) -> None:
+        with self._lock:
+            lane.draining = True
+            self._lock.notify_all()
+
+    def commands(self, lane: Lane, busy: bool) -> list[Admit | Release] | None:
+        """What the lane's driver has to hear next, or None if it has no more to do, ever."""
+        with self._lock:
+            deadline = time.monotonic() + _IDLE_SECONDS
+            while not self.failure and (lane.sent or not lane.draining):
+                self._end_abandoned()
+                if self._dispatcher.assign():
+                    self._lock.notify_all()
+                if busy or lane.outbox or not self._lock.wait(deadline - time.monotonic()):
+                    commands, lane.outbox = lane.outbox, []
+                    return commands
+            return None
+
+    def absorb(self, lane: Lane, report: Report) -> None:
+        with self._lock:
+            now, lane.load, tokens = time.perf_counter(), report.load, 0
+            for row, waited in report.waited.items():
+                if (choice := lane.sent.get(row)) and choice.record.queue_time is None:
+                    choice.record.queue_time = choice.sent_at - choice.record.arrived + waited
+                    self._metrics.queue_time.observe(choice.record.queue_time)
+            news: list[tuple[Choice, Progress]] = []
+            for progress in report.progress:
+                if (choice := lane.sent.get(progress.row)) and report.epoch == choice.epoch:
+                    tokens += (count := choice.accept(report.epoch, progress))
+                    if count:
+                        self._time_tokens(choice, count, now)
+                    if (
+                        choice.finish_reason
+                        or progress.error
+                        or (count and choice.record.streaming)
+                    ):
+                        news.append((choice, progress))
+            # The counters come first, so that whoever has a result finds it counted.
+            self._metrics.generation_tokens.inc(tokens)
+            self._metrics.inter_token.observe_all(self._gaps)
+            self._gaps.clear()
+            for choice, progress in news:
+                self._announce(choice, progress)
+            self._dispatcher.note_progress()
+
+    def close_lane(self, lane: Lane) -> Loss:
+        with self._lock:
+            loss = self._dispatcher.close_lane(lane)
+            self._metrics.migrations.inc(len(loss.victims))
+            self._lock.notify_all()
+            return loss
+
+    def judge(self, loss: Loss, cause: str, node_lost: bool) -> None:
+        with self._lock:
+            if node_lost:
+                self._dispatcher.forgive(loss)
+                self._lock.notify_all()
+                return
+            for record in {
+                choice.record: None for choice in loss.accused if not choice.finish_reason
+            }:
+                message = f"its workers keep dying, and it has no retries left: {cause}"
+                logger.warning("Request %r failed: %r", record.request_id, message)
+                self._end(record, "error", RequestError("worker_died", message, retryable=False))
+
+    def _announce(self, choice: Choice, progress: Progress) -> None:
         record = choice.record
-        if count := choice.accept(epoch, progress):
-            self._count_tokens(choice, count, now)
-        elif choice.finish_reason and not choice.index:  # It only scored its prompt.
+        if choice.finish_reason and not (choice.token_ids or choice.index):  # It only scored.
             self._metrics.prompt_tokens.inc(len(record.prompt_token_ids))
         if (failure := progress.error) and not choice.finish_reason:
             logger.warning("Request %r failed: %r", record.request_id, str(failure))
             if not record.error:
                 self._metrics.count_failure(failure.code)
             choice.fail(RequestError(failure.code, str(failure), retryable=False))
-        if count or choice.finish_reason:
-            self._publish(record, [choice])
+        self._publish(record, [choice])
 
-    def _count_tokens(self, choice: Choice, count: int, now: float) -> None:
-        record, metrics = choice.record, self._metrics
-        metrics.generation_tokens.inc(count)
-        if record.first_token_at is None:
-            record.first_token_at = now
-            metrics.ttft.observe(now - record.arrived)
-            metrics.prompt_tokens.inc(len(record.prompt_token_ids))
-        if len(choice.token_ids) == count:
-            choice.first_token_at = now
-        else:
-            metrics.inter_token.observe(now - choice.last_token_at)
+    def _time_tokens(self, choice: Choice, count: int, now: float) -> None:
+        if len(choice.token_ids) > count:
+            self._gaps[now - choice.last_token_at] += 1
             if choice.finish_reason:
                 elapsed = now - choice.first_token_at
-                metrics.per_token.observe(elapsed / (len(choice.token_ids) - 1))
+                self._metrics.per_token.observe(elapsed / (len(choice.token_ids) - 1))
+        else:
+            choice.first_token_at, record = now, choice.record
+            if record.first_token_at is None:
+                record.first_token_at = now
+                self._metrics.ttft.observe(now - record.arrived)
+                self._metrics.prompt_tokens.inc(len(record.prompt_token_ids))
         choice.last_token_at = now
+
+    def _end_abandoned(self) -> None:
+        while self._abandoned:
+            record = self._abandoned.popleft()
+            if record in self._records.get(record.request_id, ()):
+                self._end(record, "abort")
 
     def _end(self, record: Record, reason: str, error: RequestError | None = None) -> None:
         """Cut short every choice that is still going."""
@@ -171,7 +189,10 @@ class Engine:
     def _publish(self, record: Record, changed: list[Choice]) -> None:
         for choice in changed:
             if choice.finish_reason:
-                self._retire(choice, choice.finish_reason)
+                record.unfinished -= 1
+                self._dispatcher.remove(choice)
+                if choice.finish_reason != "error":
+                    self._metrics.count_success(choice.finish_reason)
         if not record.unfinished:
             record.finished_at = time.perf_counter()
             self._metrics.latency.observe(record.finished_at - record.arrived)
@@ -180,25 +201,3 @@ class Engine:
                 del self._records[record.request_id]
         if record.streaming or not record.unfinished:
             record.listener(record.output(changed if record.streaming else record.choices))
-
-    def _retire(self, choice: Choice, reason: str) -> None:
-        choice.record.unfinished -= 1
-        self._backlog.pop(choice, None)
-        if choice.row is not None:
-            del self._sent[choice.row]
-            self._releases.append(Release(choice.row))
-        if reason != "error":
-            self._metrics.count_success(reason)
-
-    def _shut_down(self, failure: RequestError) -> None:
-        with self._lock:
-            if self.failure:
-                return
-            self.failure = failure
-            self._load = replace(self._load, running=0, waiting=0, blocks_in_use=0)
-            self._metrics.observe_load(self._load, 0)
-            self._metrics.healthy.set(0)
-            for record in [record for records in self._records.values() for record in records]:
-                self._end(record, "error", failure)
-            self._lock.notify()
-        self._replica.close()

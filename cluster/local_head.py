@@ -9,21 +9,30 @@ import socket
 import sys
 
 
+def dead_end() -> socket.socket:
+    """A port that is bound and never listens."""
+    port = socket.socket()
+    port.bind(("127.0.0.1", 0))
+    return port
+
+
+def confinement(port: socket.socket) -> dict[str, str]:
+    """The environment that keeps Ray's processes on this machine."""
+    # Every head asks cloud metadata addresses where it runs. A dead proxy stops those requests.
+    proxy = f"http://127.0.0.1:{port.getsockname()[1]}"
+    proxies = {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": "127.0.0.1,localhost,::1"}
+    return {
+        **proxies,
+        **{name.upper(): value for name, value in proxies.items()},
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # Despite its name, this is what stops Ray from swapping 127.0.0.1 for the outward address.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+
+
 def main(reply_fd: int) -> None:
-    # Every head asks cloud metadata addresses where it runs. A proxy on a port that is bound and
-    # never listens stops those requests on this machine.
-    dead_end = socket.socket()
-    dead_end.bind(("127.0.0.1", 0))
-    proxy = f"http://127.0.0.1:{dead_end.getsockname()[1]}"
-    for name, value in {
-        "http_proxy": proxy,
-        "https_proxy": proxy,
-        "no_proxy": "127.0.0.1,localhost,::1",
-    }.items():
-        os.environ[name] = os.environ[name.upper()] = value
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    # Despite its name, this is what stops Ray from swapping 127.0.0.1 for the outward address.
-    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    port = dead_end()
+    os.environ.update(confinement(port))
 
     import ray
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from samplepool.sampling.batch import SamplingRequest
 from samplepool.sampling.results import Failure, Logprobs
@@ -24,12 +25,11 @@ class Release:
     row: int
 
 
-@dataclass(frozen=True)
-class Progress:
+class Progress(NamedTuple):
     """A row's output from `index` on, and perhaps the reason why it has no more."""
 
     row: int
-    index: int
+    index: int  # type: ignore[assignment]
     token_ids: Sequence[int] = ()
     error: Failure | None = None
     details: Sequence[Details] = ()  # One for each token, or none.
@@ -60,3 +60,12 @@ class Report:
     seconds: Mapping[str, float]  # The step's time, by phase.
     load: Load
     busy: bool
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Plain tuples pickle ten times as fast as named ones, and there is one for every row."""
+        rest = self.waited, self.seconds, self.load, self.busy
+        return _report, (self.epoch, list(map(tuple, self.progress)), *rest)
+
+
+def _report(epoch: int, progress: list[tuple[Any, ...]], *rest: Any) -> Report:
+    return Report(epoch, list(map(Progress._make, progress)), *rest)

@@ -1,10 +1,16 @@
 """A pool's Prometheus metrics, under vLLM's names where it has them."""
 
-from collections.abc import Mapping
+import bisect
+import math
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from itertools import accumulate
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, start_http_server
+from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from samplepool.cluster.messages import Load
 from samplepool.sampling.errors import InvalidParameterError
@@ -12,6 +18,16 @@ from samplepool.sampling.errors import InvalidParameterError
 # From 1 ms to 40 minutes.
 _BUCKETS = [step * 10**power / 1000 for power in range(6) for step in (1, 1.5, 2.5, 4, 6)]
 _BUCKETS += [1000, 1500, 2400]
+_BY_REPLICA = {
+    "running": (Gauge, "num_requests_running", "Choices in the batch."),
+    "cache": (Gauge, "kv_cache_usage_perc", "KV blocks held, 0 to 1."),
+    "preemptions": (Counter, "num_preemptions", "Choices preempted."),
+    "prefix_queries": (Counter, "prefix_cache_queries", "Tokens sought."),
+    "prefix_hits": (Counter, "prefix_cache_hits", "Tokens found."),
+    "drafted": (Counter, "spec_decode_num_draft_tokens", "Drafts run."),
+    "accepted": (Counter, "spec_decode_num_accepted_tokens", "Drafts kept."),
+    "restarts": (Counter, "replica_restarts", "Times that the replica was lost."),
+}
 
 
 class Metrics:
@@ -21,29 +37,27 @@ class Metrics:
         self.registry = CollectorRegistry()
         self.port: int | None = None
         self._labels = {"model_name": model_name, "pool": pool}
-        replica = {"replica": "0", "device": "cpu"}
 
         self.prompt_tokens = self._one(Counter, "prompt_tokens", "Prompt tokens processed.")
         self.generation_tokens = self._one(Counter, "generation_tokens", "Tokens generated.")
         self.healthy = self._one(Gauge, "healthy_replicas", "Replicas that can serve.")
         self.ttft = self._one(Histogram, "time_to_first_token_seconds", "Arrival to first token.")
-        self.inter_token = self._one(Histogram, "inter_token_latency_seconds", "Token to token.")
+        self.inter_token = BulkHistogram(
+            "inter_token_latency_seconds", "Token to token.", self._labels
+        )
+        self.registry.register(self.inter_token)
         self.per_token = self._one(
             Histogram, "request_time_per_output_token_seconds", "A choice's mean time a token."
         )
         self.queue_time = self._one(Histogram, "request_queue_time_seconds", "Arrival to prefill.")
         self.latency = self._one(Histogram, "e2e_request_latency_seconds", "Arrival to the end.")
-        self._waiting = self._one(Gauge, "num_requests_waiting", "Choices that are queued.")
-        self._running = self._one(Gauge, "num_requests_running", "Choices in the batch.", replica)
-        self._cache = self._one(Gauge, "kv_cache_usage_perc", "KV blocks held, 0 to 1.", replica)
-        self._totals = {
-            "preemptions": self._one(Counter, "num_preemptions", "Choices preempted.", replica),
-            "prefix_queries": self._one(Counter, "prefix_cache_queries", "Tokens sought.", replica),
-            "prefix_hits": self._one(Counter, "prefix_cache_hits", "Tokens found.", replica),
-            "drafted": self._one(Counter, "spec_decode_num_draft_tokens", "Drafts run.", replica),
-            "accepted": self._one(Counter, "spec_decode_num_accepted_tokens", "Kept.", replica),
+        self.waiting = self._one(Gauge, "num_requests_waiting", "Choices that are queued.")
+        self.migrations = self._one(Counter, "migrated_requests", "Choices that lost a replica.")
+        self._by_replica = {
+            key: self._many(kind, name, meaning, "replica", "device")
+            for key, (kind, name, meaning) in _BY_REPLICA.items()
         }
-        self._last_load = Load()
+        self._refused = self._many(Counter, "request_refusals", "Requests turned away.", "reason")
         self._success = self._many(Counter, "request_success", "Choices ended.", "finished_reason")
         self._failed = self._many(Counter, "request_failures", "Requests that failed.", "reason")
         self._step = self._many(Histogram, "step_time_seconds", "A step's time.", "phase")
@@ -66,25 +80,62 @@ class Metrics:
     def count_failure(self, code: str) -> None:
         self._failed.labels(*self._labels.values(), code).inc()
 
+    def count_refusal(self, reason: str) -> None:
+        self._refused.labels(*self._labels.values(), reason).inc()
+
     def observe_step(self, seconds: Mapping[str, float]) -> None:
         for phase, duration in seconds.items():
             self._step.labels(*self._labels.values(), phase).observe(duration)
 
-    def observe_load(self, load: Load, backlog: int) -> None:
-        self._running.set(load.running)
-        self._waiting.set(load.waiting + backlog)
-        self._cache.set(load.blocks_in_use / load.blocks)
-        for name, counter in self._totals.items():
-            counter.inc(getattr(load, name) - getattr(self._last_load, name))
-        self._last_load = load
+    def of_replica(self, number: int) -> "ReplicaMetrics":
+        labels = *self._labels.values(), str(number), "cpu"
+        return ReplicaMetrics(self, {key: x.labels(*labels) for key, x in self._by_replica.items()})
 
-    def _one(
-        self, kind: Any, name: str, meaning: str, more: Mapping[str, str] | None = None
-    ) -> Any:
-        more = more or {}
-        return self._many(kind, name, meaning, *more).labels(**self._labels, **more)
+    def _one(self, kind: Any, name: str, meaning: str) -> Any:
+        return self._many(kind, name, meaning).labels(**self._labels)
 
     def _many(self, kind: Any, name: str, meaning: str, *labels: str) -> Any:
         options = {"buckets": _BUCKETS} if kind is Histogram else {}
         names = [*self._labels, *labels]
         return kind(f"samplepool:{name}", meaning, names, registry=self.registry, **options)
+
+
+class ReplicaMetrics:
+    """A driver counts from 0 in each life, and these counters go on across its lives."""
+
+    def __init__(self, pool: Metrics, series: Mapping[str, Any]) -> None:
+        self.restarts = series["restarts"]
+        self._pool, self._series = pool, series
+        self._last = Load()
+
+    def observe(self, seconds: Mapping[str, float], load: Load) -> None:
+        self._pool.observe_step(seconds)
+        self._series["running"].set(load.running)
+        self._series["cache"].set(load.blocks_in_use / load.blocks)
+        for name in ("preemptions", "prefix_queries", "prefix_hits", "drafted", "accepted"):
+            self._series[name].inc(getattr(load, name) - getattr(self._last, name))
+        self._last = load
+
+    def reset(self) -> None:
+        self._last = Load()
+        self.observe({}, self._last)
+
+
+class BulkHistogram(Collector):
+    """Takes a value with its count. The library's own takes microseconds for every single token."""
+
+    def __init__(self, name: str, meaning: str, labels: Mapping[str, str]) -> None:
+        self._name, self._meaning, self._labels = f"samplepool:{name}", meaning, labels
+        self._counts, self._sum = [0] * (len(_BUCKETS) + 1), 0.0
+
+    def observe_all(self, counts: Mapping[float, int]) -> None:
+        for value, count in counts.items():
+            self._counts[bisect.bisect_left(_BUCKETS, value)] += count
+            self._sum += value * count
+
+    def collect(self) -> Iterator[HistogramMetricFamily]:
+        family = HistogramMetricFamily(self._name, self._meaning, labels=list(self._labels))
+        bounds = map(floatToGoString, [*_BUCKETS, math.inf])
+        buckets = list(zip(bounds, accumulate(self._counts), strict=True))
+        family.add_metric(list(self._labels.values()), buckets, self._sum)
+        yield family

@@ -42,6 +42,11 @@ class Model:
         self._config = read_json(folder / "config.json")
         split = Split(0, config.tensor_parallel_size)
         shape = architecture_for(self._config)(self._config, frozenset(), split).shape
+        if config.pipeline_parallel_size > shape.layers:
+            problem = (
+                f"{config.pipeline_parallel_size} is more than the model's {shape.layers} layers"
+            )
+            raise InvalidParameterError("pipeline_parallel_size", problem)
         self.vocab_size = shape.vocab_size
         self.max_model_len = config.max_model_len or shape.max_positions
         if self.max_model_len > shape.max_positions:
@@ -76,6 +81,7 @@ class Model:
             kv_cache_tokens=config.kv_cache_tokens,
             vocabulary=self.vocabulary.without_encoder(),
             plugins=self._shipped_plugins,
+            stages=config.pipeline_parallel_size,
         )
 
     def fingerprint(self, device_kind: str) -> str:

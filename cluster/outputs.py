@@ -79,13 +79,32 @@ class ShardStatus:
     pid: int
     threads: int
     weight_bytes: int
+    stage: int
+    node_id: str
+    host: str
+
+
+@dataclass(frozen=True)
+class ReplicaStatus:
+    number: int
+    state: str  # starting, healthy, restarting, draining or failed
+    error: str | None  # Why it is not running.
+    restarts: int
+    device_kind: str | None
+    driver_pid: int | None  # The driver is on the first shard's node.
+    shards: list[ShardStatus]
+    running: int
+    waiting: int
+    kv_blocks_in_use: int
+    kv_blocks: int
+    preemptions: int
 
 
 @dataclass(frozen=True)
 class PoolStatus:
     model: str
     error: str | None  # Why the pool cannot serve, if it cannot.
-    driver_pid: int
+    driver_pid: int  # These two are the first running replica's, or else 0 and empty.
     shards: list[ShardStatus]
     max_model_len: int
     running: int  # These two count choices.
@@ -94,3 +113,6 @@ class PoolStatus:
     kv_blocks: int
     preemptions: int
     metrics_port: int | None
+    name: str
+    ready: bool  # Some replica takes requests now.
+    replicas: list[ReplicaStatus]

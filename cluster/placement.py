@@ -1,5 +1,11 @@
-"""Reserve room for one replica's shards, all on one node so that they can share memory."""
+"""Reserve room for a replica: a node for each stage, since a stage's shards share memory."""
 
+import math
+import socket
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -8,31 +14,135 @@ from ray._private.state import available_resources_per_node
 from ray.util.placement_group import placement_group, remove_placement_group
 
 from samplepool.cluster.config import PoolConfig
-from samplepool.cluster.errors import PoolError
+from samplepool.cluster.errors import NoRoomError
 from samplepool.cluster.ray_session import while_connected
 
+Resources = Mapping[str, float]
+Group = Any  # A Ray placement group.
+
 _TOKEN_CPU = 0.001
+_POLL_SECONDS = 0.25  # Ctrl-C and `close` cannot interrupt a wait.
+_PINNED_SECONDS = 5  # A chosen node that takes longer was taken by someone else, or is gone.
+_PROBE_SECONDS = 2
 
 
-def reserve(config: PoolConfig, own_ray: bool, cleanup: ExitStack) -> tuple[Any, int]:
-    """A ready placement group with a bundle for each shard, and each shard's thread count."""
-    shards = config.tensor_parallel_size
-    # Our own Ray has no other tenant, and must run more shards than it has cores. On someone's
-    # cluster we leave half of the node to their other work.
-    share = ray.cluster_resources().get("CPU", 1) if own_ray else _most_free_cpus() / 2
-    threads = config.cpus_per_shard or max(int(share // shards), 1)
-    bundles = [{"CPU": _TOKEN_CPU if own_ray else threads} for _ in range(shards)]
-    group = placement_group(bundles, strategy="STRICT_PACK")
-    cleanup.callback(while_connected, remove_placement_group, group)
-    # Short waits, since Ctrl-C cannot interrupt one.
-    if not any(group.wait(1) for _ in range(max(round(config.placement_timeout), 1))):
-        raise PoolError(
-            f"no node had room within placement_timeout ({config.placement_timeout:g} s): wanted "
-            f"{shards * threads} CPUs on one node ({threads} for each of {shards} shards), "
-            f"available {_most_free_cpus():g}"
+def unreachable(node_ids: Iterable[str]) -> set[str]:
+    """The nodes that are dead or cut off. Ray itself takes up to a minute to notice."""
+    nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+    lost = set()
+    for node_id in set(node_ids):
+        try:
+            address = nodes[node_id]["NodeManagerAddress"], nodes[node_id]["NodeManagerPort"]
+            socket.create_connection(address, _PROBE_SECONDS).close()
+        except (KeyError, OSError):
+            lost.add(node_id)
+    return lost
+
+
+def plan(
+    bundle: Resources, stages: int, free: Mapping[str, Resources], ours: Mapping[str, int]
+) -> list[str] | None:
+    """A node for each stage: of those with room, the one with the fewest of the pool's stages."""
+    room = {
+        node: min(math.floor(left.get(name, 0) / size + 1e-9) for name, size in bundle.items())
+        for node, left in free.items()
+    }
+    chosen: list[str] = []
+    for _ in range(stages):
+        fitting = [node for node in room if room[node] > chosen.count(node)]
+        if not fitting:
+            return None
+        chosen.append(min(fitting, key=lambda n: (ours.get(n, 0) + chosen.count(n), -room[n])))
+    return chosen
+
+
+class Placer:
+    def __init__(self, config: PoolConfig, own_ray: bool) -> None:
+        self._config = config
+        self._lock = threading.Lock()  # One replica at a time, so that each sees the others.
+        self._nodes_of: dict[Group, list[str]] = {}
+        cpus = [free["CPU"] for free in available_resources_per_node().values() if free.get("CPU")]
+        stages = config.data_parallel_size * config.pipeline_parallel_size
+        self.stages_per_node = math.ceil(stages / max(len(cpus), 1))
+        # Our own Ray has no other tenant, and must run more shards than it has cores. On someone's
+        # cluster we leave half of a node to their other work.
+        share = ray.cluster_resources().get("CPU", 1) if own_ray else _share(cpus, stages)
+        shards = config.tensor_parallel_size
+        self.threads = config.cpus_per_shard or max(int(share / self.stages_per_node / shards), 1)
+        each = {
+            "CPU": _TOKEN_CPU if own_ray else self.threads,
+            **(config.resources_per_shard or {}),
+        }
+        self.per_shard = each
+        self._bundle = {name: size * shards for name, size in each.items()}
+
+    def reserve(self, check: Callable[[], None], cleanup: ExitStack) -> tuple[Group, list[str]]:
+        """A ready group with a bundle for each stage, and their nodes. `check` may raise."""
+        deadline = time.monotonic() + self._config.placement_timeout
+        with self._lock:
+            check()
+            nodes = self._plan()
+            group = self._request(nodes, check, _PINNED_SECONDS) if nodes else None
+        # A request that names no node is also what tells an autoscaler to add one.
+        group = group or self._request(None, check, max(deadline - time.monotonic(), 1))
+        if group is None:
+            raise NoRoomError(self._shortage())
+        cleanup.callback(while_connected, remove_placement_group, group)
+        cleanup.callback(self._nodes_of.pop, group)
+        return group, self._nodes_of[group]
+
+    def _plan(self) -> list[str] | None:
+        ours = Counter(node for nodes in list(self._nodes_of.values()) for node in nodes)
+        totals = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+        # Ray's figures lag, and may not show yet what we have just reserved.
+        free = {
+            node: {
+                name: min(left.get(name, 0), totals[node].get(name, 0) - ours[node] * size)
+                for name, size in self._bundle.items()
+            }
+            for node, left in available_resources_per_node().items()
+            if node in totals
+        }
+        while nodes := plan(self._bundle, self._config.pipeline_parallel_size, free, ours):
+            if not (lost := unreachable(nodes)):
+                return nodes
+            free = {node: left for node, left in free.items() if node not in lost}
+        return None
+
+    def _request(
+        self, nodes: list[str] | None, check: Callable[[], None], seconds: float
+    ) -> Group | None:
+        bundles = [dict(self._bundle) for _ in range(self._config.pipeline_parallel_size)]
+        selectors = [{"ray.io/node-id": node} for node in nodes] if nodes else None
+        group = placement_group(bundles, "SPREAD", bundle_label_selector=selectors)
+        with ExitStack() as undo:
+            undo.callback(while_connected, remove_placement_group, group)
+            deadline = time.monotonic() + seconds
+            while (table := ray.util.placement_group_table(group))["state"] != "CREATED":
+                check()
+                if time.monotonic() > deadline:
+                    return None
+                time.sleep(0.01 if nodes else _POLL_SECONDS)
+            undo.pop_all()
+        self._nodes_of[group] = [node for _, node in sorted(table["bundles_to_node_id"].items())]
+        return group
+
+    def _shortage(self) -> str:
+        config, free = self._config, available_resources_per_node().values()
+        shown = {name: size for name, size in self._bundle.items() if size >= 0.1} or self._bundle
+        wanted = " and ".join(f"{size:g} {name}s" for name, size in shown.items())
+        most = " and ".join(
+            f"{max((left.get(name, 0) for left in free), default=0):g} {name}s" for name in shown
         )
-    return group, threads
+        stages, shards = config.pipeline_parallel_size, config.tensor_parallel_size
+        return (
+            f"no node had room within placement_timeout ({config.placement_timeout:g} s): wanted "
+            f"{wanted} on one node for {shards} shard{'s' * (shards > 1)}"
+            f"{f', {stages} times over' * (stages > 1)}, available {most} on the best of "
+            f"{len(free)}{'; pipeline_parallel_size splits a model over nodes' * (shards > 1)}"
+        )
 
 
-def _most_free_cpus() -> float:
-    return max((free.get("CPU", 0) for free in available_resources_per_node().values()), default=0)
+def _share(cpus: list[float], stages: int) -> float:
+    """Half of the least free among the nodes that the stages will take."""
+    return min(sorted(cpus, reverse=True)[:stages], default=0) / 2

@@ -4,21 +4,27 @@ import asyncio
 import atexit
 import itertools
 import os
+import threading
 import weakref
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, aclosing
+from functools import partial
 from typing import Any, Self
 
 from samplepool.cluster import waiting
 from samplepool.cluster.admission import Admission, Chat, Prompt
 from samplepool.cluster.config import PoolConfig
+from samplepool.cluster.dispatch import Policy
 from samplepool.cluster.engine import Engine
+from samplepool.cluster.fleet import Fleet
 from samplepool.cluster.metrics import Metrics
 from samplepool.cluster.model import Model
 from samplepool.cluster.outputs import PoolStatus, RequestOutput
+from samplepool.cluster.placement import Placer
 from samplepool.cluster.ray_session import SESSION
 from samplepool.cluster.records import Record
 from samplepool.cluster.replica import Replica
+from samplepool.cluster.sharing import Host, Link, find
 from samplepool.cluster.tokenizer import Conversation
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
@@ -41,24 +47,48 @@ class Pool:
             raise InvalidParameterError("model", "should be a hub name or a folder")
         config, self.model = PoolConfig(**options), os.fspath(model)
         with ExitStack() as cleanup:
-            self._metrics = Metrics(self.model, config.name)
+            metrics = Metrics(self.model, config.name)
             if config.metrics_port is not None:
-                self._metrics.serve(config.metrics_host, config.metrics_port, cleanup)
+                metrics.serve(config.metrics_host, config.metrics_port, cleanup)
             SESSION.acquire(config.address)
             cleanup.callback(SESSION.release)
             description = Model(self.model, config)
-            self._replica = replica = Replica(description, config, SESSION.connect(config.address))
-            cleanup.callback(replica.close)
-            fingerprint = description.fingerprint(replica.device_kind)
-            self._admission = Admission(
-                description, replica.max_model_len, fingerprint, config.seed
-            )
-            cleanup.callback(self._admission.close)
-            self._engine = Engine(replica, self._metrics, window=2 * config.max_num_seqs)
-            cleanup.callback(self._engine.close)
-            # Results leave in order, so this many must be under way to keep the batch full.
-            self._read_ahead = 8 * config.max_num_seqs
-            self._release = weakref.finalize(self, cleanup.pop_all().close)
+            own_ray = SESSION.connect(config.address)
+            engine = Engine(metrics, _policy(config))
+            make = partial(Replica, description, config, Placer(config, own_ray))
+            fleet = Fleet(self.model, config, engine, metrics, make)
+            cleanup.callback(fleet.close)
+            fleet.start(description.max_model_len)
+            fingerprint = description.fingerprint(fleet.device_kind)
+            admission = Admission(description, fleet.max_model_len, fingerprint, config.seed)
+            cleanup.callback(admission.close)
+            if not own_ray or "name" in config.model_fields_set:
+                cleanup.callback(Host(config.name, admission, fleet).close)
+            self._open(admission, engine, fleet, config.max_num_seqs, cleanup)
+
+    @classmethod
+    def connect(cls, name: str = "default", *, address: str | None = None) -> Self:
+        """Use a pool that another process on the same Ray cluster runs. `close` leaves it be."""
+        pool = cls.__new__(cls)
+        with ExitStack() as cleanup:
+            cleanup.enter_context(SESSION.joined(address))
+            link = Link(find(name))
+            cleanup.callback(link.close)
+            pool.model = link.status().model
+            pool._open(link, link, link, PoolConfig.model_fields["max_num_seqs"].default, cleanup)
+        return pool
+
+    def _open(
+        self,
+        admission: Admission | Link,
+        engine: waiting.Engine,
+        fleet: Fleet | Link,
+        max_num_seqs: int,
+        cleanup: ExitStack,
+    ) -> None:
+        self._admission, self._engine, self._fleet = admission, engine, fleet
+        self._max_num_seqs = max_num_seqs
+        self._release = weakref.finalize(self, _close_from_any_thread, cleanup.pop_all())
         atexit.register(self._release)  # Registered after Ray's own, so that it runs before it.
 
     def generate(
@@ -124,20 +154,14 @@ class Pool:
         return self._engine.abort(request_id)
 
     def status(self) -> PoolStatus:
-        load, failure = self._engine.load, self._engine.failure
-        return PoolStatus(
-            model=self.model,
-            error=failure.message if failure else None,
-            driver_pid=self._replica.driver_pid,
-            shards=list(self._replica.shards),
-            max_model_len=self._replica.max_model_len,
-            running=load.running,
-            waiting=load.waiting,
-            kv_blocks_in_use=load.blocks_in_use,
-            kv_blocks=self._replica.kv_blocks,
-            preemptions=load.preemptions,
-            metrics_port=self._metrics.port,
-        )
+        return self._fleet.status()
+
+    def scale(self, replicas: int, *, wait: bool = True) -> None:
+        """Have this many replicas. One that goes finishes its requests first.
+
+        With `wait`, a new one that fails to start raises PoolError, and goes on trying.
+        """
+        self._fleet.scale(replicas, wait)
 
     def close(self) -> None:
         """Fail what is unfinished, and release the actors, their CPUs and a Ray that we started."""
@@ -169,7 +193,9 @@ class Pool:
     def _in_order(
         self, items: Iterable[Record | waiting.Other]
     ) -> Generator[RequestOutput | waiting.Other]:
-        return waiting.in_order(self._engine, items, self._read_ahead)
+        # Results leave in order, so this many must be under way to keep the batches full.
+        read_ahead = 8 * self._max_num_seqs * max(len(self.status().replicas), 1)
+        return waiting.in_order(self._engine, items, read_ahead)
 
     def _stream(self, record: Record) -> Generator[RequestOutput]:
         # A generator of our own holds the pool, which would otherwise be collected and close.
@@ -177,6 +203,24 @@ class Pool:
 
     async def _await(self, records: Iterator[Record]) -> list[RequestOutput]:
         return await waiting.together_async(self._engine, await asyncio.to_thread(list, records))
+
+
+def _policy(config: PoolConfig) -> Policy:
+    drafts = config.speculative_config.num_speculative_tokens if config.speculative_config else 0
+    return Policy(
+        window=config.max_num_seqs + config.max_num_seqs // 4 + 2,
+        max_queued=config.max_queued_requests,
+        max_retries=config.max_request_retries,
+        unreported=(config.steps_in_flight + 1) * (1 + drafts),
+    )
+
+
+def _close_from_any_thread(cleanup: ExitStack) -> None:
+    """The garbage collector may run on one of the threads that closing waits for."""
+    if threading.current_thread().name.startswith("samplepool"):
+        threading.Thread(target=cleanup.close).start()
+    else:
+        cleanup.close()
 
 
 def _beside(items: Iterable[Any], values: object, name: str) -> Iterator[tuple[Any, Any]]:

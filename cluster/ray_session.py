@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import ray
-from ray._private import ray_constants, worker
+from ray._private import ray_constants, services, worker
 from ray.job_config import JobConfig
 
 from samplepool.cluster.errors import PoolError
@@ -87,12 +87,22 @@ class RaySession:
             if not ray.is_initialized():
                 self._connection.enter_context(_ray_prints_to_stderr())
                 self._connection.callback(ray.shutdown)
-                with _keeping_sigterm():
-                    if self._head:
-                        _join_local(self._head.address())
-                    else:
-                        _join_cluster(_cluster_address(address))
+                if self._head:
+                    join_local(self._head.address())
+                else:
+                    _join_cluster(_cluster_address(address))
             return self._head is not None
+
+    @contextlib.contextmanager
+    def joined(self, address: str | None) -> Iterator[None]:
+        """Be connected to a Ray that is running already. It never starts one."""
+        address = _cluster_address(address) or "auto"
+        self.acquire(address)
+        try:
+            self.connect(address)
+            yield
+        finally:
+            self.release()
 
     def release(self) -> None:
         with self._lock, contextlib.ExitStack() as cleanup:
@@ -141,18 +151,31 @@ def _ray_prints_to_stderr() -> contextlib.AbstractContextManager[None]:
     return _replacing(worker, "print_to_stdstream", to_stderr)
 
 
-def _join_local(address: str) -> None:
+def join_local(address: str) -> None:
     # Ray puts the working directory first on its workers' path, where a user's timeit.py would
     # break them, unless the job is a client's. Workers should search it only if this process does.
     job = JobConfig(_client_job=os.getcwd() not in map(os.path.abspath, sys.path))
     # Ray read this from the environment when it was imported; see local_head.py.
-    with _replacing(ray_constants, "ENABLE_RAY_CLUSTER", False):
+    with _keeping_sigterm(), _replacing(ray_constants, "ENABLE_RAY_CLUSTER", False):
         ray.init(address, job_config=job, log_to_driver=False, logging_level=logging.ERROR)
+
+
+def _loopback_head(address: str) -> str | None:
+    """Ray would look for such a head at the outward address, where it does not listen."""
+    found = (
+        services.get_ray_address_from_environment(address, None) if address == "auto" else address
+    )
+    heads = services.find_gcs_addresses()
+    return str(found) if found in heads and found.startswith("127.") else None
 
 
 def _join_cluster(address: str | None) -> None:
     try:
-        ray.init(address or "auto", logging_level=logging.WARNING)
+        if loopback := _loopback_head(address or "auto"):
+            join_local(loopback)
+            return
+        with _keeping_sigterm():
+            ray.init(address or "auto", logging_level=logging.WARNING)
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
         raise PoolError(f"cannot join the Ray cluster at {address}: {error}") from error
 

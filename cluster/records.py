@@ -44,6 +44,7 @@ class Record:
 
     def __post_init__(self) -> None:
         self.arrival_time = time.time() - (time.perf_counter() - self.arrived)
+        self._metrics: RequestMetrics | None = None
         self.choices = [Choice(self, index) for index in range(self.params.n)]
         self.unfinished = len(self.choices)
         # The first choice scores the prompt for all. This is None once it has been reported.
@@ -59,10 +60,15 @@ class Record:
 
     def output(self, choices: list["Choice"]) -> RequestOutput:
         """What these choices have produced since they were last reported."""
-        to_first_token, latency = (
-            None if moment is None else moment - self.arrived
-            for moment in (self.first_token_at, self.finished_at)
-        )
+        if self._metrics is None or not self.unfinished:  # In between, they stay the same.
+            to_first_token, latency = (
+                None if moment is None else moment - self.arrived
+                for moment in (self.first_token_at, self.finished_at)
+            )
+            metrics = RequestMetrics(self.arrival_time, self.queue_time, to_first_token, latency)
+            self._metrics = metrics if self.first_token_at else None
+        else:
+            metrics = self._metrics
         scores = None
         if len(self.prompt_logprobs or ()) == len(self.prompt_token_ids):
             scores, self.prompt_logprobs = self.prompt_logprobs, None
@@ -75,7 +81,7 @@ class Record:
             params=self.params,
             seed=self.seed,
             system_fingerprint=self.fingerprint,
-            metrics=RequestMetrics(self.arrival_time, self.queue_time, to_first_token, latency),
+            metrics=metrics,
             error=self.error,
             prompt_logprobs=scores,
         )
@@ -88,7 +94,7 @@ class Choice:
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None
         self.stop_reason: str | int | None = None
-        self.row: int | None = None
+        self.row = -1
         self.epoch: int | None = None
         self.sent_at = self.first_token_at = self.last_token_at = 0.0
         self._reported = 0

@@ -1,8 +1,10 @@
 """One copy of the model on Ray: a placement group, its shard actors and a driver actor."""
 
 import os
-from collections.abc import Sequence
+import threading
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -10,104 +12,163 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.driver import Driver
-from samplepool.cluster.errors import PoolError
+from samplepool.cluster.errors import PoolError, RayGoneError
 from samplepool.cluster.messages import Admit, Release, Report
 from samplepool.cluster.model import Model
 from samplepool.cluster.outputs import ShardStatus
-from samplepool.cluster.placement import reserve
+from samplepool.cluster.placement import Group, Placer, unreachable
 from samplepool.cluster.ray_session import while_connected
-from samplepool.cluster.remote import Actor, RemoteShards, await_replies, by_shard
+from samplepool.cluster.remote import Actor, Heartbeat, RemoteShards, Reply, await_replies, named
 from samplepool.cluster.scheduler import Limits, Scheduler
 from samplepool.cluster.speculation import Lookup
-from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.actor import ShardActor
+from samplepool.workers.checkpoint import refuse_unread
 from samplepool.workers.messages import ShardInfo, ShardSpec
 
 _DRIVER_GRACE = 10  # Seconds in which the driver can report a silent shard before it is blamed.
+_LOADING_PATIENCE = 20  # Times heartbeat_timeout. A new process may be slow to answer at all.
+_DYING_SECONDS = 1  # When a node goes, its workers die a moment before it does.
 
 
 class DriverActor:
-    def start(self, shards: Sequence[Actor], limits: Limits, timeout: float, in_flight: int) -> int:
-        self._driver = Driver(Scheduler(limits), RemoteShards(shards, timeout), in_flight)
-        return os.getpid()
+    def start(self, stages: Sequence[Sequence[Actor]], limits: Limits, timeout: float) -> None:
+        self._limits, self._shards = limits, RemoteShards(stages, timeout)
+
+    def begin(self, epoch: int, in_flight: int) -> None:
+        self._driver = Driver(Scheduler(self._limits, epoch), self._shards, in_flight)
 
     def step(self, commands: Sequence[Admit | Release]) -> Report:
         return self._driver.step(commands)
 
 
-class Replica:
-    def __init__(self, model: Model, config: PoolConfig, own_ray: bool) -> None:
-        self._timeout = config.step_timeout + _DRIVER_GRACE
-        with ExitStack() as cleanup:
-            group, threads = reserve(config, own_ray, cleanup)
-            ranks = range(config.tensor_parallel_size)
-            actors = [_spawn(ShardActor, group, rank, cleanup) for rank in ranks]
-            self._driver = _spawn(DriverActor, group, 0, cleanup)
+def _as_actor(kind: type) -> Any:
+    """It gains a method `pid`, which has a thread of its own and so answers during a step."""
 
-            spec = model.shard_spec(config, threads)
-            infos = _load(actors, spec)
-            limits = Limits(
-                config.max_num_seqs,
-                config.max_num_batched_tokens,
-                infos[0].block_size,
-                min(info.num_blocks for info in infos),
-                config.enable_prefix_caching,
-                spec.max_logits,
-                _lookup(config),
-            )
-            self.kv_blocks = limits.num_blocks - 1
-            self.device_kind = infos[0].device_kind
-            self.max_model_len = _fit_context(model, config, limits)
-            calls = by_shard([actor.pid.remote() for actor in actors])
-            pacing = config.step_timeout, config.max_steps_in_flight
-            calls[self._driver.start.remote(actors, limits, *pacing)] = "the driver"
-            *pids, self.driver_pid = await_replies(calls)
-            self.shards = [
-                ShardStatus(rank, pid, threads, info.weight_bytes)
-                for rank, pid, info in zip(ranks, pids, infos, strict=True)
-            ]
-            self._cleanup = cleanup.pop_all()
+    @ray.method(concurrency_group="ping")
+    def pid(self: object) -> int:
+        return os.getpid()
+
+    # Task events would cost each step a message to the head.
+    options: Any = {"concurrency_groups": {"ping": 1}, "enable_task_events": False}
+    return ray.remote(**options)(type(kind.__name__, (kind,), {"pid": pid}))
+
+
+class Replica:
+    """See `keeper.Replica`."""
+
+    def __init__(
+        self, model: Model, config: PoolConfig, placer: Placer, stop: threading.Event
+    ) -> None:
+        self.device_kind = ""
+        self.cache_tokens = self.kv_blocks = self.driver_pid = 0
+        self.shards: list[ShardStatus] = []
+        self._model, self._config, self._placer, self._stop = model, config, placer, stop
+        self._cleanup = ExitStack()
+        self._nodes: list[str] = []
+        self._actors: dict[str, Actor] = {}
+
+    def start(self) -> None:
+        config, placer = self._config, self._placer
+        group, self._nodes = placer.reserve(self._check, self._cleanup)
+        shard, driver = _as_actor(ShardActor), _as_actor(DriverActor)
+        stages = [
+            [self._spawn(shard, group, stage, True) for _ in range(config.tensor_parallel_size)]
+            for stage in range(config.pipeline_parallel_size)
+        ]
+        self._driver = self._spawn(driver, group, 0, False)
+        self._actors = {**named(stages), "the driver": self._driver}
+
+        spec = replace(self._model.shard_spec(config, placer.threads), crowd=placer.stages_per_node)
+        infos = self._load(stages, spec)
+        limits = Limits(
+            config.max_num_seqs,
+            config.max_num_batched_tokens,
+            infos[0].block_size,
+            min(info.num_blocks for info in infos),
+            config.enable_prefix_caching,
+            spec.max_logits,
+            _lookup(config),
+            config.pipeline_parallel_size,
+        )
+        self.device_kind = " and ".join(sorted({info.device_kind for info in infos}))
+        self.kv_blocks = limits.num_blocks - 1
+        self.cache_tokens = self.kv_blocks * limits.block_size
+        calls = {actor.pid.remote(): name for name, actor in self._actors.items()}
+        calls[self._driver.start.remote(stages, limits, config.step_timeout)] = "the driver"
+        *pids, self.driver_pid, _ = self._await(calls, _LOADING_PATIENCE)
+
+        hosts = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
+        for number, (pid, info) in enumerate(zip(pids, infos, strict=True)):
+            stage, rank = divmod(number, config.tensor_parallel_size)
+            where = stage, self._nodes[stage], hosts[self._nodes[stage]]
+            self.shards.append(ShardStatus(rank, pid, placer.threads, info.weight_bytes, *where))
+
+    def begin(self, epoch: int) -> None:
+        self._check()
+        self._await({self._driver.begin.remote(epoch, self._config.steps_in_flight): "the driver"})
 
     def step(self, commands: Sequence[Admit | Release]) -> Report:
-        if not ray.is_initialized():  # Any other call would quietly start a new Ray.
-            raise PoolError("Ray was shut down while the pool was open")
+        self._check()
         call = {self._driver.step.remote(commands): "the driver"}
-        report: Report = await_replies(call, self._timeout)[0]
+        report: Report = self._await(call, timeout=self._config.step_timeout + _DRIVER_GRACE)[0]
         return report
+
+    def lost_a_node(self) -> bool:
+        stopped = self._stop.wait(_DYING_SECONDS) or not ray.is_initialized()
+        return not stopped and bool(unreachable(self._nodes))
 
     def close(self) -> None:
         self._cleanup.close()
 
+    def _check(self) -> None:
+        if not ray.is_initialized():  # Any other call would quietly start a new Ray.
+            raise RayGoneError("Ray was shut down while the pool was open")
+        if self._stop.is_set():
+            raise PoolError("the replica was stopped")
 
-def _spawn(kind: type, group: Any, bundle: int, cleanup: ExitStack) -> Actor:
-    # The bundle holds the CPUs. Task events would cost each step a message to the head.
-    remote: Any = ray.remote(kind)
-    strategy = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=bundle)
-    actor = remote.options(
-        num_cpus=0, enable_task_events=False, scheduling_strategy=strategy
-    ).remote()
-    cleanup.callback(while_connected, ray.kill, actor)
-    return actor
+    def _await(
+        self, replies: Mapping[Reply, str], patience: int = 1, timeout: float | None = None
+    ) -> list[Any]:
+        heartbeat = Heartbeat(self._actors, patience * self._config.heartbeat_timeout)
 
+        def meanwhile() -> None:
+            self._check()
+            heartbeat()
 
-def _load(actors: Sequence[Actor], spec: ShardSpec) -> list[ShardInfo]:
-    region = None
-    if len(actors) > 1:
-        [region] = await_replies(by_shard([actors[0].create_region.remote()]))
-    loads = [actor.load.remote(spec, rank, region) for rank, actor in enumerate(actors)]
-    return await_replies(by_shard(loads))
+        return await_replies(replies, timeout, meanwhile)
+
+    def _spawn(self, kind: Any, group: Group, stage: int, is_shard: bool) -> Actor:
+        # The bundle holds the CPUs. A shard takes the rest itself, so that Ray shows it devices.
+        others = dict(self._config.resources_per_shard or {}) if is_shard else {}
+        strategy = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=stage)
+        actor = kind.options(
+            num_cpus=0,
+            num_gpus=others.pop("GPU", None),
+            resources=others,
+            scheduling_strategy=strategy,
+        ).remote()
+        self._cleanup.callback(while_connected, ray.kill, actor)
+        return actor
+
+    def _load(self, stages: Sequence[Sequence[Actor]], spec: ShardSpec) -> list[ShardInfo]:
+        regions: list[str | None] = [None] * len(stages)
+        if spec.shards > 1:
+            firsts = list(named(stages).items())[:: spec.shards]
+            calls = {actor.create_region.remote(): name for name, actor in firsts}
+            regions = self._await(calls, _LOADING_PATIENCE)
+        loads = [
+            actor.load.remote(spec, rank, regions[stage], stage)
+            for stage, actors in enumerate(stages)
+            for rank, actor in enumerate(actors)
+        ]
+        infos: list[ShardInfo] = self._await(
+            dict(zip(loads, named(stages), strict=True)), _LOADING_PATIENCE
+        )
+        refuse_unread(frozenset.intersection(*(info.unread for info in infos)))
+        return infos
 
 
 def _lookup(config: PoolConfig) -> Lookup | None:
     if (asked := config.speculative_config) is None:
         return None
     return Lookup(asked.num_speculative_tokens, asked.prompt_lookup_min, asked.prompt_lookup_max)
-
-
-def _fit_context(model: Model, config: PoolConfig, limits: Limits) -> int:
-    """The longest request. One must always fit in the cache alone, or it could never finish."""
-    cache_tokens = (limits.num_blocks - 1) * limits.block_size
-    if config.max_model_len is not None and config.max_model_len > cache_tokens:
-        problem = f"{config.max_model_len} is more than the KV cache's {cache_tokens} tokens"
-        raise InvalidParameterError("max_model_len", f"{problem}; raise kv_cache_tokens")
-    return min(model.max_model_len, cache_tokens)

@@ -6,7 +6,7 @@ from samplepool.cluster.messages import Admit
 from samplepool.cluster.speculation import Drafter
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Row:
     admit: Admit
     tokens: list[int]  # The prompt, and the output that has come back.
@@ -20,18 +20,15 @@ class Row:
     blocks: list[int] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)
     remembered: int = 0  # Leading blocks that the prefix cache has been told of.
+    id: int = field(init=False)
+    final_length: int = field(init=False)
 
-    @property
-    def id(self) -> int:
-        return self.admit.row
+    def __post_init__(self) -> None:
+        self.id, self.final_length = self.admit.row, self.prompt_length + self.admit.max_tokens
 
     @property
     def length(self) -> int:
         return len(self.tokens) + self.awaited
-
-    @property
-    def final_length(self) -> int:
-        return self.prompt_length + self.admit.max_tokens
 
     @property
     def is_scoring(self) -> bool:

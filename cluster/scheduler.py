@@ -1,10 +1,12 @@
 """Continuous batching: which rows run how many tokens in the next step. No Ray and no tensors.
 
 A step is planned before earlier ones have returned. That works because shards feed themselves
-their own last token: the scheduler only needs to know how many are on their way.
+their own last token: the scheduler only needs to know how many are on their way. The first stage
+of a pipeline cannot do that, so there a row waits for its token, and the rows take turns.
 """
 
 from collections import OrderedDict, deque
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -27,6 +29,7 @@ class Limits:
     prefix_caching: bool
     max_logits: int
     lookup: Lookup | None = None
+    stages: int = 1
 
 
 class _Run(NamedTuple):
@@ -34,6 +37,14 @@ class _Run(NamedTuple):
     end: int
     scored: int
     samples: bool
+
+
+class _Flight(NamedTuple):
+    """A step in flight. Most rows only decode a token inside a block, and take a shorter path."""
+
+    number: int
+    runs: list[_Run]
+    decoding: list[Row]
 
 
 class Scheduler:
@@ -49,7 +60,8 @@ class Scheduler:
         self._left: list[int] = []
         self._to_compile: dict[int, StructuredOutputsParams] = {}
         self._to_discard: list[int] = []
-        self._in_flight: deque[tuple[int, list[_Run]]] = deque()
+        self._drawn: dict[int, Sequence[int]] = {}
+        self._in_flight: deque[_Flight] = deque()
         self._steps = self._preemptions = self._prefix_queries = self._prefix_hits = 0
         self._drafted = self._accepted = 0
 
@@ -99,12 +111,19 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """The next step, or None if nothing can run before one in flight returns."""
-        if self._in_flight and self._speculating():
+        limits = self._limits
+        if self._in_flight and limits.stages == 1 and self._speculating():
             return None
+        most_rows = -(-min(len(self._rows), limits.max_rows) // limits.stages)
+        decoding, others = self._sort_out(min(most_rows, limits.max_tokens))
+        most_rows -= len(decoding)
         counts: dict[int, int] = {}
         new_blocks: dict[int, list[int]] = {}
-        budget, starved = Budget(self._limits.max_tokens, self._limits.max_logits), False
-        for row in list(self._running.values()):
+        budget = Budget(limits.max_tokens - len(decoding), limits.max_logits - len(decoding))
+        starved, preemptions = False, self._preemptions
+        for row in others:
+            if limits.stages > 1 and (row.awaited or len(counts) >= most_rows):
+                continue
             count = budget.chunk_for(row)
             grown = self._grow(row, count) if row.id in self._running and count else None
             if grown is None:
@@ -114,38 +133,43 @@ class Scheduler:
             budget.spend(row, count)
             if grown:
                 new_blocks[row.id] = grown
+        if self._preemptions > preemptions:
+            decoding = [row for row in decoding if row.id in self._running]
 
         joined = []
-        while budget and not starved and (join := self._admit()):
+        while budget and not starved and len(counts) < most_rows and (join := self._admit()):
             row = self._running[join.row]
             joined.append(join)
             new_blocks[row.id] = list(row.blocks)
             counts[row.id] = budget.chunk_for(row)
             budget.spend(row, counts[row.id])
         # An empty step still asks the shards which grammars are ready.
-        if not counts and (self._in_flight or not self._compiling):
+        if not (counts or decoding) and (self._in_flight or not self._compiling):
             return None
 
         drafts = self._draft(counts, budget, new_blocks) if self._limits.lookup else {}
-        chunks = {row: counts.get(row, 0) for row in self._running if counts.get(row) != 1}
-        grammars = self._to_compile, self._to_discard
-        step = Step(
-            self.epoch, self._steps, self._left, joined, new_blocks, chunks, drafts, *grammars
-        )
-        self._steps, self._left, self._to_compile, self._to_discard = self._steps + 1, [], {}, []
+        chunks = {row.id: 0 for row in others if row.id in self._running} | counts
+        chunks = {row: count for row, count in chunks.items() if count != 1}
+        notes = self._to_compile, self._to_discard, self._drawn
+        step = Step(self.epoch, self._steps, self._left, joined, new_blocks, chunks, drafts, *notes)
+        self._steps, self._left = self._steps + 1, []
+        self._to_compile, self._to_discard, self._drawn = {}, [], {}
         runs = [self._launch(self._running[row], count) for row, count in counts.items()]
-        self._in_flight.append((step.number, runs))
+        for row in decoding:
+            row.scheduled += 1
+            row.awaited += 1
+            row.steps_in_flight += 1
+        self._in_flight.append(_Flight(step.number, runs, decoding))
         return step
 
     def update(self, result: StepResult) -> list[Progress]:
         """Take in the oldest step's result. Tokens of rows that have ended since are dropped."""
-        if not self._in_flight or (result.epoch, result.number) != (
-            self.epoch,
-            self._in_flight[0][0],
-        ):
+        oldest = self._in_flight[0].number if self._in_flight else None
+        if (result.epoch, result.number) != (self.epoch, oldest):
             return []
-        progress = []
-        for run in self._in_flight.popleft()[1]:
+        _, runs, decoding = self._in_flight.popleft()
+        progress = self._take_plain_tokens(decoding, result, runs)
+        for run in runs:
             row = run.row
             if self._rows.get(row.id) is row and (news := self._advance(run, result)):
                 progress.append(news)
@@ -161,6 +185,40 @@ class Scheduler:
                 self._waiting[row_id] = self._compiling.pop(row_id)
         return progress
 
+    def _sort_out(self, most: int) -> tuple[list[Row], list[Row]]:
+        """Up to `most` rows that only need one more token in the same block; and the rest."""
+        size, piped = self._limits.block_size, self._limits.stages > 1
+        decoding: list[Row] = []
+        others: list[Row] = []
+        for row in self._running.values():
+            length = len(row.tokens) + row.awaited
+            is_plain = (
+                row.prompt_length <= row.scheduled == length - 1 < row.final_length - 2
+                and length % size > 1
+                and not (row.drafter or (piped and row.awaited))
+            )
+            (decoding if is_plain and len(decoding) < most else others).append(row)
+        return decoding, others
+
+    def _take_plain_tokens(
+        self, decoding: list[Row], result: StepResult, runs: list[_Run]
+    ) -> list[Progress]:
+        """Rows for which anything else has happened are added to `runs`."""
+        progress, running, piped = [], self._running, self._limits.stages > 1
+        for row in decoding:
+            drawn, tokens = result.tokens.get(row.id), row.tokens
+            if not drawn or row.id not in running or drawn[0] in row.admit.end_token_ids:
+                runs.append(_Run(row, len(tokens), row.scored, samples=True))
+                continue
+            details = result.details.get(row.id, ())
+            progress.append(Progress(row.id, len(tokens) - row.prompt_length, drawn, None, details))
+            tokens += drawn
+            row.awaited -= 1
+            row.steps_in_flight -= 1
+            if piped:
+                self._drawn[row.id] = drawn
+        return progress
+
     def _speculating(self) -> bool:
         """Drafts continue a row's very last token, so steps with them go one at a time."""
         rows = self._running.values() if self._limits.lookup else ()
@@ -173,7 +231,7 @@ class Scheduler:
         drafts = {}
         for row_id, count in counts.items():
             row = self._running[row_id]
-            if self._in_flight or not budget or row.scheduled + count < row.length:
+            if row.steps_in_flight or not budget or row.scheduled + count < row.length:
                 continue
             guesses = row.guesses()[: min(budget.tokens, budget.logits)]
             missing = self._blocks_for(row.length + len(guesses)) - len(row.blocks)
@@ -263,6 +321,8 @@ class Scheduler:
             return None
         index, details = before - row.prompt_length, result.details.get(row.id, ())
         output = row.tokens[before:]
+        if output and self._limits.stages > 1 and row.id in self._running:
+            self._drawn[row.id] = output
         return Progress(row.id, index, output, error, details, run.scored, scores, prompt_done)
 
     def _leave(self, row: Row) -> None:

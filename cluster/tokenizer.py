@@ -1,5 +1,6 @@
 """Text and chats to token ids, by way of transformers' tokenizers and chat templates."""
 
+import functools
 import logging
 import re
 import unicodedata
@@ -35,6 +36,8 @@ class Tokenizer:
         self.eos_token_id: int | None = pretrained.eos_token_id
         self._most_characters = _NORMALIZER_SHRINKAGE * max(map(len, vocabulary))
         self._anchor = self._backend.encode("a", add_special_tokens=False).ids
+        backend = self._backend
+        self._decode_one = functools.cache(lambda token, skip: str(backend.decode([token], skip)))
         self._texts: dict[int, str] = {}
 
     def encode(self, text: str, max_tokens: int, add_special_tokens: bool = True) -> list[int]:
@@ -52,6 +55,8 @@ class Tokenizer:
         return list(encoding.ids)
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
+        if len(token_ids) == 1:  # Every token of a stream is decoded alone too.
+            return self._decode_one(token_ids[0], skip_special_tokens)
         return str(self._backend.decode(token_ids, skip_special_tokens))
 
     def token_text(self, token_id: int) -> str:

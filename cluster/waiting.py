@@ -5,14 +5,23 @@ import contextlib
 from collections import deque
 from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
-from samplepool.cluster.engine import Engine
 from samplepool.cluster.outputs import RequestOutput
 from samplepool.cluster.records import Listener, Record
 
 Other = TypeVar("Other")
 Inbox = SimpleQueue[RequestOutput]
+
+
+class Engine(Protocol):
+    """`engine.Engine`, or a link to one in another process."""
+
+    def submit(self, records: Sequence[Record], wait: bool = True) -> None: ...
+
+    def abandon(self, records: Iterable[Record]) -> None: ...
+
+    def abort(self, request_id: str) -> bool: ...
 
 
 def in_order(
@@ -85,7 +94,7 @@ def _running(
     for record, listener in zip(records, listeners, strict=True):
         record.listener = listener
     try:
-        engine.submit(records)
+        engine.submit(records, wait=not any(record.streaming for record in records))
         yield
     finally:
         engine.abandon(records)

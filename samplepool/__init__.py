@@ -12,7 +12,7 @@ if (_checkout / "pyproject.toml").is_file() and not (Path(__file__).parent / "cl
     __path__.append(str(_checkout))
 
 if TYPE_CHECKING:
-    from samplepool.cluster.errors import PoolError
+    from samplepool.cluster.errors import PoolBusyError, PoolError
     from samplepool.cluster.outputs import CompletionOutput, RequestOutput
     from samplepool.cluster.pool import Pool
     from samplepool.sampling.errors import InvalidParameterError
@@ -23,6 +23,7 @@ __all__ = [
     "CompletionOutput",
     "InvalidParameterError",
     "Pool",
+    "PoolBusyError",
     "PoolError",
     "RequestOutput",
     "SamplingParams",
@@ -35,6 +36,7 @@ if not TYPE_CHECKING:
         CompletionOutput="cluster.outputs",
         InvalidParameterError="sampling.errors",
         Pool="cluster.pool",
+        PoolBusyError="cluster.errors",
         PoolError="cluster.errors",
         RequestOutput="cluster.outputs",
         SamplingParams="sampling.params",

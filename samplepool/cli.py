@@ -116,6 +116,24 @@ def check(
         raise PoolError(f"{failures} cases failed, so tokens may differ from other machines'")
 
 
+@app.command()
+def status(
+    name: Annotated[str | None, typer.Argument(help="A pool's name; by default all pools.")] = None,
+    address: Annotated[str | None, typer.Option(help="The Ray cluster; else RAY_ADDRESS.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON line a pool.")] = False,
+) -> None:
+    """Show the replicas, shards, nodes, load and restarts of running pools."""
+    from samplepool.cluster import overview
+    from samplepool.cluster.openai_shapes import as_json_data
+
+    pools = overview.statuses(name, address)
+    for pool in pools:
+        lines = [json.dumps(as_json_data(pool))] if as_json else overview.describe(pool)
+        print(*map(_printable, lines), sep="\n")
+    if unready := [pool.name for pool in pools if not pool.ready]:
+        raise PoolError(f"the pool {unready[0]!r} cannot serve now")
+
+
 def _open_pool(model: str, options: dict[str, Any]) -> "Pool":
     with stderr.status("Loading the model (the first start also compiles kernels)"):
         from samplepool.cluster.pool import Pool
@@ -170,7 +188,10 @@ def main() -> None:
 
 
 def _fail(message: str, status: int) -> int:
-    # Messages quote users' text, which must not break the line or steer the terminal.
-    printable = (c if c.isprintable() else repr(c)[1:-1] for c in message)
-    stderr.print(f"error: {''.join(printable)}")
+    stderr.print(f"error: {_printable(message)}")
     return status
+
+
+def _printable(line: str) -> str:
+    """Users' text must not break the line or steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)

@@ -25,7 +25,13 @@ _REPEATED = {
     **dict.fromkeys(("stop_token_ids", "allowed_token_ids"), list[int]),
     **dict.fromkeys(("stop", "bad_words", *_CALLS, *_REGISTRIES), list[str]),
 }
-_JSON = ("logit_bias", "bad_words_token_ids", "structured_outputs", "speculative_config")
+_JSON = (
+    "logit_bias",
+    "bad_words_token_ids",
+    "structured_outputs",
+    "speculative_config",
+    "resources_per_shard",
+)
 
 
 def with_option_flags(command: Command) -> Command:

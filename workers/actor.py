@@ -1,8 +1,9 @@
 """The Ray actor: a thin shell around one shard."""
 
-import os
+from typing import Any
 
-from samplepool.workers.messages import ShardInfo, ShardSpec, Step, StepResult
+from samplepool.sampling.results import Tensor
+from samplepool.workers.messages import ShardInfo, ShardSpec, Step
 
 
 class ShardActor:
@@ -13,14 +14,12 @@ class ShardActor:
 
         return create_region()
 
-    def load(self, spec: ShardSpec, rank: int, region: str | None) -> ShardInfo:
+    def load(self, spec: ShardSpec, rank: int, region: str | None, stage: int) -> ShardInfo:
         from samplepool.workers.shard import load_shard
 
-        self._runner = load_shard(spec, rank, region)
-        return self._runner.info
+        self._shard = load_shard(spec, rank, region, stage)
+        return self._shard.info
 
-    def step(self, step: Step) -> StepResult:
-        return self._runner.step(step)
-
-    def pid(self) -> int:
-        return os.getpid()
+    def step(self, step: Step, hidden: Tensor | None) -> Any:
+        """The last stage gives a `StepResult`, and the others what `Relay.step` does."""
+        return self._shard.step(step, hidden)

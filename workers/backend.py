@@ -23,5 +23,8 @@ class Backend(Protocol):
     @property
     def info(self) -> ShardInfo: ...
 
-    def execute(self, batch: FlatBatch) -> Tensor:
-        """Cache the keys and values. Return [sampled, slice] logits, valid for this step."""
+    def execute(self, batch: FlatBatch, hidden: Tensor | None = None) -> Tensor:
+        """Cache the keys and values. Return [sampled, slice] logits, valid for this step.
+
+        Between the stages of a pipeline, [tokens, hidden] activations go out and come in instead.
+        """

@@ -89,3 +89,8 @@ class Checkpoint:
         rows = slice(weight.rows.start, weight.rows.stop)
         values: NDArray[Any] = tensor[:, rows].T if weight.transposed else tensor[rows]
         return values
+
+
+def refuse_unread(names: frozenset[str]) -> None:
+    if names:
+        raise InvalidParameterError("model", f"the config has no use for the tensor {min(names)}")

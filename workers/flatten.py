@@ -7,14 +7,19 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from samplepool.sampling.batch import History
 from samplepool.workers.backend import FlatBatch
+
+
+class Tokens(NamedTuple):
+    prompt: Sequence[int]
+    output: list[int]
+    alternatives: int  # For the prompt's logprobs.
 
 
 @dataclass
 class Row:
     slot: int
-    history: History
+    history: Tokens
     computed: int
     scored: int | None  # See `Join`.
     samples: bool
@@ -28,6 +33,11 @@ class Row:
         tokens = [*prompt[start:stop], *output[past_prompt]]
         self.computed += len(tokens)
         return tokens
+
+    def accept(self, drawn: Sequence[int]) -> None:
+        """All but the last were drafts, and so are cached already."""
+        self.history.output.extend(drawn)
+        self.computed += len(drawn) - 1
 
 
 class Drawing(NamedTuple):
@@ -63,9 +73,8 @@ class Layout:
             return
         if state.scored is not None:
             # A token's logprob comes from the logits of the one before it.
-            alternatives = history.request.params.prompt_logprobs or 0
             for position in range(state.scored, min(state.computed + 1, len(history.prompt))):
-                self.scoring.append(Scoring(row, history.prompt[position], alternatives))
+                self.scoring.append(Scoring(row, history.prompt[position], history.alternatives))
                 self._scored_from.append(first + position - 1 - start)
                 state.scored = position + 1
         if state.samples and state.computed == len(history.prompt) + len(history.output):

@@ -29,6 +29,8 @@ class ShardSpec:
     kv_cache_tokens: int | None
     vocabulary: Vocabulary | None = None
     plugins: bytes | None = None  # The pool's own `Plugins`, pickled.
+    stages: int = 1  # Each has `shards` shards, and a range of the layers.
+    crowd: int = 1  # How many stages are expected to share a node's memory.
 
     @property
     def max_logits(self) -> int:
@@ -47,6 +49,7 @@ class ShardInfo:
     weight_bytes: int
     buckets: tuple[int, ...] = ()  # The batch sizes to pad to, if shapes must be fixed.
     abilities: frozenset[str] = frozenset()
+    unread: frozenset[str] = frozenset()  # The checkpoint's tensors that it left to other stages.
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,8 @@ class Step:
     # Grammars to compile in the background before their rows join, and rows done with theirs.
     compile: Mapping[int, "StructuredOutputsParams"] = field(default_factory=dict)
     discard: Sequence[int] = ()
+    # The tokens that have come back, for the stages that do not draw them.
+    drawn: Mapping[int, Sequence[int]] = field(default_factory=dict)
 
 
 class Details(NamedTuple):

@@ -4,8 +4,6 @@ import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
-
 from samplepool.sampling.batch import SamplingBatch
 from samplepool.sampling.plugins import Plugins
 from samplepool.sampling.results import NOT_FINITE, Failure, Logprobs, SampleResult, Tensor
@@ -14,9 +12,10 @@ from samplepool.sampling.settings import MASK
 from samplepool.sampling.snapshot import Snapshot
 from samplepool.sampling.vocabulary import Vocabulary
 from samplepool.workers.backend import Backend
-from samplepool.workers.flatten import Drawing, Layout, Row, Scoring
+from samplepool.workers.flatten import Drawing, Scoring, Tokens
 from samplepool.workers.grammar_queue import GrammarQueue
-from samplepool.workers.messages import Details, ShardSpec, Step, StepResult
+from samplepool.workers.messages import Details, Join, ShardSpec, Step, StepResult
+from samplepool.workers.row_table import RowTable
 
 
 class Runner:
@@ -34,17 +33,15 @@ class Runner:
         self._batch = SamplingBatch.over(vocabulary, plugins)
         self._grammars = GrammarQueue(vocabulary)
         self._mask_thread = ThreadPoolExecutor(1, "samplepool-masks")
-        self._rows: dict[int, Row] = {}  # in the batch's order
-        table_width = -(-spec.max_model_len // self.info.block_size)
-        self._block_tables = np.zeros((spec.max_num_seqs, table_width), np.int32)
+        self._table = RowTable(spec, self.info.block_size)  # Its order is the batch's.
 
-    def step(self, step: Step) -> StepResult:
+    def step(self, step: Step, hidden: Tensor | None = None) -> StepResult:
+        """`hidden` comes from the stage before, if there is one."""
         started = time.perf_counter()
-        self._apply(step)
-        layout = Layout()
-        for index, (row, state) in enumerate(self._rows.items()):
-            layout.add(row, index, state, step.chunks.get(row, 1), step.drafts.get(row, ()))
-        flat = layout.flat(self._block_tables)
+        if left := set(step.left):
+            self._batch.filter([at for at, row in enumerate(self._table.rows) if row not in left])
+        self._grammars.apply(step)
+        layout, flat = self._table.apply(step, self._seat)
         if not len(flat.token_ids):
             compiled = self._grammars.finished(idle=True)
             return StepResult(step.epoch, step.number, {}, {}, compiled=compiled)
@@ -52,7 +49,7 @@ class Runner:
         drafts = [drawing.drafts for drawing in layout.drawing] if step.drafts else None
         snapshot = self._batch.snapshot([drawing.place for drawing in layout.drawing], drafts)
         masks = self._mask_thread.submit(lambda: snapshot.masks) if snapshot.needs & MASK else None
-        logits = self._backend.execute(flat)
+        logits = self._backend.execute(flat, hidden)
         forwarded = time.perf_counter()
         if masks:
             masks.result()
@@ -68,22 +65,11 @@ class Runner:
             step.epoch, step.number, tokens, errors, seconds, details, scores, compiled
         )
 
-    def _apply(self, step: Step) -> None:
-        if step.left:
-            left = set(step.left)
-            self._batch.filter([index for index, row in enumerate(self._rows) if row not in left])
-            for row in left:
-                self._block_tables[self._rows.pop(row).slot] = 0
-        self._grammars.apply(step)
-        for join in step.joined:
-            self._batch.add(join.request)
-            last = len(self._batch) - 1
-            slot, history = self._batch.slots[last], self._batch.history(last)
-            self._rows[join.row] = Row(slot, history, join.computed, join.scored, join.samples)
-        for row, blocks in step.new_blocks.items():
-            state = self._rows[row]
-            self._block_tables[state.slot, state.blocks : state.blocks + len(blocks)] = blocks
-            state.blocks += len(blocks)
+    def _seat(self, join: Join) -> Tokens:
+        """The batch and the table share one list of output."""
+        self._batch.add(join.request)
+        history = self._batch.history(len(self._batch) - 1)
+        return Tokens(history.prompt, history.output, join.request.params.prompt_logprobs or 0)
 
     def _score(
         self, logits: Tensor, scoring: list[Scoring], errors: dict[int, Failure]
@@ -121,8 +107,7 @@ class Runner:
                     break
             if kept:
                 tokens[row] = kept
-                self._rows[row].history.output.extend(kept)
-                self._rows[row].computed += len(kept) - 1
+                self._table.rows[row].accept(kept)
             if kept and first in reported:
                 details[row] = [_details(result, at) for at in range(first, first + len(kept))]
             first += 1 + len(drafts)

@@ -14,11 +14,14 @@ from samplepool.workers.cpu.warm_up import compile_model_kernels, compile_sample
 from samplepool.workers.messages import ShardSpec
 from samplepool.workers.models import architecture_for
 from samplepool.workers.models.split import Split
+from samplepool.workers.relay import Relay
 from samplepool.workers.runner import Runner
 from samplepool.workers.shared_memory import SharedMemory
 
 
-def load_shard(spec: ShardSpec, rank: int = 0, region: str | None = None) -> Runner:
+def load_shard(
+    spec: ShardSpec, rank: int = 0, region: str | None = None, stage: int = 0
+) -> Runner | Relay:
     """`region` comes from `create_region`, and is needed when there are several shards."""
     # Neighbours start at different ends, so on a first start they compile side by side.
     for compile_kernels in (compile_model_kernels, compile_sampler_kernels)[:: (-1) ** rank]:
@@ -33,7 +36,10 @@ def load_shard(spec: ShardSpec, rank: int = 0, region: str | None = None) -> Run
     model = architecture_for(config)(config, checkpoint.names, Split(rank, spec.shards))
     peers = SharedMemory(region, rank, spec.shards) if region else None
     team = Team(spec.threads)
-    backend = CpuBackend(spec, model, checkpoint, team, peers)
+    layers = Split(stage, spec.stages).part(model.shape.layers)
+    backend = CpuBackend(spec, model, checkpoint, team, peers, layers)
+    if stage < spec.stages - 1:
+        return Relay(spec, backend)
     sampler = CpuSampler(team, backend.info.vocabulary, peers)
     size = model.shape.vocab_size
     plugins = pickle.loads(spec.plugins) if spec.plugins else Plugins()

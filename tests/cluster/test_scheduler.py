@@ -1,9 +1,10 @@
 """The driver, scheduler and runner, over a model that can be checked by hand."""
 
 import pickle
-from collections import defaultdict, deque
+from collections import defaultdict
 
 import numpy as np
+from fake_shards import BLOCK, POISON, VOCAB, FakeShards, next_token
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -11,60 +12,15 @@ from samplepool.cluster.driver import Driver
 from samplepool.cluster.messages import Admit, Release
 from samplepool.cluster.scheduler import Limits, Scheduler
 from samplepool.cluster.speculation import Lookup
-from samplepool.sampling import SamplingParams, SamplingRequest, create_sampler
-from samplepool.sampling.plugins import Plugins
+from samplepool.sampling import SamplingParams, SamplingRequest
 from samplepool.sampling.results import GrammarFailure
-from samplepool.sampling.vocabulary import Vocabulary
-from samplepool.workers.messages import ShardInfo, ShardSpec, StepResult, agreed
-from samplepool.workers.runner import Runner
-
-VOCAB, BLOCK, POISON = 23, 4, 22
+from samplepool.workers.messages import StepResult, agreed
 
 
-def next_token(history):
-    """It depends on the whole history, and often repeats, so that some drafts are right."""
-    digest = sum(token * index for index, token in enumerate(history, 1))
-    return history[-2] % POISON if len(history) > 1 and digest % 5 else digest % POISON
-
-
-class FakeShards:
-    """Caches each token where its keys would go, so a mix-up of blocks changes the output."""
-
-    def __init__(self, limits):
-        self.limits, self.steps, self.queue = limits, [], deque()
-        self.cache = np.full((limits.num_blocks, BLOCK), -1)
-        self.info = ShardInfo("fake", BLOCK, limits.num_blocks, range(VOCAB), 0)
-        spec = ShardSpec("", None, "", 1, 1, 4000, limits.max_rows, limits.max_tokens, None)
-        self.runner = Runner(
-            spec, Vocabulary(VOCAB, VOCAB), Plugins(), self, create_sampler("reference")
-        )
-
-    def execute(self, batch):
-        assert len(batch.token_ids) <= self.limits.max_tokens
-        assert len(batch.sampled) <= self.limits.max_logits
-        blocks = batch.block_tables[batch.slots, batch.positions // BLOCK]
-        assert blocks.all()
-        self.cache[blocks, batch.positions % BLOCK] = batch.token_ids
-        logits = np.zeros((len(batch.sampled), VOCAB))
-        for row, at in enumerate(batch.sampled):
-            history = self.cache[batch.block_tables[batch.slots[at]]].ravel()
-            history = history[: batch.positions[at] + 1].tolist()
-            logits[row, next_token(history)] = np.nan if POISON in history else 1
-        return logits
-
-    def submit(self, step):
-        self.steps.append(step)
-        self.queue.append(pickle.dumps(step))
-
-    def collect(self):
-        return self.runner.step(pickle.loads(self.queue.popleft()))
-
-    def check(self):
-        assert not self.queue
-
-
-def make_driver(rows=8, tokens=64, blocks=64, caching=False, in_flight=2, spare=0, lookup=None):
-    limits = Limits(rows, tokens, BLOCK, blocks + 1, caching, rows + spare, lookup)
+def make_driver(
+    rows=8, tokens=64, blocks=64, caching=False, in_flight=2, spare=0, lookup=None, stages=1
+):
+    limits = Limits(rows, tokens, BLOCK, blocks + 1, caching, rows + spare, lookup, stages)
     shards = FakeShards(limits)
     return Driver(Scheduler(limits), shards, in_flight), shards
 
@@ -113,8 +69,9 @@ def run(driver, commands_by_step, scores=None):
     blocks=st.integers(10, 30),
     caching=st.booleans(),
     in_flight=st.integers(1, 4),
+    stages=st.sampled_from([1, 1, 2, 3]),
     spare=st.integers(0, 6),
-    lookup=st.sampled_from([None, Lookup(1, 1, 1), Lookup(6, 1, 3)]),
+    lookup=st.sampled_from([None, None, Lookup(1, 1, 1), Lookup(6, 1, 3)]),
     seed=st.integers(0, 2**32),
 )
 def test_every_request_gets_its_own_tokens_and_every_block_comes_back(seed, **limits):
@@ -159,6 +116,14 @@ def test_drafts_save_steps_and_stop_at_the_limit():
     assert outputs[0] == expected_output(command)
     assert 20 < load.accepted < load.drafted
     assert len(shards.steps) == 200 - load.accepted
+
+
+def test_a_pipeline_keeps_a_micro_batch_in_each_stage():
+    driver, shards = make_driver(rows=6, in_flight=4, stages=3)
+    driver.step([admit(row, [row + 1], 30) for row in range(6)])
+    for _ in range(20):
+        assert len(driver.step([]).progress) == 2
+        assert len(shards.queue) == 3
 
 
 def test_a_row_waits_for_its_grammar_while_later_ones_run():

@@ -11,9 +11,8 @@ import textwrap
 
 import psutil
 import pytest
-import ray
 from models import GPT2
-from processes import SAMPLEPOOL, actor_pids, alive, wait_until
+from processes import SAMPLEPOOL, actor_pids, alive, reserved, wait_until
 
 from samplepool import InvalidParameterError, Pool, PoolError, SamplingParams
 from samplepool.cluster.ray_session import LocalHead
@@ -24,17 +23,11 @@ PROMPT = {"prompt_token_ids": [3, 4]}
 LONG = SamplingParams(max_tokens=None, ignore_eos=True, n=64)
 
 
-def reserved():
-    groups = ray.util.placement_group_table().values()
-    actors = ray._private.state.actors().values()
-    return sum(g["state"] != "REMOVED" for g in groups), sum(a["State"] != "DEAD" for a in actors)
-
-
 @pytest.fixture
 def nothing_leaks(pool):
     segments = set(os.listdir("/dev/shm"))
     yield
-    wait_until(lambda: reserved() == (1, len(actor_pids(pool))), 20)  # Only the shared pool's.
+    wait_until(lambda: reserved() == (1, len(actor_pids(pool)) + 1), 20)  # The shared pool's.
     assert set(os.listdir("/dev/shm")) <= segments
 
 
@@ -73,8 +66,9 @@ def test_a_start_that_fails_halfway_releases_everything(tiny_model, tmp_path):
     "option",
     [
         {"tensor_parallel_size": 7},
-        {"pipeline_parallel_size": 2},
-        {"data_parallel_size": 2},
+        {"pipeline_parallel_size": 3},
+        {"min_replicas": 2},
+        {"resources_per_shard": {"CPU": 1}},
         {"device": "cuda"},
         {"backend": "vllm"},
         {"dtype": "bfloat16"},
@@ -92,32 +86,27 @@ def test_an_option_that_cannot_work_is_refused_by_name(tiny_model, option):
 
 
 @pytest.mark.usefixtures("nothing_leaks")
-@pytest.mark.parametrize(
-    ("victim", "sent", "message"),
-    [
-        (0, signal.SIGKILL, "the driver died"),
-        (1, signal.SIGKILL, "shard 0 died"),
-        (2, signal.SIGKILL, "shard 1 died"),
-        (2, signal.SIGSTOP, "no answer from .*shard 1"),
-    ],
-)
-def test_a_lost_worker_gives_a_clear_error_and_no_hang(tiny_model, victim, sent, message):
-    with Pool(tiny_model("llama"), tensor_parallel_size=2, max_num_seqs=2, step_timeout=5) as pool:
+def test_without_restarts_a_lost_worker_gives_a_clear_error_and_no_hang(tiny_model):
+    with Pool(tiny_model("llama"), tensor_parallel_size=2, max_num_seqs=2, max_restarts=0) as pool:
         pids, stream = actor_pids(pool), pool.stream(PROMPT, LONG)
         next(stream)
-        os.kill(pids[victim], sent)
+        os.kill(pids[2], signal.SIGKILL)
         last = list(stream)[-1]
         assert (last.error.code, last.error.retryable) == ("worker_died", True)
         assert {output.finish_reason for output in last.outputs} == {"error"}
-        with pytest.raises(PoolError, match=message):
+        with pytest.raises(PoolError, match="shard 1 died"):
             pool.generate(PROMPT)
         wait_until(lambda: not any(map(alive, pids)), 30)
 
 
-def test_a_shard_that_dies_in_an_idle_pool_is_noticed(tiny_model, caplog, capsys):
+@pytest.mark.usefixtures("nothing_leaks")
+def test_a_shard_that_dies_in_an_idle_pool_is_noticed_and_replaced(tiny_model, caplog, capsys):
     with Pool(tiny_model("llama")) as pool:
         os.kill(pool.status().shards[0].pid, signal.SIGKILL)
-        assert "shard 0 died" in wait_until(lambda: pool.status().error, 20)
+        down = wait_until(lambda: not (status := pool.status()).ready and status, 20)
+        assert "shard 0 died" in down.error
+        assert pool.generate(PROMPT)[0].error is None
+        assert (pool.status().ready, pool.status().replicas[0].restarts) == (True, 1)
     assert "shard 0 died" in caplog.text
     printed = wait_until(
         lambda: (p := capsys.readouterr()) and "worker died" in p.out + p.err and p

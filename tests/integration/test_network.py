@@ -19,10 +19,17 @@ ip route add default via 192.0.2.1
 exec "$@"
 """
 SCRIPT = """
-import psutil, socket, sys, time
+import contextlib, psutil, socket, sys, time
 from samplepool import Pool
+from samplepool.testing import LocalCluster
 
-with Pool(sys.argv[1], tensor_parallel_size=2, metrics_port=0) as pool:
+def nodes():
+    cluster = LocalCluster(nodes=1)
+    cluster.add_node(resources={"TPU": 4})
+    return cluster
+
+start = nodes if sys.argv[2] == "cluster" else contextlib.nullcontext
+with start(), Pool(sys.argv[1], tensor_parallel_size=2, metrics_port=0) as pool:
     assert pool.generate({"prompt_token_ids": [3]})[0].error is None
     time.sleep(8)  # Ray's head looks for cloud metadata a few seconds after it starts.
     shard = psutil.Process(pool.status().shards[0].pid)
@@ -38,14 +45,15 @@ def is_loopback(text):
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-def test_a_local_pool_connects_to_and_listens_on_loopback_only(tiny_model, tmp_path):
+@pytest.mark.parametrize("ray", ["own", "cluster"])
+def test_a_local_pool_connects_to_and_listens_on_loopback_only(tiny_model, tmp_path, ray):
     tools = all(map(shutil.which, ("unshare", "ip", "strace")))
     if not tools or subprocess.run([*NAMESPACE, "true"]).returncode:
         pytest.skip("needs unshare, ip, strace and the right to make a network namespace")
     trace = tmp_path / "trace"
     calls = "trace=connect,sendto,sendmsg,sendmmsg"
     strace = ["strace", "-f", "--seccomp-bpf", "-s", "0", "-e", calls, "-o", trace]
-    python = [sys.executable, "-c", SCRIPT, tiny_model("llama")]
+    python = [sys.executable, "-c", SCRIPT, tiny_model("llama"), ray]
     command = [*NAMESPACE, "bash", "-ec", NETWORK, "bash", *strace, *python]
     proxy_port, *listening = subprocess.check_output(command, text=True, timeout=300).split()
 

@@ -3,6 +3,7 @@ import sys
 import time
 
 import psutil
+import ray
 
 SAMPLEPOOL = [sys.executable, "-m", "samplepool"]
 
@@ -24,3 +25,10 @@ def alive(pid):
 def actor_pids(pool):
     status = pool.status()
     return [status.driver_pid, *(shard.pid for shard in status.shards)]
+
+
+def reserved():
+    """How many placement groups and actors there are."""
+    groups = ray.util.placement_group_table().values()
+    actors = ray._private.state.actors().values()
+    return sum(g["state"] != "REMOVED" for g in groups), sum(a["State"] != "DEAD" for a in actors)

@@ -63,7 +63,7 @@ def test_masks_are_filled_in_one_call_during_the_forward_pass(tiny_model, monkey
         together.wait()
         return fill(places)
 
-    def executing(batch):
+    def executing(batch, hidden):
         if len(batch.token_ids) > 1:  # The plain row runs alone until the grammar is ready.
             together.wait()
         return execute(batch)

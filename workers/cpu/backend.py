@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from samplepool.sampling.cpu.team import Team
 from samplepool.sampling.errors import InvalidParameterError
+from samplepool.sampling.results import Tensor
 from samplepool.workers.backend import FlatBatch
-from samplepool.workers.checkpoint import Checkpoint
+from samplepool.workers.checkpoint import Checkpoint, refuse_unread
 from samplepool.workers.cpu.attention import BLOCK_SIZE, SPAN, head_bytes, scratch_floats
 from samplepool.workers.cpu.instructions import Work
 from samplepool.workers.cpu.interpreter import run
@@ -22,7 +23,7 @@ from samplepool.workers.shared_memory import SharedMemory
 
 # Raise the number with any change to the kernels' bits. tests/workers/test_invariance.py pins them.
 DEVICE_KIND = "cpu-float32-kernels1"
-_CACHE_SHARE = 0.25  # Of the free memory, for all the shards of a replica together.
+_CACHE_SHARE = 0.25  # Of the free memory, for all of a pool's shards on the node.
 # A container's limit, and the entry of memory.stat for what it cannot reclaim: cgroup 2, then 1.
 _CGROUP_FILES = (
     (Path("/sys/fs/cgroup/memory.max"), "anon"),
@@ -38,26 +39,34 @@ class CpuBackend:
         checkpoint: Checkpoint,
         team: Team,
         peers: SharedMemory | None,
+        layers: range,
     ) -> None:
-        num_blocks = _count_blocks(spec, model)
+        num_blocks = _count_blocks(spec, model, len(layers))
         self._recorder = Recorder(spec, checkpoint, num_blocks)
-        logits = model.forward(self._recorder)
-        for name in sorted(checkpoint.names - self._recorder.names_read):
-            if not name.endswith(model.ignored_suffixes):
-                raise InvalidParameterError("model", f"the config has no use for the tensor {name}")
-        self._program = self._recorder.finish(logits, peers.allocate if peers else None)
-        self._logits = logits.array
+        incoming = self._recorder.incoming(model.shape.hidden) if layers.start else None
+        result = model.forward(self._recorder, incoming, layers)
+        left = checkpoint.names - self._recorder.names_read
+        unread = frozenset(name for name in left if not name.endswith(model.ignored_suffixes))
+        if spec.stages == 1:
+            refuse_unread(unread)
+        self._program = self._recorder.finish(result, peers.allocate if peers else None)
+        self._incoming, self._result = incoming.array if incoming else None, result.array
+        self._gives_logits = layers.stop == model.shape.layers
         self._team = team
         floats = scratch_floats(model.shape.head_dim, spec.max_model_len)
         self._scratch = self._recorder.scratch(team.size, floats)
         self._arrivals = peers.arrivals if peers else np.zeros(0, np.int64)
         self._rank = model.split.rank
         weight_bytes = self._recorder.weights.used
-        self.info = ShardInfo(DEVICE_KIND, BLOCK_SIZE, num_blocks, model.vocabulary, weight_bytes)
+        self.info = ShardInfo(
+            DEVICE_KIND, BLOCK_SIZE, num_blocks, model.vocabulary, weight_bytes, unread=unread
+        )
 
-    def execute(self, batch: FlatBatch) -> NDArray[np.float32]:
+    def execute(self, batch: FlatBatch, hidden: Tensor | None = None) -> NDArray[np.float32]:
+        if self._incoming is not None:
+            self._incoming[: len(batch.token_ids)] = hidden
         replay(self._program, batch, self._team, self._scratch, self._arrivals, self._rank)
-        return self._logits[: len(batch.sampled)]
+        return self._result[: len(batch.sampled if self._gives_logits else batch.token_ids)]
 
 
 def replay(
@@ -74,13 +83,13 @@ def replay(
     team.run(run, team.size, program, work, *np.zeros((3, len(program) + 1), np.int64))
 
 
-def _count_blocks(spec: ShardSpec, model: Architecture) -> int:
+def _count_blocks(spec: ShardSpec, model: Architecture, layers: int) -> int:
     """The cache's blocks, block 0 included. A block takes memory only once it has been used."""
     layer_bytes = len(model.heads.keys) * sum(head_bytes(model.shape.head_dim))
-    room = _free_memory() // spec.shards // (model.shape.layers * layer_bytes)
+    room = _free_memory() // spec.shards // (layers * layer_bytes)
     if spec.kv_cache_tokens is None:
         all_rows = spec.max_num_seqs * -(-spec.max_model_len // BLOCK_SIZE)
-        return 1 + max(min(all_rows, int(room * _CACHE_SHARE)), 1)
+        return 1 + max(min(all_rows, int(room * _CACHE_SHARE / spec.crowd)), 1)
     if spec.kv_cache_tokens > room * BLOCK_SIZE:
         problem = f"{spec.kv_cache_tokens} is more than the {room * BLOCK_SIZE} that fit in memory"
         raise InvalidParameterError("kv_cache_tokens", problem)

@@ -53,6 +53,12 @@ class Recorder:
     def scratch(self, threads: int, floats: int) -> NDArray[np.float32]:
         return self._memory.allocate(threads * floats * 4).view(np.float32).reshape(threads, floats)
 
+    def incoming(self, width: int) -> Value:
+        """A tensor that the caller fills before each run."""
+        rows = self._spec.max_num_batched_tokens
+        self._buffers.append(Buffer(width, rows, sampled=False, written=-1, last_read=0))
+        return Value(self._buffers[-1], width)
+
     def embed(self, tokens: Weight, positions: Weight | None = None) -> Value:
         packed, width = self._pack((tokens,), stack), tokens.shape[1]
         rows = self._emit(

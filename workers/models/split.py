@@ -21,14 +21,14 @@ class Split:
 
     def columns(self, width: int) -> range:
         unit = _ALIGNMENT if width >= _ALIGNMENT * self.shards else 1
-        part = self._part(-(-width // unit))
+        part = self.part(-(-width // unit))
         return range(part.start * unit, min(part.stop * unit, width))
 
     def heads(self, query_heads: int, kv_heads: int) -> Heads:
-        queries = self._part(query_heads)
+        queries = self.part(query_heads)
         owners = [head // (query_heads // kv_heads) for head in queries]
         keys = range(owners[0], owners[-1] + 1)
         return Heads(queries, keys, tuple(owner - keys.start for owner in owners))
 
-    def _part(self, count: int) -> range:
+    def part(self, count: int) -> range:
         return range(self.rank * count // self.shards, (self.rank + 1) * count // self.shards)

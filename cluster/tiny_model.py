@@ -1,0 +1,55 @@
+"""A Llama with random weights and a byte tokenizer, made in an instant and with no network."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+_HIDDEN, _INNER, _LAYERS, _HEADS, _END = 64, 128, 4, 4, "<end>"
+_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: "
+
+
+def make_tiny_model(folder: str | os.PathLike[str], seed: int = 0) -> Path:
+    """Write it to a new or empty folder. It takes text and chats, and writes nonsense."""
+    path = Path(folder)
+    path.mkdir(parents=True, exist_ok=True)
+    if any(path.iterdir()):
+        raise FileExistsError(f"{path} is not empty")
+    pieces = [_END, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({piece: id_ for id_, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens([_END])
+    tokenizer.save(str(path / "tokenizer.json"))
+
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _END}
+    (path / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": _TEMPLATE}))
+    config = {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "vocab_size": len(pieces),
+        "hidden_size": _HIDDEN,
+        "intermediate_size": _INNER,
+        "num_hidden_layers": _LAYERS,
+        "num_attention_heads": _HEADS,
+        "max_position_embeddings": 2048,
+        "eos_token_id": 0,
+    }
+    (path / "config.json").write_text(json.dumps(config))
+
+    shapes = dict.fromkeys(("model.embed_tokens", "lm_head"), (len(pieces), _HIDDEN))
+    gains = ["model.norm"]
+    for layer in (f"model.layers.{index}" for index in range(_LAYERS)):
+        shapes |= {f"{layer}.self_attn.{part}_proj": (_HIDDEN, _HIDDEN) for part in "qkvo"}
+        shapes |= {f"{layer}.mlp.{part}_proj": (_INNER, _HIDDEN) for part in ("gate", "up")}
+        shapes[f"{layer}.mlp.down_proj"] = _HIDDEN, _INNER
+        gains += [f"{layer}.input_layernorm", f"{layer}.post_attention_layernorm"]
+    rng = np.random.default_rng(seed)
+    weights = {name: rng.normal(0, 0.2, shape) for name, shape in shapes.items()}
+    weights |= {name: np.ones(_HIDDEN) for name in gains}
+    tensors = {f"{name}.weight": value.astype(np.float32) for name, value in weights.items()}
+    save_file(tensors, path / "model.safetensors", {"format": "pt"})
+    return path

@@ -1,0 +1,64 @@
+"""The real runner over a model that can be checked by hand."""
+
+import pickle
+from collections import deque
+
+import numpy as np
+
+from samplepool.sampling import create_sampler
+from samplepool.sampling.plugins import Plugins
+from samplepool.sampling.vocabulary import Vocabulary
+from samplepool.workers.messages import ShardInfo, ShardSpec
+from samplepool.workers.relay import Relay
+from samplepool.workers.runner import Runner
+
+VOCAB, BLOCK, POISON = 23, 4, 22
+
+
+def next_token(history):
+    """It depends on the whole history, and often repeats, so that some drafts are right."""
+    digest = sum(token * index for index, token in enumerate(history, 1))
+    return history[-2] % POISON if len(history) > 1 and digest % 5 else digest % POISON
+
+
+class FakeShards:
+    """Caches each token where its keys would go, so a mix-up of blocks changes the output."""
+
+    def __init__(self, limits):
+        self.limits, self.steps, self.queue = limits, [], deque()
+        self.cache = np.full((limits.num_blocks, BLOCK), -1)
+        self.info = ShardInfo("fake", BLOCK, limits.num_blocks, range(VOCAB), 0)
+        spec = ShardSpec("", None, "", 1, 1, 4000, limits.max_rows, limits.max_tokens, None)
+        self.relay = Relay(spec, self) if limits.stages > 1 else None
+        self.runner = Runner(
+            spec, Vocabulary(VOCAB, VOCAB), Plugins(), self, create_sampler("reference")
+        )
+
+    def execute(self, batch, hidden=None):
+        assert len(batch.token_ids) <= self.limits.max_tokens
+        assert len(batch.sampled) <= self.limits.max_logits
+        if hidden is not None:  # The first stage has to have run the very same tokens.
+            assert hidden.tolist() == [*batch.token_ids, *batch.positions]
+        elif self.relay:
+            return np.concatenate([batch.token_ids, batch.positions])
+        blocks = batch.block_tables[batch.slots, batch.positions // BLOCK]
+        assert blocks.all()
+        self.cache[blocks, batch.positions % BLOCK] = batch.token_ids
+        logits = np.zeros((len(batch.sampled), VOCAB))
+        for row, at in enumerate(batch.sampled):
+            history = self.cache[batch.block_tables[batch.slots[at]]].ravel()
+            history = history[: batch.positions[at] + 1].tolist()
+            logits[row, next_token(history)] = np.nan if POISON in history else 1
+        return logits
+
+    def submit(self, step):
+        self.steps.append(step)
+        self.queue.append(pickle.dumps(step))
+
+    def collect(self):
+        step = self.queue.popleft()
+        hidden = self.relay.step(pickle.loads(step))[0] if self.relay else None
+        return self.runner.step(pickle.loads(step), hidden)
+
+    def check(self):
+        assert not self.queue
