@@ -109,7 +109,9 @@ class Choice:
         if record.tokenizer and not self._detokenizer:
             skip = record.params.skip_special_tokens
             decode = partial(record.tokenizer.decode, skip_special_tokens=skip)
-            self._detokenizer = Detokenizer(decode, record.prompt_token_ids)
+            self._detokenizer = Detokenizer(
+                decode, record.prompt_token_ids, record.tokenizer.text_alone
+            )
         history = record.prompt_token_ids, list(self.token_ids)
         request = SamplingRequest(record.worker_params or record.params, *history, self.index)
         scored = len(record.prompt_logprobs) if record.prompt_logprobs and not self.index else None
@@ -120,7 +122,8 @@ class Choice:
         if epoch != self.epoch or self.finish_reason:
             return 0
         before = len(self.token_ids)
-        self.record.accept_scores(progress)
+        if progress.prompt_logprobs:
+            self.record.accept_scores(progress)
         for offset, token_id in enumerate(progress.token_ids):
             if progress.index + offset == len(self.token_ids) and not self.finish_reason:
                 if progress.details:
@@ -158,7 +161,8 @@ class Choice:
         self.token_ids.append(token_id)
         ends = token_id in record.end_token_ids
         if self._detokenizer and (params.include_stop_str_in_output or not ends):
-            self._new_text.append(self._visible(self._detokenizer.add(token_id)))
+            text = self._detokenizer.add(token_id)
+            self._new_text.append(self._visible(text) if params.stop else text)
         if ends or self._stops.matched:
             self.finish("stop", token_id if token_id in params.stop_token_ids else None)
         elif len(self.token_ids) == record.max_tokens:

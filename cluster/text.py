@@ -8,8 +8,15 @@ _MOST_PENDING = 64  # Bounds the cost of a token in a long run of invalid bytes.
 
 
 class Detokenizer:
-    def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
-        self._decode = decode
+    """`alone` gives the text of a token that reads the same after any other, or else None."""
+
+    def __init__(
+        self,
+        decode: Callable[[Sequence[int]], str],
+        prompt: Sequence[int],
+        alone: Callable[[int], str | None] = lambda _: None,
+    ) -> None:
+        self._decode, self._alone = decode, alone
         start, stop = _clean_window(decode, prompt)
         self._set_context(list(prompt[start:stop]))
         self._pending = list(prompt[stop:])  # Tokens whose text may end inside a character.
@@ -17,6 +24,10 @@ class Detokenizer:
         self._from_prompt = self._decode_pending()  # The text of a prompt's unfinished end.
 
     def add(self, token_id: int) -> str:
+        if not self._pending and (text := self._alone(token_id)):
+            self._context_text = ""
+            self._context.clear()
+            return text
         self._pending.append(token_id)
         text = self._decode_pending()
         if not text.endswith(_REPLACEMENT) or len(self._pending) >= _MOST_PENDING:

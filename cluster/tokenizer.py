@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
+from tokenizers.decoders import ByteLevel
 
 from samplepool.sampling.errors import InvalidParameterError
 
@@ -36,8 +37,7 @@ class Tokenizer:
         self.eos_token_id: int | None = pretrained.eos_token_id
         self._most_characters = _NORMALIZER_SHRINKAGE * max(map(len, vocabulary))
         self._anchor = self._backend.encode("a", add_special_tokens=False).ids
-        backend = self._backend
-        self._decode_one = functools.cache(lambda token, skip: str(backend.decode([token], skip)))
+        self.text_alone = functools.cache(functools.partial(_text_alone, self._backend))
         self._texts: dict[int, str] = {}
 
     def encode(self, text: str, max_tokens: int, add_special_tokens: bool = True) -> list[int]:
@@ -55,8 +55,6 @@ class Tokenizer:
         return list(encoding.ids)
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
-        if len(token_ids) == 1:  # Every token of a stream is decoded alone too.
-            return self._decode_one(token_ids[0], skip_special_tokens)
         return str(self._backend.decode(token_ids, skip_special_tokens))
 
     def token_text(self, token_id: int) -> str:
@@ -92,6 +90,12 @@ class Tokenizer:
             return str(self.pretrained.apply_chat_template(plain, tokenize=False, **options))
         except (TemplateError, TypeError, ValueError) as error:
             raise InvalidParameterError("messages", f"the chat template failed: {error}") from None
+
+
+def _text_alone(backend: Any, token_id: int) -> str | None:
+    """With a byte-level decoder, an ordinary token of whole characters needs no context."""
+    text = backend.decode([token_id], True) if isinstance(backend.decoder, ByteLevel) else ""
+    return text if text and "\ufffd" not in text else None
 
 
 def _as_text(message: object) -> dict[str, Any]:

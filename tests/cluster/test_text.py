@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from samplepool.cluster.openai_shapes import _offsets
 from samplepool.cluster.text import Detokenizer, StopMatcher
 from samplepool.cluster.tokenizer import Tokenizer as OurTokenizer
+from samplepool.cluster.tokenizer import _text_alone
 
 
 @functools.cache
@@ -30,7 +31,8 @@ def backend(kind):
 
 
 def pieces(kind, prompt, output):
-    detokenizer = Detokenizer(backend(kind).decode, prompt)
+    alone = functools.partial(_text_alone, backend(kind))
+    detokenizer = Detokenizer(backend(kind).decode, prompt, alone)
     return [*map(detokenizer.add, output), detokenizer.flush()]
 
 
