@@ -1,4 +1,4 @@
-"""Reserve room for a replica: a node for each stage, since a stage's shards share memory."""
+"""Reserve room for a replica. A stage's shards share a node, unless no node is that large."""
 
 import math
 import socket
@@ -60,7 +60,7 @@ class Placer:
     def __init__(self, config: PoolConfig, own_ray: bool) -> None:
         self._config = config
         self._lock = threading.Lock()  # One replica at a time, so that each sees the others.
-        self._nodes_of: dict[Group, list[str]] = {}
+        self._nodes_of: dict[Group, list[str]] = {}  # A node for each shard.
         cpus = [free["CPU"] for free in available_resources_per_node().values() if free.get("CPU")]
         stages = config.data_parallel_size * config.pipeline_parallel_size
         self.stages_per_node = math.ceil(stages / max(len(cpus), 1))
@@ -73,48 +73,62 @@ class Placer:
             "CPU": _TOKEN_CPU if own_ray else self.threads,
             **(config.resources_per_shard or {}),
         }
-        self.per_shard = each
+        self._per_shard = each
         self._bundle = {name: size * shards for name, size in each.items()}
 
     def reserve(self, check: Callable[[], None], cleanup: ExitStack) -> tuple[Group, list[str]]:
-        """A ready group with a bundle for each stage, and their nodes. `check` may raise."""
-        deadline = time.monotonic() + self._config.placement_timeout
+        """A ready group, and each shard's node. `check` may raise.
+
+        The group has a bundle for each stage, or for each shard if the stages had to be split.
+        """
+        config, deadline = self._config, time.monotonic() + self._config.placement_timeout
         with self._lock:
             check()
-            nodes = self._plan()
-            group = self._request(nodes, check, _PINNED_SECONDS) if nodes else None
+            totals = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+            # With no node for even one shard, ask for whole stages: the nodes to come may be large.
+            too_small = plan(self._per_shard, 1, totals, {}) and not plan(
+                self._bundle, 1, totals, {}
+            )
+            together = 1 if too_small else config.tensor_parallel_size
+            nodes = self._plan(together, totals)
+            group = self._request(together, nodes, check, _PINNED_SECONDS) if nodes else None
         # A request that names no node is also what tells an autoscaler to add one.
-        group = group or self._request(None, check, max(deadline - time.monotonic(), 1))
+        seconds = max(deadline - time.monotonic(), 1)
+        group = group or self._request(together, None, check, seconds)
         if group is None:
             raise NoRoomError(self._shortage())
         cleanup.callback(while_connected, remove_placement_group, group)
         cleanup.callback(self._nodes_of.pop, group)
         return group, self._nodes_of[group]
 
-    def _plan(self) -> list[str] | None:
+    def _bundles(self, together: int) -> list[dict[str, float]]:
+        count = self._config.pipeline_parallel_size * self._config.tensor_parallel_size // together
+        return [{n: size * together for n, size in self._per_shard.items()} for _ in range(count)]
+
+    def _plan(self, together: int, totals: Mapping[str, Resources]) -> list[str] | None:
+        """A node for each bundle of this many shards."""
         ours = Counter(node for nodes in list(self._nodes_of.values()) for node in nodes)
-        totals = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
         # Ray's figures lag, and may not show yet what we have just reserved.
         free = {
             node: {
                 name: min(left.get(name, 0), totals[node].get(name, 0) - ours[node] * size)
-                for name, size in self._bundle.items()
+                for name, size in self._per_shard.items()
             }
             for node, left in available_resources_per_node().items()
             if node in totals
         }
-        while nodes := plan(self._bundle, self._config.pipeline_parallel_size, free, ours):
+        bundles = self._bundles(together)
+        while nodes := plan(bundles[0], len(bundles), free, ours):
             if not (lost := unreachable(nodes)):
                 return nodes
             free = {node: left for node, left in free.items() if node not in lost}
         return None
 
     def _request(
-        self, nodes: list[str] | None, check: Callable[[], None], seconds: float
+        self, together: int, nodes: list[str] | None, check: Callable[[], None], seconds: float
     ) -> Group | None:
-        bundles = [dict(self._bundle) for _ in range(self._config.pipeline_parallel_size)]
         selectors = [{"ray.io/node-id": node} for node in nodes] if nodes else None
-        group = placement_group(bundles, "SPREAD", bundle_label_selector=selectors)
+        group = placement_group(self._bundles(together), "SPREAD", bundle_label_selector=selectors)
         with ExitStack() as undo:
             undo.callback(while_connected, remove_placement_group, group)
             deadline = time.monotonic() + seconds
@@ -124,22 +138,25 @@ class Placer:
                     return None
                 time.sleep(0.01 if nodes else _POLL_SECONDS)
             undo.pop_all()
-        self._nodes_of[group] = [node for _, node in sorted(table["bundles_to_node_id"].items())]
+        placed = sorted(table["bundles_to_node_id"].items())
+        self._nodes_of[group] = [node for _, node in placed for _ in range(together)]
         return group
 
     def _shortage(self) -> str:
-        config, free = self._config, available_resources_per_node().values()
+        free = available_resources_per_node().values()
         shown = {name: size for name, size in self._bundle.items() if size >= 0.1} or self._bundle
+        stages = self._config.pipeline_parallel_size
         wanted = " and ".join(f"{size:g} {name}s" for name, size in shown.items())
-        most = " and ".join(
-            f"{max((left.get(name, 0) for left in free), default=0):g} {name}s" for name in shown
+        most, total = (
+            " and ".join(
+                f"{over([0, *(x.get(name, 0) for x in free)]):g} {name}s" for name in shown
+            )
+            for over in (max, sum)
         )
-        stages, shards = config.pipeline_parallel_size, config.tensor_parallel_size
         return (
-            f"no node had room within placement_timeout ({config.placement_timeout:g} s): wanted "
-            f"{wanted} on one node for {shards} shard{'s' * (shards > 1)}"
-            f"{f', {stages} times over' * (stages > 1)}, available {most} on the best of "
-            f"{len(free)}{'; pipeline_parallel_size splits a model over nodes' * (shards > 1)}"
+            f"no node had room within placement_timeout ({self._config.placement_timeout:g} s): "
+            f"wanted {wanted} for {f'each of {stages} stages' if stages > 1 else 'a replica'}, "
+            f"available {most} on one node, and {total} on all {len(free)}"
         )
 
 

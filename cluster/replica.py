@@ -1,6 +1,7 @@
 """One copy of the model on Ray: a placement group, its shard actors and a driver actor."""
 
 import os
+import secrets
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -24,6 +25,7 @@ from samplepool.cluster.speculation import Lookup
 from samplepool.workers.actor import ShardActor
 from samplepool.workers.checkpoint import refuse_unread
 from samplepool.workers.messages import ShardInfo, ShardSpec
+from samplepool.workers.sockets import Mesh
 
 _DRIVER_GRACE = 10  # Seconds in which the driver can report a silent shard before it is blamed.
 _LOADING_PATIENCE = 20  # Times heartbeat_timeout. A new process may be slow to answer at all.
@@ -71,15 +73,16 @@ class Replica:
         config, placer = self._config, self._placer
         group, self._nodes = placer.reserve(self._check, self._cleanup)
         shard, driver = _as_actor(ShardActor), _as_actor(DriverActor)
-        stages = [
-            [self._spawn(shard, group, stage, True) for _ in range(config.tensor_parallel_size)]
-            for stage in range(config.pipeline_parallel_size)
-        ]
+        width, together = config.tensor_parallel_size, len(self._nodes) // group.bundle_count
+        actors = [self._spawn(shard, group, at // together, True) for at in range(len(self._nodes))]
+        stages = [actors[first : first + width] for first in range(0, len(actors), width)]
         self._driver = self._spawn(driver, group, 0, False)
         self._actors = {**named(stages), "the driver": self._driver}
 
         spec = replace(self._model.shard_spec(config, placer.threads), crowd=placer.stages_per_node)
-        infos = self._load(stages, spec)
+        addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
+        hosts = [addresses[node] for node in self._nodes]
+        infos = self._load(named(stages), hosts, spec)
         limits = Limits(
             config.max_num_seqs,
             config.max_num_batched_tokens,
@@ -97,10 +100,9 @@ class Replica:
         calls[self._driver.start.remote(stages, limits, config.step_timeout)] = "the driver"
         *pids, self.driver_pid, _ = self._await(calls, _LOADING_PATIENCE)
 
-        hosts = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
         for number, (pid, info) in enumerate(zip(pids, infos, strict=True)):
-            stage, rank = divmod(number, config.tensor_parallel_size)
-            where = stage, self._nodes[stage], hosts[self._nodes[stage]]
+            stage, rank = divmod(number, width)
+            where = stage, self._nodes[number], hosts[number]
             self.shards.append(ShardStatus(rank, pid, placer.threads, info.weight_bytes, *where))
 
     def begin(self, epoch: int) -> None:
@@ -137,10 +139,10 @@ class Replica:
 
         return await_replies(replies, timeout, meanwhile)
 
-    def _spawn(self, kind: Any, group: Group, stage: int, is_shard: bool) -> Actor:
+    def _spawn(self, kind: Any, group: Group, bundle: int, is_shard: bool) -> Actor:
         # The bundle holds the CPUs. A shard takes the rest itself, so that Ray shows it devices.
         others = dict(self._config.resources_per_shard or {}) if is_shard else {}
-        strategy = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=stage)
+        strategy = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=bundle)
         actor = kind.options(
             num_cpus=0,
             num_gpus=others.pop("GPU", None),
@@ -150,22 +152,31 @@ class Replica:
         self._cleanup.callback(while_connected, ray.kill, actor)
         return actor
 
-    def _load(self, stages: Sequence[Sequence[Actor]], spec: ShardSpec) -> list[ShardInfo]:
-        regions: list[str | None] = [None] * len(stages)
-        if spec.shards > 1:
-            firsts = list(named(stages).items())[:: spec.shards]
-            calls = {actor.create_region.remote(): name for name, actor in firsts}
-            regions = self._await(calls, _LOADING_PATIENCE)
-        loads = [
-            actor.load.remote(spec, rank, regions[stage], stage)
-            for stage, actors in enumerate(stages)
-            for rank, actor in enumerate(actors)
-        ]
-        infos: list[ShardInfo] = self._await(
-            dict(zip(loads, named(stages), strict=True)), _LOADING_PATIENCE
-        )
+    def _load(
+        self, actors: Mapping[str, Actor], hosts: Sequence[str], spec: ShardSpec
+    ) -> list[ShardInfo]:
+        loads = {}
+        for stage in range(spec.stages):
+            members = slice(stage * spec.shards, (stage + 1) * spec.shards)
+            shards = list(actors.items())[members]
+            meeting = self._meeting(shards, self._nodes[members], hosts[members])
+            for rank, (name, actor) in enumerate(shards):
+                loads[actor.load.remote(spec, rank, meeting, stage)] = name
+        infos: list[ShardInfo] = self._await(loads, _LOADING_PATIENCE)
         refuse_unread(frozenset.intersection(*(info.unread for info in infos)))
         return infos
+
+    def _meeting(
+        self, shards: Sequence[tuple[str, Actor]], nodes: Sequence[str], hosts: Sequence[str]
+    ) -> str | Mesh | None:
+        """Where a stage's shards find each other."""
+        if len(shards) == 1:
+            return None
+        if len(set(nodes)) == 1:
+            name, first = shards[0]
+            return str(self._await({first.create_region.remote(): name}, _LOADING_PATIENCE)[0])
+        calls = {x.listen.remote(host): name for (name, x), host in zip(shards, hosts, strict=True)}
+        return Mesh(self._await(calls, _LOADING_PATIENCE), secrets.token_bytes(32))
 
 
 def _lookup(config: PoolConfig) -> Lookup | None:

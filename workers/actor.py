@@ -1,9 +1,11 @@
 """The Ray actor: a thin shell around one shard."""
 
+import socket
 from typing import Any
 
 from samplepool.sampling.results import Tensor
 from samplepool.workers.messages import ShardInfo, ShardSpec, Step
+from samplepool.workers.sockets import Address, Mesh, Sockets
 
 
 class ShardActor:
@@ -14,10 +16,16 @@ class ShardActor:
 
         return create_region()
 
-    def load(self, spec: ShardSpec, rank: int, region: str | None, stage: int) -> ShardInfo:
+    def listen(self, host: str) -> Address:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self._listener = socket.create_server((host, 0), family=family)
+        return host, self._listener.getsockname()[1]
+
+    def load(self, spec: ShardSpec, rank: int, meeting: str | Mesh | None, stage: int) -> ShardInfo:
         from samplepool.workers.shard import load_shard
 
-        self._shard = load_shard(spec, rank, region, stage)
+        link = Sockets(self._listener, meeting, rank) if isinstance(meeting, Mesh) else meeting
+        self._shard = load_shard(spec, rank, link, stage)
         return self._shard.info
 
     def step(self, step: Step, hidden: Tensor | None) -> Any:

@@ -17,12 +17,13 @@ from samplepool.workers.models.split import Split
 from samplepool.workers.relay import Relay
 from samplepool.workers.runner import Runner
 from samplepool.workers.shared_memory import SharedMemory
+from samplepool.workers.sockets import Sockets
 
 
 def load_shard(
-    spec: ShardSpec, rank: int = 0, region: str | None = None, stage: int = 0
+    spec: ShardSpec, rank: int = 0, link: str | Sockets | None = None, stage: int = 0
 ) -> Runner | Relay:
-    """`region` comes from `create_region`, and is needed when there are several shards."""
+    """Several shards need a `link`: a region from `create_region`, or sockets across nodes."""
     # Neighbours start at different ends, so on a first start they compile side by side.
     for compile_kernels in (compile_model_kernels, compile_sampler_kernels)[:: (-1) ** rank]:
         with compiling(compile_kernels.__name__):
@@ -34,7 +35,7 @@ def load_shard(
     checkpoint = Checkpoint(folder)
     config = read_json(folder / "config.json")
     model = architecture_for(config)(config, checkpoint.names, Split(rank, spec.shards))
-    peers = SharedMemory(region, rank, spec.shards) if region else None
+    peers = SharedMemory(link, rank, spec.shards) if isinstance(link, str) else link
     team = Team(spec.threads)
     layers = Split(stage, spec.stages).part(model.shape.layers)
     backend = CpuBackend(spec, model, checkpoint, team, peers, layers)

@@ -1,5 +1,6 @@
 """Real shards on threads of this process, with no Ray."""
 
+import socket
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,10 +10,19 @@ from samplepool.workers.backend import FlatBatch
 from samplepool.workers.messages import ShardSpec, agreed
 from samplepool.workers.shard import load_shard
 from samplepool.workers.shared_memory import create_region
+from samplepool.workers.sockets import Mesh, Sockets
+
+
+def connect(shards, meanwhile=lambda addresses: None):
+    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(shards)]
+    mesh = Mesh([listener.getsockname() for listener in listeners], b"secret")
+    meanwhile(mesh.addresses)
+    with ThreadPoolExecutor(shards) as threads:
+        return list(threads.map(Sockets, listeners, [mesh] * shards, range(shards)))
 
 
 class LocalShards:
-    def __init__(self, folder, shards=1, threads=1, **limits):
+    def __init__(self, folder, shards=1, threads=1, over_tcp=False, **limits):
         limits = {
             "max_model_len": 256,
             "max_num_seqs": 256,
@@ -22,8 +32,14 @@ class LocalShards:
         }
         spec = ShardSpec(str(folder), None, str(folder), shards, threads, **limits)
         region = create_region() if shards > 1 else None
-        self.runners = [load_shard(spec, rank, region) for rank in range(shards)]
         self._threads = ThreadPoolExecutor(shards)
+        if over_tcp and shards > 1:
+            links = connect(shards)
+            self.runners = list(
+                self._threads.map(load_shard, [spec] * shards, range(shards), links)
+            )
+        else:
+            self.runners = [load_shard(spec, rank, region) for rank in range(shards)]
         self._results = deque()
 
     def submit(self, step):

@@ -29,17 +29,18 @@ PINNED = {
     name=st.sampled_from(["llama", "mistral", "qwen2", "qwen3", "gpt2"]),
     shards=st.integers(1, 3),
     threads=st.integers(1, 3),
+    over_tcp=st.booleans(),
     seed=st.integers(0, 2**32),
 )
 def test_logits_keep_their_bits_whatever_the_chunks_neighbours_threads_and_shards(
-    tiny_model, name, shards, threads, seed
+    tiny_model, name, shards, threads, over_tcp, seed
 ):
     rng, folder = np.random.default_rng(seed), tiny_model(name)
     texts = [rng.integers(211, size=rng.integers(1, 200)).tolist() for _ in range(6)]
     plain = LocalShards(folder)
     expected = [plain.prefill(text) for text in texts]
 
-    model, done = LocalShards(folder, shards, threads), [0] * len(texts)
+    model, done = LocalShards(folder, shards, threads, over_tcp), [0] * len(texts)
     tables = rng.permutation(48).reshape(6, 8) + 1
     while going := [slot for slot in rng.permutation(6) if done[slot] < len(texts[slot])]:
         sizes = rng.choice([1, 1, 2, 5, 13, 40], rng.integers(1, len(going) + 1))

@@ -14,12 +14,14 @@ from samplepool.sampling.results import Tensor
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.checkpoint import Checkpoint, refuse_unread
 from samplepool.workers.cpu.attention import BLOCK_SIZE, SPAN, head_bytes, scratch_floats
+from samplepool.workers.cpu.exchange import Exchange
 from samplepool.workers.cpu.instructions import Work
 from samplepool.workers.cpu.interpreter import run
 from samplepool.workers.cpu.recorder import Recorder
 from samplepool.workers.messages import ShardInfo, ShardSpec
 from samplepool.workers.models.architecture import Architecture
 from samplepool.workers.shared_memory import SharedMemory
+from samplepool.workers.sockets import Sockets
 
 # Raise the number with any change to the kernels' bits. tests/workers/test_invariance.py pins them.
 DEVICE_KIND = "cpu-float32-kernels1"
@@ -38,24 +40,28 @@ class CpuBackend:
         model: Architecture,
         checkpoint: Checkpoint,
         team: Team,
-        peers: SharedMemory | None,
+        peers: SharedMemory | Sockets | None,
         layers: range,
     ) -> None:
         num_blocks = _count_blocks(spec, model, len(layers))
-        self._recorder = Recorder(spec, checkpoint, num_blocks)
+        memory = peers if isinstance(peers, SharedMemory) else None
+        self._recorder = Recorder(spec, checkpoint, num_blocks, memory is not None)
         incoming = self._recorder.incoming(model.shape.hidden) if layers.start else None
         result = model.forward(self._recorder, incoming, layers)
         left = checkpoint.names - self._recorder.names_read
         unread = frozenset(name for name in left if not name.endswith(model.ignored_suffixes))
         if spec.stages == 1:
             refuse_unread(unread)
-        self._program = self._recorder.finish(result, peers.allocate if peers else None)
+        self._program = self._recorder.finish(result, memory.allocate if memory else None)
+        self._exchanges: list[Exchange] = []
+        if isinstance(peers, Sockets):
+            self._exchanges = [Exchange(gather, peers) for gather in self._recorder.gathers]
         self._incoming, self._result = incoming.array if incoming else None, result.array
         self._gives_logits = layers.stop == model.shape.layers
         self._team = team
         floats = scratch_floats(model.shape.head_dim, spec.max_model_len)
         self._scratch = self._recorder.scratch(team.size, floats)
-        self._arrivals = peers.arrivals if peers else np.zeros(0, np.int64)
+        self._arrivals = memory.arrivals if memory else np.zeros(0, np.int64)
         self._rank = model.split.rank
         weight_bytes = self._recorder.weights.used
         self.info = ShardInfo(
@@ -65,7 +71,12 @@ class CpuBackend:
     def execute(self, batch: FlatBatch, hidden: Tensor | None = None) -> NDArray[np.float32]:
         if self._incoming is not None:
             self._incoming[: len(batch.token_ids)] = hidden
-        replay(self._program, batch, self._team, self._scratch, self._arrivals, self._rank)
+        done, means = 0, (self._team, self._scratch, self._arrivals, self._rank)
+        for exchange in self._exchanges:
+            replay(self._program[done : exchange.before], batch, *means)
+            exchange.run(batch.token_ids)
+            done = exchange.before
+        replay(self._program[done:], batch, *means)
         return self._result[: len(batch.sampled if self._gives_logits else batch.token_ids)]
 
 

@@ -11,6 +11,7 @@ from samplepool.workers.checkpoint import Checkpoint
 from samplepool.workers.cpu import instructions as code
 from samplepool.workers.cpu.attention import head_bytes
 from samplepool.workers.cpu.buffers import Allocator, Buffer, Value, place
+from samplepool.workers.cpu.exchange import Gather
 from samplepool.workers.cpu.packing import Arena, Packed, interleave, pack, pad_rows, stack
 from samplepool.workers.cpu.tile import PANEL
 from samplepool.workers.messages import ShardSpec
@@ -23,7 +24,11 @@ _ACTIVATIONS = {None: code.NO_ACTIVATION, "silu": code.SILU, "gelu_tanh": code.G
 class Recorder:
     """See `models.ops.Ops`. The program points into this object's memory, so keep it alive."""
 
-    def __init__(self, spec: ShardSpec, checkpoint: Checkpoint, num_blocks: int) -> None:
+    def __init__(
+        self, spec: ShardSpec, checkpoint: Checkpoint, num_blocks: int, shares_memory: bool
+    ) -> None:
+        self.gathers: list[Gather] = []
+        self._shares_memory = shares_memory
         self.weights = Arena()
         self.names_read: set[str] = set()
         self._spec = spec
@@ -70,7 +75,9 @@ class Recorder:
             first_id=tokens.rows.start,
             stop_id=tokens.rows.stop,
         )
-        return self.gather(rows, range(width), width)
+        whole = self.gather(rows, range(width), width)
+        self.gathers[-1] = self.gathers[-1]._replace(part=tokens.rows, by_token=True)
+        return whole
 
     def norm(self, x: Value, norm: Norm) -> Value:
         gains, bias, size = self._floats(norm.weight), self._floats(norm.bias), norm.weight.shape[0]
@@ -129,9 +136,10 @@ class Recorder:
         )
 
     def gather(self, x: Value, columns: range, width: int) -> Value:
-        """Nothing is copied: the instruction that made `x` now writes into shared memory."""
+        """The instruction that made `x` now writes into whole rows, shared if they can be."""
         buffer = x.buffer
-        buffer.width, buffer.own_column, buffer.shared = width, columns.start, self._spec.shards > 1
+        buffer.width, buffer.own_column, buffer.shared = width, columns.start, self._shares_memory
+        self.gathers.append(Gather(len(self._instructions), buffer, columns, by_token=False))
         self._meet()
         return Value(buffer, width, -columns.start)
 
@@ -178,7 +186,7 @@ class Recorder:
         return self._checkpoint.read(weight)
 
     def _meet(self) -> None:
-        if self._spec.shards > 1:
+        if self._shares_memory:
             self._record(code.MEET)
 
     def _emit(self, kind: int, width: int, **fields: Any) -> Value:

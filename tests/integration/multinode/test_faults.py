@@ -39,3 +39,9 @@ def test_a_pipeline_over_nodes_gives_the_same_bits_and_survives_its_first_stage(
     with Pool(GPT2, **sizes, max_num_batched_tokens=200) as pool:
         assert len({shard.node_id for shard in pool.status().shards}) == 2
         disturb(pool, expected, lambda pool, _: kill_shard(pool, 0, 0))
+
+
+def test_a_stage_too_large_for_any_node_spans_two_and_survives_the_loss_of_one(cluster, expected):
+    with Pool(GPT2, tensor_parallel_size=2, cpus_per_shard=2, **OPTIONS) as pool:
+        assert len({shard.node_id for shard in pool.status().shards}) == 2
+        disturb(pool, expected, lambda _, replica: cluster.kill_node(replica.shards[1].node_id))

@@ -1,0 +1,90 @@
+"""How the shards of a stage exchange data when they are on different nodes: over TCP."""
+
+import hmac
+import selectors
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from samplepool.sampling.primitives import Array
+
+Address = tuple[str, int]
+
+_GREETING_SECONDS = 5
+
+
+class Mesh(NamedTuple):
+    """Where each shard listens, and what a neighbour has to know to be let in."""
+
+    addresses: Sequence[Address]
+    secret: bytes
+
+
+class Sockets:
+    """See `primitives.Collective`. Only the bytes of arrays cross, and both ends know the sizes."""
+
+    def __init__(self, listener: socket.socket, mesh: Mesh, rank: int) -> None:
+        self.rank, self.size = rank, len(mesh.addresses)
+        self._peers: dict[int, socket.socket] = {}
+        with listener:
+            for lower in range(rank):
+                self._peers[lower] = socket.create_connection(mesh.addresses[lower])
+                self._peers[lower].sendall(mesh.secret + rank.to_bytes(4))
+            while len(self._peers) < self.size - 1:
+                self._let_in(listener.accept()[0], mesh.secret)
+        for peer in self._peers.values():
+            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            peer.setblocking(False)
+
+    def all_gather(self, array: Array) -> Array:
+        return self._collect(array, senders=self.size)
+
+    def broadcast(self, array: Array) -> Array:
+        return self._collect(array, senders=1)[0]
+
+    def _let_in(self, peer: socket.socket, secret: bytes) -> None:
+        with suppress(OSError), peer.makefile("rb") as stream:
+            peer.settimeout(_GREETING_SECONDS)
+            if hmac.compare_digest(stream.read(len(secret)), secret):
+                self._peers[int.from_bytes(stream.read(4))] = peer
+                return
+        peer.close()
+
+    def _collect(self, array: Array, senders: int) -> Array:
+        own = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        collected = np.empty((senders, len(own)), np.uint8)
+        collected[self.rank : self.rank + 1] = own
+        outgoing = own.data[: len(own) * (self.rank < senders)]
+        # Sending and receiving go together, since two large sends would wait for each other.
+        with selectors.PollSelector() as selector:
+            for rank, peer in self._peers.items():
+                rest = [collected[rank : rank + 1].reshape(-1).data, outgoing]
+                if events := _events(rest):
+                    selector.register(peer, events, (rank, rest))
+            while selector.get_map():
+                for key, ready in selector.select():
+                    rank, rest = key.data
+                    self._transfer(rank, rest, ready)
+                    if events := _events(rest):
+                        selector.modify(key.fileobj, events, key.data)
+                    else:
+                        selector.unregister(key.fileobj)
+        return collected.view(array.dtype).reshape(senders, *array.shape)
+
+    def _transfer(self, rank: int, rest: list[memoryview], ready: int) -> None:
+        with suppress(BlockingIOError):
+            if ready & selectors.EVENT_WRITE and rest[1]:
+                rest[1] = rest[1][self._peers[rank].send(rest[1]) :]
+        with suppress(BlockingIOError):
+            if ready & selectors.EVENT_READ and rest[0]:
+                if not (count := self._peers[rank].recv_into(rest[0])):
+                    raise ConnectionError(f"its neighbour of rank {rank} has gone")
+                rest[0] = rest[0][count:]
+
+
+def _events(rest: list[memoryview]) -> int:
+    """`rest` is what is left to receive, and to send."""
+    return selectors.EVENT_READ * bool(rest[0]) | selectors.EVENT_WRITE * bool(rest[1])
