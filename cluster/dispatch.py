@@ -31,6 +31,7 @@ class Policy(NamedTuple):
 class Lane:
     """One life of a replica. Its epoch is never used again."""
 
+    replica: int
     epoch: int
     sent: dict[int, Choice] = field(default_factory=dict)  # by row
     outbox: list[Admit | Release] = field(default_factory=list)
@@ -43,6 +44,7 @@ class Lane:
 class _Strikes:
     count: int = 0
     wiped_at: int = 0  # The length of output that shows the choice to be harmless.
+    tried_on: int | None = None  # The replica that it last crashed alone, which may be the bad one.
 
 
 class Loss(NamedTuple):
@@ -76,8 +78,8 @@ class Dispatcher:
             self._let_in()
             self._queue.update(choices)
 
-    def open_lane(self, cache_tokens: int) -> Lane:
-        self.lanes.append(Lane(next(self._epochs)))
+    def open_lane(self, replica: int, cache_tokens: int) -> Lane:
+        self.lanes.append(Lane(replica, next(self._epochs)))
         self._router.add(self.lanes[-1], cache_tokens)
         return self.lanes[-1]
 
@@ -88,7 +90,8 @@ class Dispatcher:
             len(self._lane_of),
         )
         if self._suspects and lanes and not any(lane.on_trial for lane in self.lanes):
-            court = min(lanes, key=lambda lane: len(lane.sent))
+            shunned = self._strikes.get(next(iter(self._suspects)), _Strikes()).tried_on
+            court = min(lanes, key=lambda lane: (lane.replica == shunned, len(lane.sent)))
             lanes.remove(court)  # It takes nothing new, and so it empties.
             if not court.sent:
                 court.on_trial = self._suspects.popitem(last=False)[0]
@@ -136,6 +139,7 @@ class Dispatcher:
             strikes = self._strikes.setdefault(choice, _Strikes())
             strikes.count += 1
             strikes.wiped_at = len(choice.token_ids) + self._policy.unreported + 1
+            strikes.tried_on = lane.replica if lane.on_trial is choice else strikes.tried_on
             tried = lane.on_trial is choice or not self._policy.max_retries
             if tried and strikes.count > self._policy.max_retries:
                 accused.append(choice)

@@ -76,9 +76,9 @@ class Engine:
                 self._end(record, "error", failure)
             self._lock.notify_all()
 
-    def open_lane(self, cache_tokens: int) -> Lane:
+    def open_lane(self, replica: int, cache_tokens: int) -> Lane:
         with self._lock:
-            return self._dispatcher.open_lane(cache_tokens)
+            return self._dispatcher.open_lane(replica, cache_tokens)
 
     def drain(self, lane: Lane) -> None:
         with self._lock:

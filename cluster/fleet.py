@@ -50,10 +50,10 @@ class Fleet:
         with self._lock:
             if self.engine.failure:
                 raise PoolError(self.engine.failure.message)
-            added = self._resize(replicas)
+            keepers = self._resize(replicas)
             if wait:
                 leaving = [keeper for keeper in self._keepers if keeper.retired]
-                self._await(added, len(added))
+                self._await(keepers, len(keepers))
                 while any(keeper.state not in ("gone", "failed") for keeper in leaving):
                     self._lock.wait()
 
@@ -117,7 +117,7 @@ class Fleet:
                 self.abort(PoolError(f"no replica can be restarted: {keepers[-1].error}"))
 
     def _resize(self, replicas: int) -> list[Keeper]:
-        """Returns the new keepers. They take the place of any that have given up."""
+        """Returns the keepers that stay. New ones take the place of any that have given up."""
         self._keepers = [keeper for keeper in self._keepers if keeper.state != "failed"]
         staying = [keeper for keeper in self._keepers if not keeper.retired]
         staying.sort(key=lambda keeper: (keeper.state != "healthy", keeper.number))
@@ -133,12 +133,14 @@ class Fleet:
         for keeper in added:
             self._keepers.append(keeper)
             keeper.thread.start()
-        return added
+        return staying[:replicas] + added
 
     def _await(self, keepers: list[Keeper], needed: int) -> None:
         """Raises the first error once too many have failed a start for `needed` to be healthy."""
+        before = {keeper: keeper.failed_starts for keeper in keepers}
         while sum(bool(keeper.replica or keeper.retired) for keeper in keepers) < needed:
-            errors = [keeper.error for keeper in keepers if keeper.error and not keeper.retired]
+            failing = [x for x in keepers if x.failed_starts > before[x] or x.state == "failed"]
+            errors = [keeper.error for keeper in failing if keeper.error and not keeper.retired]
             if self.engine.failure:
                 raise PoolError(self.engine.failure.message)
             if len(errors) > len(keepers) - needed:

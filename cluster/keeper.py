@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("samplepool")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30
-_SETTLED_SECONDS = 60  # A replica that lives this long has started well, even if it had no work.
+_SETTLED_SECONDS = 60  # A replica that lives this long is restarted with no pause.
 
 
 class Replica(Protocol):
@@ -54,6 +54,7 @@ class Keeper:
         self.state = "starting"
         self.error: Exception | None = None  # Why it is not healthy.
         self.replica: Replica | None = None  # While it serves.
+        self.failed_starts = 0
         self.retired = False
         self.stop = threading.Event()
         self.thread = threading.Thread(target=self._run, name="samplepool-replica", daemon=True)
@@ -61,7 +62,8 @@ class Keeper:
         self._metrics = fleet.metrics.of_replica(number)
         self._make, self._max_restarts = make, max_restarts
         self._lane: Lane | None = None
-        self._restarts = self._failures = 0  # The latter counts since it last worked.
+        self._restarts = self._failures = 0  # The latter are failed starts in a row.
+        self._crashes = 0  # Since it last did some work.
         self._past_preemptions = 0
 
     def retire(self) -> None:
@@ -97,8 +99,8 @@ class Keeper:
                     self._live(replica)
                 if self._failures > self._max_restarts:
                     break
-                if self._failures:
-                    self.stop.wait(min(_FIRST_PAUSE * 2 ** (self._failures - 1), _LONGEST_PAUSE))
+                if setbacks := min(self._failures + max(self._crashes - 1, 0), 20):
+                    self.stop.wait(min(_FIRST_PAUSE * 2 ** (setbacks - 1), _LONGEST_PAUSE))
         except BaseException as error:  # Whatever happened, no caller may be left waiting.
             self._fleet.abort(error)
         finally:
@@ -113,7 +115,7 @@ class Keeper:
                 if self.retired:
                     return
                 self._fleet.check_fit(replica)
-                self._lane = lane = self._engine.open_lane(replica.cache_tokens)
+                self._lane = lane = self._engine.open_lane(self.number, replica.cache_tokens)
                 self.replica, self.state, self.error = replica, "healthy", None
             replica.begin(lane.epoch)
             self._serve(replica, lane)
@@ -122,20 +124,22 @@ class Keeper:
         except (PoolError, InvalidParameterError) as error:
             loss = self._engine.close_lane(lane) if lane else None
             self._leave(error)
-            if self.stop.is_set():
+            if self._engine.failure or (self.stop.is_set() and not loss):
                 return
             if self._fleet.max_model_len:  # Until the pool has started, its caller is told instead.
                 event = "is lost" if lane else "cannot start"
                 logger.warning("Replica %d %s: %s", self.number, event, error)
             if isinstance(error, NoRoomError):
                 return
-            node_lost = replica.lost_a_node()
+            node_lost = isinstance(error, PoolError) and replica.lost_a_node()
             if loss:
                 self._engine.judge(loss, str(error), node_lost)
-            # Crashes with requests on board are bounded by those requests' own retries.
-            settled = lane and time.monotonic() - started > _SETTLED_SECONDS
-            blameless = node_lost or settled or (loss and loss.victims)
-            self._failures = 0 if blameless and self._max_restarts else self._failures + 1
+                # It had started well. Crashes are bounded by the retries of those who cause them.
+                settled = node_lost or time.monotonic() - started > _SETTLED_SECONDS
+                self._crashes = 0 if settled else self._crashes + 1
+                self._failures = int(not self._max_restarts)
+            elif not node_lost:
+                self._failures += 1
 
     def _serve(self, replica: Replica, lane: Lane) -> None:
         busy = False
@@ -143,7 +147,7 @@ class Keeper:
             report = replica.step(commands)
             self._metrics.observe(report.seconds, report.load)
             self._engine.absorb(lane, report)
-            busy, self._failures = report.busy, 0 if report.progress else self._failures
+            busy, self._crashes = report.busy, 0 if report.progress else self._crashes
 
     def _leave(self, error: Exception | None) -> None:
         with self._fleet.changing():
@@ -152,5 +156,7 @@ class Keeper:
                 if error and not (self.retired or self.stop.is_set()):
                     self.state, self._restarts = "restarting", self._restarts + 1
                     self._metrics.restarts.inc()
+            else:
+                self.failed_starts += 1
             self._lane, self.replica, self.error = None, None, error
             self._metrics.reset()

@@ -18,7 +18,14 @@ NAMESPACE = "samplepool"
 OWNER = "owner"
 PROTOCOL = 1  # Raise it when a letter's contents change.
 _POLL_SECONDS = 0.5
-_ABSENT_SECONDS = 30  # A client that has not asked for its post for this long is taken for dead.
+_ABSENT_SECONDS = 30  # Whoever has not asked for post for this long is taken for dead.
+
+
+def published() -> dict[str, str]:
+    """Each pool's mailbox, and the pool's name. Several may have the same name."""
+    actors: Any = ray.util.list_named_actors(all_namespaces=True)
+    boxes = sorted(actor["name"] for actor in actors if actor["namespace"] == NAMESPACE)
+    return {box: box.partition("/")[2] for box in boxes}
 
 
 class Letter(NamedTuple):
@@ -34,7 +41,7 @@ class Mailbox:
     def __init__(self) -> None:
         self._letters: dict[str, list[Letter]] = defaultdict(list)
         self._arrived: dict[str, asyncio.Event] = defaultdict(asyncio.Event)
-        self._last_seen: dict[str, float] = {}
+        self._last_seen: dict[str, float] = {OWNER: time.monotonic()}
         self._dismissed: set[str] = set()
 
     async def post(self, letters: list[tuple[str, Letter]]) -> None:
@@ -44,7 +51,8 @@ class Mailbox:
                 self._arrived[addressee].set()
 
     async def take(self, me: str) -> list[Letter]:
-        if me in self._dismissed:
+        owner_absent = time.monotonic() - self._last_seen[OWNER] > _ABSENT_SECONDS
+        if me in self._dismissed or (me != OWNER and owner_absent):
             return [Letter(OWNER, "dismissed")]
         now = self._last_seen[me] = time.monotonic()
         for client, seen in list(self._last_seen.items()) if me == OWNER else ():

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +17,11 @@ from samplepool.workers.checkpoint import (
     locate,
     locate_weights,
     read_json,
-    weight_files,
 )
 from samplepool.workers.messages import ShardSpec
 from samplepool.workers.models import architecture_for
 from samplepool.workers.models.split import Split
+from samplepool.workers.stamps import stamp_model
 
 # The keys of generation_config.json that become defaults, and our names for them.
 _GENERATION_DEFAULTS = {
@@ -56,7 +55,7 @@ class Model:
         # A hub folder is named after its commit. Pinning it keeps all nodes on the same weights.
         self._revision = folder.name
         self._folder = locate_weights(name, self._revision)
-        self._weight_files = weight_files(self._folder)
+        self._stamps = stamp_model(self._folder)
         if config.tokenizer is not None:
             folder = locate(config.tokenizer, None, SMALL_FILES, "tokenizer")
         self.tokenizer: Tokenizer | None = load_tokenizer(folder, config.tokenizer is not None)
@@ -82,11 +81,12 @@ class Model:
             vocabulary=self.vocabulary.without_encoder(),
             plugins=self._shipped_plugins,
             stages=config.pipeline_parallel_size,
+            stamps=self._stamps,
         )
 
     def fingerprint(self, device_kind: str) -> str:
         """Equal fingerprints mean equal bits, so the shard count and batch limits are not in it."""
-        weights = [_file_digest(path) for path in self._weight_files]
+        weights = [stamp.digest for name, stamp in self._stamps.items() if name != "config.json"]
         identity = json.dumps(
             [self._config, weights, self._token_limit, sorted(self.end_token_ids)], sort_keys=True
         )
@@ -113,11 +113,3 @@ def _defaults(generation: dict[str, Any]) -> dict[str, Any]:
         problem = f"the model's defaults are invalid ({error}); set it to none"
         raise InvalidParameterError("generation_config", problem) from None
     return defaults
-
-
-def _file_digest(path: Path) -> str:
-    blob = path.resolve()
-    if blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name):
-        return blob.name  # The hub's cache names a large file after its SHA-256.
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

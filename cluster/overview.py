@@ -4,20 +4,24 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from samplepool.cluster.errors import PoolError
+from samplepool.cluster.link import Link
+from samplepool.cluster.mailbox import published
 from samplepool.cluster.outputs import PoolStatus
 from samplepool.cluster.ray_session import SESSION
-from samplepool.cluster.sharing import Link, published
 
 
-def statuses(name: str | None, address: str | None) -> list[PoolStatus]:
-    found = []
+def statuses(name: str | None, address: str | None) -> Iterator[tuple[str, PoolStatus | PoolError]]:
+    """Each pool's name and its status, or why it gives none."""
     with SESSION.joined(address):
-        for box in [box for box, pool in published().items() if name in (None, pool)]:
-            with closing(Link(box)) as link:
-                found.append(link.status())
-    if not found:
-        raise PoolError(f"no pool{'' if name is None else f' named {name!r}'} runs on this cluster")
-    return found
+        pools = {box: pool for box, pool in published().items() if name in (None, pool)}
+        if not pools:
+            raise PoolError(f"no pool{'' if name is None else f' named {name!r}'} runs there")
+        for box, pool in pools.items():
+            try:
+                with closing(Link(box)) as link:
+                    yield pool, link.status()
+            except PoolError as error:
+                yield pool, error
 
 
 def describe(pool: PoolStatus) -> Iterator[str]:

@@ -156,7 +156,7 @@ class Placer:
         return (
             f"no node had room within placement_timeout ({self._config.placement_timeout:g} s): "
             f"wanted {wanted} for {f'each of {stages} stages' if stages > 1 else 'a replica'}, "
-            f"available {most} on one node, and {total} on all {len(free)}"
+            f"available {most} on one node, and {total} in all; cpus_per_shard sets the CPUs"
         )
 
 

@@ -17,6 +17,8 @@ from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.dispatch import Policy
 from samplepool.cluster.engine import Engine
 from samplepool.cluster.fleet import Fleet
+from samplepool.cluster.host import Host
+from samplepool.cluster.link import Link, find
 from samplepool.cluster.metrics import Metrics
 from samplepool.cluster.model import Model
 from samplepool.cluster.outputs import PoolStatus, RequestOutput
@@ -24,7 +26,6 @@ from samplepool.cluster.placement import Placer
 from samplepool.cluster.ray_session import SESSION
 from samplepool.cluster.records import Record
 from samplepool.cluster.replica import Replica
-from samplepool.cluster.sharing import Host, Link, find
 from samplepool.cluster.tokenizer import Conversation
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from samplepool.cluster.details import DetailLog, by_token
+from samplepool.cluster.errors import PoolError
 from samplepool.cluster.messages import Admit, Progress
 from samplepool.cluster.outputs import (
     CompletionOutput,
@@ -19,7 +20,7 @@ from samplepool.cluster.tokenizer import Tokenizer
 from samplepool.sampling.batch import SamplingRequest
 from samplepool.sampling.params import SamplingParams
 
-Listener = Callable[[RequestOutput], object]
+Listener = Callable[[RequestOutput | PoolError], object]  # The error is a remote pool's refusal.
 
 
 @dataclass(eq=False)

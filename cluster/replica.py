@@ -3,6 +3,7 @@
 import os
 import secrets
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -22,9 +23,11 @@ from samplepool.cluster.ray_session import while_connected
 from samplepool.cluster.remote import Actor, Heartbeat, RemoteShards, Reply, await_replies, named
 from samplepool.cluster.scheduler import Limits, Scheduler
 from samplepool.cluster.speculation import Lookup
+from samplepool.sampling.batch import SamplingRequest
+from samplepool.sampling.params import SamplingParams
 from samplepool.workers.actor import ShardActor
 from samplepool.workers.checkpoint import refuse_unread
-from samplepool.workers.messages import ShardInfo, ShardSpec
+from samplepool.workers.messages import Join, ShardInfo, ShardSpec, Step
 from samplepool.workers.sockets import Mesh
 
 _DRIVER_GRACE = 10  # Seconds in which the driver can report a silent shard before it is blamed.
@@ -35,6 +38,11 @@ _DYING_SECONDS = 1  # When a node goes, its workers die a moment before it does.
 class DriverActor:
     def start(self, stages: Sequence[Sequence[Actor]], limits: Limits, timeout: float) -> None:
         self._limits, self._shards = limits, RemoteShards(stages, timeout)
+        # A replica that cannot run even one token should fail its start, and not someone's request.
+        trial = Join(-1, SamplingRequest(SamplingParams.model_validate({}), [0]))
+        for step in (Step(-1, 0, joined=[trial], new_blocks={-1: [1]}), Step(-1, 1, left=[-1])):
+            self._shards.submit(step)
+            self._shards.collect()
 
     def begin(self, epoch: int, in_flight: int) -> None:
         self._driver = Driver(Scheduler(self._limits, epoch), self._shards, in_flight)
@@ -116,8 +124,8 @@ class Replica:
         return report
 
     def lost_a_node(self) -> bool:
-        stopped = self._stop.wait(_DYING_SECONDS) or not ray.is_initialized()
-        return not stopped and bool(unreachable(self._nodes))
+        time.sleep(_DYING_SECONDS)
+        return ray.is_initialized() and bool(unreachable(self._nodes))
 
     def close(self) -> None:
         self._cleanup.close()

@@ -7,11 +7,13 @@ from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
 from queue import SimpleQueue
 from typing import Protocol, TypeVar
 
+from samplepool.cluster.errors import PoolError
 from samplepool.cluster.outputs import RequestOutput
 from samplepool.cluster.records import Listener, Record
 
 Other = TypeVar("Other")
-Inbox = SimpleQueue[RequestOutput]
+Delivery = RequestOutput | PoolError
+Inbox = SimpleQueue[Delivery]
 
 
 class Engine(Protocol):
@@ -35,9 +37,12 @@ def in_order(
 
     def oldest() -> RequestOutput | Other:
         item, inbox = started[0]
-        result = inbox.get() if isinstance(item, Record) else item
+        if not isinstance(item, Record):
+            started.popleft()
+            return item
+        delivery = inbox.get()
         started.popleft()
-        return result
+        return _raising(delivery)
 
     try:
         try:
@@ -62,27 +67,27 @@ def in_order(
 def together(engine: Engine, records: Sequence[Record]) -> list[RequestOutput]:
     inboxes = [Inbox() for _ in records]
     with _running(engine, records, [inbox.put for inbox in inboxes]):
-        return [inbox.get() for inbox in inboxes]
+        return [_raising(inbox.get()) for inbox in inboxes]
 
 
 async def together_async(engine: Engine, records: Sequence[Record]) -> list[RequestOutput]:
-    inboxes = [asyncio.Queue[RequestOutput]() for _ in records]
+    inboxes = [asyncio.Queue[Delivery]() for _ in records]
     with _running(engine, records, [_from_any_thread(inbox) for inbox in inboxes]):
-        return [await inbox.get() for inbox in inboxes]
+        return [_raising(await inbox.get()) for inbox in inboxes]
 
 
 def streamed(engine: Engine, record: Record) -> Generator[RequestOutput]:
     inbox, record.streaming = Inbox(), True
     with _running(engine, [record], [inbox.put]):
-        while not (chunk := inbox.get()).finished:
+        while not (chunk := _raising(inbox.get())).finished:
             yield chunk
     yield chunk
 
 
 async def streamed_async(engine: Engine, record: Record) -> AsyncGenerator[RequestOutput]:
-    inbox, record.streaming = asyncio.Queue[RequestOutput](), True
+    inbox, record.streaming = asyncio.Queue[Delivery](), True
     with _running(engine, [record], [_from_any_thread(inbox)]):
-        while not (chunk := await inbox.get()).finished:
+        while not (chunk := _raising(await inbox.get())).finished:
             yield chunk
     yield chunk
 
@@ -100,11 +105,17 @@ def _running(
         engine.abandon(records)
 
 
-def _from_any_thread(inbox: asyncio.Queue[RequestOutput]) -> Listener:
+def _from_any_thread(inbox: asyncio.Queue[Delivery]) -> Listener:
     loop = asyncio.get_running_loop()
 
-    def deliver(output: RequestOutput) -> None:
+    def deliver(output: Delivery) -> None:
         with contextlib.suppress(RuntimeError):  # The caller's loop has closed.
             loop.call_soon_threadsafe(inbox.put_nowait, output)
 
     return deliver
+
+
+def _raising(delivery: Delivery) -> RequestOutput:
+    if isinstance(delivery, PoolError):
+        raise delivery
+    return delivery

@@ -126,11 +126,16 @@ def status(
     from samplepool.cluster import overview
     from samplepool.cluster.openai_shapes import as_json_data
 
-    pools = overview.statuses(name, address)
-    for pool in pools:
-        lines = [json.dumps(as_json_data(pool))] if as_json else overview.describe(pool)
-        print(*map(_printable, lines), sep="\n")
-    if unready := [pool.name for pool in pools if not pool.ready]:
+    unready = []
+    for pool_name, pool in overview.statuses(name, address):
+        if isinstance(pool, PoolError):
+            facts = {"name": pool_name, "ready": False, "error": str(pool)}
+            lines = [json.dumps(facts) if as_json else f"{pool_name}: not ready ({pool})"]
+        else:
+            lines = [json.dumps(as_json_data(pool))] if as_json else list(overview.describe(pool))
+        print(*map(_printable, lines), sep="\n", flush=True)
+        unready += [pool_name] * (isinstance(pool, PoolError) or not pool.ready)
+    if unready:
         raise PoolError(f"the pool {unready[0]!r} cannot serve now")
 
 

@@ -10,6 +10,7 @@ from samplepool.sampling.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from samplepool.sampling.structured import StructuredOutputsParams
+    from samplepool.workers.stamps import Stamp
 
 _SPARE_LOGITS = 128
 
@@ -31,6 +32,7 @@ class ShardSpec:
     plugins: bytes | None = None  # The pool's own `Plugins`, pickled.
     stages: int = 1  # Each has `shards` shards, and a range of the layers.
     crowd: int = 1  # How many stages are expected to share a node's memory.
+    stamps: Mapping[str, "Stamp"] | None = None
 
     @property
     def max_logits(self) -> int:

@@ -18,6 +18,7 @@ from samplepool.workers.relay import Relay
 from samplepool.workers.runner import Runner
 from samplepool.workers.shared_memory import SharedMemory
 from samplepool.workers.sockets import Sockets
+from samplepool.workers.stamps import refuse_changed
 
 
 def load_shard(
@@ -39,6 +40,8 @@ def load_shard(
     team = Team(spec.threads)
     layers = Split(stage, spec.stages).part(model.shape.layers)
     backend = CpuBackend(spec, model, checkpoint, team, peers, layers)
+    if spec.stamps:  # After loading, so that a change meanwhile is caught too.
+        refuse_changed(folder, spec.stamps)
     if stage < spec.stages - 1:
         return Relay(spec, backend)
     sampler = CpuSampler(team, backend.info.vocabulary, peers)

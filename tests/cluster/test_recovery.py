@@ -50,6 +50,7 @@ class FakeReplica:
         return report
 
     def lost_a_node(self):
+        self.world.before_verdict()
         return self.node_lost
 
     def close(self):
@@ -59,6 +60,7 @@ class FakeReplica:
 class World:
     def __init__(self, replicas=1, max_queued=1000, crash=lambda rows: None, **options):
         self.crash, self.refusal, self.device_kind = crash, None, "fake"
+        self.before_verdict = lambda: None
         self.starts = self.closes = 0
         self.running = threading.Event()
         self.running.set()
@@ -86,6 +88,7 @@ class World:
 @pytest.fixture
 def world(monkeypatch):
     monkeypatch.setattr(keeper, "_FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(keeper, "_LONGEST_PAUSE", 0.2)
     made = []
     yield lambda *sizes, **options: made.append(World(*sizes, **options)) or made[-1]
     for one in made:
@@ -180,6 +183,39 @@ def test_restarts_that_keep_failing_back_off_and_end(world, monkeypatch, change,
     assert time.monotonic() - started > 0.05 + 0.1 + 0.2
     with pytest.raises(PoolError, match=cause):
         pool.send([1])
+
+
+def test_a_replica_that_crashes_on_all_work_fails_no_request(world):
+    pool = world(2)
+    bad = pool.fleet._keepers[1].thread
+    pool.crash = lambda rows: rows and threading.current_thread() is bad and "shard"
+    for result in [pool.send([n % POISON, n // POISON]) for n in range(40)]:
+        assert_whole(result())
+    assert pool.total("replica_restarts_total") > 2
+
+
+def test_idle_deaths_do_not_use_up_a_replicas_restarts(world):
+    deaths = iter(["shard"] * 3)
+    pool = world(max_restarts=1, crash=lambda _: next(deaths, None))
+    wait_until(lambda: pool.starts == 4)
+    assert_whole(pool.send([1])())
+
+
+def test_a_replica_that_is_retired_as_its_node_is_lost_strands_nobody(world):
+    losses = iter(["node"])
+    pool = world(max_request_retries=0, crash=lambda rows: rows and next(losses, None))
+    pool.before_verdict = lambda: [pool.fleet.scale(count, wait=False) for count in (0, 1)]
+    assert_whole(pool.send([1])())
+
+
+def test_scale_succeeds_only_when_the_replicas_serve(world):
+    pool = world()
+    pool.refusal = NoRoomError("wanted 1")
+    for _ in range(2):
+        with pytest.raises(PoolError, match="wanted 1"):
+            pool.fleet.scale(2, wait=True)
+    pool.refusal = None
+    wait_until(lambda: pool.states() == ["healthy"] * 2)
 
 
 def test_scaling_down_drains_and_scaling_up_takes_over(world):

@@ -2,16 +2,21 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import ray
 from processes import SAMPLEPOOL, reserved, wait_until
 
-from samplepool import InvalidParameterError, Pool, PoolError, SamplingParams
+from samplepool import InvalidParameterError, Pool, PoolBusyError, PoolError, SamplingParams
+from samplepool.cluster import link
+from samplepool.cluster.mailbox import NAMESPACE, published
+from samplepool.testing import kill_shard, make_tiny_model
 
 PARAMS = SamplingParams(seed=1, max_tokens=40, ignore_eos=True, logprobs=0)
 
@@ -78,6 +83,20 @@ def test_requests_that_crash_or_hang_their_workers_fail_alone(model):
             assert [result.outputs for result in others] == [expected.outputs] * 5
 
 
+def test_a_restart_refuses_weights_that_have_changed(tmp_path):
+    folder, other = make_tiny_model(tmp_path / "a"), make_tiny_model(tmp_path / "b", seed=1)
+    with Pool(folder) as pool, ThreadPoolExecutor(1) as thread:
+        [expected] = pool.generate("Hi", PARAMS)
+        original = (folder / "model.safetensors").read_bytes()
+        os.replace(other / "model.safetensors", folder / "model.safetensors")
+        kill_shard(pool)
+        waiting = thread.submit(pool.generate, "Hi", PARAMS)
+        wait_until(lambda: "not the file that the pool started with" in (pool.status().error or ""))
+        (other / "again").write_bytes(original)
+        os.replace(other / "again", folder / "model.safetensors")
+        assert waiting.result()[0].outputs == expected.outputs
+
+
 def test_a_node_without_the_package_is_named_with_the_remedy(cluster, model, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(
         textwrap.dedent("""
@@ -109,7 +128,7 @@ def test_another_process_uses_a_named_pool_and_sees_its_status(cluster, model):
             streamed = "".join(chunk.outputs[0].text for chunk in pool.stream("Hi", PARAMS))
             return streamed, [x.outputs for x in pool.generate_iter(["Hi"] * 3, PARAMS)]
 
-    with Pool(model, name="shared") as pool:
+    with Pool(model, name="shared", max_queued_requests=2) as pool:
         [own] = pool.generate("Hi", PARAMS)
         assert ray.get(ray.remote(num_cpus=0)(use_it).remote()) == (
             own.outputs[0].text,
@@ -131,8 +150,22 @@ def test_another_process_uses_a_named_pool_and_sees_its_status(cluster, model):
         ):
             Pool.connect("x")
 
+        [box] = published()
+        ray.kill(ray.get_actor(box, NAMESPACE))
+        wait_until(lambda: published().keys() - {box})
+        pool.scale(0)
+        with Pool.connect("shared") as client, ThreadPoolExecutor(1) as thread:
+            held = thread.submit(list, client.stream("Hi", SamplingParams(n=2), request_id="held"))
+            wait_until(lambda: client.status().waiting == 2)
+            with pytest.raises(PoolBusyError):
+                list(client.stream("Hi"))
+            assert client.abort("held")
+            assert held.result()[-1].outputs[0].finish_reason == "abort"
 
-def test_when_the_pools_own_process_dies_its_workers_go_and_its_clients_hear_of_it(cluster, model):
+
+def test_when_the_pools_own_process_dies_its_workers_go_and_its_clients_hear_of_it(
+    cluster, model, monkeypatch
+):
     script = f"""
         import time
         from samplepool import Pool
@@ -148,6 +181,10 @@ def test_when_the_pools_own_process_dies_its_workers_go_and_its_clients_hear_of_
             with Pool.connect("doomed") as pool:
                 stream = pool.stream("Hi", SamplingParams(max_tokens=None, ignore_eos=True))
                 next(stream)
+                owner.send_signal(signal.SIGSTOP)
+                monkeypatch.setattr(link, "_PROMPT_SECONDS", 1)
+                with pytest.raises(PoolError, match="not answered"):
+                    Pool.connect("doomed")
                 owner.kill()
                 assert list(stream)[-1].error.code == "pool_closed"
                 with pytest.raises(PoolError, match="closed"):
