@@ -13,6 +13,7 @@ import psutil
 import pytest
 from models import GPT2
 from processes import SAMPLEPOOL, actor_pids, alive, reserved, wait_until
+from ray._private.ray_logging import stderr_deduplicator
 
 from samplepool import InvalidParameterError, Pool, PoolError, SamplingParams
 from samplepool.cluster.ray_session import LocalHead
@@ -102,6 +103,8 @@ def test_without_restarts_a_lost_worker_gives_a_clear_error_and_no_hang(tiny_mod
 @pytest.mark.usefixtures("nothing_leaks")
 def test_a_shard_that_dies_in_an_idle_pool_is_noticed_and_replaced(tiny_model, caplog, capsys):
     with Pool(tiny_model("llama")) as pool:
+        # Ray holds back a notice that repeats an earlier test's.
+        stderr_deduplicator.recent.clear()
         os.kill(pool.status().shards[0].pid, signal.SIGKILL)
         down = wait_until(lambda: not (status := pool.status()).ready and status, 20)
         assert "shard 0 died" in down.error
