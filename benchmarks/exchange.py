@@ -4,7 +4,6 @@ import numpy as np
 
 from samplepool.sampling import SamplingBatch, SamplingParams, SamplingRequest
 from samplepool.sampling.cpu.sampler import CpuSampler
-from samplepool.sampling.cpu.team import Team
 from samplepool.sampling.split import SplitSampler, even_cuts
 
 VOCAB, ROWS, SLICES = 128_256, 32, (2, 3, 8)
@@ -23,7 +22,7 @@ CASES = {
 
 def bytes_a_row(logits, fields, slices):
     params = [SamplingParams(temperature=0.8, seed=seed, **fields) for seed in range(ROWS)]
-    sampler = SplitSampler(lambda *part: CpuSampler(Team(1), *part), even_cuts(slices))
+    sampler = SplitSampler(CpuSampler.of_slice, even_cuts(slices))
     sampler.sample(logits, SamplingBatch.from_requests(map(SamplingRequest, params), VOCAB))
     return sampler.bytes_sent / ROWS
 

@@ -19,11 +19,8 @@ def check_here(device: str) -> Findings:
     samplers: dict[str, Sampler] = {device: create_sampler(device)}
     if device == "cpu":
         from samplepool.sampling.cpu.sampler import CpuSampler
-        from samplepool.sampling.cpu.team import Team
 
-        samplers[f"cpu in {_SLICES} slices"] = SplitSampler(
-            lambda span, shards: CpuSampler(Team(1), span, shards), even_cuts(_SLICES)
-        )
+        samplers[f"cpu in {_SLICES} slices"] = SplitSampler(CpuSampler.of_slice, even_cuts(_SLICES))
     return {name: list(suite.check(sampler)) for name, sampler in samplers.items()}
 
 

@@ -99,6 +99,7 @@ class Job:
         self, pool: Pool, defaults: Mapping[str, Any], lines: deque[Line]
     ) -> Iterator[Record | InvalidParameterError]:
         named: set[str] = set()
+        model_has_limit = "max_tokens" in pool.sampling_params().model_fields_set
         for number, text in self._lines():
             line = Line(number, str(number))
             request: Record | InvalidParameterError
@@ -115,7 +116,7 @@ class Job:
                 prompt, fields = job_lines.read_request(entry)
                 fields, is_chat = {**defaults, **fields}, isinstance(prompt, Chat)
                 line = Line(number, line.custom_id, is_chat, job_lines.take_echo(fields, is_chat))
-                if is_chat and "max_tokens" not in pool.sampling_params().model_fields_set:
+                if is_chat and not model_has_limit:
                     fields.setdefault("max_tokens", None)  # As in OpenAI's API.
                 params = pool.sampling_params(**fields)
                 request = pool._admission.record(prompt, params, line.custom_id)

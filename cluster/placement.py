@@ -21,7 +21,7 @@ Resources = Mapping[str, float]
 Group = Any  # A Ray placement group.
 
 _TOKEN_CPU = 0.001
-_POLL_SECONDS = 0.25  # Ctrl-C and `close` cannot interrupt a wait.
+_POLL_SECONDS = 0.25
 _PINNED_SECONDS = 5  # A chosen node that takes longer was taken by someone else, or is gone.
 _PROBE_SECONDS = 2
 
@@ -40,15 +40,15 @@ def unreachable(node_ids: Iterable[str]) -> set[str]:
 
 
 def plan(
-    bundle: Resources, stages: int, free: Mapping[str, Resources], ours: Mapping[str, int]
+    bundle: Resources, count: int, free: Mapping[str, Resources], ours: Mapping[str, int]
 ) -> list[str] | None:
-    """A node for each stage: of those with room, the one with the fewest of the pool's stages."""
+    """A node for each of `count` bundles: of those with room, the one that has least of ours."""
     room = {
         node: min(math.floor(left.get(name, 0) / size + 1e-9) for name, size in bundle.items())
         for node, left in free.items()
     }
     chosen: list[str] = []
-    for _ in range(stages):
+    for _ in range(count):
         fitting = [node for node in room if room[node] > chosen.count(node)]
         if not fitting:
             return None
@@ -69,12 +69,11 @@ class Placer:
         share = ray.cluster_resources().get("CPU", 1) if own_ray else _share(cpus, stages)
         shards = config.tensor_parallel_size
         self.threads = config.cpus_per_shard or max(int(share / self.stages_per_node / shards), 1)
-        each = {
+        self._per_shard = {
             "CPU": _TOKEN_CPU if own_ray else self.threads,
             **(config.resources_per_shard or {}),
         }
-        self._per_shard = each
-        self._bundle = {name: size * shards for name, size in each.items()}
+        self._per_stage = self._bundles(shards)[0]
 
     def reserve(self, check: Callable[[], None], cleanup: ExitStack) -> tuple[Group, list[str]]:
         """A ready group, and each shard's node. `check` may raise.
@@ -86,10 +85,9 @@ class Placer:
             check()
             totals = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
             # With no node for even one shard, ask for whole stages: the nodes to come may be large.
-            too_small = plan(self._per_shard, 1, totals, {}) and not plan(
-                self._bundle, 1, totals, {}
-            )
-            together = 1 if too_small else config.tensor_parallel_size
+            fits_shard = plan(self._per_shard, 1, totals, {})
+            fits_stage = plan(self._per_stage, 1, totals, {})
+            together = 1 if fits_shard and not fits_stage else config.tensor_parallel_size
             nodes = self._plan(together, totals)
             group = self._request(together, nodes, check, _PINNED_SECONDS) if nodes else None
         # A request that names no node is also what tells an autoscaler to add one.
@@ -144,7 +142,7 @@ class Placer:
 
     def _shortage(self) -> str:
         free = available_resources_per_node().values()
-        shown = {name: size for name, size in self._bundle.items() if size >= 0.1} or self._bundle
+        shown = {n: size for n, size in self._per_stage.items() if size >= 0.1} or self._per_stage
         stages = self._config.pipeline_parallel_size
         wanted = " and ".join(f"{size:g} {name}s" for name, size in shown.items())
         most, total = (

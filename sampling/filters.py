@@ -54,8 +54,8 @@ class Filters:
         token_ids = xp.where(self.sound, ranking.peak.token_id, NO_TOKEN)
         if not self._any_random:
             return token_ids
-        if ranking.shards.size > 1:
-            self.survivors(xp.flatnonzero(self._settings["top_p"] < _TINY_NUCLEUS))
+        if ranking.shards.size > 1 and (tiny := self._settings["top_p"] < _TINY_NUCLEUS).any():
+            self.survivors(xp.flatnonzero(tiny))
         winner = ranking.draw(self._cutoff, self._random)
 
         # The winner among more tokens than the nucleus also wins the nucleus if it lies inside,

@@ -55,7 +55,7 @@ class Grammar:
         return matcher
 
     def mask_after(self, token_ids: Sequence[int]) -> Bitmask | GrammarFailure:
-        """From nothing. This is the last word on whether a row fails."""
+        """Replayed from the start, for the reference sampler."""
         return self.mask_of(self.feed(self.own(), token_ids))
 
     def mask_of(self, matcher: LLMatcher) -> Bitmask | GrammarFailure:

@@ -1,7 +1,7 @@
 """The order of a sampling step, written once for every device and every split of the vocabulary.
 
 Shards exchange a few numbers a row, and all reach the same token. Only rows with a processor or an
-observer are put together. Those run on the first shard, and it alone has their results and errors.
+observer are put together. Those run on the first shard; the others learn only that a row failed.
 """
 
 from typing import Any

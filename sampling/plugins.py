@@ -8,15 +8,12 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from samplepool.sampling.errors import InvalidParameterError
-from samplepool.sampling.results import PluginFailure
+from samplepool.sampling.results import Logits, PluginFailure
 
 if TYPE_CHECKING:
     from samplepool.sampling.params import PluginCall
-
-Logits = NDArray[np.float32]
 
 
 class PluginRow:

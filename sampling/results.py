@@ -4,6 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+Logits = NDArray[np.float32]
 Tensor = Any  # A torch tensor or a NumPy array. Results are of the kind that the logits were.
 
 NO_TOKEN = -1

@@ -11,11 +11,9 @@ from numpy.typing import NDArray
 
 from samplepool.sampling.batch import SamplingBatch
 from samplepool.sampling.errors import InvalidParameterError
-from samplepool.sampling.results import Logprobs, SampleResult, Tensor
+from samplepool.sampling.results import Logits, Logprobs, SampleResult, Tensor
 from samplepool.sampling.snapshot import Snapshot
 from samplepool.sampling.vocabulary import checked_ids
-
-Logits = NDArray[np.float32]
 
 
 class Sampler(ABC):

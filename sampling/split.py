@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samplepool.sampling.primitives import Array, Collective
-from samplepool.sampling.results import Logprobs, SampleResult
-from samplepool.sampling.sampler import Logits, Sampler
+from samplepool.sampling.results import Logits, Logprobs, SampleResult
+from samplepool.sampling.sampler import Sampler
 from samplepool.sampling.snapshot import Snapshot
 
 Result = TypeVar("Result")

@@ -6,7 +6,7 @@ import os
 import numpy as np
 from numpy.typing import NDArray
 
-from samplepool.sampling.primitives import Array
+from samplepool.workers.collective import ByteCollective
 from samplepool.workers.cpu.sync import COUNTER_STRIDE, meet
 
 _MAILBOX_BYTES = 1 << 19
@@ -20,7 +20,7 @@ def create_region() -> str:
     return f"/proc/{os.getpid()}/fd/{os.memfd_create('samplepool')}"
 
 
-class SharedMemory:
+class SharedMemory(ByteCollective):
     """One shard's view of a region. All shards make the same calls in the same order."""
 
     def __init__(self, path: str, rank: int, shards: int) -> None:
@@ -39,16 +39,9 @@ class SharedMemory:
             os.posix_fallocate(file.fileno(), offset, size)  # Unlike truncate, it never shrinks.
             return np.frombuffer(mmap.mmap(file.fileno(), size, offset=offset), np.uint8)
 
-    def all_gather(self, array: Array) -> Array:
-        return self._collect(array, senders=self.size)
-
-    def broadcast(self, array: Array) -> Array:
-        return self._collect(array, senders=1)[0]
-
-    def _collect(self, array: Array, senders: int) -> Array:
-        """The arrays of the first `senders` shards. A large one takes several turns."""
-        own = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        collected = np.empty((senders, len(own)), np.uint8)
+    def _exchange(self, own: NDArray[np.uint8], collected: NDArray[np.uint8]) -> None:
+        """A large array takes several turns."""
+        senders = len(collected)
         for start in range(0, len(own), _MAILBOX_BYTES):
             part, self._turn = own[start : start + _MAILBOX_BYTES], self._turn ^ 1
             mailboxes = self._mailboxes[self._turn, :senders, : len(part)]
@@ -56,4 +49,3 @@ class SharedMemory:
                 mailboxes[self.rank] = part
             meet(self.arrivals, self.rank)
             collected[:, start : start + len(part)] = mailboxes
-        return collected.view(array.dtype).reshape(senders, *array.shape)

@@ -8,8 +8,9 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from samplepool.sampling.primitives import Array
+from samplepool.workers.collective import ByteCollective
 
 Address = tuple[str, int]
 
@@ -23,9 +24,7 @@ class Mesh(NamedTuple):
     secret: bytes
 
 
-class Sockets:
-    """See `primitives.Collective`. Only the bytes of arrays cross, and both ends know the sizes."""
-
+class Sockets(ByteCollective):
     def __init__(self, listener: socket.socket, mesh: Mesh, rank: int) -> None:
         self.rank, self.size = rank, len(mesh.addresses)
         self._peers: dict[int, socket.socket] = {}
@@ -39,12 +38,6 @@ class Sockets:
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             peer.setblocking(False)
 
-    def all_gather(self, array: Array) -> Array:
-        return self._collect(array, senders=self.size)
-
-    def broadcast(self, array: Array) -> Array:
-        return self._collect(array, senders=1)[0]
-
     def _let_in(self, peer: socket.socket, secret: bytes) -> None:
         with suppress(OSError), peer.makefile("rb") as stream:
             peer.settimeout(_GREETING_SECONDS)
@@ -53,11 +46,9 @@ class Sockets:
                 return
         peer.close()
 
-    def _collect(self, array: Array, senders: int) -> Array:
-        own = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        collected = np.empty((senders, len(own)), np.uint8)
+    def _exchange(self, own: NDArray[np.uint8], collected: NDArray[np.uint8]) -> None:
         collected[self.rank : self.rank + 1] = own
-        outgoing = own.data[: len(own) * (self.rank < senders)]
+        outgoing = own.data[: len(own) * (self.rank < len(collected))]
         # Sending and receiving go together, since two large sends would wait for each other.
         with selectors.PollSelector() as selector:
             for rank, peer in self._peers.items():
@@ -72,7 +63,6 @@ class Sockets:
                         selector.modify(key.fileobj, events, key.data)
                     else:
                         selector.unregister(key.fileobj)
-        return collected.view(array.dtype).reshape(senders, *array.shape)
 
     def _transfer(self, rank: int, rest: list[memoryview], ready: int) -> None:
         with suppress(BlockingIOError):

@@ -10,7 +10,7 @@ import numpy as np
 
 from samplepool.sampling import noise
 from samplepool.sampling.plugins import PluginRow, Plugins
-from samplepool.sampling.sampler import Logits
+from samplepool.sampling.results import Logits
 from samplepool.sampling.vocabulary import Vocabulary
 
 Fields = dict[str, Any]

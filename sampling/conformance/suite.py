@@ -27,9 +27,7 @@ def check(sampler: Sampler) -> Iterator[Verdict]:
     for case in CASES:
         try:
             yield Verdict(case.name, first_difference(outcomes(sampler, case), golden[case.name]))
-        except (
-            Exception
-        ) as error:  # On unknown hardware anything may fail, and the rest should run.
+        except Exception as error:  # On new hardware anything may fail; the rest should run.
             yield Verdict(case.name, repr(error))
 
 

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -16,8 +17,8 @@ from samplepool.sampling.cpu.team import Team
 from samplepool.sampling.pipeline import Pipeline
 from samplepool.sampling.primitives import ANY_ID, Collective, Unsplit
 from samplepool.sampling.reports import raw_logprobs
-from samplepool.sampling.results import Logprobs, SampleResult
-from samplepool.sampling.sampler import Logits, Sampler
+from samplepool.sampling.results import Logits, Logprobs, SampleResult
+from samplepool.sampling.sampler import Sampler
 from samplepool.sampling.settings import BIAS
 from samplepool.sampling.snapshot import Snapshot
 from samplepool.sampling.vocabulary import Bitmask
@@ -37,6 +38,11 @@ class CpuSampler(Sampler):
         self._seen: WeakKeyDictionary[SamplingBatch, SeenTokens] = WeakKeyDictionary()
         self._copies = np.empty((0, 0), np.float32)
         self._lock = threading.Lock()  # The two members above serve one call at a time.
+
+    @classmethod
+    def of_slice(cls, span: range, shards: Collective) -> Self:
+        """For a `SplitSampler`, which already has a thread for each slice."""
+        return cls(Team(1), span, shards)
 
     def _width(self, step: Snapshot) -> int:
         return step.batch.vocab_size if self._span is None else len(self._span)

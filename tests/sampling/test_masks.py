@@ -21,11 +21,6 @@ from samplepool.sampling import (
 VOCAB, END = 49_152, 2
 
 
-@pytest.fixture(params=["reference", "cpu"])
-def sampler(request):
-    return create_sampler(request.param)
-
-
 def batch_with(fields, output=(), prompt=(), words=None, vocab=VOCAB):
     request = SamplingRequest(SamplingParams(**fields), prompt, output)
     return SamplingBatch.from_requests([request], vocab, tokenizer=words or tokenizer(SMOL))

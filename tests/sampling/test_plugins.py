@@ -7,11 +7,6 @@ import pytest
 from samplepool.sampling import SamplingBatch, SamplingParams, SamplingRequest, create_sampler
 
 
-@pytest.fixture(params=["reference", "cpu"])
-def sampler(request):
-    return create_sampler(request.param)
-
-
 def run(sampler, rows, **plugins):
     params = [SamplingParams(temperature=0, **fields) for fields in rows]
     requests = [SamplingRequest(one, [row], [4, row]) for row, one in enumerate(params)]

@@ -1,17 +1,14 @@
 """Logprobs and sampling masks, against values worked out by hand."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from sampling_cases import batch_of, random_case
 from scipy.special import log_softmax
 
 from samplepool import InvalidParameterError
-from samplepool.sampling import SamplingBatch, create_sampler
-
-
-@pytest.fixture(params=["reference", "cpu"])
-def sampler(request):
-    return create_sampler(request.param)
+from samplepool.sampling import SamplingBatch
 
 
 def told(sampler, row, **fields):
@@ -75,11 +72,7 @@ def test_the_processed_logprob_is_that_of_the_distribution_drawn_from(sampler):
         changed = SamplingBatch(700, [2])
         for request in (batch.history(row).request for row in range(300)):
             params = request.params.model_copy(update=update)
-            changed.add(
-                type(request)(
-                    params, request.prompt_token_ids, request.output_token_ids, request.choice
-                )
-            )
+            changed.add(replace(request, params=params))
         results.append(sampler.sample(logits, changed))
     np.testing.assert_array_equal(results[0].token_ids, results[1].token_ids)
     probabilities = sampler.probabilities(logits, batch)

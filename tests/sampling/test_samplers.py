@@ -22,11 +22,6 @@ from samplepool.sampling import (
 from samplepool.sampling.conformance.suite import first_difference
 
 
-@pytest.fixture(params=["reference", "cpu"])
-def sampler(request):
-    return create_sampler(request.param)
-
-
 def survivors(sampler, row, **fields):
     logits = np.array([row], np.float32)
     return sampler.probabilities(logits, batch_of(len(row), fields))[0].nonzero()[0].tolist()

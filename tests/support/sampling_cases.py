@@ -6,7 +6,6 @@ from samplepool.sampling import SamplingBatch, SamplingParams, SamplingRequest
 from samplepool.sampling.conformance.cases import CONVENTIONS, MODES, PLUGINS
 from samplepool.sampling.conformance.suite import describe
 from samplepool.sampling.cpu.sampler import CpuSampler
-from samplepool.sampling.cpu.team import Team
 from samplepool.sampling.split import SplitSampler, even_cuts
 from samplepool.sampling.vocabulary import Vocabulary
 
@@ -88,7 +87,7 @@ def described(result):
 def split_sampler(cuts):
     """`cuts` is a number of even slices, or the ids at which to cut."""
     where = even_cuts(cuts) if isinstance(cuts, int) else lambda _: cuts
-    return SplitSampler(lambda span, shards: CpuSampler(Team(1), span, shards), where)
+    return SplitSampler(CpuSampler.of_slice, where)
 
 
 def random_logits(rng, rows, vocab):

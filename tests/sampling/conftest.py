@@ -1,0 +1,8 @@
+import pytest
+
+from samplepool.sampling import create_sampler
+
+
+@pytest.fixture(params=["reference", "cpu"])
+def sampler(request):
+    return create_sampler(request.param)

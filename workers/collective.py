@@ -1,0 +1,31 @@
+"""What shared memory and sockets have in common: arrays cross between shards as bytes."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+from numpy.typing import NDArray
+
+from samplepool.sampling.primitives import Array
+
+
+class ByteCollective(ABC):
+    """See `primitives.Collective`. All shards know the shapes, so those are never sent."""
+
+    rank: int
+    size: int
+
+    def all_gather(self, array: Array) -> Array:
+        return self._collect(array, senders=self.size)
+
+    def broadcast(self, array: Array) -> Array:
+        return self._collect(array, senders=1)[0]
+
+    @abstractmethod
+    def _exchange(self, own: NDArray[np.uint8], collected: NDArray[np.uint8]) -> None:
+        """Fill each row of `collected` with the bytes of the shard of that rank."""
+
+    def _collect(self, array: Array, senders: int) -> Array:
+        own = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        collected = np.empty((senders, len(own)), np.uint8)
+        self._exchange(own, collected)
+        return collected.view(array.dtype).reshape(senders, *array.shape)
