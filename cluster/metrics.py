@@ -60,6 +60,7 @@ class Metrics:
         self._refused = self._many(Counter, "request_refusals", "Requests turned away.", "reason")
         self._success = self._many(Counter, "request_success", "Choices ended.", "finished_reason")
         self._failed = self._many(Counter, "request_failures", "Requests that failed.", "reason")
+        self._job = self._many(Gauge, "job_requests", "A job's progress.", "state")
         self._step = self._many(Histogram, "step_time_seconds", "A step's time.", "phase")
         for reason in ("stop", "length", "abort"):
             self._success.labels(*self._labels.values(), reason)
@@ -82,6 +83,12 @@ class Metrics:
 
     def count_refusal(self, reason: str) -> None:
         self._refused.labels(*self._labels.values(), reason).inc()
+
+    def observe_job(self, expected: int | None, done: int, failed: int) -> None:
+        """`done` includes `failed` and what earlier runs did. A pipe has no `expected`."""
+        for state, count in {"expected": expected, "done": done, "failed": failed}.items():
+            if count is not None:
+                self._job.labels(*self._labels.values(), state).set(count)
 
     def observe_step(self, seconds: Mapping[str, float]) -> None:
         for phase, duration in seconds.items():

@@ -1,4 +1,4 @@
-"""OpenAI's names for sampling fields, and its shapes for a finished choice."""
+"""OpenAI's shapes for a result."""
 
 import codecs
 import dataclasses
@@ -8,39 +8,45 @@ from typing import Any
 
 from samplepool.cluster.outputs import CompletionOutput, RequestOutput, TokenLogprobs
 from samplepool.cluster.tokenizer import Tokenizer
-from samplepool.sampling.errors import InvalidParameterError
 
 LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks.
 
 
-def translate_fields(fields: dict[str, Any], is_chat: bool) -> None:
-    """Replace OpenAI's own sampling fields by ours."""
-    if "max_completion_tokens" in fields:
-        limit = fields.pop("max_completion_tokens")
-        if fields.setdefault("max_tokens", limit) != limit:
-            raise InvalidParameterError("max_completion_tokens", "differs from max_tokens")
-    if is_chat and fields.get("logprobs") is True:
-        fields["logprobs"] = fields.pop("top_logprobs", 0)
-    elif fields.get("logprobs") is False:
-        fields["logprobs"] = None
-    if fields.pop("top_logprobs", 0):
-        raise InvalidParameterError("top_logprobs", "needs a chat with logprobs set to true")
-    if "response_format" in fields:
-        structure = _structure_of(fields.pop("response_format"))
-        if structure and fields.setdefault("structured_outputs", structure) is not structure:
-            raise InvalidParameterError("response_format", "cannot go with structured_outputs")
-
-
-def _structure_of(response_format: object) -> dict[str, Any] | None:
-    match response_format:
-        case {"type": "text", **rest} if not rest:
-            return None
-        case {"type": "json_object", **rest} if not rest:
-            return {"json_object": True}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}, **rest} if not rest:
-            return {"json": schema}
-    problem = "should have the type text, json_object, or json_schema with json_schema.schema"
-    raise InvalidParameterError("response_format", problem)
+def response_body(
+    name: str,
+    model: str,
+    result: RequestOutput,
+    tokenizer: Tokenizer | None,
+    is_chat: bool,
+    echo: bool,
+) -> dict[str, Any]:
+    """A whole completion, whose id ends in `name`."""
+    choices = [
+        chat_choice(result, output, tokenizer)
+        if is_chat
+        else completion_choice(result, output, tokenizer, echo)
+        for output in result.outputs
+    ]
+    read, written = len(result.prompt_token_ids), sum(len(o.token_ids) for o in result.outputs)
+    body: dict[str, Any] = {
+        "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{name}",
+        "object": "chat.completion" if is_chat else "text_completion",
+        "created": int(result.metrics.arrival_time),
+        "model": model,
+        "system_fingerprint": result.system_fingerprint,
+        "seed": result.seed,
+        "choices": choices,
+        "usage": {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+        },
+    }
+    if result.prompt_logprobs is not None:
+        scores = as_json_data(result.prompt_logprobs)
+        for holder in [body] if is_chat else choices:  # As in vLLM's server.
+            holder["prompt_logprobs"] = scores
+    return body
 
 
 def chat_choice(

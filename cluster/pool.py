@@ -49,6 +49,7 @@ class Pool:
         config, self.model = PoolConfig(**options), os.fspath(model)
         with ExitStack() as cleanup:
             metrics = Metrics(self.model, config.name)
+            self._metrics = metrics  # A pool from `connect` has none.
             if config.metrics_port is not None:
                 metrics.serve(config.metrics_host, config.metrics_port, cleanup)
             SESSION.acquire(config.address)

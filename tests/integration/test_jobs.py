@@ -6,7 +6,7 @@ from models import SMOL
 from processes import SAMPLEPOOL
 
 from samplepool import InvalidParameterError, SamplingParams
-from samplepool.cluster.jobs import MAX_LINE_CHARACTERS, Job
+from samplepool.cluster.jobs.job import MAX_LINE_CHARACTERS, Job
 
 HELLO = [{"role": "user", "content": "Say héllo 🐝"}]
 LINES = [

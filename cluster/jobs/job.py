@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from samplepool.cluster import job_lines
-from samplepool.cluster.admission import Chat
-from samplepool.cluster.job_lines import Line
+from samplepool.cluster.jobs import lines as job_lines
+from samplepool.cluster.jobs.lines import Line
+from samplepool.cluster.openai_requests import load_object, read_request
 from samplepool.cluster.outputs import RequestOutput
 from samplepool.cluster.pool import Pool
 from samplepool.cluster.records import Record
@@ -99,27 +99,22 @@ class Job:
         self, pool: Pool, defaults: Mapping[str, Any], lines: deque[Line]
     ) -> Iterator[Record | InvalidParameterError]:
         named: set[str] = set()
-        model_has_limit = "max_tokens" in pool.sampling_params().model_fields_set
         for number, text in self._lines():
             line = Line(number, str(number))
             request: Record | InvalidParameterError
             try:
                 if len(text) > MAX_LINE_CHARACTERS:
                     raise InvalidParameterError("line", f"is over {MAX_LINE_CHARACTERS} characters")
-                entry = job_lines.load_object(text)
+                entry = load_object(text, "line")
                 is_named = entry.get("custom_id") is not None
                 line = Line(number, job_lines.take_custom_id(entry, number))
                 if is_named:  # A repeat would share its seed, and could not be told apart.
                     if line.custom_id in named:
                         raise InvalidParameterError("custom_id", "an earlier line has the same one")
                     named.add(line.custom_id)
-                prompt, fields = job_lines.read_request(entry)
-                fields, is_chat = {**defaults, **fields}, isinstance(prompt, Chat)
-                line = Line(number, line.custom_id, is_chat, job_lines.take_echo(fields, is_chat))
-                if is_chat and not model_has_limit:
-                    fields.setdefault("max_tokens", None)  # As in OpenAI's API.
-                params = pool.sampling_params(**fields)
-                request = pool._admission.record(prompt, params, line.custom_id)
+                asked = read_request(job_lines.body_of(entry), defaults)
+                line = Line(number, line.custom_id, asked.is_chat, asked.echo)
+                request = asked.admit(pool, line.custom_id)
             except InvalidParameterError as error:
                 request = error
             lines.append(line)

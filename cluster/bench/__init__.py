@@ -1,0 +1,1 @@
+"""Throughput and latency, as `samplepool bench` measures them."""

@@ -1,0 +1,1 @@
+"""Batch jobs: files of requests in, and a file of responses out."""

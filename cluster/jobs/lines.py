@@ -1,0 +1,74 @@
+"""The lines of a job's files: OpenAI's batch format, and a short form for input."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from samplepool.cluster.openai_requests import CHAT, COMPLETIONS
+from samplepool.cluster.openai_shapes import response_body
+from samplepool.cluster.outputs import RequestOutput
+from samplepool.cluster.tokenizer import Tokenizer
+from samplepool.sampling.errors import InvalidParameterError
+
+
+@dataclass(frozen=True)
+class Line:
+    """Where a request came from, and how to answer it."""
+
+    number: int
+    custom_id: str
+    is_chat: bool = False
+    echo: bool = False
+
+
+def take_custom_id(entry: dict[str, Any], number: int) -> str:
+    custom_id = entry.pop("custom_id", None)
+    if type(custom_id) not in (str, int, type(None)):
+        raise InvalidParameterError("custom_id", "should be a string or an integer")
+    return str(number if custom_id is None else custom_id)
+
+
+def body_of(entry: dict[str, Any]) -> Mapping[str, Any]:
+    if "body" not in entry and "url" not in entry:
+        return entry
+    for name in sorted(entry.keys() - {"method", "url", "body"}):
+        raise InvalidParameterError(name, "unknown name beside body")
+    if entry.get("method", "POST") != "POST":
+        raise InvalidParameterError("method", "should be POST")
+    url, body = entry.get("url"), entry.get("body")
+    if url not in (COMPLETIONS, CHAT):
+        raise InvalidParameterError("url", f"should be {COMPLETIONS} or {CHAT}")
+    needed = "messages" if url == CHAT else "prompt"
+    if not isinstance(body, dict) or body.get(needed) is None:
+        raise InvalidParameterError("body", f"should be an object with {needed}")
+    return body
+
+
+def answer(
+    line: Line, model: str, result: RequestOutput, tokenizer: Tokenizer | None
+) -> dict[str, Any]:
+    if result.error:
+        return _failure(line, 500, result.error.code, result.error.message, None)
+    body = response_body(str(line.number), model, result, tokenizer, line.is_chat, line.echo)
+    return _envelope(line, 200, body, None)
+
+
+def refusal(line: Line, error: InvalidParameterError) -> dict[str, Any]:
+    problem = error.problem if error.field == "line" else str(error)
+    field = None if error.field == "line" else error.field
+    return _failure(line, 400, "invalid_request", problem, field)
+
+
+def _failure(line: Line, status: int, code: str, problem: str, field: str | None) -> dict[str, Any]:
+    message = f"line {line.number}: {problem}"
+    error = {"code": code, "message": message, "param": field, "line": line.number}
+    return _envelope(line, status, {"error": error}, error)
+
+
+def _envelope(line: Line, status: int, body: object, error: object) -> dict[str, Any]:
+    return {
+        "id": f"batch_req_{line.number}",
+        "custom_id": line.custom_id,
+        "response": {"status_code": status, "request_id": line.custom_id, "body": body},
+        "error": error,
+    }
