@@ -39,10 +39,11 @@ class Driver:
         progress: list[Progress] = []
         seconds = {}
         if scheduler.steps_in_flight:
-            result = self._shards.collect()
+            result, collected = self._shards.collect(), time.perf_counter()
             progress = scheduler.update(result)
             # Steps that had to wait for these tokens need not wait for the pool as well.
             waited |= self._fill(self._max_steps_in_flight - 1)
+            scheduling += time.perf_counter() - collected
             seconds = {"schedule": scheduling, **result.seconds} if result.seconds else {}
         else:
             self._shards.check()

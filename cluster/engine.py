@@ -5,6 +5,7 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
+from itertools import chain
 
 from samplepool.cluster.dispatch import Dispatcher, Lane, Loss, Policy
 from samplepool.cluster.errors import PoolBusyError, PoolError
@@ -29,6 +30,7 @@ class Engine:
         self._abandoned: deque[Record] = deque()
         self._gaps = Counter[float]()  # Between tokens. Most rows of a step have the same one.
         metrics.waiting.set_function(lambda: self.waiting)
+        metrics.oldest_age.set_function(self._oldest_age)
 
     @property
     def waiting(self) -> int:
@@ -144,6 +146,12 @@ class Engine:
                 message = f"its workers keep dying, and it has no retries left: {cause}"
                 logger.warning("Request %r failed: %r", record.request_id, message)
                 self._end(record, "error", RequestError("worker_died", message, retryable=False))
+
+    def _oldest_age(self) -> float:
+        with self._lock:
+            self._end_abandoned()
+            now, unfinished = time.perf_counter(), chain.from_iterable(self._records.values())
+            return now - min((x.arrived for x in unfinished if x.queue_time is None), default=now)
 
     def _announce(self, choice: Choice, progress: Progress) -> None:
         record = choice.record

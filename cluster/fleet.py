@@ -118,6 +118,7 @@ class Fleet:
 
     def _resize(self, replicas: int) -> list[Keeper]:
         """Returns the keepers that stay. New ones take the place of any that have given up."""
+        self.metrics.wanted.set(replicas)
         self._keepers = [keeper for keeper in self._keepers if keeper.state != "failed"]
         staying = [keeper for keeper in self._keepers if not keeper.retired]
         staying.sort(key=lambda keeper: (keeper.state != "healthy", keeper.number))

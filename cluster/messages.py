@@ -50,6 +50,7 @@ class Load:
     prefix_hits: int = 0
     drafted: int = 0
     accepted: int = 0
+    compilations: int = 0
 
 
 @dataclass(frozen=True)

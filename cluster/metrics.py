@@ -2,6 +2,7 @@
 
 import bisect
 import math
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from itertools import accumulate
@@ -14,10 +15,20 @@ from prometheus_client.utils import floatToGoString
 
 from samplepool.cluster.messages import Load
 from samplepool.sampling.errors import InvalidParameterError
+from samplepool.sampling.results import Failure
 
 # From 1 ms to 40 minutes.
 _BUCKETS = [step * 10**power / 1000 for power in range(6) for step in (1, 1.5, 2.5, 4, 6)]
 _BUCKETS += [1000, 1500, 2400]
+_PHASES = ("schedule", "forward", "sample", "exchange")
+_REFUSALS = ("queue_full", "invalid_request", "unauthorized", "too_large", "draining")
+_FAILURES = (
+    "worker_died",
+    "pool_closed",
+    Failure.code,
+    *(x.code for x in Failure.__subclasses__()),
+)
+_TOTALS = ("preemptions", "prefix_queries", "prefix_hits", "drafted", "accepted", "compilations")
 _BY_REPLICA = {
     "running": (Gauge, "num_requests_running", "Choices in the batch."),
     "cache": (Gauge, "kv_cache_usage_perc", "KV blocks held, 0 to 1."),
@@ -26,6 +37,7 @@ _BY_REPLICA = {
     "prefix_hits": (Counter, "prefix_cache_hits", "Tokens found."),
     "drafted": (Counter, "spec_decode_num_draft_tokens", "Drafts run."),
     "accepted": (Counter, "spec_decode_num_accepted_tokens", "Drafts kept."),
+    "compilations": (Counter, "compilations_after_warmup", "Kernels compiled while serving."),
     "restarts": (Counter, "replica_restarts", "Times that the replica was lost."),
 }
 
@@ -41,6 +53,7 @@ class Metrics:
         self.prompt_tokens = self._one(Counter, "prompt_tokens", "Prompt tokens processed.")
         self.generation_tokens = self._one(Counter, "generation_tokens", "Tokens generated.")
         self.healthy = self._one(Gauge, "healthy_replicas", "Replicas that can serve.")
+        self.wanted = self._one(Gauge, "wanted_replicas", "Replicas that should be running.")
         self.ttft = self._one(Histogram, "time_to_first_token_seconds", "Arrival to first token.")
         self.inter_token = BulkHistogram(
             "inter_token_latency_seconds", "Token to token.", self._labels
@@ -52,6 +65,9 @@ class Metrics:
         self.queue_time = self._one(Histogram, "request_queue_time_seconds", "Arrival to prefill.")
         self.latency = self._one(Histogram, "e2e_request_latency_seconds", "Arrival to the end.")
         self.waiting = self._one(Gauge, "num_requests_waiting", "Choices that are queued.")
+        self.oldest_age = self._one(
+            Gauge, "oldest_waiting_request_age_seconds", "Of those that have yet to start."
+        )
         self.migrations = self._one(Counter, "migrated_requests", "Choices that lost a replica.")
         self._by_replica = {
             key: self._many(kind, name, meaning, "replica", "device")
@@ -62,8 +78,15 @@ class Metrics:
         self._failed = self._many(Counter, "request_failures", "Requests that failed.", "reason")
         self._job = self._many(Gauge, "job_requests", "A job's progress.", "state")
         self._step = self._many(Histogram, "step_time_seconds", "A step's time.", "phase")
-        for reason in ("stop", "length", "abort"):
-            self._success.labels(*self._labels.values(), reason)
+        # A series that first appears at 1 shows Prometheus no increase.
+        for counter, reasons in {
+            self._success: ("stop", "length", "abort"),
+            self._refused: _REFUSALS,
+            self._failed: _FAILURES,
+        }.items():
+            for reason in reasons:
+                counter.labels(*self._labels.values(), reason)
+        self._phases = {x: self._step.labels(*self._labels.values(), x) for x in _PHASES}
 
     def serve(self, host: str, port: int, cleanup: ExitStack) -> None:
         try:
@@ -92,7 +115,7 @@ class Metrics:
 
     def observe_step(self, seconds: Mapping[str, float]) -> None:
         for phase, duration in seconds.items():
-            self._step.labels(*self._labels.values(), phase).observe(duration)
+            self._phases[phase].observe(duration)
 
     def of_replica(self, number: int) -> "ReplicaMetrics":
         labels = *self._labels.values(), str(number), "cpu"
@@ -119,8 +142,9 @@ class ReplicaMetrics:
         self._pool.observe_step(seconds)
         self._series["running"].set(load.running)
         self._series["cache"].set(load.blocks_in_use / load.blocks)
-        for name in ("preemptions", "prefix_queries", "prefix_hits", "drafted", "accepted"):
-            self._series[name].inc(getattr(load, name) - getattr(self._last, name))
+        for name in _TOTALS:
+            if rise := getattr(load, name) - getattr(self._last, name):
+                self._series[name].inc(rise)
         self._last = load
 
     def reset(self) -> None:
@@ -134,6 +158,7 @@ class BulkHistogram(Collector):
     def __init__(self, name: str, meaning: str, labels: Mapping[str, str]) -> None:
         self._name, self._meaning, self._labels = f"samplepool:{name}", meaning, labels
         self._counts, self._sum = [0] * (len(_BUCKETS) + 1), 0.0
+        self._created = time.time()
 
     def observe_all(self, counts: Mapping[float, int]) -> None:
         for value, count in counts.items():
@@ -145,4 +170,5 @@ class BulkHistogram(Collector):
         bounds = map(floatToGoString, [*_BUCKETS, math.inf])
         buckets = list(zip(bounds, accumulate(self._counts), strict=True))
         family.add_metric(list(self._labels.values()), buckets, self._sum)
+        family.add_sample(f"{self._name}_created", dict(self._labels), self._created)
         yield family

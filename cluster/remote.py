@@ -111,10 +111,9 @@ class RemoteShards:
         if any(other.tokens != first.tokens for other in others):
             raise PoolError("the shards drew different tokens")
         result = agreed(values[-width:])
-        if result.seconds and (earlier := sum(values[:-width:width])):
-            seconds = {**result.seconds, "forward": result.seconds["forward"] + earlier}
-            return replace(result, seconds=seconds)
-        return result
+        earlier = values[:-width:width]
+        seconds = {x: own + sum(y.get(x, 0) for y in earlier) for x, own in result.seconds.items()}
+        return replace(result, seconds=seconds) if earlier else result
 
     def check(self) -> None:
         await_replies({a.pid.remote(): name for name, a in self._named.items()}, self._timeout)

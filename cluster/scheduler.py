@@ -63,7 +63,7 @@ class Scheduler:
         self._drawn: dict[int, Sequence[int]] = {}
         self._in_flight: deque[_Flight] = deque()
         self._steps = self._preemptions = self._prefix_queries = self._prefix_hits = 0
-        self._drafted = self._accepted = 0
+        self._drafted = self._accepted = self._compilations = 0
 
     @property
     def steps_in_flight(self) -> int:
@@ -86,6 +86,7 @@ class Scheduler:
             prefix_hits=self._prefix_hits,
             drafted=self._drafted,
             accepted=self._accepted,
+            compilations=self._compilations,
         )
 
     def add(self, admit: Admit) -> None:
@@ -168,6 +169,7 @@ class Scheduler:
         if (result.epoch, result.number) != (self.epoch, oldest):
             return []
         _, runs, decoding = self._in_flight.popleft()
+        self._compilations += result.compilations
         progress = self._take_plain_tokens(decoding, result, runs)
         for run in runs:
             row = run.row

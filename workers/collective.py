@@ -21,6 +21,10 @@ class ByteCollective(ABC):
         return self._collect(array, senders=1)[0]
 
     @abstractmethod
+    def waited(self) -> float:
+        """The seconds that this shard has spent on the others so far."""
+
+    @abstractmethod
     def _exchange(self, own: NDArray[np.uint8], collected: NDArray[np.uint8]) -> None:
         """Fill each row of `collected` with the bytes of the shard of that rank."""
 

@@ -107,6 +107,7 @@ class StepResult:
     prompt_logprobs: Mapping[int, Sequence[Logprobs]] = field(default_factory=dict)
     # Rows that have yet to join and whose grammar is finished, with the reason if it is unusable.
     compiled: Mapping[int, Failure | None] = field(default_factory=dict)
+    compilations: int = 0  # Of kernels, which warming up should have left none of.
 
 
 def agreed(results: Sequence[StepResult]) -> StepResult:

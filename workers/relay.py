@@ -1,27 +1,29 @@
 """A shard of any stage but a pipeline's last. It samples nothing, and is told the tokens."""
 
-import time
-
 from samplepool.sampling.results import Tensor
 from samplepool.workers.backend import Backend
 from samplepool.workers.flatten import Tokens
+from samplepool.workers.gauges import Gauges
 from samplepool.workers.messages import Join, ShardSpec, Step
 from samplepool.workers.row_table import RowTable
 
 
 class Relay:
-    def __init__(self, spec: ShardSpec, backend: Backend) -> None:
+    def __init__(self, spec: ShardSpec, backend: Backend, gauges: Gauges) -> None:
         self.info = backend.info
         self._backend = backend
+        self._gauges = gauges
         self._table = RowTable(spec, self.info.block_size)
 
-    def step(self, step: Step, hidden: Tensor | None = None) -> tuple[Tensor, float]:
-        """The activations for the next stage, and the seconds that they took."""
-        started = time.perf_counter()
+    def step(self, step: Step, hidden: Tensor | None = None) -> tuple[Tensor, dict[str, float]]:
+        """The activations for the next stage, and the seconds that they took by phase."""
+        self._gauges.start()
         for row, tokens in step.drawn.items():
             self._table.rows[row].accept(tokens)
         _, flat = self._table.apply(step, _tokens_of)
-        return self._backend.execute(flat, hidden).copy(), time.perf_counter() - started
+        outgoing = self._backend.execute(flat, hidden).copy()
+        self._gauges.end_phase("forward")
+        return outgoing, self._gauges.seconds
 
 
 def _tokens_of(join: Join) -> Tokens:

@@ -1,6 +1,5 @@
 """A shard's bookkeeping: apply a step's changes, run the model, sample, feed the tokens back."""
 
-import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +12,7 @@ from samplepool.sampling.snapshot import Snapshot
 from samplepool.sampling.vocabulary import Vocabulary
 from samplepool.workers.backend import Backend
 from samplepool.workers.flatten import Drawing, Scoring, Tokens
+from samplepool.workers.gauges import Gauges
 from samplepool.workers.grammar_queue import GrammarQueue
 from samplepool.workers.messages import Details, Join, ShardSpec, Step, StepResult
 from samplepool.workers.row_table import RowTable
@@ -26,10 +26,12 @@ class Runner:
         plugins: Plugins,
         backend: Backend,
         sampler: Sampler,
+        gauges: Gauges,
     ) -> None:
         self.info = backend.info
         self._backend = backend
         self._sampler = sampler
+        self._gauges = gauges
         self._batch = SamplingBatch.over(vocabulary, plugins)
         self._grammars = GrammarQueue(vocabulary)
         self._mask_thread = ThreadPoolExecutor(1, "samplepool-masks")
@@ -37,7 +39,7 @@ class Runner:
 
     def step(self, step: Step, hidden: Tensor | None = None) -> StepResult:
         """`hidden` comes from the stage before, if there is one."""
-        started = time.perf_counter()
+        self._gauges.start()
         if left := set(step.left):
             self._batch.filter([at for at, row in enumerate(self._table.rows) if row not in left])
         self._grammars.apply(step)
@@ -50,19 +52,28 @@ class Runner:
         snapshot = self._batch.snapshot([drawing.place for drawing in layout.drawing], drafts)
         masks = self._mask_thread.submit(lambda: snapshot.masks) if snapshot.needs & MASK else None
         logits = self._backend.execute(flat, hidden)
-        forwarded = time.perf_counter()
+        self._gauges.end_phase("forward")
         if masks:
             masks.result()
 
         errors: dict[int, Failure] = {}
         scores = self._score(logits[len(snapshot) :], layout.scoring, errors)
         tokens, details = self._draw(logits[: len(snapshot)], snapshot, layout.drawing, errors)
-        seconds = {"forward": forwarded - started, "sample": time.perf_counter() - forwarded}
+        self._gauges.end_phase("sample")
         if self.info.vocabulary.start:
             details, scores = {}, {}
         compiled = self._grammars.finished(idle=False)
+        seconds, compilations = self._gauges.seconds, self._gauges.new_compilations()
         return StepResult(
-            step.epoch, step.number, tokens, errors, seconds, details, scores, compiled
+            step.epoch,
+            step.number,
+            tokens,
+            errors,
+            seconds,
+            details,
+            scores,
+            compiled,
+            compilations,
         )
 
     def _seat(self, join: Join) -> Tokens:

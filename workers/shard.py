@@ -3,7 +3,7 @@
 import pickle
 from pathlib import Path
 
-from samplepool.sampling.cpu.jit import compiling
+from samplepool.sampling.cpu.jit import compiled_kernels, compiling
 from samplepool.sampling.cpu.sampler import CpuSampler
 from samplepool.sampling.cpu.team import Team
 from samplepool.sampling.plugins import Plugins
@@ -11,6 +11,7 @@ from samplepool.sampling.vocabulary import Vocabulary
 from samplepool.workers.checkpoint import Checkpoint, locate_weights, read_json
 from samplepool.workers.cpu.backend import CpuBackend
 from samplepool.workers.cpu.warm_up import compile_model_kernels, compile_sampler_kernels
+from samplepool.workers.gauges import Gauges
 from samplepool.workers.messages import ShardSpec
 from samplepool.workers.models import architecture_for
 from samplepool.workers.models.split import Split
@@ -42,9 +43,11 @@ def load_shard(
     backend = CpuBackend(spec, model, checkpoint, team, peers, layers)
     if spec.stamps:  # After loading, so that a change meanwhile is caught too.
         refuse_changed(folder, spec.stamps)
+    gauges = Gauges(peers.waited if peers else None, compiled_kernels)
     if stage < spec.stages - 1:
-        return Relay(spec, backend)
+        return Relay(spec, backend, gauges)
     sampler = CpuSampler(team, backend.info.vocabulary, peers)
     size = model.shape.vocab_size
     plugins = pickle.loads(spec.plugins) if spec.plugins else Plugins()
-    return Runner(spec, spec.vocabulary or Vocabulary(size, size), plugins, backend, sampler)
+    vocabulary = spec.vocabulary or Vocabulary(size, size)
+    return Runner(spec, vocabulary, plugins, backend, sampler, gauges)

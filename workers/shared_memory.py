@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samplepool.workers.collective import ByteCollective
-from samplepool.workers.cpu.sync import COUNTER_STRIDE, meet
+from samplepool.workers.cpu.sync import COUNTER_STRIDE, WAITED, meet
 
 _MAILBOX_BYTES = 1 << 19
 
@@ -38,6 +38,9 @@ class SharedMemory(ByteCollective):
         with open(self._path, "r+b") as file:
             os.posix_fallocate(file.fileno(), offset, size)  # Unlike truncate, it never shrinks.
             return np.frombuffer(mmap.mmap(file.fileno(), size, offset=offset), np.uint8)
+
+    def waited(self) -> float:
+        return int(self.arrivals[self.rank * COUNTER_STRIDE + WAITED]) / 1e9
 
     def _exchange(self, own: NDArray[np.uint8], collected: NDArray[np.uint8]) -> None:
         """A large array takes several turns."""

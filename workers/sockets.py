@@ -3,6 +3,7 @@
 import hmac
 import selectors
 import socket
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -28,6 +29,7 @@ class Sockets(ByteCollective):
     def __init__(self, listener: socket.socket, mesh: Mesh, rank: int) -> None:
         self.rank, self.size = rank, len(mesh.addresses)
         self._peers: dict[int, socket.socket] = {}
+        self._waited = 0.0
         with listener:
             for lower in range(rank):
                 self._peers[lower] = socket.create_connection(mesh.addresses[lower])
@@ -38,6 +40,9 @@ class Sockets(ByteCollective):
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             peer.setblocking(False)
 
+    def waited(self) -> float:
+        return self._waited
+
     def _let_in(self, peer: socket.socket, secret: bytes) -> None:
         with suppress(OSError), peer.makefile("rb") as stream:
             peer.settimeout(_GREETING_SECONDS)
@@ -47,6 +52,7 @@ class Sockets(ByteCollective):
         peer.close()
 
     def _exchange(self, own: NDArray[np.uint8], collected: NDArray[np.uint8]) -> None:
+        started = time.perf_counter()
         collected[self.rank : self.rank + 1] = own
         outgoing = own.data[: len(own) * (self.rank < len(collected))]
         # Sending and receiving go together, since two large sends would wait for each other.
@@ -63,6 +69,7 @@ class Sockets(ByteCollective):
                         selector.modify(key.fileobj, events, key.data)
                     else:
                         selector.unregister(key.fileobj)
+        self._waited += time.perf_counter() - started
 
     def _transfer(self, rank: int, rest: list[memoryview], ready: int) -> None:
         with suppress(BlockingIOError):

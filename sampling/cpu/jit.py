@@ -19,6 +19,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # Without the runtime a kernel cannot allocate, and threads do not fight over reference counts.
 # There is no fastmath: every operation rounds as written, on every instruction set.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_KERNELS: list[Any] = []
 
 
 def has_avx512() -> bool:
@@ -46,7 +47,13 @@ def kernel(function: Function) -> Function:
             dispatcher._cache = FunctionCache(function)
         finally:
             numba.config.CACHE_DIR = shared
+    _KERNELS.append(dispatcher)
     return cast(Function, dispatcher)
+
+
+def compiled_kernels() -> int:
+    """How many this process has compiled, or loaded from disk."""
+    return sum(len(dispatcher.overloads) for dispatcher in _KERNELS)
 
 
 def compiling(name: str) -> contextlib.AbstractContextManager[object]:

@@ -8,6 +8,7 @@ import numpy as np
 from samplepool.sampling import create_sampler
 from samplepool.sampling.plugins import Plugins
 from samplepool.sampling.vocabulary import Vocabulary
+from samplepool.workers.gauges import Gauges
 from samplepool.workers.messages import ShardInfo, ShardSpec
 from samplepool.workers.relay import Relay
 from samplepool.workers.runner import Runner
@@ -29,9 +30,9 @@ class FakeShards:
         self.cache = np.full((limits.num_blocks, BLOCK), -1)
         self.info = ShardInfo("fake", BLOCK, limits.num_blocks, range(VOCAB), 0)
         spec = ShardSpec("", None, "", 1, 1, 4000, limits.max_rows, limits.max_tokens, None)
-        self.relay = Relay(spec, self) if limits.stages > 1 else None
+        self.relay = Relay(spec, self, Gauges()) if limits.stages > 1 else None
         self.runner = Runner(
-            spec, Vocabulary(VOCAB, VOCAB), Plugins(), self, create_sampler("reference")
+            spec, Vocabulary(VOCAB, VOCAB), Plugins(), self, create_sampler("reference"), Gauges()
         )
 
     def execute(self, batch, hidden=None):

@@ -1,18 +1,30 @@
 """Waiting for other threads and shards without starving them of a core."""
 
+from time import CLOCK_MONOTONIC
+
 import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
-from samplepool.sampling.cpu.jit import kernel, routine
+from samplepool.sampling.cpu.jit import inline, kernel, routine
 from samplepool.sampling.cpu.memory import Pointer, data, fetch_add, load_acquire
 
 COUNTER_STRIDE = 16  # Each shard's counter has cache lines of its own.
+WAITED = 8  # In its second line a shard sums its nanoseconds of waiting, and reads the clock.
 _SPINS = 4000  # A few microseconds: most waits end within them.
 _YIELDS = 4000  # A few milliseconds, after which the other side is stalled and we sleep.
 
 _sched_yield = types.ExternalFunction("sched_yield", types.int32())
 _usleep = types.ExternalFunction("usleep", types.int32(types.uint32))
+_clock_gettime = types.ExternalFunction(
+    "clock_gettime", types.int32(types.int32, types.CPointer(types.int64))
+)
+
+
+@inline
+def _nanoseconds(timespec: Pointer) -> int:
+    _clock_gettime(CLOCK_MONOTONIC, timespec)
+    return int(timespec[0] * 1_000_000_000 + timespec[1])
 
 
 @routine
@@ -29,6 +41,9 @@ def wait_for(counter: Pointer, target: int) -> None:
 @kernel
 def meet(arrivals: NDArray[np.int64], rank: int) -> None:
     """Wait until every shard has called this as often as we have, and its writes are visible."""
-    meetings = fetch_add(data(arrivals) + rank * COUNTER_STRIDE) + 1
+    own = data(arrivals) + rank * COUNTER_STRIDE
+    meetings = fetch_add(own) + 1
+    own[WAITED] -= _nanoseconds(own + (WAITED + 1))
     for counter in range(0, len(arrivals), COUNTER_STRIDE):
         wait_for(data(arrivals) + counter, meetings)
+    own[WAITED] += _nanoseconds(own + (WAITED + 1))

@@ -11,11 +11,11 @@ from samplepool.sampling.cpu.team import Team
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.cpu.backend import replay
 from samplepool.workers.cpu.instructions import INSTRUCTION
-from samplepool.workers.cpu.sync import meet
+from samplepool.workers.cpu.sync import COUNTER_STRIDE, meet
 
 
 def compile_model_kernels() -> None:
-    nothing, alone = np.zeros(0, np.int32), np.zeros(1, np.int64)
+    nothing, alone = np.zeros(0, np.int32), np.zeros(COUNTER_STRIDE, np.int64)
     meet(alone, 0)
     batch = FlatBatch(nothing, nothing, nothing, nothing, np.zeros((1, 1), np.int32))
     replay(np.zeros(0, INSTRUCTION), batch, Team(1), np.zeros((1, 1), np.float32), alone, 0)
