@@ -25,6 +25,13 @@ Prompt = str | Mapping[str, Any]
 class Chat:
     messages: Conversation
     variables: Mapping[str, Any] = field(default_factory=dict)
+    add_special_tokens: bool = False  # A chat template writes its own.
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    add_special_tokens: bool = True
 
 
 def derive_seed(pool_seed: int, key: str) -> int:
@@ -53,13 +60,20 @@ class Admission:
     def params(self, /, **fields: Any) -> SamplingParams:
         return SamplingParams(**{**self._model.defaults, **fields})
 
-    def record(self, prompt: Prompt | Chat, params: object, request_id: str | None) -> Record:
-        arrived, model = time.perf_counter(), self._model
+    def record(
+        self,
+        prompt: Prompt | Chat | Text,
+        params: object,
+        request_id: str | None,
+        arrived: float | None = None,
+    ) -> Record:
+        """`arrived` is the time.perf_counter() of a request that came some time before this."""
+        arrived, model = arrived or time.perf_counter(), self._model
         if not isinstance(request_id, str | None):
             raise InvalidParameterError("request_id", "should be a string")
         resolved = self.params() if params is None else SamplingParams.coerce(params)
         for_workers = self._check(resolved)
-        text, token_ids = self._tokenize(prompt)
+        text, token_ids = self.tokenize(prompt, self._max_model_len)
         room = self._max_model_len - len(token_ids)
         if not token_ids:
             raise InvalidParameterError("prompt", "is empty")
@@ -93,6 +107,27 @@ class Admission:
             worker_params=for_workers._replace(**filled_in),
         )
 
+    def tokenize(self, prompt: Prompt | Chat | Text, limit: int) -> tuple[str | None, list[int]]:
+        """Text that is far too long for `limit` tokens is refused unread."""
+        vocab_size = self._model.vocab_size
+        if isinstance(prompt, Mapping) and list(prompt) == ["prompt_token_ids"]:
+            return None, checked_ids("prompt_token_ids", prompt["prompt_token_ids"], vocab_size)
+        if isinstance(prompt, Mapping) and list(prompt) == ["prompt"]:
+            prompt = prompt["prompt"]
+        if isinstance(prompt, Chat):
+            text = self._tokenizer("messages").render(prompt.messages, prompt.variables)
+            prompt = Text(text, prompt.add_special_tokens)
+        elif isinstance(prompt, str):
+            prompt = Text(prompt)
+        elif not isinstance(prompt, Text):
+            raise InvalidParameterError("prompt", 'should be text or {"prompt_token_ids": [...]}')
+        token_ids = self._tokenizer("prompt").encode(prompt.text, limit, prompt.add_special_tokens)
+        return prompt.text, checked_ids("prompt", token_ids, vocab_size)
+
+    def detokenize(self, tokens: Any) -> str:
+        token_ids = checked_ids("tokens", tokens, self._model.vocab_size)
+        return self._tokenizer("tokens").decode(token_ids, skip_special_tokens=False)
+
     def _check(self, params: SamplingParams) -> SamplingParams:
         """Refuse what a shard could not apply. Returns `params` with its bad words as ids."""
         last = self._last_checked  # One object often serves thousands of prompts.
@@ -112,22 +147,6 @@ class Admission:
             return random_seed()
         key = f"arrival:{next(self._arrivals)}" if request_id is None else f"id:{request_id}"
         return derive_seed(self._seed, key)
-
-    def _tokenize(self, prompt: Prompt | Chat) -> tuple[str | None, list[int]]:
-        limit, vocab_size = self._max_model_len, self._model.vocab_size
-        if isinstance(prompt, Mapping) and list(prompt) == ["prompt_token_ids"]:
-            return None, checked_ids("prompt_token_ids", prompt["prompt_token_ids"], vocab_size)
-        if isinstance(prompt, Mapping) and list(prompt) == ["prompt"]:
-            prompt = prompt["prompt"]
-        if isinstance(prompt, Chat):
-            text = self._tokenizer("messages").render(prompt.messages, prompt.variables)
-        elif isinstance(prompt, str):
-            text = prompt
-        else:
-            raise InvalidParameterError("prompt", 'should be text or {"prompt_token_ids": [...]}')
-        # A chat template writes its own special tokens.
-        token_ids = self._tokenizer("prompt").encode(text, limit, not isinstance(prompt, Chat))
-        return text, checked_ids("prompt", token_ids, vocab_size)
 
     def _tokenizer(self, needed_by: str) -> Tokenizer:
         if self._model.tokenizer is None:

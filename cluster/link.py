@@ -11,7 +11,7 @@ from typing import Any
 
 import ray
 
-from samplepool.cluster.admission import Chat, Prompt
+from samplepool.cluster.admission import Chat, Prompt, Text
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.host import portable
 from samplepool.cluster.mailbox import NAMESPACE, OWNER, PROTOCOL, Letter, Post, published
@@ -59,7 +59,9 @@ class Link:
             self.close()
             raise
 
-    def record(self, prompt: Prompt | Chat, params: object, request_id: str | None) -> Record:
+    def record(
+        self, prompt: Prompt | Chat | Text, params: object, request_id: str | None
+    ) -> Record:
         ours = None if params is None else SamplingParams.coerce(params)
         return Record(**self._ask("record", prompt, ours, request_id))
 

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from samplepool.cluster.admission import Chat, Prompt
+from samplepool.cluster.admission import Chat, Prompt, Text
 from samplepool.cluster.records import Record
 from samplepool.sampling.errors import InvalidParameterError
+from samplepool.sampling.params import SamplingParams
 
 if TYPE_CHECKING:
     from samplepool.cluster.pool import Pool
@@ -15,37 +16,64 @@ if TYPE_CHECKING:
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 # OpenAI's fields that we do not apply, each with the values that ask for nothing.
 _INERT: dict[str, tuple[object, ...]] = {
-    "stream": (False,),
     "best_of": (1,),
     "suffix": ("",),
     "tools": ([],),
-    "tool_choice": ("none",),
+    "tool_choice": ("none", "auto"),
+    "parallel_tool_calls": (False, True),
+    "functions": ([],),
+    "function_call": ("none", "auto"),
+    "modalities": (["text"],),
+    "audio": (),
+    "prediction": (),
+    "reasoning_effort": (),
+    "verbosity": (),
+    "web_search_options": (),
+    "store": (False,),
+    # And vLLM's.
+    "use_beam_search": (False,),
+    "length_penalty": (1,),
+    "truncate_prompt_tokens": (),
+    "priority": (0,),
+    "cache_salt": (),
+    "chat_template": (),
+    "return_tokens_as_token_ids": (False,),
 }
-_LABELS = ("model", "user", "metadata")  # They describe a request and do not change its output.
+# They describe a request and do not change its output.
+_LABELS = ("model", "user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier")
+_TEMPLATE_SWITCHES = ("add_generation_prompt", "continue_final_message")
+_MANY_CHARACTERS = 2**16
 
 
 @dataclass(frozen=True)
 class Request:
-    prompt: Prompt | Chat
+    prompt: Prompt | Chat | Text
     fields: dict[str, Any]  # For SamplingParams.
     echo: bool
+    return_token_ids: bool = False
 
     @property
     def is_chat(self) -> bool:
         return isinstance(self.prompt, Chat)
 
-    def admit(self, pool: "Pool", request_id: str | None) -> Record:
+    def params(self, pool: "Pool") -> SamplingParams:
         fields = self.fields
         if self.is_chat and "max_tokens" not in pool.sampling_params().model_fields_set:
             fields = {"max_tokens": None, **fields}  # As in OpenAI's API.
-        return pool._admission.record(self.prompt, pool.sampling_params(**fields), request_id)
+        return pool.sampling_params(**fields)
+
+    def admit(self, pool: "Pool", request_id: str | None) -> Record:
+        return pool._admission.record(self.prompt, self.params(pool), request_id)
 
 
 def load_object(text: str, name: str) -> dict[str, Any]:
     """`name` stands for the text in errors."""
+    # The parser holds the GIL except while it is in a function of ours.
+    pauses: Any = {"parse_int": lambda x: int(x), "parse_float": lambda x: float(x)}
     try:
         text.encode()
-        entry = json.loads(text, object_pairs_hook=_without_repeats)
+        hooks = pauses if len(text) > _MANY_CHARACTERS else {}
+        entry = json.loads(text, object_pairs_hook=_without_repeats, **hooks)
     except UnicodeEncodeError:
         raise InvalidParameterError(name, "has bytes that are not UTF-8") from None
     except json.JSONDecodeError as error:
@@ -64,7 +92,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     entry: dict[str, Any] = {}
     for name, value in pairs:
         if name in entry:
-            raise InvalidParameterError(name, "is given twice")
+            raise InvalidParameterError(name[:100], "is given twice")
         entry[name] = value
     return entry
 
@@ -76,24 +104,38 @@ def read_request(body: Mapping[str, Any], defaults: Mapping[str, Any]) -> Reques
         fields.pop(name, None)
     for name, harmless in _INERT.items():
         if name in fields and fields.pop(name) not in harmless:
-            raise InvalidParameterError(name, "not supported in a job")
+            raise InvalidParameterError(name, "not supported")
+    if take_switch(fields, "stream"):  # The server takes it out beforehand.
+        raise InvalidParameterError("stream", "not supported in a job")
+    return_token_ids = take_switch(fields, "return_token_ids")
     _translate_fields(fields, is_chat="messages" in fields)
-    prompt = _take_prompt(fields)
+    prompt = take_prompt(fields)
     fields = {**defaults, **fields}
-    return Request(prompt, fields, _take_echo(fields, isinstance(prompt, Chat)))
+    return Request(prompt, fields, _take_echo(fields, isinstance(prompt, Chat)), return_token_ids)
 
 
-def _take_prompt(fields: dict[str, Any]) -> Prompt | Chat:
+def take_switch(fields: dict[str, Any], name: str, default: bool = False) -> bool:
+    if (value := fields.pop(name, default)) not in (False, True):
+        raise InvalidParameterError(name, "should be true or false")
+    return bool(value)
+
+
+def take_prompt(fields: dict[str, Any]) -> Prompt | Chat | Text:
     if sum(name in fields for name in ("prompt", "prompt_token_ids", "messages")) != 1:
         raise InvalidParameterError("prompt", "give either a prompt or messages")
     if "messages" in fields:
-        return Chat(fields.pop("messages"), fields.pop("chat_template_kwargs", {}))
+        variables = fields.pop("chat_template_kwargs", {})
+        switches = {x: take_switch(fields, x) for x in _TEMPLATE_SWITCHES if x in fields}
+        if isinstance(variables, dict):  # The tokenizer refuses anything else.
+            variables = variables | switches
+        return Chat(fields.pop("messages"), variables, take_switch(fields, "add_special_tokens"))
+    add_special_tokens = take_switch(fields, "add_special_tokens", True)
     prompt = fields.pop("prompt" if "prompt" in fields else "prompt_token_ids")
     if isinstance(prompt, list) and all(isinstance(item, int) for item in prompt):
         return {"prompt_token_ids": prompt}
     if not isinstance(prompt, str):
         raise InvalidParameterError("prompt", "should be one text or one list of token ids")
-    return prompt
+    return prompt if add_special_tokens else Text(prompt, False)
 
 
 def _take_echo(fields: dict[str, Any], is_chat: bool) -> bool:

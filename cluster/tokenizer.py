@@ -3,12 +3,12 @@
 import functools
 import logging
 import re
+import reprlib
 import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
 from tokenizers.decoders import ByteLevel
 
 from samplepool.sampling.errors import InvalidParameterError
@@ -18,6 +18,7 @@ Conversation = Sequence[Mapping[str, Any]]
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _ROLES = ("system", "user", "assistant", "tool")
 _NORMALIZER_SHRINKAGE = 4  # Unicode normalization may join this many characters into one.
+_MANY_TOKENS = 1024  # Worth the cost of letting go of the GIL.
 # Arguments of apply_chat_template that are not template variables. One of them is a program.
 _RESERVED = {"chat_template", "conversation", "messages", "tokenize"}
 # Byte-level tokenizers write a visible byte as itself, and the others as U+0100 onward.
@@ -55,6 +56,8 @@ class Tokenizer:
         return list(encoding.ids)
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
+        if len(token_ids) > _MANY_TOKENS:
+            return str(self._backend.decode_batch([token_ids], skip_special_tokens)[0])
         return str(self._backend.decode(token_ids, skip_special_tokens))
 
     def token_text(self, token_id: int) -> str:
@@ -88,8 +91,9 @@ class Tokenizer:
         }
         try:
             return str(self.pretrained.apply_chat_template(plain, tokenize=False, **options))
-        except (TemplateError, TypeError, ValueError) as error:
-            raise InvalidParameterError("messages", f"the chat template failed: {error}") from None
+        except Exception as error:  # A template is a program, and these are its inputs.
+            problem = f"the chat template failed: {str(error)[:300]}"
+            raise InvalidParameterError("messages", problem) from None
 
 
 def _text_alone(backend: Any, token_id: int) -> str | None:
@@ -109,12 +113,21 @@ def _as_text(message: object) -> dict[str, Any]:
         )
     content = message.get("content")
     if isinstance(content, list):
-        texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
+        texts = [_text_of(part) for part in content]
         if all(isinstance(text, str) for text in texts):
             content = "\n".join(map(str, texts))
     if not isinstance(content, str):
         raise InvalidParameterError("messages", "content should be text, or a list of text parts")
     return {**message, "content": content}
+
+
+def _text_of(part: object) -> object:
+    if not isinstance(part, Mapping):
+        return None
+    if (kind := part.get("type", "text")) not in ("text", "input_text", "output_text"):
+        problem = "content should be text, or a list of text parts"
+        raise InvalidParameterError("messages", f"{problem}; {reprlib.repr(kind)} is not supported")
+    return part.get("text")
 
 
 def load_tokenizer(folder: Path, required: bool) -> Tokenizer | None:

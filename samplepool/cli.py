@@ -12,6 +12,7 @@ from samplepool.commands.check import check
 from samplepool.commands.common import printable, stderr
 from samplepool.commands.generate import generate
 from samplepool.commands.run import run
+from samplepool.commands.serve import serve
 from samplepool.commands.status import status
 from samplepool.sampling.errors import InvalidParameterError
 
@@ -21,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # Its tables cut long flags short on an 80-column terminal.
 )
-for command in (generate, run, status, check):
+for command in (generate, run, serve, status, check):
     app.command()(command)
 
 

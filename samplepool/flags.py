@@ -3,7 +3,7 @@
 import inspect
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -71,7 +71,11 @@ def split_options(
 ) -> tuple[Values, Values]:
     """The pool's options and the sampling fields, both checked. A flag beats the file."""
     given = {name: _parse(name, value) for name, value in flags.items() if value is not None}
-    values = {**(_read_config(config) if config else {}), **given}
+    return split_values({**(_read_config(config) if config else {}), **given}, seed_of)
+
+
+def split_values(values: Values, seed_of: str) -> tuple[Values, Values]:
+    """The same for options by their YAML names."""
     of_requests = {*_CALLS, "seed"} if seed_of == "request" else {*_CALLS}
     pool_names = {*PoolConfig.model_fields, *_REGISTRIES} - of_requests
     pool = {_REGISTRIES.get(name, name): x for name, x in values.items() if name in pool_names}
@@ -113,11 +117,16 @@ def _read_config(path: Path) -> Values:
         raise InvalidParameterError("config", f"cannot read {path}: {reason}") from None
     if not isinstance(content, dict):
         raise InvalidParameterError("config", f"{path} should map option names to values")
-    names = [str(key.value).replace("-", "_") for key, _ in node.value] if node else []
-    known = [*PoolConfig.model_fields, *SamplingParams.model_fields, *_REGISTRIES]
+    names = [key.value for key, _ in node.value] if node else []
+    check_names(names, str(path))
+    return {str(name).replace("-", "_"): value for name, value in content.items()}
+
+
+def check_names(given: Iterable[object], where: str, also_known: Iterable[str] = ()) -> None:
+    names = [str(name).replace("-", "_") for name in given]
+    known = [*PoolConfig.model_fields, *SamplingParams.model_fields, *_REGISTRIES, *also_known]
     for name in names:
         if names.count(name) > 1:
-            raise InvalidParameterError(name, f"is given twice in {path}")
+            raise InvalidParameterError(name, f"is given twice in {where}")
         if name not in known:
             raise unknown_name(name, known)
-    return {str(name).replace("-", "_"): value for name, value in content.items()}

@@ -1,0 +1,111 @@
+"""The routes. gate.py has read each request's body, and turns what they raise into an answer."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client.exposition import choose_encoder
+from starlette.exceptions import HTTPException
+
+from samplepool.cluster.openai_requests import CHAT, COMPLETIONS
+from samplepool.cluster.server import tokens
+from samplepool.cluster.server.bodies import encode, too_large
+from samplepool.cluster.server.completions import Completion
+from samplepool.cluster.server.errors import RETRY_SOON, ApiError
+from samplepool.cluster.server.gate import Exchange, Gate
+from samplepool.cluster.server.service import Service
+
+
+def make_app(service: Service, api_key: str | None, echo_id: bool = True) -> FastAPI:
+    """Without `echo_id`, a proxy in front is trusted to put X-Request-Id into the answer."""
+    app = FastAPI(title="samplepool", openapi_url=None)
+    app.add_middleware(Gate, service=service, api_key=api_key, echo_id=echo_id)
+    app.add_exception_handler(HTTPException, _no_such_route)
+    _add_api(app, service)
+    _add_probes(app, service)
+    return app
+
+
+def _add_api(app: FastAPI, service: Service) -> None:
+    created = int(time.time())
+
+    async def complete(request: Request, is_chat: bool) -> Response:
+        exchange: Exchange = request.scope["exchange"]
+        read = partial(
+            service.reader.read, is_chat=is_chat, given_id=exchange.given_id, at=exchange.arrived
+        )
+        return Completion(service, exchange, await service.read(exchange.take_body(), read))
+
+    async def convert(raw: bytes, work: Callable[[dict[str, Any]], object]) -> Response:
+        return _json(await service.read(raw, lambda body: encode(work(body), is_large=True)))
+
+    def card() -> dict[str, Any]:
+        openai = {"id": service.model_name, "object": "model", "created": created}
+        vllm = {"root": service.pool.model, "max_model_len": service.max_model_len}
+        return {**openai, "owned_by": "samplepool", **vllm}
+
+    @app.post(COMPLETIONS)
+    async def completions(request: Request) -> Response:
+        return await complete(request, is_chat=False)
+
+    @app.post(CHAT)
+    async def chat_completions(request: Request) -> Response:
+        return await complete(request, is_chat=True)
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return _json(encode({"object": "list", "data": [card()]}))
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        service.check_model(name)
+        return _json(encode(card()))
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        if len(raw := request.scope["exchange"].take_body()) > tokens.MAX_TOKENIZED_BYTES:
+            raise too_large(tokens.MAX_TOKENIZED_BYTES)
+        work = partial(tokens.tokenize, service.reader.admission, service.max_model_len)
+        return await convert(raw, work)
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        work = partial(tokens.detokenize, service.reader.admission)
+        return await convert(request.scope["exchange"].take_body(), work)
+
+
+def _add_probes(app: FastAPI, service: Service) -> None:
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        if failure := service.failure:
+            raise ApiError(503, "pool_failed", failure)
+        return _json('{"status":"ok"}')
+
+    @app.api_route("/ready", methods=["GET", "HEAD"])
+    async def ready() -> Response:
+        if service.draining:
+            raise ApiError(503, "draining", "the server is shutting down")
+        if why_not := (await asyncio.to_thread(service.pool.status)).error:
+            raise ApiError(503, "not_ready", why_not, headers=RETRY_SOON)
+        return _json('{"status":"ready"}')
+
+    @app.get("/metrics")
+    async def metrics(request: Request) -> Response:
+        write, content_type = choose_encoder(request.headers.get("accept", ""))
+        page = await asyncio.to_thread(write, service.pool._metrics.registry)
+        return Response(page, headers={"Content-Type": content_type})
+
+
+def _json(text: str) -> Response:
+    return Response(text, media_type="application/json")
+
+
+async def _no_such_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    code = "not_found" if error.status_code == 404 else "method_not_allowed"
+    problem = f"there is no route for {request.method} {request.scope['path'][:200]}"
+    headers = dict(error.headers or {})
+    raise ApiError(error.status_code, code, problem, None, "invalid_request", headers)

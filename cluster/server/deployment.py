@@ -1,0 +1,59 @@
+"""The same app as a Ray Serve deployment. Serve does the listening and the draining."""
+
+import logging
+import os
+from typing import Any
+
+from fastapi import FastAPI
+from ray import serve
+
+from samplepool.cluster.errors import PoolError
+from samplepool.cluster.pool import Pool
+from samplepool.cluster.server.app import make_app
+from samplepool.cluster.server.service import Service
+from samplepool.cluster.server.settings import API_KEY_VARIABLE, Settings
+
+
+class Server:
+    def __init__(
+        self, settings: Settings, options: dict[str, Any], defaults: dict[str, Any]
+    ) -> None:
+        # Serve's handlers write to the replica's log file.
+        logger = logging.getLogger("samplepool")
+        logger.handlers, logger.propagate = list(logging.getLogger("ray.serve").handlers), False
+        logger.setLevel(logging.INFO)
+        # The key is read here, so that it need not be in Serve's configuration.
+        key = os.environ.get(API_KEY_VARIABLE)
+        self._settings = (
+            settings if settings.api_key else settings.model_copy(update={"api_key": key})
+        )
+        self._service = Service(settings.name, defaults)
+        self._pool = Pool(settings.model, **options)
+        self._service.open(self._pool)
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return make_app(self._service, self._settings.api_key, echo_id=False)
+
+    def check_health(self) -> None:
+        """Serve replaces us when this raises. A pool that is rebuilding a replica is healthy."""
+        if failure := self._service.failure:
+            raise PoolError(failure)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_pool"):
+            self._pool.close()
+
+
+def application(
+    settings: Settings, options: dict[str, Any], defaults: dict[str, Any]
+) -> serve.Application:
+    deployment = serve.deployment(
+        serve.ingress()(Server),
+        name="samplepool",
+        # Requests outlive any node but this process's own, and no cluster outlives its head.
+        ray_actor_options={"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}},
+        max_ongoing_requests=2**20,  # The pool has its own queue, and answers 429 when it is full.
+        graceful_shutdown_timeout_s=settings.drain_timeout,
+    )
+    bound: serve.Application = deployment.bind(settings, options, defaults)
+    return bound

@@ -1,0 +1,51 @@
+"""What can go wrong with a request, as an HTTP status and OpenAI's error object."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from samplepool.cluster.errors import PoolBusyError, PoolError
+from samplepool.cluster.outputs import RequestError
+from samplepool.sampling.errors import InvalidParameterError
+from samplepool.sampling.results import NOTHING_LEFT, GrammarFailure
+
+RETRY_SOON = {"Retry-After": "1"}
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+@dataclass(eq=False)
+class ApiError(Exception):
+    status: int
+    code: str
+    message: str
+    param: str | None = None
+    refusal: str | None = None  # The reason that the metrics count it under, if they have not yet.
+    headers: dict[str, str] = field(default_factory=dict)
+
+    def body(self) -> dict[str, Any]:
+        usual = "invalid_request_error" if self.status < 500 else "server_error"
+        error = {"message": self.message, "type": _TYPES.get(self.status, usual)}
+        return {"error": {**error, "param": self.param, "code": self.code}}
+
+
+def overloaded(message: str, refusal: str | None = None) -> ApiError:
+    return ApiError(429, "queue_full", message, refusal=refusal, headers=RETRY_SOON)
+
+
+def from_exception(error: ApiError | InvalidParameterError | PoolError) -> ApiError:
+    if isinstance(error, InvalidParameterError):
+        return ApiError(400, "invalid_request", str(error), error.field, "invalid_request")
+    if isinstance(error, PoolBusyError):
+        return overloaded(str(error))
+    if isinstance(error, PoolError):
+        return ApiError(503, "pool_failed", str(error), headers=RETRY_SOON)
+    return error
+
+
+def from_failure(failure: RequestError) -> ApiError:
+    """For a request that was admitted, and failed as it ran."""
+    if failure.code == GrammarFailure.code or failure.message == NOTHING_LEFT:
+        return ApiError(400, failure.code, failure.message)  # It asked for the impossible.
+    if failure.retryable or failure.code == "pool_closed":
+        return ApiError(503, failure.code, failure.message, headers=RETRY_SOON)
+    # OpenAI's clients would otherwise send it twice more, though it may be what kills workers.
+    return ApiError(500, failure.code, failure.message, headers={"X-Should-Retry": "false"})

@@ -1,0 +1,83 @@
+"""What a server's requests share: the pool, and whether it is loading, serving or draining."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from samplepool.cluster.admission import Admission
+from samplepool.cluster.engine import Engine
+from samplepool.cluster.server.bodies import parse_body
+from samplepool.cluster.server.calls import Reader
+from samplepool.cluster.server.errors import RETRY_SOON, ApiError
+from samplepool.cluster.server.inbox import Courier
+from samplepool.cluster.server.threads import Result, Threads
+
+if TYPE_CHECKING:
+    from samplepool.cluster.pool import Pool
+
+_LARGE_BYTES = 2**16
+
+
+class Service:
+    def __init__(self, model_name: str, defaults: Mapping[str, Any]) -> None:
+        self.model_name = model_name
+        self.draining = False
+        self.in_flight = 0
+        self.max_model_len = 0
+        self.writers = Threads("answers", 2)
+        self._defaults = defaults
+        self._reader: Reader | None = None
+        self._small = Threads("requests", 4, most_waiting=8192)
+        self._large = Threads("large requests", 2, most_waiting=256)
+        self._grammars = Threads("grammars", 32, most_waiting=8192)  # They wait for a process.
+
+    def open(self, pool: "Pool") -> None:
+        assert isinstance(pool._admission, Admission)  # The pool is this process's own.
+        self.max_model_len = pool.status().max_model_len
+        self._reader = Reader(pool, pool._admission, self._defaults)
+
+    @property
+    def reader(self) -> Reader:
+        if self._reader is None:
+            raise ApiError(503, "loading", "the model is loading", headers=RETRY_SOON)
+        return self._reader
+
+    @property
+    def pool(self) -> "Pool":
+        return self.reader.pool
+
+    @functools.cached_property
+    def courier(self) -> Courier:
+        return Courier()
+
+    @property
+    def failure(self) -> str | None:
+        """Why the pool will never serve again, unless that is because we are closing it."""
+        engine = self._reader and self.pool._engine
+        failure = engine.failure if isinstance(engine, Engine) and not self.draining else None
+        return failure.message if failure else None
+
+    def check_open(self) -> None:
+        if self.draining:
+            problem, headers = "the server is shutting down", RETRY_SOON | {"Connection": "close"}
+            raise ApiError(503, "draining", problem, refusal="draining", headers=headers)
+        _ = self.reader
+
+    def count_refusal(self, reason: str) -> None:
+        if self._reader:
+            self.pool._metrics.count_refusal(reason)
+
+    def check_model(self, name: object) -> None:
+        if name != self.model_name:
+            problem = f"model: this server has only {self.model_name!r}"
+            raise ApiError(404, "model_not_found", problem, "model", "invalid_request")
+
+    async def read(self, raw: bytes, work: Callable[[dict[str, Any]], Result]) -> Result:
+        """Parse a body, and do `work` on it in a thread."""
+        if len(raw) > _LARGE_BYTES:
+            threads, body = self._large, await self._large.run(parse_body, raw)
+        else:
+            threads, body = self._small, parse_body(raw)
+        self.check_model(body.pop("model", self.model_name))
+        has_grammar = "response_format" in body or "structured_outputs" in body
+        return await (self._grammars if has_grammar else threads).run(work, body)

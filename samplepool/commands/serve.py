@@ -1,0 +1,55 @@
+"""samplepool serve"""
+
+import logging
+import os
+from typing import Annotated, Any
+
+import typer
+
+from samplepool.cluster.server.settings import API_KEY_VARIABLE, DRAIN_SECONDS, Settings
+from samplepool.commands.common import Config, Model, open_pool
+from samplepool.flags import split_options, with_option_flags
+
+
+@with_option_flags
+def serve(
+    model: Model,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65_535, help="0 picks a free port.")] = 8000,
+    served_model_name: Annotated[
+        str | None, typer.Option(help="What clients call the model; by default MODEL.")
+    ] = None,
+    api_key: Annotated[
+        str | None, typer.Option(help=f"The key that clients must send; else {API_KEY_VARIABLE}.")
+    ] = None,
+    drain_timeout: Annotated[
+        float, typer.Option(help="Seconds that requests get to finish after SIGTERM or Ctrl-C.")
+    ] = DRAIN_SECONDS,
+    config: Config = None,
+    seed: Annotated[
+        int | None, typer.Option(help="Derives the seeds of requests that have none.")
+    ] = None,
+    **flags: Any,
+) -> None:
+    """Serve OpenAI's API. Sampling flags apply where a request leaves the field out."""
+    options, sampling = split_options(config, {**flags, "seed": seed}, seed_of="pool")
+    settings = Settings(
+        model=model,
+        served_model_name=served_model_name,
+        api_key=os.environ.get(API_KEY_VARIABLE) if api_key is None else api_key,
+        drain_timeout=drain_timeout,
+    )
+    from samplepool.cluster.server import runner
+    from samplepool.cluster.server.app import make_app
+    from samplepool.cluster.server.service import Service
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s: %(message)s", force=True)
+    runner.logger.setLevel(logging.INFO)
+    service, listener = Service(settings.name, sampling), runner.listen(host, port)
+    # HTTP starts first and ends last, so that probes are answered and cut streams are told why.
+    with (
+        runner.answering(make_app(service, settings.api_key), listener),
+        open_pool(model, options) as pool,
+    ):
+        service.open(pool)
+        runner.serve_until_stopped(service, runner.url_of(listener), settings.drain_timeout)
