@@ -1,142 +1,166 @@
-"""A batch job: JSON lines in, and one JSON line out for each, in order."""
+"""A batch job: requests in, and a JSON line out for each, in order. A second run resumes it."""
 
-import codecs
-import io
-import json
 import os
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
-from pathlib import Path
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import ExitStack, closing, suppress
 from typing import Any, Self
 
+from samplepool.cluster.errors import PoolError
+from samplepool.cluster.grammar_trial import GrammarTrial
 from samplepool.cluster.jobs import lines as job_lines
-from samplepool.cluster.jobs.lines import Line
-from samplepool.cluster.openai_requests import load_object, read_request
+from samplepool.cluster.jobs import manifest as settings
+from samplepool.cluster.jobs.flight import as_finished
+from samplepool.cluster.jobs.ledger import Ledger
+from samplepool.cluster.jobs.manifest import Manifest
+from samplepool.cluster.jobs.requests import admitted
+from samplepool.cluster.jobs.source import Input, Source
+from samplepool.cluster.jobs.tally import Tally
 from samplepool.cluster.outputs import RequestOutput
 from samplepool.cluster.pool import Pool
-from samplepool.cluster.records import Record
 from samplepool.sampling.errors import InvalidParameterError
+from samplepool.sampling.noise import random_seed
 
-MAX_LINE_CHARACTERS = 16 << 20
-
-_ESCAPE = "samplepool-escape"
-# Python's surrogateescape gives up on some bytes of UTF-16. A lone surrogate marks the line as bad.
-codecs.register_error(_ESCAPE, lambda error: ("\udcff", getattr(error, "end", 0)))
-
-
-@dataclass
-class Tally:
-    done: int = 0
-    failed: int = 0
-    tokens: int = 0
-    first_error: str | None = None
+PART_BYTES = 4 << 20
+# Between these, a part for each hundredth of the time so far: a long job makes few files.
+LEAST_PART_SECONDS, MOST_PART_SECONDS = 1.0, 30.0
+_REPORT_SECONDS = 0.1
 
 
 class Job:
-    """Opens its files at once, so that a wrong path is reported before a model is loaded.
+    """Opens its files at once, so that a mistake is reported before a model is loaded.
 
-    Output goes to OUT.partial and takes its name only when it is complete.
+    `defaults` fills in the sampling fields that a request leaves out.
     """
 
-    def __init__(self, source: Path, target: Path) -> None:
-        self.partial = target.with_name(f"{target.name}.partial")
-        self._target = target
-        for path in (target, self.partial):
-            if os.path.lexists(path):
-                raise InvalidParameterError("output", f"{path} exists, and is never overwritten")
-        with ExitStack() as files:
-            raw = files.enter_context(_open("input", source, "rb"))
-            encoding = json.detect_encoding(raw.peek(4)[:4])
-            self._source = io.TextIOWrapper(raw, encoding, errors=_ESCAPE)
-            self.total: int | None = None  # Unknown for a pipe.
-            if raw.seekable():
-                self.total = sum(1 for _ in self._lines())
-                self._source.seek(0)
-            self._sink = files.enter_context(_open("output", self.partial, "xb"))
-            self._files = files.pop_all()
+    def __init__(
+        self,
+        source: Input,
+        target: str | os.PathLike[str],
+        defaults: Mapping[str, Any],
+        seed: int | None = None,
+    ) -> None:
+        self._defaults, self._seed = defaults, seed
+        with ExitStack() as cleanup:
+            self._ledger = ledger = Ledger(os.fspath(target), cleanup)
+            self.source = Source(source, cleanup)
+            self._settings = settings.request_settings(self.source.identity, defaults)
+            if stored := ledger.manifest:
+                self._refuse_changed(stored.request_settings, self._settings)
+                if seed is not None:
+                    self._refuse_changed({"seed": stored.seed}, {"seed": seed})
+            self.tally, self._fingerprints = Tally(), set[str | None]()
+            for line in ledger.saved_lines() if stored else ():
+                self.tally.count(line)
+                self._fingerprints.add(job_lines.fingerprint_of(line))
+            self._cleanup = cleanup.pop_all()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        empty = self._sink.tell() == 0
-        self._files.close()
-        if empty:
-            self.partial.unlink(missing_ok=True)
+        self._cleanup.close()
 
-    def run(
-        self, pool: Pool, defaults: Mapping[str, Any], on_progress: Callable[[Tally], None]
-    ) -> Tally:
-        """`defaults` fills in the sampling fields that a line leaves out."""
-        tally, tokenizer = Tally(), pool._admission.tokenizer
-        lines: deque[Line] = deque()
-        with closing(pool._in_order(self._requests(pool, defaults, lines))) as results:
-            for result in results:
-                if isinstance(result, RequestOutput):
-                    entry = job_lines.answer(lines.popleft(), pool.model, result, tokenizer)
-                    tally.tokens += sum(len(output.token_ids) for output in result.outputs)
-                else:
-                    entry = job_lines.refusal(lines.popleft(), result)
-                # A lone surrogate from the input comes out as the JSON escape that it came in as.
-                text = json.dumps(entry, ensure_ascii=False).translate(_LINE_BREAKS)
-                self._sink.write(text.encode(errors="backslashreplace") + b"\n")
-                self._sink.flush()
-                tally.done += 1
-                if entry["error"]:
-                    tally.failed += 1
-                    tally.first_error = tally.first_error or entry["error"]["message"]
-                on_progress(tally)
-        os.fsync(self._sink.fileno())
-        if os.path.lexists(self._target):
-            problem = f"{self._target} has appeared meanwhile; the results are in {self.partial}"
-            raise InvalidParameterError("output", problem)
-        self.partial.rename(self._target)
-        return tally
+    def open_pool(self, options: dict[str, Any], opener: Callable[[dict[str, Any]], Pool]) -> Pool:
+        """By default max_model_len follows the cluster's memory, so a job keeps its first one."""
+        if not (stored := self._ledger.manifest):
+            return opener(options)
+        kept = {"max_model_len": stored.pool_settings["max_model_len"]}
+        self._refuse_changed(kept, {name: options.get(name) or kept[name] for name in kept})
+        try:
+            return opener(options | kept)
+        except InvalidParameterError as error:
+            if error.field not in kept:
+                raise
+            origin = f"the job in {self._ledger.name} began with {stored.model} at this length"
+            raise InvalidParameterError(error.field, f"{error.problem} ({origin})") from None
 
-    def _requests(
-        self, pool: Pool, defaults: Mapping[str, Any], lines: deque[Line]
-    ) -> Iterator[Record | InvalidParameterError]:
-        named: set[str] = set()
-        for number, text in self._lines():
-            line = Line(number, str(number))
-            request: Record | InvalidParameterError
-            try:
-                if len(text) > MAX_LINE_CHARACTERS:
-                    raise InvalidParameterError("line", f"is over {MAX_LINE_CHARACTERS} characters")
-                entry = load_object(text, "line")
-                is_named = entry.get("custom_id") is not None
-                line = Line(number, job_lines.take_custom_id(entry, number))
-                if is_named:  # A repeat would share its seed, and could not be told apart.
-                    if line.custom_id in named:
-                        raise InvalidParameterError("custom_id", "an earlier line has the same one")
-                    named.add(line.custom_id)
-                asked = read_request(job_lines.body_of(entry), defaults)
-                line = Line(number, line.custom_id, asked.is_chat, asked.echo)
-                request = asked.admit(pool, line.custom_id)
-            except InvalidParameterError as error:
-                request = error
-            lines.append(line)
-            yield request
+    def run(self, pool: Pool, on_progress: Callable[[Tally], None]) -> Tally:
+        """Do what is missing. The output appears only when every request has its line."""
+        manifest = self._agree_with(pool)
 
-    def _lines(self) -> Iterator[tuple[int, str]]:
-        """The lines that are not blank, numbered as an editor would. Overlong ones are cut."""
-        number = 0
-        while text := self._source.readline(MAX_LINE_CHARACTERS + 1):
-            number, rest = number + 1, text
-            while rest and not rest.endswith("\n"):
-                rest = self._source.readline(MAX_LINE_CHARACTERS)
-            if text.strip():
-                yield number, text.removeprefix("\ufeff")  # Joined files have marks in between.
+        def report() -> None:
+            pool._metrics.observe_job(self.source.total, self.tally.done, self.tally.failed)
+            on_progress(self.tally)
+
+        report()
+        if self.tally.done < self.source.total:
+            with closing(self._new_lines(pool, manifest)) as lines:
+                self._save_in_parts(lines, report)
+            report()
+        self._ledger.publish(self.source.total)
+        return self.tally
+
+    def _agree_with(self, pool: Pool) -> Manifest:
+        now = settings.pool_settings(pool)
+        if stored := self._ledger.manifest:
+            self._refuse_changed(stored.pool_settings, now)
+            # A grammar library's release shows only in the lines that used it.
+            with_grammar = f"{now['model']}-{GrammarTrial.version()}"
+            for other in self._fingerprints - {None, now["model"], with_grammar}:
+                self._refuse_changed({"llguidance": other}, {"llguidance": with_grammar})
+            return stored
+        seed = random_seed() if self._seed is None else self._seed
+        self._ledger.begin(manifest := Manifest(seed, pool.model, self._settings, now))
+        return manifest
+
+    def _new_lines(self, pool: Pool, manifest: Manifest) -> Generator[bytes | None]:
+        """A request that failed for a passing reason gets none, so the next run takes it up."""
+        tally, tokenizer, passing = self.tally, pool._admission.tokenizer, None
+        requests = admitted(self.source.rows(), tally, pool, self._defaults, manifest.seed)
+        try:
+            with closing(requests), closing(as_finished(pool, requests)) as landings:
+                for landing in landings:
+                    match landing:
+                        case line, RequestOutput() as result if cause := _passing_cause(result):
+                            passing = f"{line.place}: {cause}"
+                        case line, RequestOutput() as result:
+                            tally.tokens += sum(len(x.token_ids) for x in result.outputs)
+                            yield job_lines.answer(line, manifest.model, result, tokenizer)
+                        case line, Exception() as error:
+                            yield job_lines.refusal(line, error)
+                        case _:
+                            yield None
+        except PoolError as error:
+            passing = str(error)
+        if passing:
+            missing = f"{self.source.total - tally.done} of {self.source.total} requests"
+            raise PoolError(f"{missing} are not done ({passing}); run again to resume")
+
+    def _save_in_parts(self, lines: Iterator[bytes | None], report: Callable[[], None]) -> None:
+        part: list[bytes] = []
+        size, started = 0, time.monotonic()
+        saved = reported = started
+        try:
+            for line in lines:
+                if line:
+                    part.append(line)
+                    size += len(line)
+                    self.tally.count(line)
+                now = time.monotonic()
+                pause = min(max((now - started) / 100, LEAST_PART_SECONDS), MOST_PART_SECONDS)
+                if size >= PART_BYTES or (part and now - saved >= pause):
+                    self._commit(part)
+                    part, size, saved = [], 0, time.monotonic()
+                if now - reported >= _REPORT_SECONDS:
+                    reported = now
+                    report()
+        except BaseException:  # Ctrl-C and SIGTERM too.
+            with suppress(OSError, InvalidParameterError):
+                self._commit(part)
+            raise
+        self._commit(part)
+
+    def _commit(self, part: list[bytes]) -> None:
+        self.source.refuse_changed()
+        if part:
+            self._ledger.commit(part)
+
+    def _refuse_changed(self, before: settings.Settings, now: settings.Settings) -> None:
+        settings.refuse_changed(before, now, self._ledger.name)
 
 
-# Legal inside a JSON string, but some readers split lines at them.
-_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
-
-
-def _open(field: str, path: Path, mode: str) -> Any:
-    try:
-        return path.open(mode)
-    except OSError as error:
-        raise InvalidParameterError(field, f"cannot open {path}: {error.strerror}") from None
+def _passing_cause(result: RequestOutput) -> str | None:
+    if error := result.error:
+        return error.message if error.retryable or error.code == "pool_closed" else None
+    return "it was aborted" if any(x.finish_reason == "abort" for x in result.outputs) else None

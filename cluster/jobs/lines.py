@@ -1,5 +1,7 @@
 """The lines of a job's files: OpenAI's batch format, and a short form for input."""
 
+import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,12 +12,18 @@ from samplepool.cluster.outputs import RequestOutput
 from samplepool.cluster.tokenizer import Tokenizer
 from samplepool.sampling.errors import InvalidParameterError
 
+_NUMBER = re.compile(rb'\{"id": "batch_req_(\d+)"')
+_FINGERPRINT = re.compile(rb'"system_fingerprint": "([^"]*)"')
+# Legal inside a JSON string, but some readers split lines at them.
+_LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
+
 
 @dataclass(frozen=True)
 class Line:
     """Where a request came from, and how to answer it."""
 
     number: int
+    place: str
     custom_id: str
     is_chat: bool = False
     echo: bool = False
@@ -44,31 +52,52 @@ def body_of(entry: dict[str, Any]) -> Mapping[str, Any]:
     return body
 
 
-def answer(
-    line: Line, model: str, result: RequestOutput, tokenizer: Tokenizer | None
-) -> dict[str, Any]:
+def answer(line: Line, model: str, result: RequestOutput, tokenizer: Tokenizer | None) -> bytes:
     if result.error:
         return _failure(line, 500, result.error.code, result.error.message, None)
     body = response_body(str(line.number), model, result, tokenizer, line.is_chat, line.echo)
     return _envelope(line, 200, body, None)
 
 
-def refusal(line: Line, error: InvalidParameterError) -> dict[str, Any]:
+def refusal(line: Line, error: Exception) -> bytes:
+    if not isinstance(error, InvalidParameterError):
+        return _failure(line, 500, "internal_error", repr(error)[:500], None)
     problem = error.problem if error.field == "line" else str(error)
     field = None if error.field == "line" else error.field
     return _failure(line, 400, "invalid_request", problem, field)
 
 
-def _failure(line: Line, status: int, code: str, problem: str, field: str | None) -> dict[str, Any]:
-    message = f"line {line.number}: {problem}"
+def number_of(encoded: bytes) -> int:
+    match = _NUMBER.match(encoded)
+    assert match
+    return int(match[1])
+
+
+def error_of(encoded: bytes) -> str | None:
+    if encoded.endswith(b'"error": null}\n'):
+        return None
+    return str(json.loads(encoded)["error"]["message"])
+
+
+def fingerprint_of(encoded: bytes) -> str | None:
+    match = _FINGERPRINT.search(encoded)
+    return match and match[1].decode()
+
+
+def _failure(line: Line, status: int, code: str, problem: str, field: str | None) -> bytes:
+    message = f"{line.place}: {problem}"
     error = {"code": code, "message": message, "param": field, "line": line.number}
     return _envelope(line, status, {"error": error}, error)
 
 
-def _envelope(line: Line, status: int, body: object, error: object) -> dict[str, Any]:
-    return {
+def _envelope(line: Line, status: int, body: object, error: object) -> bytes:
+    entry = {
         "id": f"batch_req_{line.number}",
         "custom_id": line.custom_id,
         "response": {"status_code": status, "request_id": line.custom_id, "body": body},
         "error": error,
     }
+    text = json.dumps(entry, ensure_ascii=False)
+    text = _LINE_BREAKS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+    # A lone surrogate from the input comes out as the JSON escape that it came in as.
+    return text.encode(errors="backslashreplace") + b"\n"

@@ -1,12 +1,18 @@
+import hashlib
 import json
 import subprocess
+from pathlib import Path
 
 import pytest
+import user_plugins
 from models import SMOL
 from processes import SAMPLEPOOL
 
 from samplepool import InvalidParameterError, SamplingParams
-from samplepool.cluster.jobs.job import MAX_LINE_CHARACTERS, Job
+from samplepool.cluster.jobs import manifest
+from samplepool.cluster.jobs.job import Job
+from samplepool.cluster.jobs.rows import MAX_LINE_CHARACTERS
+from samplepool.cluster.jobs.source import Input
 
 HELLO = [{"role": "user", "content": "Say héllo 🐝"}]
 LINES = [
@@ -26,12 +32,12 @@ TEXT = "".join(f"{json.dumps(line, ensure_ascii=False)}\n" for line in LINES)
 def run_job(pool, folder, content):
     folder.mkdir(exist_ok=True)
     (folder / "in").write_bytes(content)
-    with Job(folder / "in", folder / "out") as job:
-        tally = job.run(pool, {"max_tokens": 4}, lambda _: None)
+    with Job(Input(str(folder / "in")), folder / "out", {"max_tokens": 4}) as job:
+        tally = job.run(pool, lambda _: None)
     entries = [json.loads(line) for line in (folder / "out").read_text().splitlines()]
-    assert job.total == tally.done == len(entries)
+    assert job.source.total == tally.done == len(entries)
     assert tally.failed == sum(entry["error"] is not None for entry in entries)
-    assert not job.partial.exists()
+    assert not [*folder.glob("out.partial"), *folder.glob("out.job/part-*")]
     return entries
 
 
@@ -146,7 +152,7 @@ def test_nobodys_file_is_overwritten(tmp_path, name):
     (tmp_path / "in").write_text(TEXT)
     (tmp_path / name).write_text("precious")
     with pytest.raises(InvalidParameterError, match="exists"):
-        Job(tmp_path / "in", tmp_path / "out")
+        Job(Input(str(tmp_path / "in")), tmp_path / "out", {})
     assert (tmp_path / name).read_text() == "precious"
 
 
@@ -160,3 +166,14 @@ def test_the_run_command_shows_progress_and_reports_bad_lines(pool, tmp_path):
     assert all(part in done.stderr for part in ("5/5", "5 requests, 1 failed", "line 5"))
     entries = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
     assert choices(entries[:4]) == choices(run_job(pool, tmp_path, TEXT.encode()))
+
+
+def test_a_model_keeps_the_description_that_stored_jobs_hold(pool):
+    """A change here would refuse every job that is under way."""
+    described = manifest.pool_settings(pool)
+    assert described.pop("model").startswith("99645340af6bba64-")
+    digest = hashlib.sha256(Path(user_plugins.__file__).read_bytes()).hexdigest()
+    assert described.pop("register_observers") == {"row_start": f"row_start sha256:{digest}"}
+    assert list(described.pop("register_logits_processors")) == ["count_up", "refuse"]
+    tokenizer = "sha256:4eaeb05158bdd71ef5f17537aa21489b4be9e5d730351940e5d94e5753828f69"
+    assert described == {"tokenizer": tokenizer, "generation_config": {}, "max_model_len": 8192}

@@ -1,0 +1,52 @@
+"""What every kind of input file is read as."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO, Any
+
+from samplepool.sampling.errors import InvalidParameterError
+
+MAX_LINE_CHARACTERS = 16 << 20
+UNDECODABLE = "\udcff"  # Stands for bytes that are not in the file's encoding.
+
+
+@dataclass(frozen=True)
+class Row:
+    """One request. Its number is a stored format: default ids, and so seeds, come from it."""
+
+    number: int
+    place: str  # Where a person finds it, such as "line 3".
+    content: str | dict[str, Any] | InvalidParameterError  # JSON, fields, or why it has neither.
+
+
+def bad_row(problem: str) -> InvalidParameterError:
+    return InvalidParameterError("line", problem)
+
+
+def too_long() -> InvalidParameterError:
+    return bad_row(f"is over {MAX_LINE_CHARACTERS} characters")
+
+
+def not_text(text: str) -> InvalidParameterError | None:
+    """JSON would refuse these. Plain text has no syntax that a wrong encoding could break."""
+    if UNDECODABLE in text or "\0" in text:
+        return bad_row("has bytes that are not text in the file's encoding; set --input-encoding")
+    return None
+
+
+def cut_lines(file: IO[str]) -> Iterator[str]:
+    """Of an overlong line, only enough to show that it is."""
+    while text := file.readline(MAX_LINE_CHARACTERS + 1):
+        rest = text
+        while rest and not rest.endswith("\n"):
+            rest = file.readline(MAX_LINE_CHARACTERS)
+        yield text
+
+
+def numbered_lines(file: IO[str]) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, numbered as an editor would."""
+    for number, text in enumerate(cut_lines(file), 1):
+        if len(text) <= MAX_LINE_CHARACTERS:
+            text = text.removeprefix("\ufeff")  # Joined files have marks in between.
+        if text.strip() or len(text) > MAX_LINE_CHARACTERS:
+            yield number, text

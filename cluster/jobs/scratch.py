@@ -1,0 +1,52 @@
+"""Tables on the local disk, for what would otherwise fill memory as a job grows."""
+
+import hashlib
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def _table(columns: str) -> Iterator[sqlite3.Connection]:
+    # SQLite unlinks a nameless database as it opens it, so not even kill -9 leaves it behind.
+    database = sqlite3.connect("")
+    try:
+        database.execute("PRAGMA journal_mode = OFF")
+        database.execute(f"CREATE TABLE items {columns}")
+        yield database
+    except sqlite3.OperationalError as error:
+        raise OSError(f"cannot keep a temporary table (TMPDIR says where): {error}") from error
+    finally:
+        database.close()
+
+
+class NameSet:
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+
+    def add(self, name: str) -> bool:
+        """Returns whether it is new."""
+        key = hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=16).digest()
+        return self._database.execute("INSERT OR IGNORE INTO items VALUES (?)", [key]).rowcount > 0
+
+
+@contextmanager
+def name_set() -> Iterator[NameSet]:
+    with _table("(digest BLOB PRIMARY KEY) WITHOUT ROWID") as database:
+        yield NameSet(database)
+
+
+def merged(runs: Iterable[list[tuple[int, bytes]]]) -> Iterator[bytes]:
+    """Each number's first value, in order. The runs are sorted, and come by their first number.
+
+    heapq.merge would hold every run that overlaps another in memory.
+    """
+    with _table("(number INTEGER PRIMARY KEY, value BLOB)") as database:
+        for run in filter(None, runs):
+            settled = "FROM items WHERE number < ?"
+            for (value,) in database.execute(f"SELECT value {settled} ORDER BY number", run[0][:1]):
+                yield value
+            database.execute(f"DELETE {settled}", run[0][:1])
+            database.executemany("INSERT OR IGNORE INTO items VALUES (?, ?)", run)
+        for (value,) in database.execute("SELECT value FROM items ORDER BY number"):
+            yield value
