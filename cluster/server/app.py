@@ -40,7 +40,8 @@ def _add_api(app: FastAPI, service: Service) -> None:
         return Completion(service, exchange, await service.read(exchange.take_body(), read))
 
     async def convert(raw: bytes, work: Callable[[dict[str, Any]], object]) -> Response:
-        return _json(await service.read(raw, lambda body: encode(work(body), is_large=True)))
+        answer = await service.read(raw, work)
+        return _json(await service.write(len(raw), partial(encode, answer)))
 
     def card() -> dict[str, Any]:
         openai = {"id": service.model_name, "object": "model", "created": created}
@@ -82,7 +83,7 @@ def _add_probes(app: FastAPI, service: Service) -> None:
     async def health() -> Response:
         if failure := service.failure:
             raise ApiError(503, "pool_failed", failure)
-        return _json('{"status":"ok"}')
+        return _json(b'{"status":"ok"}')
 
     @app.api_route("/ready", methods=["GET", "HEAD"])
     async def ready() -> Response:
@@ -90,7 +91,7 @@ def _add_probes(app: FastAPI, service: Service) -> None:
             raise ApiError(503, "draining", "the server is shutting down")
         if why_not := (await asyncio.to_thread(service.pool.status)).error:
             raise ApiError(503, "not_ready", why_not, headers=RETRY_SOON)
-        return _json('{"status":"ready"}')
+        return _json(b'{"status":"ready"}')
 
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:
@@ -99,8 +100,8 @@ def _add_probes(app: FastAPI, service: Service) -> None:
         return Response(page, headers={"Content-Type": content_type})
 
 
-def _json(text: str) -> Response:
-    return Response(text, media_type="application/json")
+def _json(content: bytes) -> Response:
+    return Response(content, media_type="application/json")
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:

@@ -69,11 +69,11 @@ def _check_structure(raw: bytes) -> None:
             raise InvalidParameterError("body", f"has more than {MAX_VALUES} values")
 
 
-def encode(data: object, is_large: bool = False) -> str:
+def encode(data: object, is_large: bool = False) -> bytes:
     """A large one goes through the encoder that is written in Python, and so lets others run."""
     if not is_large:
-        return _ENCODER.encode(data)
+        return _ENCODER.encode(data).encode()
     text = io.StringIO()
     for piece in _ENCODER.iterencode(data):
         text.write(piece)
-    return text.getvalue()
+    return text.getvalue().encode()

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from samplepool.cluster.pool import Pool
 
 MAX_CHOICES = 4096  # Over all of a call's prompts.
+MAX_PROMPT_TOKENS = 2**21  # The same.
 MAX_REPORTED = 2**23  # Logprobs, mask entries and echoed tokens that an answer may have to hold.
 
 _IDS_PER_LOGPROB = 8  # By the memory that they take.
@@ -86,7 +87,7 @@ class Reader:
         if params.n * (1 + len(others)) > MAX_CHOICES:
             raise InvalidParameterError("n", f"times the number of prompts is over {MAX_CHOICES}")
 
-        records = []
+        records, tokens = [], 0
         for index, prompt in enumerate([first, *others]):
             own_id = f"{given_id}-{index}" if given_id and others else given_id
             try:
@@ -96,6 +97,8 @@ class Reader:
                 where = f" (in the prompt at index {index})" * bool(others)
                 raise InvalidParameterError(error.field, error.problem + where) from None
             records[-1].streaming = stream
+            if (tokens := tokens + len(records[-1].prompt_token_ids)) > MAX_PROMPT_TOKENS:
+                raise InvalidParameterError("prompt", f"has over {MAX_PROMPT_TOKENS} tokens in all")
         return _within_limits(Call(request, records, stream, *usage))
 
 
@@ -125,8 +128,8 @@ def _within_limits(call: Call) -> Call:
     """A few bytes of request could otherwise ask for an answer that outgrows the memory."""
     problem = f"the answer could hold over {MAX_REPORTED} logprobs and repeated tokens"
     if call.about_prompts > MAX_REPORTED:
-        field = "echo" if call.request.echo else "prompt_logprobs"
-        field = field if call.request.echo or call.params.prompt_logprobs is not None else "n"
+        scored = "n" if call.params.prompt_logprobs is None else "prompt_logprobs"
+        field = "echo" if call.request.echo else scored
         raise InvalidParameterError(field, f"{problem}; ask for fewer prompts, choices or logprobs")
     tokens = call.params.n * sum(record.max_tokens for record in call.records)
     if not call.stream and call.about_prompts + tokens * call.per_token > MAX_REPORTED:

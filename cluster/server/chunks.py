@@ -13,7 +13,7 @@ from samplepool.cluster.server.inbox import Numbered
 from samplepool.cluster.server.pieces import joined, split
 from samplepool.cluster.tokenizer import Tokenizer
 
-DONE = "data: [DONE]\n\n"
+DONE = b"data: [DONE]\n\n"
 
 
 class Chunks:
@@ -30,7 +30,7 @@ class Chunks:
             "system_fingerprint": first.fingerprint,
             **({"seed": first.seed} if len(call.records) == 1 else {}),
         }
-        self._head = f"data: {encode(head)[:-1]},"  # Written once, and not for every token.
+        self._head = encode(head)[:-1]  # Written once, and not for every token.
         self._prompts: dict[int, RequestOutput] = {}  # A result that tells all about each prompt.
         self._pending: dict[int, list[CompletionOutput]] = defaultdict(list)  # by choice
         self._offsets: dict[int, shapes.Offsets] = {}  # by choice, once it has begun
@@ -40,7 +40,7 @@ class Chunks:
     def all_begun(self) -> bool:
         return len(self._offsets) == self._params.n * len(self._call.records)
 
-    def events(self, results: Sequence[Numbered], is_large: bool) -> str:
+    def events(self, results: Sequence[Numbered], is_large: bool) -> bytes:
         """A reader that has fallen behind gets several tokens in a chunk."""
         params, pending = self._params, self._pending
         for number, result in results:
@@ -58,9 +58,9 @@ class Chunks:
                 if self._call.include_usage:
                     chunk["usage"] = self._usage() if self._call.continuous_usage else None
                 events.append(self._event(chunk, is_large))
-        return "".join(events)
+        return b"".join(events)
 
-    def ending(self) -> str:
+    def ending(self) -> bytes:
         usage = {"choices": [], "usage": self._usage()}
         return self._event(usage, False) + DONE if self._call.include_usage else DONE
 
@@ -126,5 +126,5 @@ class Chunks:
     def _usage(self) -> dict[str, int]:
         return shapes.usage(self._prompt_tokens, self.written)
 
-    def _event(self, chunk: dict[str, Any], is_large: bool) -> str:
-        return f"{self._head}{encode(chunk, is_large)[1:]}\n\n"
+    def _event(self, chunk: dict[str, Any], is_large: bool) -> bytes:
+        return b"data: %b,%b\n\n" % (self._head, encode(chunk, is_large)[1:])

@@ -1,6 +1,7 @@
 """Run a call on the pool, and send its answer whole or as a stream."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -15,7 +16,6 @@ from samplepool.cluster.server.gate import Exchange
 from samplepool.cluster.server.inbox import Inbox, Numbered
 from samplepool.cluster.server.service import Service
 
-_LARGE = 1024  # Values in an answer or a write, from which it is shaped in a thread.
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -49,16 +49,15 @@ class Completion(Response):
         while self._inbox.unfinished:
             results.update(news := await self._inbox.take())
             _raise_failure(news)
-        is_large = self._call.about_prompts + self._size(list(results.items())) > _LARGE
 
-        def write() -> bytes:
+        def write(is_large: bool) -> bytes:
             ordered = [results[number] for number in sorted(results)]
             names = self._exchange.request_id, self._service.model_name
             body = whole_answer(*names, self._call, ordered, self._tokenizer)
-            return encode(body, is_large).encode()
+            return encode(body, is_large)
 
-        content = await self._service.writers.run(write) if is_large else write()
-        return Response(content, media_type="application/json")
+        values = self._call.about_prompts + self._size(list(results.items()))
+        return Response(await self._service.write(values, write), media_type="application/json")
 
     async def _stream(self, send: Send) -> None:
         call, inbox, service = self._call, self._inbox, self._service
@@ -67,12 +66,10 @@ class Completion(Response):
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         while inbox.unfinished:
             news = await inbox.take()
-            if about_prompts * (not chunks.all_begun) + self._size(news) > _LARGE:
-                events = await service.writers.run(chunks.events, news, True)
-            else:
-                events = chunks.events(news, False)
+            values = self._size(news) + (0 if chunks.all_begun else about_prompts)
+            events = await service.write(values, partial(chunks.events, news))
             goes_on = inbox.unfinished or any(result.error for _, result in news)
-            body = (events if goes_on else events + chunks.ending()).encode()
+            body = events if goes_on else events + chunks.ending()
             inbox.wait_for_reader()
             await send({"type": "http.response.body", "body": body, "more_body": bool(goes_on)})
             _raise_failure(news)

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.server.bodies import encode, read_body
+from samplepool.cluster.server.chunks import DONE
 from samplepool.cluster.server.errors import ApiError, from_exception
 from samplepool.cluster.server.service import Service
 from samplepool.sampling.errors import InvalidParameterError
@@ -22,6 +23,7 @@ logger = logging.getLogger("samplepool.server")
 
 PROBES = ("/health", "/ready", "/metrics")
 _REQUEST_ID = re.compile("[ -~]{1,200}")
+_BUFFERED_BYTES = 2**16
 _GONE = 499  # nginx's status for a client that left first. It appears only in the log.
 
 
@@ -65,8 +67,12 @@ class Gate:
                 exchange.status = message["status"]
                 own_id = [(b"x-request-id", exchange.request_id.encode())] * self._echo_id
                 message["headers"] = [*message["headers"], *own_id]
-            else:
-                exchange.complete = not message.get("more_body")
+            elif not message.get("more_body"):
+                exchange.complete = True
+                if len(message["body"]) > _BUFFERED_BYTES:
+                    # uvicorn waits for the client only before a write, and draining waits for us.
+                    await send({**message, "more_body": True})
+                    message = {**message, "body": b""}
             await send(message)
 
         service.in_flight += not is_probe  # Before the check for draining, so that none is missed.
@@ -134,19 +140,19 @@ class Gate:
         if not exchange.status:
             await error_response(error)(scope, receive, send)
         elif not exchange.complete:  # A stream has sent its status already.
-            events = f"data: {encode(error.body())}\n\ndata: [DONE]\n\n"
-            await send({"type": "http.response.body", "body": events.encode()})
+            events = b"data: %b\n\n%b" % (encode(error.body()), DONE)
+            await send({"type": "http.response.body", "body": events})
 
 
 def _log(request: Request, exchange: Exchange) -> None:
     """What the client wrote is quoted, so that it cannot forge a line or steer a terminal."""
     milliseconds = (time.perf_counter() - exchange.arrived) * 1000
     logger.info(
-        "%s %a %d id=%r %.0f ms %s",
+        "%s %a %d id=%r %.0f ms%s",
         request.client.host if request.client else "-",
         f"{request.method} {request.scope['path']}"[:200],
         exchange.status,
         exchange.request_id,
         milliseconds,
-        exchange.note,
+        exchange.note and f", {exchange.note}",
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import ipaddress
 import logging
 import os
 import resource
@@ -39,6 +40,10 @@ def listen(host: str, port: int) -> socket.socket:
         raise InvalidParameterError("port", problem) from None
 
 
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
 def url_of(listener: socket.socket) -> str:
     host, port, *_ = listener.getsockname()
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -47,9 +52,8 @@ def url_of(listener: socket.socket) -> str:
 @contextlib.contextmanager
 def answering(app: ASGIApp, listener: socket.socket) -> Iterator[None]:
     with contextlib.suppress(ValueError, OSError):  # Each connection takes a file descriptor.
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
-        )
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     config = uvicorn.Config(
         app,
         ws="none",

@@ -11,11 +11,14 @@ from samplepool.cluster.server.calls import Reader
 from samplepool.cluster.server.errors import RETRY_SOON, ApiError
 from samplepool.cluster.server.inbox import Courier
 from samplepool.cluster.server.threads import Result, Threads
+from samplepool.sampling.errors import InvalidParameterError
 
 if TYPE_CHECKING:
     from samplepool.cluster.pool import Pool
 
 _LARGE_BYTES = 2**16
+_MOST_FIELDS = 256
+_FEW_VALUES, _MANY_VALUES = 2**9, 2**15
 
 
 class Service:
@@ -24,15 +27,18 @@ class Service:
         self.draining = False
         self.in_flight = 0
         self.max_model_len = 0
-        self.writers = Threads("answers", 2)
         self._defaults = defaults
         self._reader: Reader | None = None
         self._small = Threads("requests", 4, most_waiting=8192)
         self._large = Threads("large requests", 2, most_waiting=256)
         self._grammars = Threads("grammars", 32, most_waiting=8192)  # They wait for a process.
+        self._answers, self._large_answers = Threads("answers", 2), Threads("large answers", 2)
 
     def open(self, pool: "Pool") -> None:
         assert isinstance(pool._admission, Admission)  # The pool is this process's own.
+        # A default that does not suit the model is the operator's mistake, and no client's.
+        defaults = pool.sampling_params(**{"max_tokens": None, **self._defaults})
+        pool._admission.record({"prompt_token_ids": [0]}, defaults, "never submitted")
         self.max_model_len = pool.status().max_model_len
         self._reader = Reader(pool, pool._admission, self._defaults)
 
@@ -78,6 +84,15 @@ class Service:
             threads, body = self._large, await self._large.run(parse_body, raw)
         else:
             threads, body = self._small, parse_body(raw)
+        if len(body) > _MOST_FIELDS:  # pydantic would describe every one that it does not know.
+            raise InvalidParameterError("body", f"has more than {_MOST_FIELDS} fields")
         self.check_model(body.pop("model", self.model_name))
         has_grammar = "response_format" in body or "structured_outputs" in body
         return await (self._grammars if has_grammar else threads).run(work, body)
+
+    async def write(self, values: int, work: Callable[[bool], bytes]) -> bytes:
+        """Shape and encode about this many values. `work` is told whether they are many."""
+        if values <= _FEW_VALUES:
+            return work(False)
+        is_large = values > _MANY_VALUES
+        return await (self._large_answers if is_large else self._answers).run(work, is_large)

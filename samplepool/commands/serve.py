@@ -46,6 +46,8 @@ def serve(
     logging.basicConfig(format="%(asctime)s %(levelname)s: %(message)s", force=True)
     runner.logger.setLevel(logging.INFO)
     service, listener = Service(settings.name, sampling), runner.listen(host, port)
+    if not (settings.api_key or runner.is_loopback(listener)):
+        runner.logger.warning("Anyone who can reach %s may use the model; see --api-key", host)
     # HTTP starts first and ends last, so that probes are answered and cut streams are told why.
     with (
         runner.answering(make_app(service, settings.api_key), listener),

@@ -1,0 +1,24 @@
+"""Processors with which a test decides how a server's requests go."""
+
+import os
+import time
+
+
+def slow(logits, rows):
+    time.sleep(0.02)
+
+
+def hold(logits, rows):
+    """Stops the whole batch at a row's third token, until a file exists."""
+    for row in rows:
+        while len(row.output_token_ids) == 2 and not os.path.exists(row.args["until"]):
+            time.sleep(0.01)
+
+
+def fail(logits, rows):
+    if any(len(row.output_token_ids) == 3 for row in rows):
+        raise RuntimeError("as asked")
+
+
+def best(logits, rows):
+    return [int(values.argmax()) for values in logits]
