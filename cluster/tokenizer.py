@@ -18,6 +18,7 @@ Conversation = Sequence[Mapping[str, Any]]
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _ROLES = ("system", "user", "assistant", "tool")
 _NORMALIZER_SHRINKAGE = 4  # Unicode normalization may join this many characters into one.
+_MOST_VARIABLES = 1024
 _MANY_TOKENS = 1024  # Worth the cost of letting go of the GIL.
 # Arguments of apply_chat_template that are not template variables. One of them is a program.
 _RESERVED = {"chat_template", "conversation", "messages", "tokenize"}
@@ -83,6 +84,9 @@ class Tokenizer:
             raise InvalidParameterError("messages", "should be a list of at least one message")
         if not isinstance(variables, Mapping) or not _RESERVED.isdisjoint(variables):
             problem = f"should be a mapping without {', '.join(sorted(_RESERVED))}"
+            raise InvalidParameterError("chat_template_kwargs", problem)
+        if len(variables) > _MOST_VARIABLES:
+            problem = f"should have at most {_MOST_VARIABLES} items"
             raise InvalidParameterError("chat_template_kwargs", problem)
         plain = [_as_text(message) for message in messages]
         options = {

@@ -19,6 +19,8 @@ MAX_CHOICES = 4096  # Over all of a call's prompts.
 MAX_PROMPT_TOKENS = 2**21  # The same.
 MAX_REPORTED = 2**23  # Logprobs, mask entries and echoed tokens that an answer may have to hold.
 
+LEAST_REPETITION_PENALTY = 1e-30  # Logits are divided by it, in float32.
+
 _IDS_PER_LOGPROB = 8  # By the memory that they take.
 # The field that we check, and those of OpenAI's that it may have come from.
 _SOURCES = {
@@ -86,6 +88,9 @@ class Reader:
         params = request.params(self.pool)
         if params.n * (1 + len(others)) > MAX_CHOICES:
             raise InvalidParameterError("n", f"times the number of prompts is over {MAX_CHOICES}")
+        if params.repetition_penalty < LEAST_REPETITION_PENALTY:
+            problem = f"should be at least {LEAST_REPETITION_PENALTY}, or logits would overflow"
+            raise InvalidParameterError("repetition_penalty", problem)
 
         records, tokens = [], 0
         for index, prompt in enumerate([first, *others]):

@@ -110,6 +110,7 @@ def test_a_server_whose_pool_has_failed_for_good_exits(model, tmp_path):
         ("--port={port}", "port: cannot listen on 127.0.0.1:{port}: Address already in use"),
         ("--api-key=", "api_key: should be text, and not empty"),
         ("--drain-timeout=nan", "drain_timeout: "),
+        ("--stop-token-ids=999", "stop_token_ids: 999 is outside"),
     ],
 )
 def test_a_mistake_in_the_command_is_one_line(model, flag, cause):

@@ -22,6 +22,7 @@ MISTAKES = [
     ({"temperature": -1}, "temperature", "greater than"),
     ({"top_p": float("nan")}, "top_p", "finite"),
     ({"temprature": 1}, "temprature", "did you mean temperature"),
+    ({"repetition_penalty": 1e-40}, "repetition_penalty", "overflow"),
     ({"seed": 10**20}, "seed", "64 bits"),
     ({"n": 1025}, "n", "1024"),
     ({"n": 1024, "prompt": ["a"] * 5}, "n", "4096"),
@@ -133,7 +134,8 @@ WORDS = ["type", "text", "role", "user", "content", "json_schema", "json_object"
 WORDS += ["regex", "choice", "grammar", "name", "args", "best", "include_usage", "65", "\ud800"]
 WORDS += ["self", "tools", "return_tensors", "return_assistant_tokens_mask", "vllm", "sglang"]
 TEXTS = st.sampled_from(WORDS) | st.text(max_size=5)
-NUMBERS = st.integers(-2, 3) | st.sampled_from([65, 257, 2**31, 2**63, 10**400]) | st.floats()
+EXTREMES = [65, 257, 2**31, 2**63, 10**400, 1e-30, 1e-40, 1e-320, 1e38, 1e308]
+NUMBERS = st.integers(-2, 3) | st.sampled_from(EXTREMES) | st.floats()
 VALUES = st.recursive(
     st.none() | st.booleans() | NUMBERS | TEXTS,
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXTS, inner, max_size=3),
