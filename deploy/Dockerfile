@@ -1,0 +1,25 @@
+# One image for the head and for every worker. From the root of the clone:
+#   docker build -f deploy/Dockerfile -t samplepool:0.1.0 .
+FROM python:3.11-slim AS wheel
+COPY . /source
+RUN pip wheel --no-deps --wheel-dir /wheel /source
+
+FROM python:3.11-slim
+# Every node needs the same Ray, and the manifests' rayVersion names it.
+ARG RAY_VERSION=2.61.0
+# Such as s3fs or gcsfs for a job's files, or your own plugins.
+ARG EXTRA_PACKAGES=""
+
+# KubeRay probes a RayService's workers with wget.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends wget \
+    && rm -rf /var/lib/apt/lists/*
+RUN --mount=from=wheel,source=/wheel,target=/wheel \
+    pip install --no-cache-dir "$(echo /wheel/*.whl)[parquet,ray]" "ray==$RAY_VERSION" $EXTRA_PACKAGES
+
+# Models and compiled kernels are cached in the home folder.
+RUN useradd --create-home --uid 1000 samplepool
+USER 1000
+WORKDIR /home/samplepool
+ENV RAY_USAGE_STATS_ENABLED=0
+CMD ["samplepool", "--help"]
