@@ -97,8 +97,8 @@ def store_first(base: Llvm, count: Llvm, vector: Llvm) -> Typed:
     return types.void, emit
 
 
-def emit_prefetch(builder: Llvm, target: Llvm) -> None:
-    read, level, is_data = _INT32(0), _INT32(2), _INT32(1)
+def emit_prefetch(builder: Llvm, target: Llvm, nearest: bool = False) -> None:
+    read, level, is_data = _INT32(0), _INT32(3 if nearest else 2), _INT32(1)
     line = builder.bitcast(target, cgutils.voidptr_t)
     call(builder, "llvm.prefetch.p0", ir.VoidType(), line, read, level, is_data)
 

@@ -29,38 +29,42 @@ from samplepool.sampling.cpu.simd import (
     sum_lanes,
     where,
 )
+from samplepool.workers.cpu.formats import PANEL, QUAD
 from samplepool.workers.cpu.instructions import Instruction, Work
-from samplepool.workers.cpu.rowwise import copy, row_of
-from samplepool.workers.cpu.tile import FLOAT32, LINE_BYTES, PANEL, TILE_ROWS, multiply
+from samplepool.workers.cpu.rowwise import row_of
+from samplepool.workers.cpu.tile import LINE_BYTES, TILE_ROWS, multiply
 
 BLOCK_SIZE = PANEL
 SPAN = 4 * TILE_ROWS  # The most tokens in one task.
-_LINE = LINE_BYTES[FLOAT32]
 _NEGLIGIBLE = -80  # Smaller weights, in base 2, would only make slow denormal products.
 
 
 def head_bytes(head_dim: int) -> tuple[int, int]:
     """What one head's keys and values take in one block."""
-    return head_dim * _LINE, -(-head_dim // PANEL) * BLOCK_SIZE * _LINE
+    return -(-head_dim // QUAD) * QUAD * LINE_BYTES, -(-head_dim // PANEL) * BLOCK_SIZE * LINE_BYTES
 
 
 def scratch_floats(head_dim: int, max_model_len: int) -> int:
     """For each row of a tile: its sums, softmax total, query and scores."""
-    floats = TILE_ROWS * (PANEL + 1 + head_dim + max_model_len + 3 * BLOCK_SIZE)
+    floats = TILE_ROWS * (PANEL + QUAD + head_dim + max_model_len + 3 * BLOCK_SIZE)
     return -(-floats // LANES) * LANES
 
 
 @inline
-def _key_panel(op: Instruction, block: int, kv_head: int) -> int:
-    address: int = op.keys + (block * op.kv_heads + kv_head) * op.depth * _LINE
-    return address
+def _lines(op: Instruction) -> int:
+    """Keys and queries are padded with zeros to whole quads."""
+    return int(-(-op.depth // QUAD) * QUAD)
 
 
 @inline
-def _value_panel(op: Instruction, block: int, kv_head: int, dimension: int) -> int:
+def _key_panel(op: Instruction, block: int, kv_head: int) -> Pointer:
+    return row_of(op.keys, _lines(op) * PANEL, block * op.kv_heads + kv_head)
+
+
+@inline
+def _value_panel(op: Instruction, block: int, kv_head: int, dimension: int) -> Pointer:
     index = (block * op.kv_heads + kv_head) * -(-op.depth // PANEL) + dimension // PANEL
-    address: int = op.values + index * BLOCK_SIZE * _LINE
-    return address
+    return row_of(op.values, BLOCK_SIZE * PANEL, index)
 
 
 @routine
@@ -73,11 +77,11 @@ def cache(op: Instruction, row: int, block: int, offset: int) -> None:
     for kv_head in range(op.kv_heads):
         key = row_of(op.x, op.x_stride, row) + kv_head * op.depth
         value = row_of(op.y, op.y_stride, row) + kv_head * op.depth
-        keys = pointer(_key_panel(op, block, kv_head), np.float32)
+        keys = _key_panel(op, block, kv_head)
         for dimension in range(op.depth):
             keys[dimension * BLOCK_SIZE + offset] = key[dimension]
         for dimension in range(0, op.depth, PANEL):
-            values = row_of(_value_panel(op, block, kv_head, dimension), PANEL, offset)
+            values = _value_panel(op, block, kv_head, dimension) + offset * PANEL
             for at in range(dimension, min(dimension + PANEL, op.depth), LANES):
                 part = load_first(value + at, op.depth - at, 0)
                 finite = part - part == 0
@@ -104,11 +108,13 @@ def attend(op: Instruction, work: Work, task: int, scratch: Pointer) -> None:
         blocks = (stop_key - 1) // BLOCK_SIZE + 1 - first_block
         stride = blocks * BLOCK_SIZE + LANES  # The extra vector keeps rows in different cache sets.
         queries = scores + TILE_ROWS * stride
-        totals = queries + TILE_ROWS * op.depth
+        totals = queries + TILE_ROWS * _lines(op)
         for row in range(height):
             token, head = divmod(first_pair + row, heads)
             query = row_of(op.x, op.x_stride, first_token + token) + (first_head + head) * op.depth
-            copy(query, queries + row * op.depth, op.depth)
+            for at in range(0, _lines(op), LANES):
+                padded = load_first(query + at, op.depth - at, 0)
+                store_first(queries + (row * _lines(op) + at), _lines(op) - at, padded)
 
         _score(op, table + first_block, blocks, kv_head, height, queries, sums, scores, stride)
         for row in range(height):
@@ -139,13 +145,12 @@ def _score(
     scores: Pointer,
     stride: int,
 ) -> None:
-    fresh, kind, step = np.bool_(False), np.int64(FLOAT32), np.int64(_LINE)
     for index in range(blocks):
         panel = _key_panel(op, table[index], kv_head)
         ahead = _value_panel(op, table[0], kv_head, 0)
         if index + 1 < blocks:
             ahead = _key_panel(op, table[index + 1], kv_head)
-        multiply(height, kind, queries, op.depth, panel, op.depth, sums, fresh, ahead, step)
+        multiply(height, queries, _lines(op), panel, op.depth, sums, np.bool_(False), ahead)
         for row in range(height):
             for half in range(0, PANEL, LANES):
                 target = scores + (row * stride + index * BLOCK_SIZE + half)
@@ -185,11 +190,10 @@ def _mix(
     stride: int,
     sums: Pointer,
 ) -> None:
-    kind, step = np.int64(FLOAT32), np.int64(_LINE)
     for key in range(0, keys, BLOCK_SIZE):
         panel = _value_panel(op, table[key // BLOCK_SIZE], kv_head, dimension)
         ahead = _value_panel(op, table[0], kv_head, dimension + PANEL)
         if key + BLOCK_SIZE < keys:
             ahead = _value_panel(op, table[key // BLOCK_SIZE + 1], kv_head, dimension)
         depth = min(BLOCK_SIZE, keys - key)
-        multiply(height, kind, weights + key, stride, panel, depth, sums, key > 0, ahead, step)
+        multiply(height, weights + key, stride, panel, depth, sums, key > 0, ahead)

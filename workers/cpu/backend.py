@@ -17,6 +17,7 @@ from samplepool.workers.cpu.attention import BLOCK_SIZE, SPAN, head_bytes, scrat
 from samplepool.workers.cpu.exchange import Exchange
 from samplepool.workers.cpu.instructions import Work
 from samplepool.workers.cpu.interpreter import run
+from samplepool.workers.cpu.linear import LINEAR_SCRATCH
 from samplepool.workers.cpu.recorder import Recorder
 from samplepool.workers.messages import ShardInfo, ShardSpec
 from samplepool.workers.models.architecture import Architecture
@@ -59,7 +60,7 @@ class CpuBackend:
         self._incoming, self._result = incoming.array if incoming else None, result.array
         self._gives_logits = layers.stop == model.shape.layers
         self._team = team
-        floats = scratch_floats(model.shape.head_dim, spec.max_model_len)
+        floats = max(scratch_floats(model.shape.head_dim, spec.max_model_len), LINEAR_SCRATCH)
         self._scratch = self._recorder.scratch(team.size, floats)
         self._arrivals = memory.arrivals if memory else np.zeros(0, np.int64)
         self._rank = model.split.rank

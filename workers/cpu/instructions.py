@@ -22,9 +22,13 @@ INSTRUCTION = np.dtype(
         ("out", np.int64),
         ("out_stride", np.int64),
         ("width", np.int64),  # The columns of out, or for CACHE those of x.
-        ("depth", np.int64),  # LINEAR: the columns of x. Else those of one group or head.
+        ("depth", np.int64),  # LINEAR, EMBED: a panel's lines. Else one group's or head's width.
         ("weights", np.int64),  # Panels, a norm's gains or RoPE's table.
+        # The rest of a `packing.Packed`.
         ("weight_type", np.int64),
+        ("plane_bytes", np.int64),
+        ("bases", np.int64),
+        ("rare", np.int64),
         ("bias", np.int64),  # Or 0. EMBED: the table of positions.
         ("activation", np.int64),
         ("gated", np.bool_),

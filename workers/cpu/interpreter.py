@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samplepool.sampling.cpu.jit import inline, kernel
-from samplepool.sampling.cpu.memory import data, fetch_add
+from samplepool.sampling.cpu.memory import Pointer, data, fetch_add
 from samplepool.workers.cpu.attention import BLOCK_SIZE, attend, cache
 from samplepool.workers.cpu.instructions import (
     ATTEND,
@@ -22,8 +22,6 @@ from samplepool.workers.cpu.instructions import (
 from samplepool.workers.cpu.linear import linear, linear_tasks
 from samplepool.workers.cpu.rowwise import copy, embed, norm, rope, row_of
 from samplepool.workers.cpu.sync import meet, wait_for
-
-_ROWS_PER_TASK = 8
 
 
 @kernel
@@ -52,8 +50,8 @@ def run(
             elif op.kind == MEET:
                 meet(work.arrivals, work.rank)
             else:
-                for row in range(task * _ROWS_PER_TASK, min((task + 1) * _ROWS_PER_TASK, rows)):
-                    _run_row(op, work, row)
+                for row in range(task * rows // tasks, (task + 1) * rows // tasks):
+                    _run_row(op, work, row, scratch)
             fetch_add(data(finished) + index)
         wait_for(data(finished) + index, tasks)
 
@@ -66,11 +64,12 @@ def _count_tasks(op: Instruction, work: Work, rows: int, threads: int) -> int:
         return linear_tasks(op, rows, threads)
     if op.kind == ATTEND:
         return int(op.kv_heads) * (len(work.spans) - 1)
-    return 1 if op.kind == MEET else -(-rows // _ROWS_PER_TASK)
+    # Long runs of rows, since neighbouring tokens' keys share cache lines.
+    return 1 if op.kind == MEET else min(-(-rows // 8), 2 * threads)
 
 
 @inline
-def _run_row(op: Instruction, work: Work, row: int) -> None:
+def _run_row(op: Instruction, work: Work, row: int, scratch: Pointer) -> None:
     position = work.positions[row]
     if op.kind == NORM:
         norm(op, row)
@@ -80,7 +79,7 @@ def _run_row(op: Instruction, work: Work, row: int) -> None:
         block = work.block_tables[work.slots[row], position // BLOCK_SIZE]
         cache(op, row, block, position % BLOCK_SIZE)
     elif op.kind == EMBED:
-        embed(op, row, work.token_ids[row], position)
+        embed(op, row, work.token_ids[row], position, scratch)
     else:
         source = row_of(op.x, op.x_stride, work.sampled[row])
         copy(source, row_of(op.out, op.out_stride, row), op.width)

@@ -8,10 +8,14 @@ from samplepool.sampling.cpu.jit import inline, routine
 from samplepool.sampling.cpu.maths import LOG2_E, exp2
 from samplepool.sampling.cpu.memory import Pointer, load, load_first, pointer, store_first
 from samplepool.sampling.cpu.simd import LANES, Vector, fma, where
+from samplepool.workers.cpu.formats import PANEL
 from samplepool.workers.cpu.instructions import GELU_TANH, NO_ACTIVATION, Instruction
-from samplepool.workers.cpu.tile import LINE_BYTES, PANEL, TILE_ROWS, multiply
+from samplepool.workers.cpu.rowwise import row_of
+from samplepool.workers.cpu.tile import SLAB, STORED_ROWS, TILE_ROWS, multiply, multiply_stored
 
 _INPUT_BYTES = 512 << 10  # A task's rows of x stay in the second-level cache while panels pass.
+_MOST_TILES = 256 // TILE_ROWS + 1
+LINEAR_SCRATCH = (SLAB + (_MOST_TILES + 1) * TILE_ROWS) * PANEL  # Floats: a widened slab, and sums.
 _TASKS_PER_THREAD = 2
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
@@ -20,7 +24,8 @@ _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 def _grid(op: Instruction, rows: int, threads: int) -> tuple[int, int, int]:
     """The rows of one task, the layer's panels, and the number of groups that they form."""
     tiles = -(-rows // TILE_ROWS)
-    row_blocks = -(-tiles // max(_INPUT_BYTES // (4 * op.depth * TILE_ROWS), 4))
+    fitting = min(max(_INPUT_BYTES // (4 * op.depth * TILE_ROWS), 4), _MOST_TILES)
+    row_blocks = -(-tiles // fitting)
     panels = -(-op.width // (LANES if op.gated else PANEL))
     groups = 1 if threads == 1 else min(panels, threads * _TASKS_PER_THREAD)
     return -(-tiles // row_blocks) * TILE_ROWS, panels, groups
@@ -33,33 +38,24 @@ def linear_tasks(op: Instruction, rows: int, threads: int) -> int:
 
 
 @routine
-def linear(op: Instruction, rows: int, threads: int, task: int, sums: Pointer) -> None:
+def linear(op: Instruction, rows: int, threads: int, task: int, scratch: Pointer) -> None:
+    """The first tile reads the stored weights, and leaves them widened for the others."""
     block_rows, panels, groups = _grid(op, rows, threads)
     first_row, group = task // groups * block_rows, task % groups
-    stop_row = min(first_row + block_rows, rows)
-    x, line_bytes = pointer(op.x, np.float32), LINE_BYTES[op.weight_type]
-    # The tiles that pass over one panel share the prefetching of the next.
-    ahead_step = -(-line_bytes // -(-(stop_row - first_row) // TILE_ROWS))
+    height, x = min(block_rows, rows - first_row), row_of(op.x, op.x_stride, first_row)
+    widened, sums = scratch, scratch + SLAB * PANEL
     for panel in range(group * panels // groups, (group + 1) * panels // groups):
-        weights = op.weights + panel * op.depth * line_bytes
-        ahead = weights + op.depth * line_bytes
-        for row in range(first_row, stop_row, TILE_ROWS):
-            height, inputs = min(TILE_ROWS, stop_row - row), x + row * op.x_stride
-            multiply(
-                height,
-                op.weight_type,
-                inputs,
-                op.x_stride,
-                weights,
-                op.depth,
-                sums,
-                np.bool_(False),
-                ahead,
-                ahead_step,
+        for start in range(0, op.depth, SLAB):
+            stop = min(start + SLAB, op.depth)
+            multiply_stored(
+                op, min(height, STORED_ROWS), x + start, panel, start, stop, sums, widened
             )
-            ahead += op.depth * ahead_step
-            for index in range(height):
-                _finish(op, row + index, panel, sums + index * PANEL)
+            for row in range(STORED_ROWS, height, TILE_ROWS):
+                inputs, tile = x + (row * op.x_stride + start), min(height - row, TILE_ROWS)
+                own = sums + row * PANEL
+                multiply(tile, inputs, op.x_stride, widened, stop - start, own, start > 0, widened)
+        for row in range(height):
+            _finish(op, first_row + row, panel, sums + row * PANEL)
 
 
 @inline

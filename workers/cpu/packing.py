@@ -1,17 +1,29 @@
-"""Lay weights out for tile.py, in the precision that they were stored in."""
+"""Lay weights out for tile.py, with no change to their values."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from samplepool.sampling.cpu.simd import LANES
-from samplepool.workers.cpu.tile import BFLOAT16, FLOAT16, FLOAT32, PANEL
+from samplepool.workers.cpu.compaction import choose_bases, compact
+from samplepool.workers.cpu.formats import (
+    BFLOAT16,
+    COMPACT,
+    FLOAT16,
+    FLOAT32,
+    PANEL,
+    PLANES,
+    QUAD,
+    VECTOR_BYTES,
+    VECTORS,
+)
 
 _WEIGHT_TYPES = {"float32": FLOAT32, "bfloat16": BFLOAT16, "float16": FLOAT16}
 _CHUNK_BYTES = 64 << 20
+_MOST_RARE = 0.15  # A rare quad is stored twice, so at a quarter COMPACT would save nothing.
 
 
 class Arena:
@@ -39,23 +51,52 @@ class Arena:
         return int(piece.ctypes.data)
 
 
-@dataclass(frozen=True)
-class Packed:
-    address: int
+class Packed(NamedTuple):
+    """An instruction's fields."""
+
+    weights: int
     weight_type: int
+    plane_bytes: int
+    bases: int
+    rare: int = 0
 
 
 def pack(matrix: NDArray[Any], arena: Arena) -> Packed:
-    """[outputs, depth] becomes [panels, depth, 32], padded with zeros.
+    """Lay out [outputs, depth]. formats.py says how."""
+    weight_type, quads = _WEIGHT_TYPES[matrix.dtype.name], _quads(matrix)
+    bases = np.zeros(len(quads), np.uint32)
+    if weight_type == BFLOAT16:
+        bases, rare_share = choose_bases(quads)
+        weight_type = COMPACT if rare_share < _MOST_RARE else BFLOAT16
+    count, vectors = PLANES[weight_type], math.prod(quads.shape[:2]) * VECTORS[weight_type]
+    length = -(-vectors // count) | 1  # An odd length keeps the planes in different cache sets.
+    memory = arena.allocate(count * length * VECTOR_BYTES)
+    planes = memory.view(np.uint32).reshape(count, length, LANES)
+    packed = Packed(memory.ctypes.data, weight_type, length * VECTOR_BYTES, arena.keep(bases))
+    if weight_type == COMPACT:
+        is_rare = np.empty(quads.shape[:2], np.bool_)
+        compact(quads, bases, planes, is_rare)
+        return packed._replace(rare=arena.keep(quads[is_rare]))
+    for index, plane in enumerate(planes):
+        dealt = quads.reshape(-1, LANES)[index::count]
+        plane[: len(dealt)] = dealt
+    return packed
 
-    In bfloat16, columns c and c + 16 share a 32-bit word, so a shift and a mask widen a line.
+
+def _quads(matrix: NDArray[Any]) -> NDArray[np.uint32]:
+    """[panels, quads, vectors, 16] words.
+
+    In bfloat16, outputs c and c + 16 share a word, so a shift and a mask widen a line.
     """
-    weight_type, depth = _WEIGHT_TYPES[matrix.dtype.name], matrix.shape[1]
-    words = pad_rows(matrix, PANEL).view(f"u{matrix.itemsize}").reshape(-1, 2, LANES, depth)
-    lines = words.transpose((0, 3, 2, 1) if weight_type == BFLOAT16 else (0, 3, 1, 2))
-    packed = arena.allocate(words.nbytes)
-    packed.view(words.dtype).reshape(lines.shape)[:] = lines
-    return Packed(packed.ctypes.data, weight_type)
+    matrix = pad_rows(matrix, PANEL)
+    if missing := -matrix.shape[1] % QUAD:
+        # The inputs there are 0, and a product of -0 is the one that changes no sum's bits.
+        matrix = np.pad(matrix, [(0, 0), (0, missing)], constant_values=-0.0)
+    depth = matrix.shape[1]
+    halves = matrix.view(f"u{matrix.itemsize}").reshape(-1, 2, LANES, depth)
+    lines = halves.transpose((0, 3, 2, 1) if matrix.dtype.name == "bfloat16" else (0, 3, 1, 2))
+    words = np.ascontiguousarray(lines).reshape(len(lines), depth // QUAD, -1).view(np.uint32)
+    return words.reshape(*words.shape[:2], -1, LANES)
 
 
 def stack(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:

@@ -12,8 +12,8 @@ from samplepool.workers.cpu import instructions as code
 from samplepool.workers.cpu.attention import head_bytes
 from samplepool.workers.cpu.buffers import Allocator, Buffer, Value, place
 from samplepool.workers.cpu.exchange import Gather
+from samplepool.workers.cpu.formats import PANEL
 from samplepool.workers.cpu.packing import Arena, Packed, interleave, pack, pad_rows, stack
-from samplepool.workers.cpu.tile import PANEL
 from samplepool.workers.messages import ShardSpec
 from samplepool.workers.models.ops import Activation, Attention, Linear, Norm, Weight
 from samplepool.workers.models.rope import Rope
@@ -69,11 +69,11 @@ class Recorder:
         rows = self._emit(
             code.EMBED,
             width,
-            weights=packed.address,
-            weight_type=packed.weight_type,
+            depth=width,
             bias=self._floats(positions),
             first_id=tokens.rows.start,
             stop_id=tokens.rows.stop,
+            **packed._asdict(),
         )
         whole = self.gather(rows, range(width), width)
         self.gathers[-1] = self.gathers[-1]._replace(part=tokens.rows, by_token=True)
@@ -155,6 +155,7 @@ class Recorder:
         activation: Activation | None,
         **fields: Any,
     ) -> Value:
+        assert x.width == x.buffer.width  # Its last quad reads the zeros that pad a row.
         packed = self._pack(tuple(layer.weight for layer in layers), join)
         biases = [self._read(layer.bias) for layer in layers if layer.bias]
         if biases:
@@ -164,9 +165,8 @@ class Recorder:
             width,
             x=x,
             depth=x.width,
-            weights=packed.address,
-            weight_type=packed.weight_type,
             activation=_ACTIVATIONS[activation],
+            **packed._asdict(),
             **fields,
         )
 

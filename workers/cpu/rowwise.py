@@ -5,8 +5,9 @@ import numpy as np
 from samplepool.sampling.cpu.jit import inline, routine
 from samplepool.sampling.cpu.memory import Pointer, load_first, pointer, store_first
 from samplepool.sampling.cpu.simd import LANES, fma, lane_numbers, splat, sum_lanes, where
+from samplepool.workers.cpu.formats import PANEL
 from samplepool.workers.cpu.instructions import Instruction
-from samplepool.workers.cpu.tile import LINE_BYTES, PANEL, panel_weight
+from samplepool.workers.cpu.tile import SLAB, multiply_stored
 
 
 @inline
@@ -21,16 +22,18 @@ def copy(source: Pointer, target: Pointer, count: int) -> None:
 
 
 @routine
-def embed(op: Instruction, row: int, token_id: int, position: int) -> None:
+def embed(op: Instruction, row: int, token_id: int, position: int, widened: Pointer) -> None:
     """The table is read from its panels, so a tied output layer needs no second copy."""
     if not op.first_id <= token_id < op.stop_id:
         return
-    index, line_bytes = token_id - op.first_id, LINE_BYTES[op.weight_type]
-    panel = op.weights + index // PANEL * op.width * line_bytes
+    panel, output = divmod(token_id - op.first_id, PANEL)
     out, added = row_of(op.out, op.out_stride, row), row_of(op.bias, op.width, position)
-    for column in range(op.width):
-        weight = panel_weight(panel + column * line_bytes, op.weight_type, index % PANEL)
-        out[column] = weight + added[column] if op.bias else weight
+    for start in range(0, op.width, SLAB):
+        stop = min(start + SLAB, op.width)
+        multiply_stored(op, np.int64(0), widened, panel, start, stop, widened, widened)
+        for column in range(start, stop):
+            weight = widened[(column - start) * PANEL + output]
+            out[column] = weight + added[column] if op.bias else weight
 
 
 @routine

@@ -4,7 +4,8 @@ Each output is one chain of fused multiply-adds in the order of the inputs. The 
 changes how many chains run side by side and never a chain itself: that is batch invariance.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 from llvmlite import ir
@@ -12,80 +13,130 @@ from numba import types
 from numba.core import cgutils
 
 from samplepool.sampling.cpu.jit import has_avx512, routine
-from samplepool.sampling.cpu.memory import Pointer, emit_prefetch, vector_at
-from samplepool.sampling.cpu.simd import (
-    LANES,
-    Llvm,
-    Typed,
-    broadcast,
-    emit_fma,
-    lanes_of,
-    primitive,
-)
+from samplepool.sampling.cpu.memory import Pointer, emit_prefetch, pointer, vector_at
+from samplepool.sampling.cpu.simd import LANES, Llvm, Typed, broadcast, emit_fma, primitive
+from samplepool.workers.cpu.formats import FORMATS, PANEL, QUAD, Source, emit_quad, emit_widened
+from samplepool.workers.cpu.instructions import Instruction
 
-PANEL = 2 * LANES  # A panel is [depth, 32] weights. packing.py has the layout.
-FLOAT32, BFLOAT16, FLOAT16 = range(3)
-LINE_BYTES = (PANEL * 4, PANEL * 2, PANEL * 2)  # by weight type
-
+LINE_BYTES = 4 * PANEL  # in float32
 # The tallest tile's sums fill the vector registers. A tile rounds its rows up to one of these.
 _HEIGHTS = (1, 4, 8, 12) if has_avx512() else (1, 2, 3)
 TILE_ROWS = _HEIGHTS[-1]
+STORED_ROWS = _HEIGHTS[-2]  # Reading stored weights takes some of the registers.
+SLAB = 256  # Lines that are widened at a time, which about fills the first-level cache.
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INT64 = ir.IntType(64)
 
 
-def _emit_line(builder: Llvm, address: Llvm, weight_type: int) -> list[Llvm]:
-    """One line of a panel, widened to two vectors of float32. Widening is exact."""
-    lane = (ir.FloatType(), ir.IntType(32), ir.HalfType())[weight_type]
-    line = builder.inttoptr(address, ir.VectorType(lane, LANES).as_pointer())
-    if weight_type == BFLOAT16:
-        pairs = builder.load(line, align=1)
-        low = builder.shl(pairs, lanes_of([16] * LANES))
-        high = builder.and_(pairs, lanes_of([0xFFFF0000] * LANES))
-        return [builder.bitcast(half, _FLOATS) for half in (low, high)]
-    halves = [builder.load(builder.gep(line, [_INT64(half)]), align=1) for half in range(2)]
-    return halves if weight_type == FLOAT32 else [builder.fpext(half, _FLOATS) for half in halves]
+class _Sums:
+    """Emits a tile's running sums."""
 
+    def __init__(self, builder: Llvm, height: int, arguments: Sequence[Llvm]) -> None:
+        x, self._stride, sums, resume = arguments
+        self._builder, self._height = builder, height
+        # A cursor serves three rows, which x86 can address from it with no arithmetic.
+        firsts = (builder.mul(self._stride, _INT64(row)) for row in range(0, height, 3))
+        self._cursors = [cgutils.alloca_once_value(builder, builder.gep(x, [at])) for at in firsts]
+        self._homes = [_vector(builder, sums, _INT64(0), index) for index in range(2 * height)]
+        self._running = [cgutils.alloca_once(builder, _FLOATS) for _ in self._homes]
+        for total, home in zip(self._running, self._homes, strict=True):
+            builder.store(builder.select(resume, builder.load(home, align=1), _FLOATS(None)), total)
 
-def _emit_tile(builder: Llvm, height: int, weight_type: int, arguments: Sequence[Llvm]) -> None:
-    x, stride, panel, depth, sums, resume, ahead, ahead_step = arguments
-    homes = [
-        vector_at(builder, builder.gep(sums, [_INT64(index * LANES)]), ir.FloatType())
-        for index in range(2 * height)
-    ]
-    running = [cgutils.alloca_once(builder, _FLOATS) for _ in homes]
-    for total, home in zip(running, homes, strict=True):
-        builder.store(builder.select(resume, builder.load(home, align=1), _FLOATS(None)), total)
-    rows = [builder.gep(x, [builder.mul(stride, _INT64(row))]) for row in range(height)]
-
-    with cgutils.for_range(builder, depth) as loop:
-        upcoming = builder.add(ahead, builder.mul(loop.index, ahead_step))
-        for offset in range(0, LINE_BYTES[weight_type], 64):
-            address = builder.add(upcoming, _INT64(offset))
-            emit_prefetch(builder, builder.inttoptr(address, cgutils.voidptr_t))
-        line = builder.add(panel, builder.mul(loop.index, _INT64(LINE_BYTES[weight_type])))
-        weights = _emit_line(builder, line, weight_type)
-        for index, row in enumerate(rows):
-            factor = broadcast(builder, builder.load(builder.gep(row, [loop.index])))
-            for total, half in zip(running[2 * index :], weights, strict=False):
+    def add(self, line: Sequence[Llvm], column: int) -> None:
+        builder = self._builder
+        for row in range(self._height):
+            offset = builder.add(builder.mul(self._stride, _INT64(row % 3)), _INT64(column))
+            address = builder.gep(builder.load(self._cursors[row // 3]), [offset])
+            factor = broadcast(builder, builder.load(address))
+            for total, half in zip(self._running[2 * row :], line, strict=False):
                 builder.store(emit_fma(builder, factor, half, builder.load(total)), total)
 
-    for total, home in zip(running, homes, strict=True):
-        builder.store(builder.load(total), home, align=1)
+    def advance(self) -> None:
+        """The empty assembly hides the cursors from LLVM, which would chain them all to one."""
+        builder = self._builder
+        for cursor in self._cursors:
+            moved = builder.gep(builder.load(cursor), [_INT64(QUAD)])
+            same = ir.FunctionType(moved.type, [moved.type])
+            builder.store(builder.asm(same, "", "=r,0", [moved], side_effect=False), cursor)
+
+    def finish(self) -> None:
+        for total, home in zip(self._running, self._homes, strict=True):
+            self._builder.store(self._builder.load(total), home, align=1)
+
+
+def _vector(builder: Llvm, panel: Llvm, quad: Llvm, index: int) -> Llvm:
+    offset = builder.add(builder.mul(quad, _INT64(QUAD * PANEL)), _INT64(index * LANES))
+    return vector_at(builder, builder.gep(panel, [offset]), ir.FloatType())
+
+
+@contextmanager
+def _case(builder: Llvm, condition: Llvm, done: Llvm) -> Iterator[None]:
+    with builder.if_then(condition):
+        yield
+        builder.branch(done)
+
+
+def _emit_float_tile(
+    builder: Llvm, height: int, prefetches: bool, arguments: Sequence[Llvm]
+) -> None:
+    *operands, panel, quads, ahead = arguments
+    sums = _Sums(builder, height, operands)
+    with cgutils.for_range(builder, quads) as loop:
+        for index in range(QUAD):
+            for half in range(2 * prefetches):
+                emit_prefetch(builder, _vector(builder, ahead, loop.index, 2 * index + half))
+            halves = (_vector(builder, panel, loop.index, 2 * index + half) for half in range(2))
+            sums.add([builder.load(half, align=1) for half in halves], index)
+        sums.advance()
+    sums.finish()
 
 
 @primitive
-def _tiles(*kinds: Llvm) -> Typed:
+def _float_tiles(*kinds: Llvm) -> Typed:
+    def emit(_: Llvm, builder: Llvm, rows: Llvm, *arguments: Llvm) -> None:
+        done, panel, ahead = builder.append_basic_block(), arguments[-3], arguments[-1]
+        for prefetches in (False, True):
+            matches = builder.icmp_unsigned("!=" if prefetches else "==", panel, ahead)
+            for height in _HEIGHTS:
+                fits = builder.icmp_signed("<=", rows, _INT64(height))
+                with _case(builder, builder.and_(matches, fits), done):
+                    _emit_float_tile(builder, height, prefetches, arguments)
+        builder.branch(done)
+        builder.position_at_end(done)
+
+    return types.void, emit
+
+
+def _emit_stored_tile(
+    builder: Llvm, height: int, weight_type: int, arguments: Sequence[Llvm]
+) -> None:
+    *operands, planes, plane_bytes, rare, base, first_quad, quads, widened = arguments
+    source = Source(planes, plane_bytes, rare, broadcast(builder, base))
+    sums = _Sums(builder, height, operands)
+    with cgutils.for_range(builder, quads) as loop:
+        lines = emit_quad(builder, weight_type, source, builder.add(first_quad, loop.index))
+        for index, line in enumerate(lines):
+            halves = emit_widened(builder, weight_type, line)
+            sums.add(halves, index)
+            for half, values in enumerate(halves if height in (0, STORED_ROWS) else ()):
+                builder.store(
+                    values, _vector(builder, widened, loop.index, 2 * index + half), align=1
+                )
+        sums.advance()
+    sums.finish()
+
+
+@primitive
+def _stored_tiles(*kinds: Llvm) -> Typed:
     def emit(_: Llvm, builder: Llvm, rows: Llvm, stored_as: Llvm, *arguments: Llvm) -> None:
         done = builder.append_basic_block()
-        for weight_type in (FLOAT32, BFLOAT16, FLOAT16):
-            for height in _HEIGHTS:
-                matches = builder.icmp_signed("==", stored_as, _INT64(weight_type))
+        for weight_type in FORMATS:
+            matches = builder.icmp_signed("==", stored_as, _INT64(weight_type))
+            for height in (0, *_HEIGHTS[:-1]):
                 fits = builder.icmp_signed("<=", rows, _INT64(height))
-                with builder.if_then(builder.and_(matches, fits)):
-                    _emit_tile(builder, height, weight_type, arguments)
-                    builder.branch(done)
+                with _case(builder, builder.and_(matches, fits), done):
+                    _emit_stored_tile(builder, height, weight_type, arguments)
         builder.branch(done)
         builder.position_at_end(done)
 
@@ -95,36 +146,41 @@ def _tiles(*kinds: Llvm) -> Typed:
 @routine
 def multiply(
     rows: int,
-    weight_type: int | np.int64,
     x: Pointer,
     stride: int,
-    panel: int,
+    panel: Pointer,
     depth: int,
     sums: Pointer,
     resume: bool | np.bool_,
-    ahead: int,
-    ahead_step: int | np.int64,
+    ahead: Pointer,
 ) -> None:
     """sums[rows, 32] = x[rows, depth] @ panel[depth, 32], added to `sums` if `resume`.
 
-    It may read and write up to TILE_ROWS rows. With each line it prefetches `ahead_step` more
-    bytes from the address `ahead`, so that memory keeps moving while the arithmetic runs.
+    It may read and write up to TILE_ROWS rows, and rounds the depth up to whole quads. If `ahead`
+    is another panel, it prefetches that, so that memory keeps moving while the arithmetic runs.
     Pass constants as NumPy scalars: Numba compiles another copy for each literal.
     """
-    _tiles(rows, weight_type, x, stride, panel, depth, sums, resume, ahead, ahead_step)
+    _float_tiles(rows, x, stride, sums, resume, panel, -(-depth // QUAD), ahead)
 
 
-@primitive
-def panel_weight(line: Llvm, stored_as: Llvm, column: Llvm) -> Typed:
-    """One weight of a panel's line."""
+@routine
+def multiply_stored(
+    op: Instruction,
+    rows: int | np.int64,
+    x: Pointer,
+    panel: int,
+    start: int,
+    stop: int,
+    sums: Pointer,
+    widened: Pointer,
+) -> None:
+    """The same, with lines `start` to `stop` of one of the instruction's panels.
 
-    def emit(_: Llvm, builder: Llvm, address: Llvm, kind: Llvm, index: Llvm) -> Llvm:
-        weight = cgutils.alloca_once(builder, ir.FloatType())
-        for weight_type in (FLOAT32, BFLOAT16, FLOAT16):
-            with builder.if_then(builder.icmp_signed("==", kind, _INT64(weight_type))):
-                halves = _emit_line(builder, address, weight_type)
-                both = builder.shuffle_vector(*halves, lanes_of(range(PANEL)))
-                builder.store(builder.extract_element(both, index), weight)
-        return builder.load(weight)
-
-    return types.float32, emit
+    It takes up to STORED_ROWS rows. With that many or none, it also leaves those lines in
+    `widened`, as float32.
+    """
+    base = pointer(op.bases, np.int32)[panel]
+    source = op.weights, op.plane_bytes, op.rare, base
+    first_quad, quads = panel * -(-op.depth // QUAD) + start // QUAD, -(-(stop - start) // QUAD)
+    operands = x, op.x_stride, sums, start > 0
+    _stored_tiles(rows, op.weight_type, *operands, *source, first_quad, quads, widened)

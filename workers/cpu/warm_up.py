@@ -4,19 +4,23 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 from samplepool.sampling.batch import SamplingBatch, SamplingRequest
 from samplepool.sampling.cpu.sampler import CpuSampler
 from samplepool.sampling.cpu.team import Team
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.cpu.backend import replay
+from samplepool.workers.cpu.formats import PANEL, QUAD
 from samplepool.workers.cpu.instructions import INSTRUCTION
+from samplepool.workers.cpu.packing import Arena, pack
 from samplepool.workers.cpu.sync import COUNTER_STRIDE, meet
 
 
 def compile_model_kernels() -> None:
     nothing, alone = np.zeros(0, np.int32), np.zeros(COUNTER_STRIDE, np.int64)
     meet(alone, 0)
+    pack(np.ones((PANEL, QUAD), bfloat16), Arena())
     batch = FlatBatch(nothing, nothing, nothing, nothing, np.zeros((1, 1), np.int32))
     replay(np.zeros(0, INSTRUCTION), batch, Team(1), np.zeros((1, 1), np.float32), alone, 0)
 

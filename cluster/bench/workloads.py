@@ -1,0 +1,31 @@
+"""Requests of fixed lengths, so that every engine does the same work."""
+
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Workload:
+    num_prompts: int
+    input_len: int
+    output_len: int
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+
+    def prompts(self, vocab_size: int, run: int) -> list[list[int]]:
+        """Each run has prompts of its own, which no cache has seen."""
+        rng = random.Random(run)
+        return [rng.choices(range(vocab_size), k=self.input_len) for _ in range(self.num_prompts)]
+
+    def fields(self) -> list[dict[str, Any]]:
+        """Each request's sampling fields."""
+        fixed = {"max_tokens": self.output_len, "ignore_eos": True}
+        return [{"seed": seed, **fixed, **self.sampling} for seed in range(self.num_prompts)]
+
+
+WORKLOADS = {
+    "single": Workload(1, 32, 64, {"temperature": 0}),
+    "mixed-32": Workload(32, 32, 64, {"top_p": 0.95, "repetition_penalty": 1.1}),
+    "long-prompt": Workload(4, 1720, 128, {"top_k": 8, "top_p": 0.5}),
+}
