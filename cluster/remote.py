@@ -1,9 +1,7 @@
 """Calls to Ray actors, with every way of failing turned into one clear error."""
 
 import re
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import ray
@@ -11,7 +9,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from samplepool.cluster.errors import PoolError
 from samplepool.sampling.errors import InvalidParameterError
-from samplepool.workers.messages import Step, StepResult, agreed
+from samplepool.workers.wire import Raised, Wire, transfer
 
 Actor = Any
 Reply = Any  # A ray.ObjectRef.
@@ -36,11 +34,41 @@ def await_replies(
             values[ready[0]] = _value(ready[0], replies[ready[0]])
             continue
         meanwhile()
-        waits += 1
-        if timeout is not None and waits * POLL_SECONDS >= timeout:
-            silent = ", ".join(replies[reply] for reply in pending)
-            raise PoolError(f"no answer from {silent} within step_timeout ({timeout:g} s)")
+        _check_time(waits := waits + 1, timeout, [replies[reply] for reply in pending])
     return [values[reply] for reply in replies]
+
+
+def await_wires(
+    wires: Mapping[str, Wire],
+    actors: Mapping[str, Actor],
+    timeout: float,
+    meanwhile: Callable[[], None] = lambda: None,
+) -> list[Any]:
+    """The same, for the next reply on each actor's wire."""
+    waits = 0
+    while True:
+        for name, wire in wires.items():
+            if wire.replies and isinstance(wire.replies[0], Raised):
+                raise _failure(name, wire.replies[0].error)
+            if wire.broken and not wire.replies:  # Ray knows why.
+                await_replies({actors[name].pid.remote(): name}, timeout, meanwhile)
+                raise PoolError(f"{name} has closed its connection")
+        if not (pending := [name for name, wire in wires.items() if not wire.replies]):
+            return [wire.replies.popleft() for wire in wires.values()]
+        if not transfer((wire for wire in wires.values() if not wire.broken), POLL_SECONDS):
+            meanwhile()
+            _check_time(waits := waits + 1, timeout, pending)
+
+
+def _check_time(waits: int, timeout: float | None, silent: Sequence[str]) -> None:
+    if timeout is not None and waits * POLL_SECONDS >= timeout:
+        raise PoolError(f"no answer from {', '.join(silent)} within step_timeout ({timeout:g} s)")
+
+
+def _failure(name: str, cause: BaseException) -> Exception:
+    if isinstance(cause, InvalidParameterError | PoolError):
+        return cause
+    return PoolError(f"{name} failed: {cause!r}")
 
 
 def _value(reply: Reply, name: str) -> Any:
@@ -48,13 +76,12 @@ def _value(reply: Reply, name: str) -> Any:
         return ray.get(reply)
     except RayError as error:
         cause = error.cause if isinstance(error, RayTaskError) else None
-        if isinstance(cause, InvalidParameterError | PoolError):
-            raise cause from None
-        if missing := re.search(r"No module named '[\w.]+'", str(error)):
+        missing = re.search(r"No module named '[\w.]+'", str(error))
+        if missing and not isinstance(cause, InvalidParameterError | PoolError):
             remedy = "install it there, or give it to every node with ray.init(runtime_env=...)"
             raise PoolError(f"the node of {name} says {missing[0]}: {remedy}") from error
         if cause:
-            raise PoolError(f"{name} failed: {cause!r}") from error
+            raise _failure(name, cause) from None
         raise PoolError(f"{name} died: {str(error).strip().splitlines()[-1][:300]}") from error
 
 
@@ -78,42 +105,3 @@ class Heartbeat:
             if self._pings and self._waits * POLL_SECONDS >= self._seconds:
                 silent = ", ".join(self._pings.values())
                 raise PoolError(f"no answer from {silent} within {self._seconds:g} s of a ping")
-
-
-def named(stages: Sequence[Sequence[Actor]]) -> dict[str, Actor]:
-    """Shards are numbered through the stages."""
-    return {f"shard {n}": actor for n, actor in enumerate(x for stage in stages for x in stage)}
-
-
-class RemoteShards:
-    """See `driver.Shards`. Each stage's activations go to the next as Ray objects."""
-
-    def __init__(self, stages: Sequence[Sequence[Actor]], timeout: float) -> None:
-        self._stages, self._named = stages, named(stages)
-        self._timeout = timeout
-        self._in_flight: deque[list[Reply]] = deque()
-
-    def submit(self, step: Step) -> None:
-        replies: list[Reply] = []
-        hidden: Sequence[Reply] = [None] * len(self._stages[0])
-        for stage in self._stages[:-1]:
-            pairs = zip(stage, hidden, strict=True)
-            calls = (actor.step.options(num_returns=2).remote(step, x) for actor, x in pairs)
-            hidden, seconds = zip(*calls, strict=True)
-            replies += seconds
-        replies += [a.step.remote(step, x) for a, x in zip(self._stages[-1], hidden, strict=True)]
-        self._in_flight.append(replies)
-
-    def collect(self) -> StepResult:
-        replies, width = self._in_flight.popleft(), len(self._stages[0])
-        values = await_replies(dict(zip(replies, self._named, strict=True)), self._timeout)
-        first, *others = values[-width:]
-        if any(other.tokens != first.tokens for other in others):
-            raise PoolError("the shards drew different tokens")
-        result = agreed(values[-width:])
-        earlier = values[:-width:width]
-        seconds = {x: own + sum(y.get(x, 0) for y in earlier) for x, own in result.seconds.items()}
-        return replace(result, seconds=seconds) if earlier else result
-
-    def check(self) -> None:
-        await_replies({a.pid.remote(): name for name, a in self._named.items()}, self._timeout)

@@ -4,7 +4,7 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -20,8 +20,9 @@ from samplepool.cluster.model import Model
 from samplepool.cluster.outputs import ShardStatus
 from samplepool.cluster.placement import Group, Placer, unreachable
 from samplepool.cluster.ray_session import while_connected
-from samplepool.cluster.remote import Actor, Heartbeat, RemoteShards, Reply, await_replies, named
+from samplepool.cluster.remote import Actor, Heartbeat, Reply, await_replies, await_wires
 from samplepool.cluster.scheduler import Limits, Scheduler
+from samplepool.cluster.shard_calls import NearShards, RemoteShards, named
 from samplepool.cluster.speculation import Lookup
 from samplepool.sampling.batch import SamplingRequest
 from samplepool.sampling.params import SamplingParams
@@ -29,6 +30,7 @@ from samplepool.workers.actor import ShardActor
 from samplepool.workers.checkpoint import refuse_unread
 from samplepool.workers.messages import Join, ShardInfo, ShardSpec, Step
 from samplepool.workers.sockets import Mesh
+from samplepool.workers.wire import Door, Wire, answer_calls
 
 _DRIVER_GRACE = 10  # Seconds in which the driver can report a silent shard before it is blamed.
 _LOADING_PATIENCE = 20  # Times heartbeat_timeout. A new process may be slow to answer at all.
@@ -36,8 +38,10 @@ _DYING_SECONDS = 1  # When a node goes, its workers die a moment before it does.
 
 
 class DriverActor:
-    def start(self, stages: Sequence[Sequence[Actor]], limits: Limits, timeout: float) -> None:
-        self._limits, self._shards = limits, RemoteShards(stages, timeout)
+    def start(
+        self, stages: Sequence[Sequence[Actor]], limits: Limits, timeout: float, near: bool
+    ) -> None:
+        self._limits, self._shards = limits, (NearShards if near else RemoteShards)(stages, timeout)
         # A replica that cannot run even one token should fail its start, and not someone's request.
         trial = Join(-1, SamplingRequest(SamplingParams.model_validate({}), [0]))
         for step in (Step(-1, 0, joined=[trial], new_blocks={-1: [1]}), Step(-1, 1, left=[-1])):
@@ -46,6 +50,9 @@ class DriverActor:
 
     def begin(self, epoch: int, in_flight: int) -> None:
         self._driver = Driver(Scheduler(self._limits, epoch), self._shards, in_flight)
+
+    def open_door(self) -> Door:
+        return answer_calls(self.step)
 
     def step(self, commands: Sequence[Admit | Release]) -> Report:
         return self._driver.step(commands)
@@ -76,6 +83,7 @@ class Replica:
         self._cleanup = ExitStack()
         self._nodes: list[str] = []
         self._actors: dict[str, Actor] = {}
+        self._wire: Wire | None = None
 
     def start(self) -> None:
         config, placer = self._config, self._placer
@@ -105,7 +113,8 @@ class Replica:
         self.kv_blocks = limits.num_blocks - 1
         self.cache_tokens = self.kv_blocks * limits.block_size
         calls = {actor.pid.remote(): name for name, actor in self._actors.items()}
-        calls[self._driver.start.remote(stages, limits, config.step_timeout)] = "the driver"
+        near = len(stages) == len(set(self._nodes)) == 1
+        calls[self._driver.start.remote(stages, limits, config.step_timeout, near)] = "the driver"
         *pids, self.driver_pid, _ = self._await(calls, _LOADING_PATIENCE)
 
         for number, (pid, info) in enumerate(zip(pids, infos, strict=True)):
@@ -116,11 +125,21 @@ class Replica:
     def begin(self, epoch: int) -> None:
         self._check()
         self._await({self._driver.begin.remote(epoch, self._config.steps_in_flight): "the driver"})
+        if self._nodes[0] == ray.get_runtime_context().get_node_id():
+            wire = Wire(self._await({self._driver.open_door.remote(): "the driver"})[0])
+            self._cleanup.callback(wire.close)
+            # A process in a container of its own may share the node and not its sockets.
+            self._wire = None if wire.broken else wire
 
     def step(self, commands: Sequence[Admit | Release]) -> Report:
         self._check()
-        call = {self._driver.step.remote(commands): "the driver"}
-        report: Report = self._await(call, timeout=self._config.step_timeout + _DRIVER_GRACE)[0]
+        timeout = self._config.step_timeout + _DRIVER_GRACE
+        if self._wire:
+            self._wire.call(commands)
+            [report] = await_wires({"the driver": self._wire}, self._actors, timeout, self._watch())
+        else:
+            [report] = self._await({self._driver.step.remote(commands): "the driver"}, 1, timeout)
+        assert isinstance(report, Report)
         return report
 
     def lost_a_node(self) -> bool:
@@ -139,13 +158,16 @@ class Replica:
     def _await(
         self, replies: Mapping[Reply, str], patience: int = 1, timeout: float | None = None
     ) -> list[Any]:
+        return await_replies(replies, timeout, self._watch(patience))
+
+    def _watch(self, patience: int = 1) -> Callable[[], None]:
         heartbeat = Heartbeat(self._actors, patience * self._config.heartbeat_timeout)
 
         def meanwhile() -> None:
             self._check()
             heartbeat()
 
-        return await_replies(replies, timeout, meanwhile)
+        return meanwhile
 
     def _spawn(self, kind: Any, group: Group, bundle: int, is_shard: bool) -> Actor:
         # The bundle holds the CPUs. A shard takes the rest itself, so that Ray shows it devices.

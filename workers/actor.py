@@ -6,6 +6,7 @@ from typing import Any
 from samplepool.sampling.results import Tensor
 from samplepool.workers.messages import ShardInfo, ShardSpec, Step
 from samplepool.workers.sockets import Address, Mesh, Sockets
+from samplepool.workers.wire import Door, answer_calls
 
 
 class ShardActor:
@@ -27,6 +28,9 @@ class ShardActor:
         link = Sockets(self._listener, meeting, rank) if isinstance(meeting, Mesh) else meeting
         self._shard = load_shard(spec, rank, link, stage)
         return self._shard.info
+
+    def open_door(self) -> Door:
+        return answer_calls(self._shard.step)
 
     def step(self, step: Step, hidden: Tensor | None) -> Any:
         """The last stage gives a `StepResult`, and the others what `Relay.step` does."""

@@ -1,6 +1,5 @@
 """How the shards of a stage exchange data when they are on different nodes: over TCP."""
 
-import hmac
 import selectors
 import socket
 import time
@@ -12,10 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samplepool.workers.collective import ByteCollective
+from samplepool.workers.wire import knows_secret
 
 Address = tuple[str, int]
-
-_GREETING_SECONDS = 5
 
 
 class Mesh(NamedTuple):
@@ -44,12 +42,10 @@ class Sockets(ByteCollective):
         return self._waited
 
     def _let_in(self, peer: socket.socket, secret: bytes) -> None:
-        with suppress(OSError), peer.makefile("rb") as stream:
-            peer.settimeout(_GREETING_SECONDS)
-            if hmac.compare_digest(stream.read(len(secret)), secret):
-                self._peers[int.from_bytes(stream.read(4))] = peer
-                return
-        peer.close()
+        if knows_secret(peer, secret):
+            self._peers[int.from_bytes(peer.recv(4, socket.MSG_WAITALL))] = peer
+        else:
+            peer.close()
 
     def _exchange(self, own: NDArray[np.uint8], collected: NDArray[np.uint8]) -> None:
         started = time.perf_counter()
