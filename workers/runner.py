@@ -50,7 +50,9 @@ class Runner:
 
         drafts = [drawing.drafts for drawing in layout.drawing] if step.drafts else None
         snapshot = self._batch.snapshot([drawing.place for drawing in layout.drawing], drafts)
-        masks = self._mask_thread.submit(lambda: snapshot.masks) if snapshot.needs & MASK else None
+        # Only a grammar's mask is filled without the GIL, which the kernels' threads need to start.
+        has_grammar = snapshot.needs & MASK and any(row.grammar for row in snapshot.histories)
+        masks = self._mask_thread.submit(lambda: snapshot.masks) if has_grammar else None
         logits = self._backend.execute(flat, hidden)
         self._gauges.end_phase("forward")
         if masks:

@@ -46,7 +46,7 @@ def load_shard(
     gauges = Gauges(peers.waited if peers else None, compiled_kernels)
     if stage < spec.stages - 1:
         return Relay(spec, backend, gauges)
-    sampler = CpuSampler(team, backend.info.vocabulary, peers)
+    sampler = CpuSampler(team, backend.info.vocabulary, peers, owns_logits=True)
     size = model.shape.vocab_size
     plugins = pickle.loads(spec.plugins) if spec.plugins else Plugins()
     vocabulary = spec.vocabulary or Vocabulary(size, size)

@@ -1,20 +1,19 @@
-"""Bias, penalties and masks. They change a copy of the row, since the logits are the caller's."""
+"""Bias, penalties and masks. They change a copy of the row, unless the caller has given it up."""
 
 import numpy as np
 
 from samplepool.sampling.cpu.jit import inline, routine
-from samplepool.sampling.cpu.memory import Pointer, data, pointer, prefetch, store
+from samplepool.sampling.cpu.memory import Pointer, data, pointer, prefetch, store_first
 from samplepool.sampling.cpu.rows import AHEAD, Table, read
 from samplepool.sampling.cpu.seen import find
-from samplepool.sampling.cpu.simd import LANES, mask_of, where
+from samplepool.sampling.cpu.simd import ALL_LANES, LANES, mask_of, where
 from samplepool.sampling.settings import PENALTIES
 
 Float = np.float32
 
 # What a row needs beyond its settings. The first four are addresses, and 0 where there is nothing.
-EDITS = np.dtype(
-    [(name, np.int64) for name in ("mask", "bias_ids", "bias_values", "drafts", "biases", "depth")]
-)
+_FIELDS = "mask", "bias_ids", "bias_values", "drafts", "biases", "depth", "in_place"
+EDITS = np.dtype([(name, np.int64) for name in _FIELDS])
 
 
 @inline
@@ -35,15 +34,17 @@ def edit(
 ) -> None:
     """Masks go first, in the same pass as the copy. The result is the same, as -inf stays -inf."""
     mask = pointer(edits.mask, np.uint8)
-    for at in range(0, width, LANES):
+    for at in range(0, width if edits.mask or not edits.in_place else 0, LANES):
         prefetch(logits + at + AHEAD)
-        values = read(logits, at, width)
+        allowed = ALL_LANES
         if edits.mask:
             byte = (first_id + at) >> 3
             bits = np.int64(mask[byte]) | np.int64(mask[byte + 1]) << 8
             bits |= np.int64(mask[byte + 2]) << 16
-            values = where(mask_of(bits >> ((first_id + at) & 7)), values, -np.inf)
-        store(copy + at, values)
+            allowed &= int(bits) >> ((first_id + at) & 7)
+        if allowed != ALL_LANES or not edits.in_place:
+            values = where(mask_of(allowed), read(logits, at, width), -np.inf)
+            store_first(copy + at, width - at, values)
     if not setting.bias_last:
         _add_bias(copy, width, first_id, edits)
     if setting.needs & PENALTIES:

@@ -19,7 +19,7 @@ from samplepool.sampling.primitives import ANY_ID, Collective, Unsplit
 from samplepool.sampling.reports import raw_logprobs
 from samplepool.sampling.results import Logits, Logprobs, SampleResult
 from samplepool.sampling.sampler import Sampler
-from samplepool.sampling.settings import BIAS
+from samplepool.sampling.settings import BIAS, RAW_LOGPROBS
 from samplepool.sampling.snapshot import Snapshot
 from samplepool.sampling.vocabulary import Bitmask
 
@@ -27,11 +27,19 @@ _QUIETLY = np.errstate(over="ignore", invalid="ignore", divide="ignore")
 
 
 class CpuSampler(Sampler):
-    """Samples from the ids in `span`, by default all. `shards` hold the other slices."""
+    """Samples from the ids in `span`, by default all. `shards` hold the other slices.
+
+    With `owns_logits` it may write into them, which spares copying the rows that it edits.
+    """
 
     def __init__(
-        self, team: Team, span: range | None = None, shards: Collective | None = None
+        self,
+        team: Team,
+        span: range | None = None,
+        shards: Collective | None = None,
+        owns_logits: bool = False,
     ) -> None:
+        self._owns_logits = owns_logits
         self._team = team
         self._span = span
         self._shards = shards or Unsplit()
@@ -77,7 +85,7 @@ class CpuSampler(Sampler):
         if len(self._copies) < len(step) or self._copies.shape[1] < len(span) + BLOCK:
             # Only the pages of edited rows are ever touched.
             self._copies = np.empty((len(step), (len(span) // BLOCK + 2) * BLOCK), np.float32)
-        device = CpuDevice(self._team, span, logits, step, seen, self._copies)
+        device = CpuDevice(self._team, span, logits, step, seen, self._copies, self._owns_logits)
         return Pipeline(device, self._shards, step)
 
 
@@ -91,6 +99,7 @@ class CpuDevice:
     step: Snapshot
     seen: SeenTokens
     copies: Logits
+    owns_logits: bool
 
     def raw(self, rows: Table) -> CpuRows:
         return CpuRows.unedited(self.team, self.span, len(self.span), self.logits).take(rows).scan()
@@ -103,6 +112,8 @@ class CpuDevice:
 
     def masked(self, masks: Mapping[int, Bitmask]) -> CpuRows:
         edits, _drafts = self._edits(masks)
+        if self.owns_logits:
+            edits["in_place"] = self.step.settings["needs"] & RAW_LOGPROBS == 0
         drawable = len(range(self.span.start, min(self.span.stop, self.step.batch.token_limit)))
         return self._rows(drawable).scan(edits, self.step.slots, self.seen, self.copies)
 
@@ -113,13 +124,11 @@ class CpuDevice:
     def _edits(self, masks: Mapping[int, Bitmask]) -> tuple[Table, list[Table]]:
         """The table, and arrays that it points into, which must outlive the scan."""
         step, edits, drafts = self.step, np.zeros(len(self.step), EDITS), []
-        for row, mask in masks.items():
-            edits["mask"][row] = mask.ctypes.data
-        for row in step.rows_with(BIAS).tolist():
-            controls, record = step.histories[row].controls, edits[row]
-            record["bias_ids"] = controls.bias_ids.ctypes.data
-            record["bias_values"] = controls.bias_values.ctypes.data
-            record["biases"] = len(controls.bias_ids)
+        if masks:
+            edits["mask"][list(masks)] = [mask.ctypes.data for mask in masks.values()]
+        if len(rows := step.rows_with(BIAS)):
+            biases = np.array([step.histories[row].controls.bias_table for row in rows.tolist()])
+            edits["bias_ids"][rows], edits["bias_values"][rows], edits["biases"][rows] = biases.T
         for row, tokens in step.drafts.items():
             drafts.append(np.array([*tokens, *tokens], np.int32))  # Half is the kernel's room.
             edits["drafts"][row], edits["depth"][row] = drafts[-1].ctypes.data, len(tokens)

@@ -5,7 +5,7 @@ import numpy as np
 from samplepool.sampling.cpu.edits import edit, is_edited
 from samplepool.sampling.cpu.jit import inline, kernel
 from samplepool.sampling.cpu.maths import maximum
-from samplepool.sampling.cpu.memory import Pointer, data, load, pointer, prefetch
+from samplepool.sampling.cpu.memory import Pointer, load, pointer, prefetch
 from samplepool.sampling.cpu.rows import AHEAD, BLOCK, Table, any_row, read
 from samplepool.sampling.cpu.simd import ALL_LANES, LANES, max_lanes, set_lanes, splat
 from samplepool.sampling.settings import PENALTIES
@@ -26,18 +26,19 @@ def scan(
     copies: Table,
     peaks: Table,
 ) -> None:
-    """An edited row is copied to its line of `copies`, and its address then points there."""
+    """An edited row's copy is its line of `copies`, and its address then points there."""
     while True:
         row = any_row(claimed, len(addresses))
         if row < 0:
             return
         logits = pointer(addresses[row], np.float32)
         if is_edited(settings[row], edits[row]):
-            copy, setting = data(copies[row]), settings[row]
+            if not edits[row].in_place:
+                addresses[row] = copies[row].ctypes.data
+            copy, setting = pointer(addresses[row], np.float32), settings[row]
             slot = slots[row] if setting.needs & PENALTIES else 0  # Others have no line of `seen`.
             edit(logits, copy, width, first_id, setting, edits[row], seen[slot], seen_sizes[slot])
             logits = copy
-            addresses[row] = copies[row].ctypes.data
         peak, index = _find_maxima(logits, width, maxima[row])
         peaks[row, 0] = peak
         peaks[row, 1] = first_id + index
