@@ -6,11 +6,12 @@ of a pipeline cannot do that, so there a row waits for its token, and the rows t
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
-from samplepool.cluster.blocks import BlockPool, chain_hash
+from samplepool.cluster.holdings import Holdings
 from samplepool.cluster.messages import Admit, Load, Progress
 from samplepool.cluster.rows import Budget, Row
 from samplepool.cluster.speculation import Drafter, Lookup
@@ -51,7 +52,7 @@ class Scheduler:
     def __init__(self, limits: Limits, epoch: int = 0) -> None:
         self.epoch = epoch
         self._limits = limits
-        self._blocks = BlockPool(limits.num_blocks)
+        self._holdings = Holdings(limits.num_blocks, limits.block_size, limits.prefix_caching)
         self._rows: dict[int, Row] = {}  # All that are unfinished.
         self._waiting: OrderedDict[int, Row] = OrderedDict()
         self._compiling: dict[int, Row] = {}  # They start to wait once their grammar is ready.
@@ -62,7 +63,7 @@ class Scheduler:
         self._to_discard: list[int] = []
         self._drawn: dict[int, Sequence[int]] = {}
         self._in_flight: deque[_Flight] = deque()
-        self._steps = self._preemptions = self._prefix_queries = self._prefix_hits = 0
+        self._steps = self._preemptions = 0
         self._drafted = self._accepted = self._compilations = 0
 
     @property
@@ -79,11 +80,11 @@ class Scheduler:
         return Load(
             running=len(self._rows) - waiting,
             waiting=waiting,
-            blocks_in_use=self._blocks.in_use,
-            blocks=self._blocks.capacity,
+            blocks_in_use=self._holdings.pool.in_use,
+            blocks=self._holdings.pool.capacity,
             preemptions=self._preemptions,
-            prefix_queries=self._prefix_queries,
-            prefix_hits=self._prefix_hits,
+            prefix_queries=self._holdings.queries,
+            prefix_hits=self._holdings.hits,
             drafted=self._drafted,
             accepted=self._accepted,
             compilations=self._compilations,
@@ -137,8 +138,10 @@ class Scheduler:
         if self._preemptions > preemptions:
             decoding = [row for row in decoding if row.id in self._running]
 
-        joined = []
-        while budget and not starved and len(counts) < most_rows and (join := self._admit()):
+        joined, admissions = [], self._admit()
+        while (
+            budget and not starved and len(counts) < most_rows and (join := next(admissions, None))
+        ):
             row = self._running[join.row]
             joined.append(join)
             new_blocks[row.id] = list(row.blocks)
@@ -178,7 +181,7 @@ class Scheduler:
             row.steps_in_flight -= 1
             if not row.steps_in_flight and row in self._draining:
                 self._draining.remove(row)
-                self._free(row)
+                self._holdings.release(row)
         for row_id, failure in result.compiled.items():
             if row_id in self._compiling and failure:
                 self.remove(row_id)
@@ -236,11 +239,9 @@ class Scheduler:
             if row.steps_in_flight or not budget or row.scheduled + count < row.length:
                 continue
             guesses = row.guesses()[: min(budget.tokens, budget.logits)]
-            missing = self._blocks_for(row.length + len(guesses)) - len(row.blocks)
-            blocks = self._blocks.take(max(missing, 0))
+            blocks = self._holdings.extend(row, row.length + len(guesses))
             if guesses and blocks is not None:
                 if blocks:
-                    row.blocks += blocks
                     new_blocks[row_id] = new_blocks.get(row_id, []) + blocks
                 drafts[row_id], row.drafted = guesses, len(guesses)
                 budget.tokens -= len(guesses)
@@ -249,10 +250,7 @@ class Scheduler:
 
     def _grow(self, row: Row, count: int) -> list[int] | None:
         """Blocks for `count` more tokens, preempting the newest rows. None if `row` has to wait."""
-        missing = self._blocks_for(row.scheduled + count) - len(row.blocks)
-        if missing <= 0:
-            return []
-        while (blocks := self._blocks.take(missing)) is None:
+        while (blocks := self._holdings.extend(row, row.scheduled + count)) is None:
             if self._draining:
                 return None
             newest = next(reversed(self._running.values()))
@@ -262,27 +260,23 @@ class Scheduler:
             self._preemptions += 1
             if newest is row:
                 return None
-        row.blocks += blocks
         return blocks
 
-    def _admit(self) -> Join | None:
-        """Start the first waiting row, if its whole history fits."""
-        row = next(iter(self._waiting.values()), None)
-        if row is None or row in self._draining or len(self._running) >= self._limits.max_rows:
-            return None
-        cached = self._blocks.cached(self._hashes(row, row.skippable))
-        blocks = self._blocks.take(self._blocks_for(len(row.tokens)) - len(cached), cached)
-        if blocks is None:
-            return None
-        row.blocks, row.remembered = blocks, len(cached)
-        row.scheduled = len(cached) * self._limits.block_size
-        if self._limits.prefix_caching:
-            self._prefix_queries += len(row.tokens)
-            self._prefix_hits += row.scheduled
-        self._running[row.id] = self._waiting.pop(row.id)
-        request = replace(row.admit.request, output_token_ids=row.tokens[row.prompt_length :])
-        scored = row.scored if row.is_scoring else None
-        return Join(row.id, request, row.scheduled, scored, samples=row.admit.max_tokens > 0)
+    def _admit(self) -> Iterator[Join]:
+        """Start waiting rows in order, for as long as a whole history fits.
+
+        A row that waits for another's prefill is passed over, and keeps its claim to a place.
+        """
+        room = self._limits.max_rows - len(self._running)
+        for row in list(islice(self._waiting.values(), room)):
+            if self._holdings.awaits_another(row):
+                continue
+            if row in self._draining or not self._holdings.seat(row):
+                return
+            self._running[row.id] = self._waiting.pop(row.id)
+            request = replace(row.admit.request, output_token_ids=row.tokens[row.prompt_length :])
+            scored = row.scored if row.is_scoring else None
+            yield Join(row.id, request, row.scheduled, scored, samples=row.admit.max_tokens > 0)
 
     def _launch(self, row: Row, count: int) -> _Run:
         row.scheduled += count
@@ -309,10 +303,9 @@ class Scheduler:
             row.drafter.learn(row.drafted, accepted)
             self._drafted, self._accepted = self._drafted + row.drafted, self._accepted + accepted
             row.scheduled, row.drafted = row.scheduled + accepted, 0
-        self._remember(row, run.end + accepted)
+        self._holdings.remember(row, run.end + accepted)
         if error:
-            for block in row.blocks:
-                self._blocks.forget(block)
+            self._holdings.forget(row)
 
         prompt_done = run.end >= row.prompt_length
         ended = ended or (prompt_done and not row.admit.max_tokens)
@@ -333,26 +326,4 @@ class Scheduler:
         if row.steps_in_flight:
             self._draining.add(row)
         else:
-            self._free(row)
-
-    def _free(self, row: Row) -> None:
-        self._blocks.release(row.blocks)
-        row.blocks = []
-
-    def _remember(self, row: Row, computed: int) -> None:
-        """Offer the prefix cache the blocks that a returned step has filled."""
-        if computed // self._limits.block_size > row.remembered:
-            for digest in self._hashes(row, computed)[row.remembered :]:
-                self._blocks.remember(row.blocks[row.remembered], digest)
-                row.remembered += 1
-
-    def _hashes(self, row: Row, tokens: int) -> list[bytes]:
-        size = self._limits.block_size
-        full = tokens // size if self._limits.prefix_caching else 0
-        for index in range(len(row.hashes), full):
-            parent = row.hashes[-1] if row.hashes else b""
-            row.hashes.append(chain_hash(parent, row.tokens[index * size : (index + 1) * size]))
-        return row.hashes[:full]
-
-    def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self._limits.block_size)
+            self._holdings.release(row)

@@ -197,3 +197,21 @@ def test_a_shared_prefix_is_computed_once_and_a_failed_rows_is_not_kept():
         outputs, _, load = run(make_driver(caching=True, tokens=8)[0], commands)
         assert load.prefix_hits == hits
         assert outputs[1] == expected_output(commands[9][0])
+
+
+def test_choices_that_arrive_together_compute_and_hold_their_prompt_once():
+    prompt, (driver, shards) = list(range(20)) * 2 + [3], make_driver(caching=True, tokens=16)
+    choices, stranger = [admit(row, prompt, 3) for row in range(6)], admit(6, [9, 9], 3)
+    reports = [driver.step([*choices, stranger])]
+    while reports[-1].busy:
+        reports.append(driver.step([]))
+    joins = [(join.row, join.computed) for step in shards.steps for join in step.joined]
+    assert joins == [(0, 0), (6, 0), *((row, 40) for row in range(1, 6))]
+    assert max(report.load.blocks_in_use for report in reports) <= 40 // BLOCK + 7
+
+
+def test_a_choice_goes_on_when_the_one_that_it_waits_for_is_aborted():
+    choices = [admit(row, list(range(20)) * 2, 3) for row in range(3)]
+    outputs, _, load = run(make_driver(caching=True, tokens=8)[0], {0: choices, 1: [Release(0)]})
+    assert [outputs[1], outputs[2]] == [expected_output(choices[0])] * 2
+    assert load.prefix_hits >= 36
