@@ -33,9 +33,16 @@ def confinement(port: socket.socket) -> dict[str, str]:
 def main(reply_fd: int) -> None:
     port = dead_end()
     os.environ.update(confinement(port))
+    # A raylet's first try to reach its own store comes too soon, and it would then sleep a second.
+    os.environ["RAY_raylet_client_connect_timeout_milliseconds"] = "10"  # noqa: SIM112
+    os.environ["RAY_raylet_client_num_connect_attempts"] = "1000"  # noqa: SIM112
 
     import ray
+    from ray._private.node import Node
 
+    # With no autoscaler, dashboard or forwarded logs, these three only take seconds to start.
+    for idle in ("start_monitor", "start_api_server", "start_log_monitor"):
+        setattr(Node, idle, lambda *_, **__: None)
     ray.init(
         address="local",
         include_dashboard=False,

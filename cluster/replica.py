@@ -13,7 +13,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from samplepool.cluster.config import PoolConfig
-from samplepool.cluster.driver import Driver
+from samplepool.cluster.driver_actor import DriverActor
 from samplepool.cluster.errors import PoolError, RayGoneError
 from samplepool.cluster.messages import Admit, Release, Report
 from samplepool.cluster.model import Model
@@ -21,41 +21,18 @@ from samplepool.cluster.outputs import ShardStatus
 from samplepool.cluster.placement import Group, Placer, unreachable
 from samplepool.cluster.ray_session import while_connected
 from samplepool.cluster.remote import Actor, Heartbeat, Reply, await_replies, await_wires
-from samplepool.cluster.scheduler import Limits, Scheduler
-from samplepool.cluster.shard_calls import NearShards, RemoteShards, named
+from samplepool.cluster.scheduler import Limits
+from samplepool.cluster.shard_calls import named
 from samplepool.cluster.speculation import Lookup
-from samplepool.sampling.batch import SamplingRequest
-from samplepool.sampling.params import SamplingParams
 from samplepool.workers.actor import ShardActor
 from samplepool.workers.checkpoint import refuse_unread
-from samplepool.workers.messages import Join, ShardInfo, ShardSpec, Step
+from samplepool.workers.messages import ShardInfo, ShardSpec
 from samplepool.workers.sockets import Mesh
-from samplepool.workers.wire import Door, Wire, answer_calls
+from samplepool.workers.wire import Wire
 
 _DRIVER_GRACE = 10  # Seconds in which the driver can report a silent shard before it is blamed.
 _LOADING_PATIENCE = 20  # Times heartbeat_timeout. A new process may be slow to answer at all.
 _DYING_SECONDS = 1  # When a node goes, its workers die a moment before it does.
-
-
-class DriverActor:
-    def start(
-        self, stages: Sequence[Sequence[Actor]], limits: Limits, timeout: float, near: bool
-    ) -> None:
-        self._limits, self._shards = limits, (NearShards if near else RemoteShards)(stages, timeout)
-        # A replica that cannot run even one token should fail its start, and not someone's request.
-        trial = Join(-1, SamplingRequest(SamplingParams.model_validate({}), [0]))
-        for step in (Step(-1, 0, joined=[trial], new_blocks={-1: [1]}), Step(-1, 1, left=[-1])):
-            self._shards.submit(step)
-            self._shards.collect()
-
-    def begin(self, epoch: int, in_flight: int) -> None:
-        self._driver = Driver(Scheduler(self._limits, epoch), self._shards, in_flight)
-
-    def open_door(self) -> Door:
-        return answer_calls(self.step)
-
-    def step(self, commands: Sequence[Admit | Release]) -> Report:
-        return self._driver.step(commands)
 
 
 def _as_actor(kind: type) -> Any:

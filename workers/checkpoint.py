@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  Gives NumPy the bfloat16 that safetensors asks it for.
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
@@ -63,6 +62,9 @@ def weight_files(folder: Path) -> list[Path]:
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
+        # It gives NumPy the bfloat16 that safetensors asks for, and takes half a second to load.
+        import ml_dtypes  # noqa: F401
+
         self._files: dict[str, Any] = {}  # by tensor name
         for path in weight_files(folder):
             try:

@@ -34,6 +34,7 @@ with start(), Pool(sys.argv[1], tensor_parallel_size=2, metrics_port=0) as pool:
     time.sleep(8)  # Ray's head looks for cloud metadata a few seconds after it starts.
     shard = psutil.Process(pool.status().shards[0].pid)
     print(shard.parent().environ()["http_proxy"].rpartition(":")[2])
+    print(any("dashboard.py" in " ".join(x.cmdline()) for x in psutil.Process().children(True)))
     print(*(c.laddr.ip for c in psutil.net_connections() if c.status == psutil.CONN_LISTEN))
 # This one attempt, at the namespace's own address, shows that the trace would catch another.
 socket.socket().connect_ex(("192.0.2.2", 9))
@@ -55,13 +56,16 @@ def test_a_local_pool_connects_to_and_listens_on_loopback_only(tiny_model, tmp_p
     strace = ["strace", "-f", "--seccomp-bpf", "-s", "0", "-e", calls, "-o", trace]
     python = [sys.executable, "-c", SCRIPT, tiny_model("llama"), ray]
     command = [*NAMESPACE, "bash", "-ec", NETWORK, "bash", *strace, *python]
-    proxy_port, *listening = subprocess.check_output(command, text=True, timeout=300).split()
+    printed = subprocess.check_output(command, text=True, timeout=300)
+    proxy_port, has_dashboard, *listening = printed.split()
 
     assert len(listening) >= 6
     assert [address for address in listening if not is_loopback(address)] == []
     pattern = r'_port=htons\((\d+)\).*?(?:inet_addr\(|AF_INET6, )"([^"]+)"'
     targets = {(address, int(port)) for port, address in re.findall(pattern, trace.read_text())}
-    assert ("127.0.0.1", int(proxy_port)) in targets, "the trace ended before Ray's lookups"
+    # The lookups come from the dashboard's process, which a pool's own Ray does without.
+    assert has_dashboard == str(ray == "cluster")
+    assert (("127.0.0.1", int(proxy_port)) in targets) == (ray == "cluster")
     # A name lookup would leave the machine by way of a resolver on loopback.
     outward = {(ip, port) for ip, port in targets if port == 53 or not is_loopback(ip)}
     assert outward == {("192.0.2.2", 9)}
