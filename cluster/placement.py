@@ -16,6 +16,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.errors import NoRoomError
 from samplepool.cluster.ray_session import while_connected
+from samplepool.sampling.cpu.team import usable_cores
 
 Resources = Mapping[str, float]
 Group = Any  # A Ray placement group.
@@ -66,7 +67,7 @@ class Placer:
         self.stages_per_node = math.ceil(stages / max(len(cpus), 1))
         # Our own Ray has no other tenant, and must run more shards than it has cores. On someone's
         # cluster we leave half of a node to their other work.
-        share = ray.cluster_resources().get("CPU", 1) if own_ray else _share(cpus, stages)
+        share = _own_cores() if own_ray else _share(cpus, stages)
         shards = config.tensor_parallel_size
         self.threads = config.cpus_per_shard or max(int(share / self.stages_per_node / shards), 1)
         self._per_shard = {
@@ -156,6 +157,11 @@ class Placer:
             f"wanted {wanted} for {f'each of {stages} stages' if stages > 1 else 'a replica'}, "
             f"available {most} on one node, and {total} in all; cpus_per_shard sets the CPUs"
         )
+
+
+def _own_cores() -> float:
+    """Ray knows of a container's quota, and not of `taskset`."""
+    return min(float(ray.cluster_resources().get("CPU", 1)), usable_cores())
 
 
 def _share(cpus: list[float], stages: int) -> float:

@@ -73,6 +73,7 @@ class Checkpoint:
                 raise InvalidParameterError("model", f"cannot read {path}: {error}") from None
             self._files.update(dict.fromkeys(file.keys(), file))
         self.names = frozenset(self._files)
+        self.bytes = sum(path.stat().st_size for path in weight_files(folder))
 
     def read(self, weight: Weight) -> NDArray[Any]:
         """The weight's own rows, as stored. The rest of the tensor stays on disk."""

@@ -30,20 +30,26 @@ class LocalShards:
             "kv_cache_tokens": 2048,
             **limits,
         }
-        spec = ShardSpec(str(folder), None, str(folder), shards, threads, **limits)
-        region = create_region() if shards > 1 else None
-        self._threads = ThreadPoolExecutor(shards)
-        if over_tcp and shards > 1:
-            links = connect(shards)
-            self.runners = list(
-                self._threads.map(load_shard, [spec] * shards, range(shards), links)
-            )
-        else:
-            self.runners = [load_shard(spec, rank, region) for rank in range(shards)]
-        self._results = deque()
+        self.spec = ShardSpec(str(folder), None, str(folder), shards, threads, **limits)
+        self._threads, self._results = ThreadPoolExecutor(shards), deque()
+        *self._relays, self.runners = (self._load(x, over_tcp) for x in range(self.spec.stages))
+
+    def _load(self, stage, over_tcp):
+        spec, ranks = self.spec, range(self.spec.shards)
+        if over_tcp and spec.shards > 1:
+            links = connect(spec.shards)
+            return list(self._threads.map(lambda r: load_shard(spec, r, links[r], stage), ranks))
+        region = create_region() if spec.shards > 1 else None
+        return [load_shard(spec, rank, region, stage) for rank in ranks]
 
     def submit(self, step):
-        self._results.append(list(self._threads.map(lambda r: r.step(step), self.runners)))
+        def run(stage, inputs):
+            return list(self._threads.map(lambda shard, x: shard.step(step, x), stage, inputs))
+
+        hidden = [None] * self.spec.shards
+        for stage in self._relays:
+            hidden = [activations for activations, _ in run(stage, hidden)]
+        self._results.append(run(self.runners, hidden))
 
     def collect(self):
         first, *others = results = self._results.popleft()

@@ -62,6 +62,9 @@ TINY = {
     "qwen3": ("qwen3", torch.bfloat16, {**_SIZES, "head_dim": 40}),
     "gpt2": ("gpt2", torch.float32, _GPT2),
     "gpt2-scaled": ("gpt2", torch.float16, {**_GPT2, "scale_attn_by_inverse_layer_idx": True}),
+    # Three layers for three stages, and weights that are spread as a trained model's are.
+    "deep": ("llama", torch.bfloat16, {**_SIZES, "num_hidden_layers": 3, "intermediate_size": 301}),
+    "deep-gpt2": ("gpt2", torch.float16, {**_GPT2, "n_layer": 3}),
 }
 
 
@@ -77,6 +80,8 @@ def save_tiny(name, folder):
             # Biases and gains start at 0 and 1, where leaving them out would go unnoticed.
             is_gain = parameter.ndim == 1 and key.endswith("weight")
             steps = torch.randint(-100, 101, parameter.shape, generator=generator)
+            if name.startswith("deep"):
+                steps = 60 * torch.randn(parameter.shape, generator=generator)
             parameter.copy_(steps / 512 + is_gain)
     model.to(dtype).save_pretrained(folder, max_shard_size="100KB" if name == "qwen3" else "1GB")
 

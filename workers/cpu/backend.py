@@ -1,19 +1,16 @@
 """A model shard on the CPU: record the forward pass once, and replay it every step."""
 
-import contextlib
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
 from samplepool.sampling.cpu.team import Team
-from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.results import Tensor
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.checkpoint import Checkpoint, refuse_unread
-from samplepool.workers.cpu.attention import BLOCK_SIZE, SPAN, head_bytes, scratch_floats
+from samplepool.workers.cpu.attention import BLOCK_SIZE, SPAN, scratch_floats
+from samplepool.workers.cpu.capacity import count_blocks
 from samplepool.workers.cpu.exchange import Exchange
 from samplepool.workers.cpu.instructions import Work
 from samplepool.workers.cpu.interpreter import run
@@ -26,12 +23,6 @@ from samplepool.workers.sockets import Sockets
 
 # Raise the number with any change to the kernels' bits. tests/workers/test_invariance.py pins them.
 DEVICE_KIND = "cpu-float32-kernels1"
-_CACHE_SHARE = 0.25  # Of the free memory, for all of a pool's shards on the node.
-# A container's limit, and the entry of memory.stat for what it cannot reclaim: cgroup 2, then 1.
-_CGROUP_FILES = (
-    (Path("/sys/fs/cgroup/memory.max"), "anon"),
-    (Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), "total_rss"),
-)
 
 
 class CpuBackend:
@@ -44,7 +35,7 @@ class CpuBackend:
         peers: SharedMemory | Sockets | None,
         layers: range,
     ) -> None:
-        num_blocks = _count_blocks(spec, model, len(layers))
+        num_blocks = count_blocks(spec, model, len(layers), checkpoint.bytes)
         memory = peers if isinstance(peers, SharedMemory) else None
         self._recorder = Recorder(spec, checkpoint, num_blocks, memory is not None)
         incoming = self._recorder.incoming(model.shape.hidden) if layers.start else None
@@ -93,26 +84,3 @@ def replay(
     starts[1:-1] = (batch.slots[1:] != batch.slots[:-1]) | (batch.positions[1:] % SPAN == 0)
     work = Work(*batch, np.flatnonzero(starts), scratch, arrivals, rank)
     team.run(run, team.size, program, work, *np.zeros((3, len(program) + 1), np.int64))
-
-
-def _count_blocks(spec: ShardSpec, model: Architecture, layers: int) -> int:
-    """The cache's blocks, block 0 included. A block takes memory only once it has been used."""
-    layer_bytes = len(model.heads.keys) * sum(head_bytes(model.shape.head_dim))
-    room = _free_memory() // spec.shards // (layers * layer_bytes)
-    if spec.kv_cache_tokens is None:
-        all_rows = spec.max_num_seqs * -(-spec.max_model_len // BLOCK_SIZE)
-        return 1 + max(min(all_rows, int(room * _CACHE_SHARE / spec.crowd)), 1)
-    if spec.kv_cache_tokens > room * BLOCK_SIZE:
-        problem = f"{spec.kv_cache_tokens} is more than the {room * BLOCK_SIZE} that fit in memory"
-        raise InvalidParameterError("kv_cache_tokens", problem)
-    return 1 + -(-spec.kv_cache_tokens // BLOCK_SIZE)
-
-
-def _free_memory() -> int:
-    free: int = psutil.virtual_memory().available
-    for limit_file, used_name in _CGROUP_FILES:
-        with contextlib.suppress(OSError, KeyError, ValueError):  # Absent, or the limit is "max".
-            stat = limit_file.with_name("memory.stat").read_text()
-            used = dict(line.split() for line in stat.splitlines())[used_name]
-            free = min(free, int(limit_file.read_text()) - int(used))
-    return max(free, 0)
