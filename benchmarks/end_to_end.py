@@ -1,115 +1,84 @@
-"""Output tokens a second, prefill included: a Pool on Ray against vLLM's CPU build.
+"""A Pool on Ray against its peers. The exit status is 1 if a target is missed.
 
-Each engine lives in a process of its own, and is paused while another runs. The exit status is 1
-if a one-shard pool is slower than vLLM's best setting. docs/performance.md has the commands.
+docs/performance.md has the commands, and engines.py the names that --peers takes.
 """
 
 import argparse
-import json
-import os
-import random
 import statistics
-import subprocess
 import sys
-import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
-import psutil
+from engines import RUNS, Engine, speeds
 
-MODEL, VOCAB, MAX_MODEL_LEN = "HuggingFaceTB/SmolLM2-135M-Instruct", 49_152, 2048
-RUNS = 5
-# Requests, prompt tokens, output tokens, sampling.
-WORKLOADS = {
-    "single": (1, 32, 64, {"temperature": 0}),
-    "mixed-32": (32, 32, 64, {"top_p": 0.95, "repetition_penalty": 1.1}),
-    "long-prompt": (4, 1720, 128, {"top_k": 8, "top_p": 0.5}),
+from samplepool.cluster.bench.workloads import WORKLOADS, Workload
+
+# Times vLLM's speed, and times the fastest peer's.
+TARGETS = {"single": (2, 1.5), "mixed-32": (2.5, 1.5), "long-prompt": (1.4, 1.4)}
+PEERS = ["vllm:float32", "llama.cpp:f16-flash", "transformers:float32"]
+ALL_CONTROLS = {
+    **{"temperature": 0.8, "top_k": 50, "top_p": 0.9, "min_p": 0.02, "min_tokens": 16},
+    **{"repetition_penalty": 1.1, "presence_penalty": 0.3, "frequency_penalty": 0.2},
+    **{"logit_bias": {100: 1, 200: -1}, "bad_words": ["the cat", "dog"], "stop": ["@@@@"]},
 }
 
 
-def serve(engine, reply_fd):
-    """In an engine's process: run each workload named on stdin, and reply with its speed."""
-    family, setting = engine.split(":")
-    options = {"max_model_len": MAX_MODEL_LEN, "enable_prefix_caching": False}
-    if family == "vllm":
-        os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "2")
-        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", f"0-{os.cpu_count() - 1}")
-        from vllm import LLM, SamplingParams
-
-        model = LLM(MODEL, dtype=setting, **options)
-    else:
-        from samplepool import Pool, SamplingParams
-
-        model = Pool(MODEL, tensor_parallel_size=int(setting), **options)
-
-    for line in sys.stdin:
-        requests, prompt_length, length, fields = WORKLOADS[line.strip()]
-        rng = random.Random(0)
-        prompts = [
-            {"prompt_token_ids": rng.choices(range(VOCAB), k=prompt_length)}
-            for _ in range(requests)
-        ]
-        params = [
-            SamplingParams(**fields, seed=seed, max_tokens=length, ignore_eos=True)
-            for seed in range(requests)
-        ]
-        started = time.perf_counter()
-        results = model.generate(prompts, params)
-        seconds = time.perf_counter() - started
-        assert [len(result.outputs[0].token_ids) for result in results] == [length] * requests
-        os.write(reply_fd, f"{requests * length / seconds}\n".encode())
+def verdict(what, figure, least):
+    print(f"{what}: {figure:.3f}, {'meets' if figure >= least else 'MISSES'} {least}", flush=True)
+    return figure >= least
 
 
-class Engine:
-    def __init__(self, name, python, cleanup):
-        reader, writer = os.pipe()
-        command = [python, __file__, "--serve", name, str(writer)]
-        streams = {"stdin": subprocess.PIPE, "stdout": sys.stderr, "pass_fds": [writer]}
-        self.name, self.replies = name, os.fdopen(reader)
-        self.process = cleanup.enter_context(subprocess.Popen(command, text=True, **streams))
-        os.close(writer)
-        cleanup.callback(self.set_paused, False)
-        self.run("single")
+def workloads(arguments, cleanup):
+    names = ["samplepool:1", *arguments.peers]
+    engines, met = [cleanup.enter_context(Engine(name)) for name in names], []
+    for name in arguments.workloads:
+        ours, *theirs = found = speeds([(engine, WORKLOADS[name]) for engine in engines])
+        print(
+            name, *(f"{engine} {x:.1f}" for engine, x in zip(names, found, strict=True)), sep=" | "
+        )
+        vllm = [x for peer, x in zip(names[1:], theirs, strict=True) if peer.startswith("vllm")]
+        met += [verdict(f"{name}, times vLLM", ours / max(vllm), TARGETS[name][0])] if vllm else []
+        met += [verdict(f"{name}, times the fastest peer", ours / max(theirs), TARGETS[name][1])]
+    return all(met)
 
-    def set_paused(self, paused):
-        """vLLM's processes poll while idle. Ray's need their heartbeats, and are left to run."""
-        if self.name.startswith("vllm"):
-            with suppress(psutil.NoSuchProcess):
-                parent = psutil.Process(self.process.pid)
-                for process in [parent, *parent.children(recursive=True)]:
-                    process.suspend() if paused else process.resume()
 
-    def run(self, workload):
-        self.set_paused(False)
-        print(workload, file=self.process.stdin, flush=True)
-        speed = json.loads(self.replies.readline() or sys.exit(f"{self.name} has failed"))
-        self.set_paused(True)
-        return speed
+def controls(_, cleanup):
+    pool = cleanup.enter_context(Engine("samplepool:1"))
+    both = [(pool, Workload(32, 32, 64, fields)) for fields in ({"temperature": 0}, ALL_CONTROLS)]
+    greedy, controlled = speeds(both, 3 * RUNS)  # The difference is smaller than a run's noise.
+    print(f"greedy {greedy:.1f} | all controls {controlled:.1f}")
+    return verdict("all controls, times greedy", controlled / greedy, 0.97)
+
+
+def shards(_, cleanup):
+    pools = [cleanup.enter_context(Engine(f"samplepool:{count}")) for count in (1, 2, 3)]
+    one, two, three = speeds([(pool, WORKLOADS["mixed-32"]) for pool in pools])
+    print(f"one shard {one:.1f} | two {two:.1f} | three {three:.1f}")
+    return verdict("two shards, times one", two / one, 0.8)
+
+
+def start(*_):
+    def seconds(name):
+        with Engine(name) as engine:
+            return engine.start_seconds
+
+    # vLLM starts soonest uncompiled. The first round fills the caches on disk.
+    rounds = [[seconds(x) for x in ("samplepool:1", "vllm:float32-eager")] for _ in range(RUNS + 1)]
+    ours, theirs = map(statistics.median, zip(*rounds[1:], strict=True))
+    print(f"seconds to the first token: samplepool {ours:.2f} | vLLM {theirs:.2f}")
+    return verdict("vLLM's start, times ours", theirs / ours, 4)
 
 
 def main():
+    parts = {part.__name__: part for part in (workloads, controls, shards, start)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peer-python", default=".venv-peers/bin/python")
+    parser.add_argument("--parts", choices=parts, nargs="+", default=list(parts))
     parser.add_argument("--workloads", choices=WORKLOADS, nargs="+", default=list(WORKLOADS))
-    parser.add_argument("--vllm-dtypes", nargs="+", default=["float32", "bfloat16"])
-    parser.add_argument("--shards", nargs="+", default=["1", "2"])
-    parser.add_argument("--serve", nargs=2, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.serve:
-        return serve(arguments.serve[0], int(arguments.serve[1]))
-
-    with ExitStack() as cleanup:
-        ours = [Engine(f"samplepool:{n}", sys.executable, cleanup) for n in arguments.shards]
-        peers = [Engine(f"vllm:{d}", arguments.peer_python, cleanup) for d in arguments.vllm_dtypes]
-        engines, ratios = ours + peers, []
-        print("| workload |", *(f"{engine.name} |" for engine in engines), "ratio |")
-        print("|---" * (len(engines) + 2) + "|")
-        for workload in arguments.workloads:
-            runs = [[engine.run(workload) for engine in engines] for _ in range(RUNS + 1)]
-            speeds = [statistics.median(column) for column in zip(*runs[1:], strict=True)]
-            ratios.append(speeds[0] / max(speeds[len(ours) :]))
-            cells = (f"{speed:.1f} |" for speed in speeds)
-            print(f"| {workload} |", *cells, f"{ratios[-1]:.2f} |", flush=True)
-    return min(ratios) < 1
+    parser.add_argument("--peers", nargs="+", default=PEERS)
+    arguments, met = parser.parse_args(), []
+    for name in arguments.parts:
+        with ExitStack() as cleanup:
+            met.append(parts[name](arguments, cleanup))
+    return not all(met)
 
 
 if __name__ == "__main__":

@@ -55,6 +55,7 @@ class Pool:
             SESSION.acquire(config.address)
             cleanup.callback(SESSION.release)
             description = Model(self.model, config)
+            self._vocab_size = description.vocab_size
             own_ray = SESSION.connect(config.address)
             engine = Engine(metrics, _policy(config))
             make = partial(Replica, description, config, Placer(config, own_ray))

@@ -8,6 +8,7 @@ import sys
 import typer
 
 from samplepool.cluster.errors import PoolError
+from samplepool.commands.bench import bench
 from samplepool.commands.check import check
 from samplepool.commands.common import printable, stderr
 from samplepool.commands.generate import generate
@@ -24,6 +25,7 @@ app = typer.Typer(
 )
 for command in (generate, run, serve, status, check):
     app.command()(command)
+app.add_typer(bench, name="bench")
 
 
 def main() -> None:

@@ -20,8 +20,8 @@ class Workload:
 
     def fields(self) -> list[dict[str, Any]]:
         """Each request's sampling fields."""
-        fixed = {"max_tokens": self.output_len, "ignore_eos": True}
-        return [{"seed": seed, **fixed, **self.sampling} for seed in range(self.num_prompts)]
+        fixed = {"ignore_eos": True, **self.sampling, "max_tokens": self.output_len}
+        return [{"seed": seed, **fixed} for seed in range(self.num_prompts)]
 
 
 WORKLOADS = {

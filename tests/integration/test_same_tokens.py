@@ -123,3 +123,32 @@ def test_a_pools_seed_gives_each_request_id_its_own_seed(tiny_model):
     assert runs[0] == runs[1]
     assert runs[0][0]["a"] != runs[0][0]["b"]
     assert runs[0][1][0] != runs[0][1][1]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_real_pool_with_random_settings_gives_the_plain_bits(pool, alone, seed):
+    rng = np.random.default_rng(seed)
+    options = {
+        "tensor_parallel_size": (3, 1, 2)[seed],
+        "pipeline_parallel_size": (1, 3, 2)[seed],
+        "cpus_per_shard": int(rng.integers(1, 3)),
+        "max_num_batched_tokens": int(rng.integers(20, 200)),
+        "kv_cache_tokens": int(rng.choice([320, 4096])),
+        "enable_prefix_caching": bool(rng.integers(2)),
+        "speculative_config": {"prompt_lookup_min": 1} if rng.integers(2) else None,
+    }
+    prompts, params = zip(*neighbours(6, seed), (PROMPTS[2], SEEDED), strict=True)
+    with Pool(SMOL, **options) as drawn:
+        result = drawn.generate(prompts, params)[-1]
+        assert scored([result]) == alone
+        text = [*result.prompt_token_ids, *result.outputs[0].token_ids]
+        scoring = SamplingParams(max_tokens=0, prompt_logprobs=SEEDED.logprobs)
+        [again] = drawn.generate({"prompt_token_ids": text}, scoring)
+    assert again.prompt_logprobs[len(result.prompt_token_ids) :] == result.outputs[0].logprobs
+
+
+def test_choices_share_their_prompts_blocks(pool):
+    prompt = {"prompt_token_ids": list(range(1000, 1330))}
+    params = SamplingParams(n=8, max_tokens=12, ignore_eos=True)
+    held = [pool.status().kv_blocks_in_use for _ in pool.stream(prompt, params)]
+    assert max(held) == 330 // 32 + 8

@@ -1,0 +1,38 @@
+"""Hand a pool a whole workload at once, and time it."""
+
+import statistics
+import time
+from typing import Any
+
+from samplepool.cluster.bench.workloads import Workload
+from samplepool.cluster.errors import PoolError
+from samplepool.cluster.pool import Pool
+
+
+def measure(pool: Pool, workload: Workload, runs: int) -> dict[str, Any]:
+    """The median run, after one that warms up. Prefill is included."""
+    timed = [_run(pool, workload, run) for run in range(runs + 1)][1:]
+    seconds, written = statistics.median_low(timed)
+    read = workload.num_prompts * workload.input_len
+    return {
+        "completed": workload.num_prompts,
+        "total_input_tokens": read,
+        "total_output_tokens": written,
+        "duration": seconds,
+        "request_throughput": workload.num_prompts / seconds,
+        "output_throughput": written / seconds,
+        "total_token_throughput": (read + written) / seconds,
+        "output_throughput_by_run": [tokens / duration for duration, tokens in timed],
+    }
+
+
+def _run(pool: Pool, workload: Workload, run: int) -> tuple[float, int]:
+    prompts = [{"prompt_token_ids": ids} for ids in workload.prompts(pool._vocab_size, run)]
+    params = [pool.sampling_params(**fields) for fields in workload.fields()]
+    started = time.perf_counter()
+    results = pool.generate(prompts, params)
+    seconds = time.perf_counter() - started
+    for result in results:
+        if result.error:
+            raise PoolError(result.error.message)
+    return seconds, sum(len(output.token_ids) for result in results for output in result.outputs)
