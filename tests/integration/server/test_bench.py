@@ -2,6 +2,7 @@ import json
 import subprocess
 
 import pytest
+from live_server import KEY
 from processes import SAMPLEPOOL
 
 SIZES = ["--num-prompts=6", "--input-len=20", "--output-len=9"]
@@ -12,12 +13,13 @@ def bench(*arguments):
 
 
 def test_it_measures_a_server(tiny, model):
-    ran = bench("serve", model, f"--base-url={tiny.url}/v1", *SIZES, "--top-k=8", "--json")
+    key = f"--api-key={KEY}"
+    ran = bench("serve", model, f"--base-url={tiny.url}/v1", key, *SIZES, "--top-k=8", "--json")
     figures = json.loads(ran.stdout)
     assert (figures["completed"], figures["total_output_tokens"]) == (6, 54)
     assert 0 < figures["median_ttft_ms"] < figures["median_e2el_ms"] < 1000 * figures["duration"]
 
-    refused = bench("serve", model, f"--base-url={tiny.url}", "--input-len=5000")
+    refused = bench("serve", model, f"--base-url={tiny.url}", key, "--input-len=5000")
     assert refused.returncode == 1
     assert "says 400" in refused.stderr
 
