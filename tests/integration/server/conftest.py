@@ -22,6 +22,7 @@ def tiny(model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def smol(tmp_path_factory):
-    with Server(SMOL, tmp_path_factory.mktemp("server"), "--kv-cache-tokens=8192") as server:
+    flags = "--kv-cache-tokens=8192", "--drain-timeout=0.5"
+    with Server(SMOL, tmp_path_factory.mktemp("server"), *flags) as server:
         yield server.ready()
     assert "Traceback" not in server.log

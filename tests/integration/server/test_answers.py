@@ -1,13 +1,12 @@
-import json
-import subprocess
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from job_runs import responses, run_job, write_lines
 from live_server import CHAT, COMPLETIONS, events, join, timeless
-from processes import SAMPLEPOOL, wait_until
+from processes import wait_until
 
-from samplepool import Pool, SamplingParams
+from samplepool import InvalidParameterError, Pool, SamplingParams
+from samplepool.cluster.server.service import Service
 
 HELLO = [{"role": "user", "content": "Héllo 🐝"}]
 SAMPLING = {"top_k": 40, "min_p": 0.01, "repetition_penalty": 1.2, "presence_penalty": 0.5, "n": 2}
@@ -18,7 +17,18 @@ def token_ids(body):
     return [choice["token_ids"] for choice in body["choices"]]
 
 
-def test_http_a_pool_and_a_job_give_the_same_tokens(tiny, model, tmp_path):
+@pytest.fixture(scope="module")
+def pool(model):
+    with Pool(model, seed=5) as pool:
+        yield pool
+
+
+def test_a_default_that_does_not_suit_the_model_keeps_a_server_from_opening(pool):
+    with pytest.raises(InvalidParameterError, match="stop_token_ids: 999 is outside"):
+        Service("name", {"stop_token_ids": [999]}).open(pool)
+
+
+def test_http_a_pool_and_a_job_give_the_same_tokens(tiny, pool, tmp_path):
     asked = SAMPLING | {"return_token_ids": True}
     bodies = {
         "seeded": (COMPLETIONS, {"prompt": "Café", "seed": 1, **asked}),
@@ -28,12 +38,11 @@ def test_http_a_pool_and_a_job_give_the_same_tokens(tiny, model, tmp_path):
     served = [tiny.answer(*body, **{"X-Request-Id": name}) for name, body in bodies.items()]
     listed = tiny.answer(COMPLETIONS, {"prompt": ["a", "a"], **asked}, **{"X-Request-Id": "x"})
 
-    with Pool(model, seed=5) as pool:
-        params = SamplingParams(top_p=0.95, **SAMPLING)
-        results = pool.generate("Café", params.model_copy(update={"seed": 1}))
-        results += pool.generate("Café", params, request_ids="by id")
-        results += pool.chat(HELLO, params, request_ids="chat")
-        both = pool.generate(["a", "a"], params, request_ids=["x-0", "x-1"])
+    params = SamplingParams(top_p=0.95, **SAMPLING)
+    results = pool.generate("Café", params.model_copy(update={"seed": 1}))
+    results += pool.generate("Café", params, request_ids="by id")
+    results += pool.chat(HELLO, params, request_ids="chat")
+    both = pool.generate(["a", "a"], params, request_ids=["x-0", "x-1"])
     assert [token_ids(body) for body in served] == [
         [output.token_ids for output in result.outputs] for result in results
     ]
@@ -42,10 +51,9 @@ def test_http_a_pool_and_a_job_give_the_same_tokens(tiny, model, tmp_path):
     assert served[2]["prompt_token_ids"] == results[2].prompt_token_ids
 
     lines = [{"custom_id": name, "url": url, "body": body} for name, (url, body) in bodies.items()]
-    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    flags = ["-i", "in.jsonl", "-o", "out.jsonl", "--seed=5", "--top-p=0.95"]
-    subprocess.run([*SAMPLEPOOL, "run", model, *flags], cwd=tmp_path, check=True)
-    job = [json.loads(line)["response"]["body"] for line in (tmp_path / "out.jsonl").open()]
+    source, target = write_lines(tmp_path / "in.jsonl", lines), tmp_path / "out.jsonl"
+    run_job(pool, source, target, {"top_p": 0.95}, seed=5)
+    job = [entry["response"]["body"] for entry in responses(target.read_text())]
     assert list(map(token_ids, job)) == list(map(token_ids, served))
 
 

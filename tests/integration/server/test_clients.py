@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ import torch
 import yaml
 from live_server import KEY, NAME
 from models import SMOL, oracle_greedy, oracle_logits, tokenizer
+from processes import wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's word on /v1/completions.
 
@@ -184,3 +186,19 @@ def test_lm_eval_gets_the_likelihoods_and_texts_of_transformers(smol, tmp_path):
         assert text["filtered_resps"] == [greedy.partition(".")[0]]
     print(f"The largest difference in log-likelihood is {max(errors):.1e}")
     assert max(errors) < 1e-3
+
+
+def test_a_client_is_told_when_the_drain_timeout_cuts_its_request(client, smol):
+    """This comes last, since it stops the server."""
+    endless = {"max_tokens": 8000, "ignore_eos": True}
+    stream = client.chat.completions.create(
+        model=NAME, messages=BEES, stream=True, extra_body=endless
+    )
+    with smol.send({"prompt": "a", **endless}) as whole:
+        wait_until(lambda: smol.metric("num_requests_running") == 2)
+        smol.process.send_signal(signal.SIGINT)
+        with pytest.raises(openai.APIError, match="the pool is closed"):
+            list(stream)
+        assert whole.recv(12) == b"HTTP/1.1 503"
+    assert smol.process.wait(20) == 0
+    assert "Cutting 2 requests short" in smol.log

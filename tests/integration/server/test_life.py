@@ -1,6 +1,7 @@
 """Loading, overload, lost workers and stopping."""
 
 import json
+import shutil
 import signal
 import socket
 import subprocess
@@ -73,8 +74,9 @@ def test_a_server_loads_refuses_overload_and_drains(model, tmp_path):
     wait_until(lambda: not any(alive(child.pid) for child in children), 10)
 
 
-def test_a_stream_survives_its_shard_and_is_cut_at_the_drain_timeout(model, tmp_path):
-    with Server(model, tmp_path, "--drain-timeout=0.5", *PLUGINS) as server:
+def test_a_stream_survives_its_shard_and_a_server_that_cannot_rebuild_one_exits(model, tmp_path):
+    model = shutil.copytree(model, tmp_path / "model")
+    with Server(model, tmp_path, "--max-restarts=1", *PLUGINS) as server:
         expected = server.ready().answer(COMPLETIONS, held(tmp_path))["choices"]
         body = held(tmp_path / "go") | {"stream": True}
         with server.http.stream("POST", COMPLETIONS, json=body) as stream:
@@ -85,21 +87,8 @@ def test_a_stream_survives_its_shard_and_is_cut_at_the_drain_timeout(model, tmp_
             (tmp_path / "go").touch()
             assert join(events(stream.read().decode()))["choices"] == expected
 
-        with (
-            server.http.stream("POST", COMPLETIONS, json=ENDLESS | {"stream": True}) as stream,
-            server.send(ENDLESS) as whole,
-        ):
-            wait_until(lambda: server.metric("num_requests_running") == 2)
-            server.process.send_signal(signal.SIGINT)
-            assert events(stream.read().decode())[-1]["error"]["code"] == "pool_closed"
-            assert whole.recv(12) == b"HTTP/1.1 503"
-        assert server.process.wait(20) == 0
-    assert "Cutting 2 requests short" in server.log
-
-
-def test_a_server_whose_pool_has_failed_for_good_exits(model, tmp_path):
-    with Server(model, tmp_path, "--max-restarts=0") as server:
-        kill_shard(server.ready())
+        (model / "model.safetensors").unlink()
+        kill_shard(server)
         assert server.process.wait(40) == 1
     assert "error: no replica can be restarted" in server.log
 
@@ -110,7 +99,6 @@ def test_a_server_whose_pool_has_failed_for_good_exits(model, tmp_path):
         ("--port={port}", "port: cannot listen on 127.0.0.1:{port}: Address already in use"),
         ("--api-key=", "api_key: should be text, and not empty"),
         ("--drain-timeout=nan", "drain_timeout: "),
-        ("--stop-token-ids=999", "stop_token_ids: 999 is outside"),
     ],
 )
 def test_a_mistake_in_the_command_is_one_line(model, flag, cause):
