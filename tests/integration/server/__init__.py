@@ -1,0 +1,1 @@
+"""A package, so that its shared server stops before the other tests start."""
