@@ -2,9 +2,9 @@
 
 import itertools
 import re
+from collections.abc import Iterator
 from typing import IO
 
-from samplepool.cluster.jobs.rows import numbered_lines
 from samplepool.sampling.errors import InvalidParameterError
 
 FORMATS = ("jsonl", "json", "text", "csv", "parquet")
@@ -35,8 +35,7 @@ def detect(name: str, file: IO[str], has_prompt_column: bool) -> str:
     by_name = _BY_SUFFIX.get(suffix)
     if has_prompt_column and by_name in (None, "text"):
         by_name = "csv"
-    sample = itertools.islice(numbered_lines(file), _SAMPLE_LINES)
-    lines = [(text[:_SAMPLE_CHARACTERS], text.rstrip()[-1:]) for _, text in sample]
+    lines = list(itertools.islice(_outlines(file), _SAMPLE_LINES))
     starts = [start for start, _ in lines]
     if not lines:
         return "jsonl"
@@ -53,3 +52,16 @@ def detect(name: str, file: IO[str], has_prompt_column: bool) -> str:
         return "jsonl"
     problem = f"neither its name nor its content shows its format; give one of {', '.join(FORMATS)}"
     raise InvalidParameterError("input", f"{problem} as --input-format")
+
+
+def _outlines(file: IO[str]) -> Iterator[tuple[str, str]]:
+    """The start and the last character of each line with any. One line may be a whole array."""
+    start = last = ""
+    while piece := file.readline(_SAMPLE_CHARACTERS):
+        if text := piece.lstrip("\ufeff").strip():
+            start, last = start or text, text[-1]
+        if start and piece.endswith("\n"):
+            yield start, last
+            start = ""
+    if start:
+        yield start, last

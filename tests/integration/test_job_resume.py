@@ -384,7 +384,9 @@ def test_fuzzed_lines_are_answered_or_refused_and_harm_nobody(pool, expected, tm
     (tmp_path / "in").write_bytes(b"\n".join(lines))
     tally = run_job(pool, tmp_path / "in", tmp_path / "out", FLAGS | {"max_tokens": 2}, 5)
     *fuzzed, last = responses((tmp_path / "out").read_bytes())
-    assert [x["error"] for x in fuzzed if x["response"]["status_code"] not in (200, 400)] == []
+    for line, entry in zip(lines, fuzzed, strict=False):
+        if entry["response"]["status_code"] not in (200, 400):  # Its own masks may leave no token.
+            assert (entry["error"]["code"], b"allowed_token_ids" in line) == ("bad_logits", True)
     assert len(fuzzed) == count
     assert count / 10 < tally.failed < count * 0.9
     assert last["response"]["body"]["choices"] == expected[0]["response"]["body"]["choices"]

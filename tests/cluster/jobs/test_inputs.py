@@ -184,7 +184,7 @@ def test_a_file_is_never_held_in_memory(tmp_path, name):
     prompts = [f"{number} {'word ' * 200}" for number in range(20_000)]
     whole = {
         "a.jsonl": lambda: "\n".join(json.dumps({"prompt": prompt}) for prompt in prompts),
-        "a.json": lambda: json.dumps(prompts, indent=0),
+        "a.json": lambda: json.dumps(prompts),
     }.get(name, lambda: "\n".join(["prompt"] * (name == "a.csv") + prompts))
     (tmp_path / name).write_text(whole())
     with ExitStack() as cleanup:
