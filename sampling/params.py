@@ -14,6 +14,7 @@ from pydantic import (
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.structured import StructuredOutputsParams
 from samplepool.sampling.validation import (
+    FAIL_FAST,
     NAMED,
     FrozenDict,
     Integer,
@@ -40,7 +41,9 @@ Bias = Annotated[Real, Field(ge=-100, le=100)]
 Word = Annotated[
     str, Field(min_length=1, max_length=MAX_BAD_WORD_LENGTH), AfterValidator(check_text)
 ]
-WordIds = Annotated[tuple[TokenId, ...], Field(min_length=1), at_most(MAX_BAD_WORD_LENGTH)]
+Ids = Annotated[tuple[TokenId, ...], FAIL_FAST]
+Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+WordIds = Annotated[Ids, Field(min_length=1), at_most(MAX_BAD_WORD_LENGTH)]
 
 # Fields of vllm.SamplingParams that steer vLLM's own plumbing and never the tokens.
 _VLLM_PLUMBING = {"output_kind", "output_text_buffer_length", "skip_clone"}
@@ -94,21 +97,21 @@ class SamplingParams(Options):
         16, ge=0, description="The most tokens to generate; 0 only scores the prompt."
     )
     min_tokens: Integer = Field(0, ge=0, description="No stop or end token before this many.")
-    stop: tuple[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)], ...] = Field(
+    stop: Annotated[tuple[Stop, ...], FAIL_FAST] = Field(
         (), max_length=MAX_STOPS, description="A string that ends the output."
     )
-    stop_token_ids: tuple[TokenId, ...] = Field(
+    stop_token_ids: Ids = Field(
         (), max_length=MAX_STOP_TOKEN_IDS, description="A token id that ends the output."
     )
     ignore_eos: bool = Field(False, description="Go on past the model's end tokens.")
     include_stop_str_in_output: bool = Field(False, description="Keep the stop in the text.")
     skip_special_tokens: bool = Field(True, description="Leave special tokens out of the text.")
-    logit_bias: Annotated[dict[TokenId, Bias], at_most(MAX_LISTED_TOKENS)] | None = Field(
-        None, description="Added to the logits of these token ids."
+    logit_bias: Annotated[dict[TokenId, Bias], FAIL_FAST, at_most(MAX_LISTED_TOKENS)] | None = (
+        Field(None, description="Added to the logits of these token ids.")
     )
-    allowed_token_ids: (
-        Annotated[tuple[TokenId, ...], Field(min_length=1), at_most(MAX_LISTED_TOKENS)] | None
-    ) = Field(None, description="The only token ids that may be drawn.")
+    allowed_token_ids: Annotated[Ids, Field(min_length=1), at_most(MAX_LISTED_TOKENS)] | None = (
+        Field(None, description="The only token ids that may be drawn.")
+    )
     bad_words: Annotated[tuple[Word, ...], at_most(MAX_BAD_WORDS)] = Field(
         (), description="A word that is banned, bare and after a space."
     )

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BaseModel, Field, field_validator, model_validator
 
 from samplepool.sampling.errors import InvalidParameterError
-from samplepool.sampling.validation import Options, at_most, check_text, plain_json
+from samplepool.sampling.validation import FAIL_FAST, Options, at_most, check_text, plain_json
 
 MAX_GRAMMAR_CHARACTERS = 2**18
 KINDS = ("json", "json_object", "regex", "choice", "grammar")
@@ -25,7 +25,10 @@ class StructuredOutputsParams(Options):
     json_object: bool | None = None
     regex: Source | None = None
     choice: (
-        Annotated[tuple[Source, ...], Field(min_length=1), at_most(MAX_GRAMMAR_CHARACTERS)] | None
+        Annotated[
+            tuple[Source, ...], FAIL_FAST, Field(min_length=1), at_most(MAX_GRAMMAR_CHARACTERS)
+        ]
+        | None
     ) = None
     grammar: Source | None = None
     disable_any_whitespace: bool = False

@@ -21,6 +21,15 @@ Integer = Annotated[int, BeforeValidator(_refuse_bool)]
 Real = Annotated[float, BeforeValidator(_refuse_bool)]
 
 
+class _FirstErrorOnly:
+    """Describing every bad item of a long list would hold the GIL for seconds."""
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        return {**handler(source), "fail_fast": True}
+
+
+FAIL_FAST = _FirstErrorOnly()
+
 MAX_JSON_DEPTH = 64
 
 
@@ -92,6 +101,9 @@ class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     def __init__(self, /, **values: Any) -> None:
+        if len(values) > 256:  # pydantic would describe every one that it does not know.
+            known = type(self).model_fields
+            raise unknown_name(next(name for name in values if name not in known), known)
         try:
             super().__init__(**values)
         except ValidationError as error:
