@@ -2,7 +2,7 @@ import json
 import subprocess
 
 import pytest
-from live_server import KEY
+from live_server import KEY, NAME
 from processes import SAMPLEPOOL
 
 SIZES = ["--num-prompts=6", "--input-len=20", "--output-len=9"]
@@ -12,14 +12,14 @@ def bench(*arguments):
     return subprocess.run([*SAMPLEPOOL, "bench", *arguments], capture_output=True, text=True)
 
 
-def test_it_measures_a_server(tiny, model):
+def test_it_measures_a_server(tiny):
     key = f"--api-key={KEY}"
-    ran = bench("serve", model, f"--base-url={tiny.url}/v1", key, *SIZES, "--top-k=8", "--json")
+    ran = bench("serve", NAME, f"--base-url={tiny.url}/v1", key, *SIZES, "--top-k=8", "--json")
     figures = json.loads(ran.stdout)
     assert (figures["completed"], figures["total_output_tokens"]) == (6, 54)
     assert 0 < figures["median_ttft_ms"] < figures["median_e2el_ms"] < 1000 * figures["duration"]
 
-    refused = bench("serve", model, f"--base-url={tiny.url}", key, "--input-len=5000")
+    refused = bench("serve", NAME, f"--base-url={tiny.url}", key, "--input-len=5000")
     assert refused.returncode == 1
     assert "says 400" in refused.stderr
 
