@@ -14,7 +14,7 @@ _BY_SUFFIX |= {"csv": "csv", "tsv": "csv", "parquet": "parquet"}
 _UNREADABLE = {
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a zip archive or a workbook; unpack it, or save it as CSV",
     rb"\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY&SY": "compressed, and not with gzip; unpack it",
-    rb"(?s).{257}ustar[\0 ]": "a tar archive; unpack it",
+    rb"(?s).{257}ustar(  )?\0": "a tar archive; unpack it",
 }
 _KEY = r"""["'](prompt|prompt_token_ids|messages|body|custom_id)["']\s*:"""
 _REQUEST = re.compile(rf"\s*(\{{.*)?{_KEY}")
@@ -44,7 +44,8 @@ def detect(name: str, file: IO[str], has_prompt_column: bool) -> str:
         # In an array, a value that starts a line follows a comma or a bracket.
         has_second_value = len(lines) > 1 and starts[1].lstrip().startswith(("{", "["))
         return "jsonl" if has_second_value and lines[0][1] not in ",[:" else "json"
-    if any(map(_REQUEST.match, starts)):
+    # A prompt may quote a request, so a few such lines do not overrule the file's name.
+    if sum(bool(_REQUEST.match(x)) for x in starts) >= (len(starts) / 2 if is_other else 1):
         return "jsonl"
     if by_name:
         return by_name

@@ -17,7 +17,7 @@ Note = Callable[[str], None]
 
 _FIELDS = {*SamplingParams.model_fields, "custom_id", "response_format", "max_completion_tokens"}
 _REALS = {name for name, x in SamplingParams.model_fields.items() if x.annotation is float}
-_WORDS = ("custom_id", "stop", "bad_words")
+_VERBATIM, _WORDS = ("prompt", "custom_id"), ("stop", "bad_words")
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 20
 
@@ -30,11 +30,10 @@ def _match_columns(names: Sequence[str], prompt_column: str | None) -> dict[str,
         return {}
     columns: dict[str, int] = {}
     for index, key in enumerate(keys):
-        field = "prompt" if key == wanted else key
-        if field in columns:
+        if key != wanted and key not in _FIELDS:
+            continue
+        if columns.setdefault("prompt" if key == wanted else key, index) != index:
             raise InvalidParameterError("input", f"two of its columns are named {names[index]!r}")
-        if key == wanted or key in _FIELDS:
-            columns[field] = index
     if wanted == "messages":
         columns["messages"] = columns.pop("prompt")
     return columns
@@ -43,8 +42,11 @@ def _match_columns(names: Sequence[str], prompt_column: str | None) -> dict[str,
 def csv_rows(file: IO[str], prompt_column: str | None, note: Note) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS + 1))
     lines = rows.cut_lines(file)
-    skipped, header, dialect = _find_header(lines, prompt_column)
-    columns, reader = _match_columns(header, prompt_column), csv.reader(lines, **dialect)
+    skipped, heading, dialect = _find_header(lines, prompt_column)
+    header = next(csv.reader([heading], **dialect))
+    lines = ("\n" if line == f"\ufeff{heading}" else line for line in lines)  # A joined file's.
+    columns = _match_columns(header, prompt_column)
+    reader = csv.reader(lines, strict=True, **dialect)
     note(_describe(header, columns))
     number = 0
     while True:
@@ -85,7 +87,8 @@ def parquet_rows(file: IO[bytes], prompt_column: str | None, note: Note) -> Iter
         batches = table.iter_batches(64, columns=chosen, use_threads=False)
         entries = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
         for number, entry in enumerate(entries, 1):
-            fields = {field: entry[name] for field, name in zip(columns, chosen, strict=True)}
+            cells = zip(columns, chosen, strict=True)
+            fields = {field: _parquet_value(field, entry[name]) for field, name in cells}
             prompt = fields.get("prompt")
             if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
                 fields["messages"] = fields.pop("prompt")
@@ -106,8 +109,8 @@ def _key(name: str) -> str:
 
 def _find_header(
     lines: Iterator[str], prompt_column: str | None
-) -> tuple[int, list[str], dict[str, Any]]:
-    """The number of its line, its cells, and the dialect. A title or `sep=;` may come before it."""
+) -> tuple[int, str, dict[str, Any]]:
+    """The number of its line, that line, and the dialect. A title or `sep=;` may come before it."""
     titles: list[str] = []
     for line in itertools.islice(lines, _MOST_TITLE_LINES):
         # The header of a single column holds no delimiter, so none may split its prompts.
@@ -119,7 +122,7 @@ def _find_header(
                 # Under a line as wide as itself, it is a row of data that holds the same word.
                 is_widest = all(_width(cells) < max(_width(header), 2) for cells in above)
                 if is_widest and _match_columns(header, prompt_column):
-                    return len(titles) + 1, header, {**dialect, "strict": True}
+                    return len(titles) + 1, line, dialect
         titles.append(line[:1000])
     first = next(filter(None, map(str.strip, titles)), "")
     raise _no_prompt_column(prompt_column, f"it starts with {first[:200]!r}")
@@ -147,13 +150,38 @@ def _csv_fields(cells: list[str], width: int, columns: dict[str, int]) -> dict[s
 
 def _csv_value(field: str, cell: str) -> Any:
     """Numbers stay as text, which the validation of a request accepts."""
-    if field in ("prompt", "custom_id"):
+    if field in _VERBATIM:
         return cell
-    if cell.lstrip().startswith(("[", "{")):
-        with suppress(ValueError, RecursionError):
-            return json.loads(cell)
+    if (nested := _as_json(cell)) is not None:
+        return nested
     if field in _REALS:  # None of them runs to thousands, so a comma is a decimal one.
         return cell.replace(",", ".").strip() or None
     if field not in _WORDS and re.fullmatch(r"\s*\d+\.\d{3}\s*", cell):
         raise InvalidParameterError(field, f"{cell!r} is ambiguous; write it without the point")
     return cell if field in _WORDS else cell.strip() or None
+
+
+def _parquet_value(field: str, cell: Any) -> Any:
+    if not isinstance(cell, str):
+        return None if cell == [] and field == "logit_bias" else _without_padding(cell)
+    nested = None if field in _VERBATIM else _as_json(cell)
+    return (cell or None) if nested is None else nested
+
+
+def _without_padding(value: Any) -> Any:
+    """A struct has every row's keys, and a chat template can tell a null from a missing key."""
+    match value:
+        case dict():
+            return {key: _without_padding(x) for key, x in value.items() if x is not None}
+        case [tuple((str() | int(), _)), *_]:  # A map.
+            return _without_padding(dict(value))
+        case [dict() | list(), *_]:
+            return list(map(_without_padding, value))
+    return value
+
+
+def _as_json(cell: str) -> Any:
+    if cell.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell)
+    return None

@@ -6,6 +6,7 @@ import io
 import json
 import os
 import sys
+import tarfile
 import threading
 import tracemalloc
 import zipfile
@@ -103,6 +104,19 @@ def test_a_broken_first_line_does_not_change_the_format(read, name, first):
     assert read(name, f"{first}\n{JSONL}") == ["not JSON", *ENTRIES]
 
 
+def test_prompts_that_resemble_another_format_do_not_change_it(read):
+    code = "Explain this:\n{'body': 'Hi'}"
+    expected = [{"prompt": code}, {"prompt": "b"}]
+    assert read("a.csv", as_csv([["prompt"], [code], ["b"]])) == expected
+    assert read("a.txt", f"{code}\nb") == [{"prompt": x} for x in [*code.splitlines(), "b"]]
+    spanish = {"prompt": f"{'a' * 243} gustar el"}
+    assert json.dumps(spanish).index("ustar ") == 257  # Where a tar archive has its mark.
+    assert read("a.jsonl", json.dumps(spanish)) == [spanish]
+    for kind in (tarfile.GNU_FORMAT, tarfile.PAX_FORMAT):
+        with pytest.raises(InvalidParameterError, match="a tar archive"):
+            read("a.jsonl", tarfile.TarInfo("a.jsonl").tobuf(kind) + JSONL.encode())
+
+
 def test_a_stated_format_and_encoding_are_followed(read):
     assert read("a.jsonl", JSONL, format="text") == [{"prompt": x} for x in JSONL.splitlines()]
     old_excel = "prompt\ncafé\ntea\n".encode("cp1252")
@@ -124,6 +138,30 @@ def test_columns_give_the_fields_that_they_are_named_after(read, tmp_path):
     table = as_parquet({"q": [chat, None], "answer": [1, 2], "seed": [None, 4]}, row_group_size=1)
     expected = [{"messages": chat, "seed": None}, {"prompt": None, "seed": 4}]
     assert read("no-suffix", table, prompt_column="q") == expected
+
+
+@pytest.mark.parametrize("table", ["question,prompt\na,b\n", "prompt,question\nb,a\n"])
+def test_the_named_prompt_column_beats_one_called_prompt(read, table):
+    assert read("a.csv", table, prompt_column="question") == [{"prompt": "a"}]
+
+
+def test_joined_tables_may_each_have_a_mark_and_a_header(read):
+    for table in ("prompt,id\na,1\n", '"prompt","id"\na,1\n', "prompt\na\n"):
+        assert read("a.csv", table.encode("utf-8-sig") * 2) == [{"prompt": "a"}] * 2
+
+
+def test_parquet_cells_give_what_json_would(read):
+    """A struct has the keys of all rows, so each row's has nulls for the others'."""
+    chats = [[{"role": "user", "content": "Hi"}], [{"role": "user", "content": "Ho", "name": "x"}]]
+    schema = {"type": "json_schema", "json_schema": {"schema": {"type": "integer"}}}
+    bias = pyarrow.array([[(5, 1.5)], []], pyarrow.map_(pyarrow.int64(), pyarrow.float64()))
+    columns = {"messages": chats, "response_format": [{"type": "json_object"}, schema]}
+    columns |= {"logit_bias": bias, "stop": ['["a", "b"]', ""], "custom_id": ["", "b"]}
+    first, second = read("a.parquet", as_parquet(columns))
+    missing = dict.fromkeys(columns)
+    fields = {"response_format": {"type": "json_object"}, "logit_bias": {5: 1.5}}
+    assert first == missing | fields | {"messages": chats[0], "stop": ["a", "b"]}
+    assert second == missing | {"messages": chats[1], "response_format": schema, "custom_id": "b"}
 
 
 def test_a_bad_row_or_item_spoils_no_other(read):
