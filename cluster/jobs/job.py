@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
 from typing import Any, Self
 
+from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.grammar_trial import GrammarTrial
 from samplepool.cluster.jobs import lines as job_lines
@@ -66,7 +67,8 @@ class Job:
         if not (stored := self._ledger.manifest):
             return opener(options)
         kept = {"max_model_len": stored.pool_settings["max_model_len"]}
-        self._refuse_changed(kept, {name: options.get(name) or kept[name] for name in kept})
+        if given := PoolConfig(**options).max_model_len:
+            self._refuse_changed(kept, {"max_model_len": given})
         try:
             return opener(options | kept)
         except InvalidParameterError as error:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich import progress
 
+from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.errors import PoolError
 from samplepool.commands.common import Config, Model, open_pool, printable, stderr
 from samplepool.flags import split_options, with_option_flags
@@ -47,7 +48,7 @@ def run(
 
     given = Input(source, input_format, input_encoding, prompt_column)
     with (
-        Job(given, target, sampling, options.get("seed")) as job,
+        Job(given, target, sampling, PoolConfig(**options).seed) as job,
         job.open_pool(options, partial(open_pool, model)) as pool,
     ):
         for note in job.source.notes:

@@ -232,6 +232,7 @@ def test_a_job_keeps_its_max_model_len_on_any_cluster(model, source, halfway):
             "max_num_seqs": 9,
             "max_model_len": 2048,
         }
+        assert job.open_pool({"max_model_len": "2048"}, dict) == {"max_model_len": 2048}
         with pytest.raises(InvalidParameterError, match="began with 2048, and now has 100"):
             job.open_pool({"max_model_len": 100}, dict)
         with pytest.raises(InvalidParameterError, match=r"raise kv_cache_tokens \(the job in"):

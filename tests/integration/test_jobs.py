@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import user_plugins
+from job_runs import stored_seed
 from models import SMOL
 from processes import SAMPLEPOOL
 
@@ -158,13 +159,14 @@ def test_nobodys_file_is_overwritten(tmp_path, name):
 
 def test_the_run_command_shows_progress_and_reports_bad_lines(pool, tmp_path):
     (tmp_path / "in.jsonl").write_text(f"{TEXT}oops\n")
-    (tmp_path / "pool.yaml").write_text("tensor-parallel-size: 3\nmax_tokens: 9\n")
+    (tmp_path / "pool.yaml").write_text("tensor-parallel-size: 3\nmax_tokens: 9\nseed: '3'\n")
     flags = ["-i", "in.jsonl", "-o", "out.jsonl", "--config", "pool.yaml", "--max-tokens", "4"]
     command = [*SAMPLEPOOL, "run", SMOL, *flags]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (1, "")
     assert all(part in done.stderr for part in ("5/5", "5 requests, 1 failed", "line 5"))
     entries = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    assert stored_seed(tmp_path / "out.jsonl") == 3
     assert choices(entries[:4]) == choices(run_job(pool, tmp_path, TEXT.encode()))
 
 
