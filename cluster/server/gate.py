@@ -7,6 +7,7 @@ import re
 import time
 import uuid
 from dataclasses import dataclass
+from urllib.parse import quote
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -149,7 +150,8 @@ def _log(request: Request, exchange: Exchange) -> None:
     milliseconds = (time.perf_counter() - exchange.arrived) * 1000
     logger.info(
         "%s %a %d id=%r %.0f ms%s",
-        request.client.host if request.client else "-",
+        # Behind a proxy, uvicorn takes it from X-Forwarded-For, whatever that holds.
+        quote(request.client.host[:64], safe=":") if request.client else "-",
         f"{request.method} {request.scope['path']}"[:200],
         exchange.status,
         exchange.request_id,

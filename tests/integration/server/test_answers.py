@@ -151,3 +151,9 @@ def test_the_request_id_comes_back_and_stays_text_in_the_log(tiny):
     assert f"200 id={name!r}" in tiny.log
     assert "\nFORGED" not in tiny.log
     assert "\x1b" not in tiny.log
+
+
+def test_a_forwarded_address_stays_one_word_in_the_log(tiny):
+    for sent, logged in [("2001:db8::1", "2001:db8::1"), (b"a\x85b \x9b2J", "a%C2%85b%20%C2%9B2J")]:
+        tiny.post("/tokenize", {"prompt": "a"}, **{"X-Forwarded-For": sent})
+        wait_until(lambda logged=logged: f"INFO: {logged} 'POST /tokenize'" in tiny.log, 10)
