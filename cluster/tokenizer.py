@@ -3,7 +3,6 @@
 import functools
 import logging
 import re
-import reprlib
 import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,7 +17,6 @@ Conversation = Sequence[Mapping[str, Any]]
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _ROLES = ("system", "user", "assistant", "tool")
 _NORMALIZER_SHRINKAGE = 4  # Unicode normalization may join this many characters into one.
-_MOST_VARIABLES = 1024
 _MANY_TOKENS = 1024  # Worth the cost of letting go of the GIL.
 # Arguments of apply_chat_template that are not template variables. One of them is a program.
 _RESERVED = {"chat_template", "conversation", "messages", "tokenize"}
@@ -85,9 +83,6 @@ class Tokenizer:
         if not isinstance(variables, Mapping) or not _RESERVED.isdisjoint(variables):
             problem = f"should be a mapping without {', '.join(sorted(_RESERVED))}"
             raise InvalidParameterError("chat_template_kwargs", problem)
-        if len(variables) > _MOST_VARIABLES:
-            problem = f"should have at most {_MOST_VARIABLES} items"
-            raise InvalidParameterError("chat_template_kwargs", problem)
         plain = [_as_text(message) for message in messages]
         options = {
             "add_generation_prompt": not variables.get("continue_final_message"),
@@ -117,21 +112,12 @@ def _as_text(message: object) -> dict[str, Any]:
         )
     content = message.get("content")
     if isinstance(content, list):
-        texts = [_text_of(part) for part in content]
+        texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
         if all(isinstance(text, str) for text in texts):
             content = "\n".join(map(str, texts))
     if not isinstance(content, str):
         raise InvalidParameterError("messages", "content should be text, or a list of text parts")
     return {**message, "content": content}
-
-
-def _text_of(part: object) -> object:
-    if not isinstance(part, Mapping):
-        return None
-    if (kind := part.get("type", "text")) not in ("text", "input_text", "output_text"):
-        problem = "content should be text, or a list of text parts"
-        raise InvalidParameterError("messages", f"{problem}; {reprlib.repr(kind)} is not supported")
-    return part.get("text")
 
 
 def load_tokenizer(folder: Path, required: bool) -> Tokenizer | None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from samplepool.cluster.admission import Admission
 from samplepool.cluster.openai_requests import Request, read_request, take_prompt, take_switch
 from samplepool.cluster.records import Record
+from samplepool.cluster.server.chats import check_chat
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
 from samplepool.sampling.results import MAX_MASK_TOKENS
@@ -81,6 +82,7 @@ class Reader:
         needed, other = ("messages", "prompt") if is_chat else ("prompt", "messages")
         if other in body or needed not in body:
             raise InvalidParameterError(needed, f"is required on this route, without {other}")
+        check_chat(body)
         stream = take_switch(body, "stream")
         usage = _read_stream_options(body.pop("stream_options", {}), stream)
         first, *others = _prompts(body[needed]) if needed == "prompt" else [body[needed]]

@@ -4,6 +4,7 @@ from typing import Any
 
 from samplepool.cluster.admission import Admission
 from samplepool.cluster.openai_requests import take_prompt, take_switch
+from samplepool.cluster.server.chats import check_chat
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.validation import unknown_name
 
@@ -12,6 +13,7 @@ MAX_TOKENIZED_BYTES = 2 << 20  # Tokenizing takes about a hundred times a text's
 
 def tokenize(admission: Admission, max_model_len: int, body: dict[str, Any]) -> dict[str, Any]:
     """Text may be longer than the model takes, since clients ask in order to find that out."""
+    check_chat(body)
     with_pieces = take_switch(body, "return_token_strs")
     prompt = take_prompt(body)
     for name in body:

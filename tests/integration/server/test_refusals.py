@@ -12,6 +12,8 @@ from samplepool.cluster.server.bodies import MAX_BODY_BYTES, MAX_DEPTH, MAX_VALU
 
 HELLO = [{"role": "user", "content": "a"}]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}, "text": "a"}
+PICTURE = [{"role": "user", "content": [IMAGE]}]
+VARIABLES = {f"v{number}": 1 for number in range(1025)}
 
 
 def schema(content):
@@ -50,6 +52,7 @@ MISTAKES = [
     ({"messages": [{"role": "user", "content": "a" * 2048}]}, "messages", "max_model_len"),
     ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages", "'image_url' is not"),
     ({"messages": HELLO, "tools": [{"type": "function"}]}, "tools", "not supported"),
+    ({"messages": HELLO, "chat_template_kwargs": VARIABLES}, "chat_template_kwargs", "1024"),
     ({"messages": HELLO, "tool_choice": "required"}, "tool_choice", "not supported"),
     ({"messages": HELLO, "chat_template": "{{ 1 }}"}, "chat_template", "not supported"),
     ({"messages": HELLO, "max_completion_tokens": -1}, "max_completion_tokens", "greater"),
@@ -119,6 +122,7 @@ def test_other_mistakes_have_openais_error_object_too(tiny):
         (tiny.post("/v1/embeddings", {}), 404, "not_found"),
         (tiny.http.get(COMPLETIONS), 405, "method_not_allowed"),
         (tiny.post("/detokenize", {"tokens": [257]}), 400, "invalid_request"),
+        (tiny.post("/tokenize", {"messages": PICTURE}), 400, "invalid_request"),
         (
             tiny.post("/tokenize", {"prompt": "a"}, **{"X-Request-Id": b"\xe9"}),
             400,
