@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import threading
 import time
 import uuid
 from collections.abc import Mapping
@@ -34,6 +35,12 @@ class Text:
     add_special_tokens: bool = True
 
 
+class _LastChecked(threading.local):
+    """One for each thread, or callers with many prompts would keep evicting each other's."""
+
+    pair: tuple[SamplingParams, SamplingParams] | None = None
+
+
 def derive_seed(pool_seed: int, key: str) -> int:
     """A stored format: jobs are replayed from a pool's seed, so this never changes."""
     message = (pool_seed % 2**64).to_bytes(8, "little") + key.encode(errors="surrogatepass")
@@ -52,7 +59,7 @@ class Admission:
         self._seed = seed
         self._arrivals = itertools.count()
         self._grammars = GrammarTrial(model.vocabulary.without_encoder())
-        self._last_checked: tuple[SamplingParams, SamplingParams] | None = None
+        self._last_checked = _LastChecked()
 
     def close(self) -> None:
         self._grammars.close()
@@ -130,7 +137,7 @@ class Admission:
 
     def _check(self, params: SamplingParams) -> SamplingParams:
         """Refuse what a shard could not apply. Returns `params` with its bad words as ids."""
-        last = self._last_checked  # One object often serves thousands of prompts.
+        last = self._last_checked.pair  # One object often serves thousands of prompts.
         if last and last[0] is params:
             return last[1]
         if params.stop:
@@ -139,7 +146,7 @@ class Admission:
         if params.structured_outputs:
             self._grammars.check(params.structured_outputs)
         checked = params._replace(bad_words=(), bad_words_token_ids=controls.bad_words)
-        self._last_checked = params, checked
+        self._last_checked.pair = params, checked
         return checked
 
     def _assign_seed(self, request_id: str | None) -> int:

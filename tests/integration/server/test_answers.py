@@ -1,3 +1,6 @@
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -6,6 +9,7 @@ from live_server import CHAT, COMPLETIONS, events, join, timeless
 from processes import wait_until
 
 from samplepool import InvalidParameterError, Pool, SamplingParams
+from samplepool.cluster import admission
 from samplepool.cluster.server.service import Service
 
 HELLO = [{"role": "user", "content": "Héllo 🐝"}]
@@ -26,6 +30,18 @@ def pool(model):
 def test_a_default_that_does_not_suit_the_model_keeps_a_server_from_opening(pool):
     with pytest.raises(InvalidParameterError, match="stop_token_ids: 999 is outside"):
         Service("name", {"stop_token_ids": [999]}).open(pool)
+
+
+def test_a_list_of_prompts_is_checked_once_whatever_other_threads_admit(pool):
+    ours, theirs, record = SamplingParams(), SamplingParams(top_k=2), pool._admission.record
+    with (
+        mock.patch.object(admission, "Controls", wraps=admission.Controls) as check,
+        ThreadPoolExecutor(1) as other,
+    ):
+        for prompt in "abc":
+            record(prompt, ours, None)
+            other.submit(record, prompt, theirs, None).result()
+    assert check.call_count == 2
 
 
 def test_http_a_pool_and_a_job_give_the_same_tokens(tiny, pool, tmp_path):
