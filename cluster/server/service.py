@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _LARGE_BYTES = 2**16
 _MOST_FIELDS = 256
+_PLAIN = {"type": "text"}
 _FEW_VALUES, _MANY_VALUES = 2**9, 2**15
 
 
@@ -32,6 +33,7 @@ class Service:
         self._small = Threads("requests", 4, most_waiting=8192)
         self._large = Threads("large requests", 2, most_waiting=256)
         self._grammars = Threads("grammars", 32, most_waiting=8192)  # They wait for a process.
+        self._large_grammars = Threads("large requests", 2, most_waiting=256)
         self._answers, self._large_answers = Threads("answers", 2), Threads("large answers", 2)
 
     def open(self, pool: "Pool") -> None:
@@ -80,15 +82,16 @@ class Service:
 
     async def read(self, raw: bytes, work: Callable[[dict[str, Any]], Result]) -> Result:
         """Parse a body, and do `work` on it in a thread."""
-        if len(raw) > _LARGE_BYTES:
-            threads, body = self._large, await self._large.run(parse_body, raw)
-        else:
-            threads, body = self._small, parse_body(raw)
+        is_large = len(raw) > _LARGE_BYTES
+        body = await self._large.run(parse_body, raw) if is_large else parse_body(raw)
         if len(body) > _MOST_FIELDS:  # pydantic would describe every one that it does not know.
             raise InvalidParameterError("body", f"has more than {_MOST_FIELDS} fields")
         self.check_model(body.pop("model", self.model_name))
-        has_grammar = "response_format" in body or "structured_outputs" in body
-        return await (self._grammars if has_grammar else threads).run(work, body)
+        if "structured_outputs" in body or body.get("response_format", _PLAIN) != _PLAIN:
+            threads = self._large_grammars if is_large else self._grammars
+        else:
+            threads = self._large if is_large else self._small
+        return await threads.run(work, body)
 
     async def write(self, values: int, work: Callable[[bool], bytes]) -> bytes:
         """Shape and encode about this many values. `work` is told whether they are many."""

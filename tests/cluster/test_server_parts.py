@@ -19,6 +19,7 @@ from samplepool.cluster.server.answers import whole_answer
 from samplepool.cluster.server.calls import Call
 from samplepool.cluster.server.chunks import Chunks
 from samplepool.cluster.server.errors import ApiError
+from samplepool.cluster.server.service import Service
 from samplepool.cluster.server.threads import Threads
 from samplepool.cluster.tokenizer import Tokenizer
 from samplepool.sampling.results import Logprobs
@@ -132,3 +133,28 @@ def test_work_beyond_a_queues_length_is_refused_and_cancelled_work_never_starts(
     finally:
         release.set()
     assert done == ["fourth"]
+
+
+def test_large_bodies_with_grammars_are_bounded_too_and_delay_no_plain_request():
+    service, release = Service("m", {}), threading.Event()
+    large = json.dumps({"prompt": "a" * 2**16, "response_format": {"type": "json_object"}}).encode()
+    small = b'{"structured_outputs": {"regex": "a"}}'
+
+    async def main():
+        held = []
+        for raw in [small] * 32 + [large] * 256:
+            held.append(asyncio.create_task(service.read(raw, lambda _: release.wait())))
+            await asyncio.sleep(0)
+            await service.read(b"{}" + b" " * 2**16, len)  # The parsers keep up.
+        async with asyncio.timeout(10):
+            assert await service.read(b'{"response_format": {"type": "text"}}', len) == 1
+            await asyncio.sleep(0.1)  # The last of them may still be with the other parser.
+            with pytest.raises(ApiError, match="256 large requests"):
+                await service.read(large, len)
+        release.set()
+        await asyncio.gather(*held)
+
+    try:
+        asyncio.run(main())
+    finally:
+        release.set()
