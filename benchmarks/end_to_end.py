@@ -14,7 +14,7 @@ from samplepool.cluster.bench.workloads import WORKLOADS, Workload
 
 # Times vLLM's speed, and times the fastest peer's.
 TARGETS = {"single": (2, 1.5), "mixed-32": (2.5, 1.5), "long-prompt": (1.4, 1.4)}
-PEERS = ["vllm:float32", "llama.cpp:f16-flash", "transformers:float32"]
+PEERS = ["vllm:float32", "vllm:bfloat16", "llama.cpp:f16-flash", "transformers:float32"]
 ALL_CONTROLS = {
     **{"temperature": 0.8, "top_k": 50, "top_p": 0.9, "min_p": 0.02, "min_tokens": 16},
     **{"repetition_penalty": 1.1, "presence_penalty": 0.3, "frequency_penalty": 0.2},

@@ -42,7 +42,7 @@ def open_samplepool(shards):
 
 def open_vllm(setting):
     os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "2")
-    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", f"0-{CORES - 1}")
+    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", ",".join(map(str, os.sched_getaffinity(0))))
     from vllm import LLM, SamplingParams
 
     dtype, _, eager = setting.partition("-")

@@ -107,11 +107,10 @@ class Metrics:
     def count_refusal(self, reason: str) -> None:
         self._refused.labels(*self._labels.values(), reason).inc()
 
-    def observe_job(self, expected: int | None, done: int, failed: int) -> None:
-        """`done` includes `failed` and what earlier runs did. A pipe has no `expected`."""
+    def observe_job(self, expected: int, done: int, failed: int) -> None:
+        """`done` includes `failed` and what earlier runs did."""
         for state, count in {"expected": expected, "done": done, "failed": failed}.items():
-            if count is not None:
-                self._job.labels(*self._labels.values(), state).set(count)
+            self._job.labels(*self._labels.values(), state).set(count)
 
     def observe_step(self, seconds: Mapping[str, float]) -> None:
         for phase, duration in seconds.items():

@@ -1,10 +1,11 @@
 """Calls to Ray actors, with every way of failing turned into one clear error."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import ray
+from ray import cloudpickle
 from ray.exceptions import RayError, RayTaskError
 
 from samplepool.cluster.errors import PoolError
@@ -36,6 +37,13 @@ def await_replies(
         meanwhile()
         _check_time(waits := waits + 1, timeout, [replies[reply] for reply in pending])
     return [values[reply] for reply in replies]
+
+
+def call_wires(wires: Iterable[Wire], *arguments: object) -> None:
+    """Pickled as by a Ray call, since a request's parameters may be of the user's own subclass."""
+    pickled = cloudpickle.dumps(arguments)
+    for wire in wires:
+        wire.call(pickled)
 
 
 def await_wires(

@@ -20,7 +20,14 @@ from samplepool.cluster.model import Model
 from samplepool.cluster.outputs import ShardStatus
 from samplepool.cluster.placement import Group, Placer, unreachable
 from samplepool.cluster.ray_session import while_connected
-from samplepool.cluster.remote import Actor, Heartbeat, Reply, await_replies, await_wires
+from samplepool.cluster.remote import (
+    Actor,
+    Heartbeat,
+    Reply,
+    await_replies,
+    await_wires,
+    call_wires,
+)
 from samplepool.cluster.scheduler import Limits
 from samplepool.cluster.shard_calls import named
 from samplepool.cluster.speculation import Lookup
@@ -112,7 +119,7 @@ class Replica:
         self._check()
         timeout = self._config.step_timeout + _DRIVER_GRACE
         if self._wire:
-            self._wire.call(commands)
+            call_wires([self._wire], commands)
             [report] = await_wires({"the driver": self._wire}, self._actors, timeout, self._watch())
         else:
             [report] = self._await({self._driver.step.remote(commands): "the driver"}, 1, timeout)

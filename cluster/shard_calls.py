@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from samplepool.cluster.errors import PoolError
-from samplepool.cluster.remote import Actor, Reply, await_replies, await_wires
+from samplepool.cluster.remote import Actor, Reply, await_replies, await_wires, call_wires
 from samplepool.workers.messages import Step, StepResult, agreed
 from samplepool.workers.wire import Wire
 
@@ -54,8 +54,7 @@ class NearShards(RemoteShards):
         self._wires = dict(zip(self._named, map(Wire, doors), strict=True))
 
     def submit(self, step: Step) -> None:
-        for wire in self._wires.values():
-            wire.call(step)
+        call_wires(self._wires.values(), step)
 
     def collect(self) -> StepResult:
         return _unanimous(await_wires(self._wires, self._named, self._timeout))

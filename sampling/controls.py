@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -37,11 +36,6 @@ class Controls:
         self._endings = dict(endings)
         self._lead_lengths = {len(lead) for lead in endings}
         self.longest_lead = max(self._lead_lengths, default=0)
-
-    @cached_property
-    def bias_table(self) -> tuple[int, int, int]:
-        """The addresses of the ids and the values, which are slow to ask for, and their count."""
-        return self.bias_ids.ctypes.data, self.bias_values.ctypes.data, len(self.bias_ids)
 
     def banned_after(self, recent: tuple[int, ...]) -> list[int]:
         """The ids that would complete a bad word. `recent` is the output's last `longest_lead`."""

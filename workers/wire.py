@@ -60,10 +60,10 @@ def _answer(listener: socket.socket, secret: bytes, function: Callable[..., obje
     with suppress(ConnectionError), peer, peer.makefile("rb") as incoming:
         while header := incoming.read(_HEADER):
             try:
-                reply = _frame(function(*pickle.loads(incoming.read(int.from_bytes(header)))))
+                reply = pickle.dumps(function(*pickle.loads(incoming.read(int.from_bytes(header)))))
             except Exception as error:
-                reply = _frame(Raised(_portable(error)))
-            peer.sendall(reply)
+                reply = pickle.dumps(Raised(_portable(error)))
+            peer.sendall(_frame(reply))
 
 
 def _portable(error: Exception) -> Exception:
@@ -74,8 +74,7 @@ def _portable(error: Exception) -> Exception:
     return error
 
 
-def _frame(message: object) -> bytes:
-    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+def _frame(body: bytes) -> bytes:
     return len(body).to_bytes(_HEADER) + body
 
 
@@ -90,8 +89,8 @@ class Wire:
         self.broken = bool(self._socket.connect_ex(door.address))
         self._transfer(select.POLLOUT)
 
-    def call(self, *arguments: object) -> None:
-        self._outgoing += _frame(arguments)
+    def call(self, pickled_arguments: bytes) -> None:
+        self._outgoing += _frame(pickled_arguments)
         self._transfer(select.POLLOUT)
 
     def close(self) -> None:

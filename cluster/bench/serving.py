@@ -64,11 +64,13 @@ async def _follow(chunks: AsyncIterator[Chunk]) -> Trace:
             trace.arrivals += [time.perf_counter()] * chunk.is_output
     except PoolError as error:
         trace.error = str(error)
+    if not (trace.arrivals or trace.error):
+        trace.error = "the stream had no output"
     return trace
 
 
 def summarize(traces: Sequence[Trace], input_len: int, seconds: float) -> dict[str, Any]:
-    done = [trace for trace in traces if trace.arrivals and not trace.error]
+    done = [trace for trace in traces if not trace.error]
     read, written = len(done) * input_len, sum(trace.tokens for trace in done)
     samples = {
         "ttft": [x.arrivals[0] - x.sent for x in done],

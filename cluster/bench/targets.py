@@ -41,8 +41,10 @@ async def of_server(base_url: str, model: str, api_key: str | None) -> AsyncIter
                     raise PoolError(f"{url} says {reply.status}: {(await reply.text())[:300]}")
                 async for chunk in _chunks(reply.content):
                     yield chunk
-        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+        except (aiohttp.ClientError, TimeoutError) as error:
             raise PoolError(f"{url} failed: {str(error) or type(error).__name__}") from error
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise PoolError(f"{url} does not stream as OpenAI's API does: {error!r}") from error
 
     unlimited = aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(
@@ -64,4 +66,4 @@ async def _chunks(lines: aiohttp.StreamReader) -> AsyncIterator[Chunk]:
                 yield Chunk(0)
     if usage is None:
         raise PoolError("the stream ended without its usage")
-    yield Chunk(usage["completion_tokens"], is_output=False)
+    yield Chunk(int(usage["completion_tokens"]), is_output=False)

@@ -57,13 +57,13 @@ def throughput(
     **flags: Any,
 ) -> None:
     """Time a batch of random prompts, prefill included."""
-    options, sampling = split_options(config, flags, seed_of="pool")
+    options, sampling = split_options(config, flags, seed_of="request")
     workload = _workload(workload_name, (num_prompts, input_len, output_len), sampling)
     with _pool_for(workload, model, options) as pool, stderr.status("Measuring"):
         from samplepool.cluster.bench.throughput import measure
 
         figures = measure(pool, workload, runs)
-    _show(figures, as_json)
+    _show(figures, workload, as_json)
 
 
 @bench.command()
@@ -87,10 +87,12 @@ def serve(
     """Stream random prompts, and report latencies as `vllm bench serve` does."""
     from samplepool.cluster.bench import serving, targets
 
-    options, sampling = split_options(config, flags, seed_of="pool")
+    options, sampling = split_options(config, flags, seed_of="request")
     workload = _workload(workload_name, (num_prompts, input_len, output_len), sampling)
     if not request_rate > 0:
         raise InvalidParameterError("request_rate", "should be more than 0")
+    if sampling.get("n", 1) != 1:
+        raise InvalidParameterError("n", "should be 1, since latencies are those of one choice")
     if base_url and options:
         raise InvalidParameterError(min(options), "is for a pool, and cannot go with --base-url")
     if base_url and not base_url.startswith(("http://", "https://")):
@@ -108,7 +110,7 @@ def serve(
             target, ids = targets.of_pool(pool), pool._vocab_size
         with stderr.status("Measuring"):
             figures = asyncio.run(measure())
-    _show(figures, as_json)
+    _show(figures, workload, as_json)
     if figures["failed"]:
         raise PoolError(f"{figures['failed']} requests failed: {figures['first_error']}")
 
@@ -133,11 +135,14 @@ def _pool_for(workload: Workload, model: str, options: dict[str, Any]) -> "Pool"
     return pool
 
 
-def _show(figures: dict[str, Any], as_json: bool) -> None:
+def _show(figures: dict[str, Any], workload: Workload, as_json: bool) -> None:
     def row(label: str, *values: float | str | None) -> None:
         cells = (f"{x:.2f}" if isinstance(x, float) else "-" if x is None else x for x in values)
         print(f"{label:24}", *(f"{cell:>10}" for cell in cells))
 
+    asked = figures["completed"] * workload.output_len * workload.sampling.get("n", 1)
+    if figures["total_output_tokens"] < asked:
+        stderr.print(f"warning: outputs ended early, so this timed fewer than {asked} tokens")
     if as_json:
         print(json.dumps(figures))
         return

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from samplepool.sampling.batch import SamplingBatch
+from samplepool.sampling.controls import Controls
 from samplepool.sampling.cpu.edits import EDITS
 from samplepool.sampling.cpu.primitives import CpuRows
 from samplepool.sampling.cpu.rows import BLOCK, Table
@@ -24,6 +25,8 @@ from samplepool.sampling.snapshot import Snapshot
 from samplepool.sampling.vocabulary import Bitmask
 
 _QUIETLY = np.errstate(over="ignore", invalid="ignore", divide="ignore")
+# Addresses are slow to ask for. Kept on the controls, they would be copied and go stale.
+_BIASES: WeakKeyDictionary[Controls, tuple[int, int, int]] = WeakKeyDictionary()
 
 
 class CpuSampler(Sampler):
@@ -127,9 +130,17 @@ class CpuDevice:
         if masks:
             edits["mask"][list(masks)] = [mask.ctypes.data for mask in masks.values()]
         if len(rows := step.rows_with(BIAS)):
-            biases = np.array([step.histories[row].controls.bias_table for row in rows.tolist()])
+            biases = np.array([_bias_of(step.histories[row].controls) for row in rows.tolist()])
             edits["bias_ids"][rows], edits["bias_values"][rows], edits["biases"][rows] = biases.T
         for row, tokens in step.drafts.items():
             drafts.append(np.array([*tokens, *tokens], np.int32))  # Half is the kernel's room.
             edits["drafts"][row], edits["depth"][row] = drafts[-1].ctypes.data, len(tokens)
         return edits, drafts
+
+
+def _bias_of(controls: Controls) -> tuple[int, int, int]:
+    """The addresses of its ids and its values, and their count."""
+    if (known := _BIASES.get(controls)) is None:
+        ids, values = controls.bias_ids, controls.bias_values
+        known = _BIASES[controls] = ids.ctypes.data, values.ctypes.data, len(ids)
+    return known

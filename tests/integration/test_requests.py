@@ -209,3 +209,12 @@ def test_generate_iter_delivers_what_came_before_a_bad_prompt(small_pool):
     assert [next(results).prompt_token_ids for _ in range(2)] == [[1], [3]]
     with pytest.raises(InvalidParameterError, match=r"needs a tokenizer.*index 2"):
         next(results)
+
+
+def test_parameters_may_be_of_a_class_that_no_worker_can_import(pool):
+    class Mine(SamplingParams):
+        note: str = "only here"
+
+    results = pool.generate([PROMPT] * 2, [Mine(temperature=0, max_tokens=24), GREEDY])
+    assert results[0].outputs == results[1].outputs
+    assert pool.status().replicas[0].restarts == 0

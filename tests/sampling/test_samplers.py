@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -20,6 +22,8 @@ from samplepool.sampling import (
     noise,
 )
 from samplepool.sampling.conformance.suite import first_difference
+from samplepool.sampling.cpu.sampler import CpuSampler
+from samplepool.sampling.cpu.team import Team
 
 
 def survivors(sampler, row, **fields):
@@ -41,6 +45,24 @@ def test_the_cpu_sampler_equals_the_reference(rows, vocab):
         assert first_difference(described(ours), described(expected)) is None
         assert ours.errors == expected.errors
         batch.append(ours.token_ids.clip(0))
+
+
+@pytest.mark.parametrize("vocab", [64, 211, 3001])
+def test_editing_the_logits_in_place_gives_the_references_results(vocab):
+    logits, batch = random_case(vocab, 200, vocab, plugins=True)
+    given_up = logits.copy()
+    ours = CpuSampler(Team(2), owns_logits=True).sample(given_up, batch)
+    expected = create_sampler("reference").sample(logits, batch)
+    assert first_difference(described(ours), described(expected)) is None
+    assert not np.array_equal(given_up, logits, equal_nan=True)
+
+
+def test_a_copied_batch_reads_nothing_of_the_originals(sampler):
+    logits, batch = np.zeros((1, 999), np.float32), batch_of(999, {"logit_bias": {777: 50}})
+    sampler.sample(logits, batch)
+    copied = copy.deepcopy(batch)
+    batch.history(0).controls.bias_ids[:] = 5  # As when its memory has been used again.
+    assert sampler.sample(logits, copied).token_ids.tolist() == [777]
 
 
 def test_neither_argument_changes_and_any_layout_works(sampler):

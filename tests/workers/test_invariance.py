@@ -87,8 +87,8 @@ for folder in sys.argv[1:]:
 """
     haswell = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
     printed = subprocess.check_output(
-        [sys.executable, "-c", script, *map(tiny_model, PINNED[DEVICE_KIND])],
+        [sys.executable, "-c", script, *map(tiny_model, [*PINNED[DEVICE_KIND], "deep"])],
         env={**os.environ, **haswell, "PYTHONPATH": os.pathsep.join(sys.path)},
         text=True,
     )
-    assert printed.split() == list(PINNED[DEVICE_KIND].values())
+    assert printed.split() == [*PINNED[DEVICE_KIND].values(), digest(tiny_model("deep"))]

@@ -35,8 +35,9 @@ class CpuBackend:
         peers: SharedMemory | Sockets | None,
         layers: range,
     ) -> None:
-        num_blocks = count_blocks(spec, model, len(layers), checkpoint.bytes)
         memory = peers if isinstance(peers, SharedMemory) else None
+        nearby = checkpoint.bytes // spec.stages // (1 if memory else spec.shards)
+        num_blocks = count_blocks(spec, model, len(layers), nearby)
         self._recorder = Recorder(spec, checkpoint, num_blocks, memory is not None)
         incoming = self._recorder.incoming(model.shape.hidden) if layers.start else None
         result = model.forward(self._recorder, incoming, layers)

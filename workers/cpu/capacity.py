@@ -18,11 +18,13 @@ _CGROUP_FILES = (
 )
 
 
-def count_blocks(spec: ShardSpec, model: Architecture, layers: int, model_bytes: int) -> int:
-    """The cache's blocks, block 0 included. A block takes memory only once it has been used."""
+def count_blocks(spec: ShardSpec, model: Architecture, layers: int, weight_bytes: int) -> int:
+    """The cache's blocks, block 0 included. A block takes memory only once it has been used.
+
+    `weight_bytes` is what this stage has yet to load on this node.
+    """
     layer_bytes = len(model.heads.keys) * sum(head_bytes(model.shape.head_dim))
-    # The weights are yet to be loaded, ours and those of the stages that share the node.
-    left = max(_free_memory() - model_bytes * spec.crowd // spec.stages, 0)
+    left = max(_free_memory() - weight_bytes, 0)
     room = left // spec.shards // (layers * layer_bytes)
     if spec.kv_cache_tokens is None:
         all_rows = spec.max_num_seqs * -(-spec.max_model_len // BLOCK_SIZE)

@@ -19,6 +19,11 @@ def test_it_measures_a_server(tiny):
     assert (figures["completed"], figures["total_output_tokens"]) == (6, 54)
     assert 0 < figures["median_ttft_ms"] < figures["median_e2el_ms"] < 1000 * figures["duration"]
 
+    cut = bench(
+        "serve", NAME, f"--base-url={tiny.url}", key, "--allowed-token-ids=9", "--stop-token-ids=9"
+    )
+    assert "fewer than 2048 tokens" in cut.stderr
+
     refused = bench("serve", NAME, f"--base-url={tiny.url}", key, "--input-len=5000")
     assert refused.returncode == 1
     assert "says 400" in refused.stderr
@@ -38,6 +43,7 @@ def test_it_measures_a_pool_of_its_own(model, command):
         (["throughput", "--workload=big"], "one of single, mixed-32"),
         (["throughput", "--max-tokens=5"], "--output-len"),
         (["throughput", "--output-len=2040"], "come to 2072 tokens"),
+        (["serve", "--n=2"], "n: should be 1"),
         (["serve", "--request-rate=nan"], "request_rate"),
         (["serve", "--base-url=http://127.0.0.1:9", "--max-num-seqs=2"], "cannot go with"),
     ],
