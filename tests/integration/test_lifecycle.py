@@ -3,14 +3,17 @@
 import gc
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import textwrap
 
+import httpx
 import psutil
 import pytest
+from live_server import free_port
 from models import GPT2
 from processes import SAMPLEPOOL, actor_pids, alive, reserved, wait_until
 from ray._private.ray_logging import stderr_deduplicator
@@ -121,14 +124,15 @@ def test_a_shard_that_dies_in_an_idle_pool_is_noticed_and_replaced(tiny_model, c
     ("sent", "moment", "status"),
     [
         (signal.SIGINT, "raylet", 130),
-        (signal.SIGINT, "ray::ShardActor.step", 130),
-        (signal.SIGTERM, "ray::ShardActor.step", 143),
-        (signal.SIGKILL, "ray::ShardActor.step", -9),
+        (signal.SIGINT, "sampling", 130),
+        (signal.SIGTERM, "sampling", 143),
+        (signal.SIGKILL, "sampling", -9),
     ],
 )
 def test_an_interrupted_command_leaves_no_process(sent, moment, status):
     flags = ["--tensor-parallel-size=2", "--ignore-eos", "--max-tokens=1000", "--n=200"]
-    command = [*SAMPLEPOOL, "generate", GPT2, "Hello", *flags]
+    port = free_port()
+    command = [*SAMPLEPOOL, "generate", GPT2, "Hello", *flags, f"--metrics-port={port}"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0) as process:
         try:
 
@@ -137,6 +141,8 @@ def test_an_interrupted_command_leaves_no_process(sent, moment, status):
                 titles = [
                     " ".join(child.as_dict(["cmdline"])["cmdline"] or []) for child in children
                 ]
+                if moment == "sampling":
+                    return _has_sampled(port) and children
                 return any(moment in title for title in titles) and children
 
             children = wait_until(lambda: _unless_a_child_exits(reached), 120)
@@ -146,6 +152,14 @@ def test_an_interrupted_command_leaves_no_process(sent, moment, status):
             process.kill()
     assert process.returncode == status
     wait_until(lambda: not any(alive(child.pid) for child in children), 30)
+
+
+def _has_sampled(port):
+    try:
+        page = httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False).text
+    except httpx.TransportError:
+        return False
+    return re.search(r"^samplepool:generation_tokens_total\S* [1-9]", page, re.MULTILINE)
 
 
 def _unless_a_child_exits(look):
