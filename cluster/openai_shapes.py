@@ -131,6 +131,7 @@ class Offsets:
         self._tokenizer, self._offset = tokenizer, start
         self._decoder = codecs.getincrementaldecoder("utf-8")()
         self._raw = bytearray()  # The text from the start of the last token that has an offset.
+        self._unfinished = b""  # The start of a character that a later token may finish.
         self._last: int | None = None
         self._unplaced: deque[int] = deque()
 
@@ -147,7 +148,10 @@ class Offsets:
     def _pass(self, token_id: int, is_last: bool) -> bool:
         """Move over a token's text, if all of that has come."""
         raw, tokenizer = self._raw, self._tokenizer
-        piece = _bytes_of(token_id, tokenizer)
+        # As in the text, bytes that are no character count as the replacement for one.
+        held = self._unfinished + _bytes_of(token_id, tokenizer)
+        characters, used = codecs.utf_8_decode(held, "replace", False)
+        piece = characters.encode()
         if not raw.startswith(piece):
             if not is_last and piece.startswith(raw):
                 return False
@@ -156,6 +160,7 @@ class Offsets:
             if not is_last and len(piece) > len(raw):
                 return False
         self._offset += len(self._decoder.decode(raw[: len(piece)]))
+        self._unfinished = held[used:]
         del raw[: len(piece)]
         return True
 

@@ -5,7 +5,7 @@ changes how many chains run side by side and never a chain itself: that is batch
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from itertools import product
 
 import numpy as np
 from llvmlite import ir
@@ -70,11 +70,19 @@ def _vector(builder: Llvm, panel: Llvm, quad: Llvm, index: int) -> Llvm:
     return vector_at(builder, builder.gep(panel, [offset]), ir.FloatType())
 
 
-@contextmanager
-def _case(builder: Llvm, condition: Llvm, done: Llvm) -> Iterator[None]:
-    with builder.if_then(condition):
-        yield
-        builder.branch(done)
+def _emit_choice(
+    builder: Llvm, rows: Llvm, heights: Sequence[int], kind: Llvm, kinds: Sequence[int]
+) -> Iterator[tuple[int, int]]:
+    """Yields each (height, kind) with the builder inside the branch that is taken for it."""
+    done = builder.append_basic_block()
+    for one, height in product(kinds, heights):
+        matches = builder.icmp_unsigned("==", kind, kind.type(one))
+        fits = builder.icmp_signed("<=", rows, _INT64(height))
+        with builder.if_then(builder.and_(matches, fits)):
+            yield height, one
+            builder.branch(done)
+    builder.branch(done)
+    builder.position_at_end(done)
 
 
 def _emit_float_tile(
@@ -95,15 +103,9 @@ def _emit_float_tile(
 @primitive
 def _float_tiles(*kinds: Llvm) -> Typed:
     def emit(_: Llvm, builder: Llvm, rows: Llvm, *arguments: Llvm) -> None:
-        done, panel, ahead = builder.append_basic_block(), arguments[-3], arguments[-1]
-        for prefetches in (False, True):
-            matches = builder.icmp_unsigned("!=" if prefetches else "==", panel, ahead)
-            for height in _HEIGHTS:
-                fits = builder.icmp_signed("<=", rows, _INT64(height))
-                with _case(builder, builder.and_(matches, fits), done):
-                    _emit_float_tile(builder, height, prefetches, arguments)
-        builder.branch(done)
-        builder.position_at_end(done)
+        differ = builder.icmp_unsigned("!=", arguments[-3], arguments[-1])  # panel and ahead
+        for height, prefetches in _emit_choice(builder, rows, _HEIGHTS, differ, (0, 1)):
+            _emit_float_tile(builder, height, bool(prefetches), arguments)
 
     return types.void, emit
 
@@ -130,15 +132,9 @@ def _emit_stored_tile(
 @primitive
 def _stored_tiles(*kinds: Llvm) -> Typed:
     def emit(_: Llvm, builder: Llvm, rows: Llvm, stored_as: Llvm, *arguments: Llvm) -> None:
-        done = builder.append_basic_block()
-        for weight_type in FORMATS:
-            matches = builder.icmp_signed("==", stored_as, _INT64(weight_type))
-            for height in (0, *_HEIGHTS[:-1]):
-                fits = builder.icmp_signed("<=", rows, _INT64(height))
-                with _case(builder, builder.and_(matches, fits), done):
-                    _emit_stored_tile(builder, height, weight_type, arguments)
-        builder.branch(done)
-        builder.position_at_end(done)
+        heights = 0, *_HEIGHTS[:-1]
+        for height, weight_type in _emit_choice(builder, rows, heights, stored_as, FORMATS):
+            _emit_stored_tile(builder, height, weight_type, arguments)
 
     return types.void, emit
 
