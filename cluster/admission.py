@@ -16,7 +16,8 @@ from samplepool.cluster.tokenizer import Conversation, Tokenizer
 from samplepool.sampling.controls import Controls
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.noise import ASSIGNED_SEED_BITS, random_seed
-from samplepool.sampling.params import SamplingParams
+from samplepool.sampling.params import PluginCall, SamplingParams
+from samplepool.sampling.structured import StructuredOutputsParams
 from samplepool.sampling.vocabulary import checked_ids
 
 Prompt = str | Mapping[str, Any]
@@ -136,16 +137,22 @@ class Admission:
         return self._tokenizer("tokens").decode(token_ids, skip_special_tokens=False)
 
     def _check(self, params: SamplingParams) -> SamplingParams:
-        """Refuse what a shard could not apply. Returns `params` with its bad words as ids."""
+        """Refuse what a shard could not apply. Returns plain `params`, with bad words as ids."""
         last = self._last_checked.pair  # One object often serves thousands of prompts.
         if last and last[0] is params:
             return last[1]
         if params.stop:
             self._tokenizer("stop")
         controls = Controls(params, self._model.vocabulary, self._model.plugins)
-        if params.structured_outputs:
-            self._grammars.check(params.structured_outputs)
-        checked = params._replace(bad_words=(), bad_words_token_ids=controls.bad_words)
+        if structure := params.structured_outputs:
+            self._grammars.check(structure := StructuredOutputsParams._plain(structure))
+        checked = SamplingParams._plain(params)._replace(
+            bad_words=(),
+            bad_words_token_ids=controls.bad_words,
+            structured_outputs=structure,
+            logits_processors=tuple(map(PluginCall._plain, params.logits_processors)),
+            observers=tuple(map(PluginCall._plain, params.observers)),
+        )
         self._last_checked.pair = params, checked
         return checked
 

@@ -1,11 +1,11 @@
 """Calls to Ray actors, with every way of failing turned into one clear error."""
 
+import pickle
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import ray
-from ray import cloudpickle
 from ray.exceptions import RayError, RayTaskError
 
 from samplepool.cluster.errors import PoolError
@@ -40,8 +40,7 @@ def await_replies(
 
 
 def call_wires(wires: Iterable[Wire], *arguments: object) -> None:
-    """Pickled as by a Ray call, since a request's parameters may be of the user's own subclass."""
-    pickled = cloudpickle.dumps(arguments)
+    pickled = pickle.dumps(arguments)
     for wire in wires:
         wire.call(pickled)
 

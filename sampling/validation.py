@@ -119,6 +119,13 @@ class Options(BaseModel):
         return super().model_copy(update=valid)
 
     @classmethod
+    def _plain(cls, options: Self) -> Self:
+        """The same values, in this very class. A user's subclass may not reach another process."""
+        if type(options) is cls:
+            return options
+        return cls.model_construct(**{name: getattr(options, name) for name in cls.model_fields})
+
+    @classmethod
     def _explain(cls, error: ValidationError) -> InvalidParameterError:
         first = error.errors()[0]
         cause = first.get("ctx", {}).get("error")

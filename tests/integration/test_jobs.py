@@ -75,7 +75,13 @@ def test_logprobs_and_formats_have_the_shapes_that_openais_client_reads(pool, tm
             "response_format": schema,
             "max_tokens": 20,
         },
-        {"prompt": "a", "observers": ["row_start"], "return_sampling_mask": True, "top_k": 3},
+        {
+            "prompt": "a",
+            "observers": ["row_start"],
+            "return_sampling_mask": True,
+            "top_k": 3,
+            "ignore_eos": True,
+        },
     ]
     entries = run_job(pool, tmp_path, "\n".join(map(json.dumps, lines)).encode())
     json.dumps(entries, allow_nan=False)

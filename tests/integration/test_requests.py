@@ -9,7 +9,7 @@ from models import SMOL, oracle_greedy, tokenizer
 from processes import wait_until
 from safetensors.torch import load_file, save_file
 
-from samplepool import InvalidParameterError, Pool, SamplingParams
+from samplepool import InvalidParameterError, Pool, SamplingParams, StructuredOutputsParams
 
 PROMPT = "The capital of France is"
 GREEDY = SamplingParams(temperature=0, max_tokens=24)
@@ -211,10 +211,13 @@ def test_generate_iter_delivers_what_came_before_a_bad_prompt(small_pool):
         next(results)
 
 
-def test_parameters_may_be_of_a_class_that_no_worker_can_import(pool):
+def test_parameters_may_be_of_classes_that_no_worker_can_import(pool):
     class Mine(SamplingParams):
         note: str = "only here"
 
-    results = pool.generate([PROMPT] * 2, [Mine(temperature=0, max_tokens=24), GREEDY])
-    assert results[0].outputs == results[1].outputs
-    assert pool.status().replicas[0].restarts == 0
+    class Structure(StructuredOutputsParams):
+        pass
+
+    mine = Mine(temperature=0, structured_outputs=Structure(choice=[" Paris"]))
+    [result] = pool.generate(PROMPT, mine)
+    assert (result.error, result.outputs[0].text, type(result.params)) == (None, " Paris", Mine)

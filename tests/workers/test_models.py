@@ -78,7 +78,8 @@ def test_each_shard_reads_only_its_own_slice(monkeypatch):
     total = (folder / "model.safetensors").stat().st_size
     # Nine query heads over three key-value heads: both shards need the middle one.
     assert total < sum(sizes) < 1.03 * total
-    assert all(0.49 < runner.info.weight_bytes / total < 0.53 for runner in shards.runners)
+    # Each holds its half in 12 bits a weight, but for the rare ones.
+    assert all(0.38 < runner.info.weight_bytes / total < 0.42 for runner in shards.runners)
 
 
 @pytest.mark.parametrize(
