@@ -43,10 +43,14 @@ def workloads(arguments, cleanup):
 
 def controls(_, cleanup):
     pool = cleanup.enter_context(Engine("samplepool:1"))
-    both = [(pool, Workload(32, 32, 64, fields)) for fields in ({"temperature": 0}, ALL_CONTROLS)]
-    greedy, controlled = speeds(both, 3 * RUNS)  # The difference is smaller than a run's noise.
-    print(f"greedy {greedy:.1f} | all controls {controlled:.1f}")
-    return verdict("all controls, times greedy", controlled / greedy, 0.97)
+    greedy, controlled = (Workload(32, 32, 64, x) for x in ({"temperature": 0}, ALL_CONTROLS))
+    pool.seconds(controlled)
+    # The difference is less than the machine drifts, which cancels within such a group of four.
+    order = greedy, controlled, controlled, greedy
+    groups = [[pool.seconds(workload) for workload in order] for _ in range(2 * RUNS)]
+    ratios = sorted((a + d) / (b + c) for a, b, c, d in groups)
+    print("each group:", *(f"{ratio:.3f}" for ratio in ratios))
+    return verdict("all controls, times greedy", statistics.median(ratios), 0.97)
 
 
 def shards(_, cleanup):

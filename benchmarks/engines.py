@@ -46,9 +46,15 @@ def open_vllm(setting):
     from vllm import LLM, SamplingParams
 
     dtype, _, eager = setting.partition("-")
-    return _like_vllm(
-        LLM(MODEL, dtype=dtype, enforce_eager=bool(eager), **_OPTIONS), SamplingParams
-    )
+    model = LLM(MODEL, dtype=dtype, enforce_eager=bool(eager), **_OPTIONS)
+    generate = _like_vllm(model, SamplingParams)
+
+    def sparing_it_seeds(prompts, fields):
+        """The CPU build crashes on a seeded request whose prefill it has to cut into chunks."""
+        chunked = sum(map(len, prompts)) > MAX_MODEL_LEN
+        return generate(prompts, [own | {"seed": None} for own in fields] if chunked else fields)
+
+    return sparing_it_seeds
 
 
 def open_transformers(dtype):
@@ -151,6 +157,8 @@ class Engine(ExitStack):
 
     def seconds(self, workload):
         self._set_paused(False)
+        if self._process.poll() is not None:
+            sys.exit(f"{self.name} has ended with status {self._process.returncode}")
         print(json.dumps(asdict(workload)), file=self._process.stdin, flush=True)
         seconds = float(self._replies.readline() or sys.exit(f"{self.name} has failed"))
         self._set_paused(True)
@@ -165,9 +173,9 @@ class Engine(ExitStack):
                     process.suspend() if paused else process.resume()
 
 
-def speeds(contenders, runs=RUNS):
+def speeds(contenders):
     """Each (engine, workload)'s median tokens a second, over interleaved runs after a warm-up."""
-    rounds = [[engine.seconds(work) for engine, work in contenders] for _ in range(runs + 1)]
+    rounds = [[engine.seconds(work) for engine, work in contenders] for _ in range(RUNS + 1)]
     medians = map(statistics.median, zip(*rounds[1:], strict=True))
     tokens = (work.num_prompts * work.output_len for _, work in contenders)
     return [count / seconds for count, seconds in zip(tokens, medians, strict=True)]
