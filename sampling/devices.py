@@ -1,11 +1,11 @@
 """Choose a sampler by its device's name."""
 
-from samplepool.sampling.errors import InvalidParameterError
+from samplepool.sampling.errors import InvalidParameterError, needing_extra
 from samplepool.sampling.sampler import Sampler
 
 
 def create_sampler(device: str = "cpu", *, threads: int | None = None) -> Sampler:
-    """The `cpu` or the `reference` sampler. `threads` defaults to the cores this process has."""
+    """The `cpu`, `cuda`, `xla` or `reference` sampler. `threads` is the CPU sampler's."""
     if threads is not None and threads < 1:
         raise InvalidParameterError("threads", f"should be at least 1, got {threads}")
     if device == "reference":
@@ -17,5 +17,15 @@ def create_sampler(device: str = "cpu", *, threads: int | None = None) -> Sample
         from samplepool.sampling.cpu.team import Team
 
         return CpuSampler(Team(threads))
-    problem = "is not supported yet" if device in ("cuda", "xla") else "is unknown"
-    raise InvalidParameterError("device", f"{device!r} {problem}; choose cpu or reference")
+    if device == "cuda":
+        with needing_extra("device", "cuda", "torch", "triton"):
+            from samplepool.sampling.cuda.sampler import CudaSampler
+
+        return CudaSampler()
+    if device == "xla":
+        with needing_extra("device", "jax", "jax", "jaxlib"):
+            from samplepool.sampling.xla.sampler import XlaSampler
+
+        return XlaSampler()
+    problem = f"{device!r} is unknown; choose cpu, cuda, xla or reference"
+    raise InvalidParameterError("device", problem)

@@ -1,5 +1,8 @@
 """The error for a caller's mistake."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class InvalidParameterError(ValueError):
     """A value that cannot be used. `field` names the argument or option that held it."""
@@ -11,3 +14,15 @@ class InvalidParameterError(ValueError):
 
     def __str__(self) -> str:
         return f"{self.field}: {self.problem}"
+
+
+@contextmanager
+def needing_extra(field: str, extra: str, *packages: str) -> Iterator[None]:
+    """Turn the failed import of an optional package into advice."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name not in packages:
+            raise
+        problem = f"needs {error.name} here; from a clone, run pip install '.[{extra}]'"
+        raise InvalidParameterError(field, problem) from None

@@ -1,3 +1,4 @@
+import glob
 import os
 
 import pytest
@@ -6,7 +7,9 @@ from hypothesis import HealthCheck, settings
 # Tests use the pool's own local Ray, which stays on this machine, and never someone's cluster.
 os.environ.pop("RAY_ADDRESS", None)
 os.environ["JAX_PLATFORMS"] = "cpu"
-os.environ["TRITON_INTERPRET"] = "1"
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+if not glob.glob("/dev/nvidia[0-9]*"):
+    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile(
     "seeded",
@@ -16,6 +19,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("long") and not os.environ.get("SAMPLEPOOL_LONG"):
+        pytest.skip("set SAMPLEPOOL_LONG=1")
 
 
 @pytest.fixture(scope="session")

@@ -33,7 +33,7 @@ def test_imports_run_one_way(folder, forbidden):
 @pytest.mark.parametrize(
     ("module", "absent"),
     [
-        ("workers.shard", ["ray", "pydantic", "torch"]),
+        ("workers.cpu.shard", ["ray", "pydantic", "torch"]),
         ("workers.models", ["ray", "pydantic", "torch", "numba", "jax"]),
         ("cluster.driver", ["ray", "torch", "numba"]),
         ("cli", ["ray", "torch", "numba", "transformers"]),

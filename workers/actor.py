@@ -1,11 +1,10 @@
 """The Ray actor: a thin shell around one shard."""
 
-import socket
 from typing import Any
 
 from samplepool.sampling.results import Tensor
 from samplepool.workers.messages import ShardInfo, ShardSpec, Step
-from samplepool.workers.sockets import Address, Mesh, Sockets
+from samplepool.workers.sockets import Address, Mesh, Sockets, listen_on
 from samplepool.workers.wire import Door, answer_calls
 
 
@@ -18,8 +17,7 @@ class ShardActor:
         return create_region()
 
     def listen(self, host: str) -> Address:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self._listener = socket.create_server((host, 0), family=family)
+        self._listener = listen_on(host)
         return host, self._listener.getsockname()[1]
 
     def load(self, spec: ShardSpec, rank: int, meeting: str | Mesh | None, stage: int) -> ShardInfo:

@@ -33,6 +33,11 @@ class ShardSpec:
     stages: int = 1  # Each has `shards` shards, and a range of the layers.
     crowd: int = 1  # How many stages are expected to share a node's memory.
     stamps: Mapping[str, "Stamp"] | None = None
+    device: str = "cpu"
+    backend: str = "torch"
+    dtype: str = "auto"
+    devices: int = 1  # How many each shard drives, as a JAX mesh.
+    gpu_memory_utilization: float = 0.9
 
     @property
     def max_logits(self) -> int:

@@ -1,4 +1,4 @@
-"""How the shards of a stage exchange data when they are on different nodes: over TCP."""
+"""How the shards of a stage exchange data when they share no memory: over TCP."""
 
 import selectors
 import socket
@@ -23,9 +23,15 @@ class Mesh(NamedTuple):
     secret: bytes
 
 
+def listen_on(host: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, 0), family=family)
+
+
 class Sockets(ByteCollective):
     def __init__(self, listener: socket.socket, mesh: Mesh, rank: int) -> None:
         self.rank, self.size = rank, len(mesh.addresses)
+        self.host = mesh.addresses[rank][0]
         self._peers: dict[int, socket.socket] = {}
         self._waited = 0.0
         with listener:

@@ -1,7 +1,7 @@
 """Architectures, each written once over the operations in ops.py."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.models.architecture import Architecture
@@ -15,6 +15,14 @@ _ARCHITECTURES: dict[str, type[Architecture]] = {
     "Qwen2ForCausalLM": Qwen2,
     "Qwen3ForCausalLM": Qwen3,
 }
+
+
+class Outline(NamedTuple):
+    """What a pool has to know of a model, whichever back end runs it."""
+
+    vocab_size: int
+    max_positions: int
+    layers: int
 
 
 def architecture_for(config: Mapping[str, Any]) -> type[Architecture]:

@@ -1,0 +1,71 @@
+"""The steps of loading a shard that all back ends share."""
+
+import pickle
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from samplepool.sampling.plugins import Plugins
+from samplepool.sampling.sampler import Sampler
+from samplepool.sampling.vocabulary import Vocabulary
+from samplepool.workers.backend import Backend
+from samplepool.workers.checkpoint import Checkpoint, locate_weights, read_json
+from samplepool.workers.gauges import Gauges
+from samplepool.workers.messages import ShardSpec
+from samplepool.workers.models import architecture_for
+from samplepool.workers.models.architecture import Architecture
+from samplepool.workers.models.split import Split
+from samplepool.workers.relay import Relay
+from samplepool.workers.runner import Runner
+from samplepool.workers.sockets import Address, Sockets, listen_on
+from samplepool.workers.stamps import refuse_changed
+
+_ADDRESS_BYTES = 300
+_latest = deque([""], maxlen=1)
+
+
+def progress(text: str) -> None:
+    """Say what a long start is doing. The pool asks for it while it waits."""
+    _latest.append(text)
+
+
+def latest_progress() -> str:
+    return _latest[0]
+
+
+def model_folder(spec: ShardSpec) -> Path:
+    folder = Path(spec.folder)
+    return folder if folder.is_dir() else locate_weights(spec.model, spec.revision)
+
+
+def open_model(folder: Path, split: Split) -> tuple[Architecture, Checkpoint]:
+    checkpoint, config = Checkpoint(folder), read_json(folder / "config.json")
+    return architecture_for(config)(config, checkpoint.names, split), checkpoint
+
+
+def rendezvous(link: Sockets) -> Address:
+    """A free port on the first shard's node, for a framework's own collectives. All call this."""
+    with listen_on(link.host) as listener:
+        own = f"{link.host} {listener.getsockname()[1]}".encode().ljust(_ADDRESS_BYTES)
+    host, port = link.broadcast(np.frombuffer(own, np.uint8)).tobytes().decode().split()
+    return host, int(port)
+
+
+def assemble(
+    spec: ShardSpec,
+    stage: int,
+    vocab_size: int,
+    backend: Backend,
+    make_sampler: Callable[[], Sampler],
+    make_gauges: Callable[[], Gauges],
+) -> Runner | Relay:
+    """Only a last stage has a sampler. Gauges are made after it, and so miss its warm-up."""
+    if spec.stamps:  # After loading, so that a change meanwhile is caught too.
+        refuse_changed(model_folder(spec), spec.stamps)
+    if stage < spec.stages - 1:
+        return Relay(spec, backend, make_gauges())
+    plugins = pickle.loads(spec.plugins) if spec.plugins else Plugins()
+    vocabulary = spec.vocabulary or Vocabulary(vocab_size, vocab_size)
+    return Runner(spec, vocabulary, plugins, backend, make_sampler(), make_gauges())
