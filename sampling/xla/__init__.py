@@ -1,0 +1,1 @@
+"""The sampler for XLA's devices, written in JAX."""
