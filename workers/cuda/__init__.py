@@ -1,0 +1,1 @@
+"""Model shards on NVIDIA GPUs, with kernels in Triton."""
