@@ -1,0 +1,62 @@
+"""Start torch.distributed among a stage's shards, listening on the link's host and no other."""
+
+import ipaddress
+import os
+
+import numpy as np
+import psutil
+import torch.distributed as dist
+
+from samplepool.workers.sockets import Sockets, listen_on
+
+_LOOPBACK = "127.0.0.1"
+_TEXT_BYTES = 300
+
+
+def start_process_group(backend: str, link: Sockets | None) -> None:
+    """Make the default group, of this process alone if there is no link. All shards call this."""
+    host = link.host if link else _LOOPBACK
+    if interface := _interface(host):
+        # Left alone, both libraries listen on the address of the machine's name or of its first
+        # network. Between nodes, the user may know of a faster one than Ray's.
+        for name, value in (("GLOO", interface), ("NCCL", f"={interface}")):
+            if host == _LOOPBACK or f"{name}_SOCKET_IFNAME" not in os.environ:
+                os.environ[f"{name}_SOCKET_IFNAME"] = value
+    rank, size = (link.rank, link.size) if link else (0, 1)
+    store = _store(link) if link else dist.HashStore()
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+
+
+def gather_text(link: Sockets, text: str) -> list[str]:
+    """Each shard's short text, by rank."""
+    own = np.frombuffer(text.encode().ljust(_TEXT_BYTES), np.uint8)
+    return [row.tobytes().decode().rstrip() for row in link.all_gather(own)]
+
+
+def _interface(host: str) -> str | None:
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(entry.address == host for entry in addresses):
+            return name
+    return _interface(_LOOPBACK) if host != _LOOPBACK and _is_loopback(host) else None
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:  # A name.
+        return False
+
+
+def _store(link: Sockets) -> dist.Store:
+    hosts = gather_text(link, link.host)
+    if set(hosts) == {_LOOPBACK}:
+        # TCPStore would ask a name server about its peers. This file goes with its process.
+        own = f"/proc/{os.getpid()}/fd/{os.memfd_create('samplepool')}" if link.rank == 0 else ""
+        return dist.FileStore(gather_text(link, own)[0], link.size)
+    if link.rank:
+        return dist.TCPStore(hosts[0], int(gather_text(link, "")[0]), link.size)
+    # Given only a host and a port, TCPStore listens on every interface.
+    listener = listen_on(link.host)
+    port = listener.getsockname()[1]
+    gather_text(link, str(port))
+    return dist.TCPStore(link.host, port, link.size, True, master_listen_fd=listener.detach())
