@@ -33,6 +33,19 @@ def gather_text(link: Sockets, text: str) -> list[str]:
     return [row.tobytes().decode().rstrip() for row in link.all_gather(own)]
 
 
+def node_gpus(link: Sockets) -> list[str]:
+    """The GPUs of this node's shards by rank, as CUDA_VISIBLE_DEVICES names them. All call this.
+
+    Ray shows an actor its own GPU only, and an exchange over NVLink has to see both ends. The list
+    is empty unless each shard has one GPU to itself.
+    """
+    hosts = gather_text(link, link.host)
+    visible = gather_text(link, os.environ.get("CUDA_VISIBLE_DEVICES", "")[:_TEXT_BYTES])
+    names = [name for host, name in zip(hosts, visible, strict=True) if host == link.host]
+    is_one_each = len(set(names)) == len(names) and all(x and "," not in x for x in names)
+    return names if is_one_each else []
+
+
 def _interface(host: str) -> str | None:
     for name, addresses in psutil.net_if_addrs().items():
         if any(entry.address == host for entry in addresses):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import psutil
 
-from samplepool.sampling.errors import InvalidParameterError
+from samplepool.workers.capacity import blocks_in_room
 from samplepool.workers.cpu.attention import BLOCK_SIZE, head_bytes
 from samplepool.workers.messages import ShardSpec
 from samplepool.workers.models.architecture import Architecture
@@ -24,15 +24,13 @@ def count_blocks(spec: ShardSpec, model: Architecture, layers: int, weight_bytes
     `weight_bytes` is what this stage has yet to load on this node.
     """
     layer_bytes = len(model.heads.keys) * sum(head_bytes(model.shape.head_dim))
-    left = max(_free_memory() - weight_bytes, 0)
-    room = left // spec.shards // (layers * layer_bytes)
-    if spec.kv_cache_tokens is None:
-        all_rows = spec.max_num_seqs * -(-spec.max_model_len // BLOCK_SIZE)
-        return 1 + max(min(all_rows, int(room * _CACHE_SHARE / spec.crowd)), 1)
-    if spec.kv_cache_tokens > room * BLOCK_SIZE:
-        problem = f"{spec.kv_cache_tokens} is more than the {room * BLOCK_SIZE} that fit in memory"
-        raise InvalidParameterError("kv_cache_tokens", problem)
-    return 1 + -(-spec.kv_cache_tokens // BLOCK_SIZE)
+    return blocks_in_memory(spec, BLOCK_SIZE, layers * layer_bytes, weight_bytes)
+
+
+def blocks_in_memory(spec: ShardSpec, block_size: int, block_bytes: int, weight_bytes: int) -> int:
+    """The same for any back end that keeps its cache in the node's memory."""
+    room = max(_free_memory() - weight_bytes, 0) // spec.shards // block_bytes
+    return blocks_in_room(spec, block_size, room, _CACHE_SHARE / spec.crowd)
 
 
 def _free_memory() -> int:
