@@ -3,8 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -13,6 +11,8 @@ import numba
 from filelock import FileLock
 from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
+
+from samplepool.sampling.disk_cache import cache_root
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -58,20 +58,8 @@ def compiled_kernels() -> int:
 
 def compiling(name: str) -> contextlib.AbstractContextManager[object]:
     """Of the processes that need the same kernels at once, let one compile and the rest load."""
-    root = _cache_root()
+    root = cache_root("kernels")
     return contextlib.nullcontext() if root is None else FileLock(root / f"{name}.lock")
-
-
-@functools.cache
-def _cache_root() -> Path | None:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    root = Path(os.environ.get("SAMPLEPOOL_CACHE_DIR") or Path(home, "samplepool")) / "kernels"
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=root).close()
-    except OSError:
-        return None
-    return root
 
 
 @functools.cache
@@ -81,7 +69,7 @@ def _cache_folder(package: Path) -> Path | None:
     Numba alone notices changes to a kernel's own file only, and numbers one kernel's builds in a
     way that is unsafe when different machines share a home folder.
     """
-    root = _cache_root()
+    root = cache_root("kernels")
     if root is None:
         return None
     here = Path(__file__).parent

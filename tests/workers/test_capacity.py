@@ -2,7 +2,7 @@ import pytest
 from local_shards import LocalShards
 
 from samplepool import InvalidParameterError
-from samplepool.workers.cpu import capacity
+from samplepool.workers import host_memory
 
 BLOCK_BYTES = 2 * 2 * (20 + 32) * 128  # The tiny Llama's layers, heads, lines and bytes a line.
 
@@ -13,7 +13,7 @@ def container(tiny_model, tmp_path, monkeypatch):
     weights = (tiny_model("llama") / "model.safetensors").stat().st_size
     (tmp_path / "memory.stat").write_text("anon 1000000\nfile 9999999\n")
     (tmp_path / "memory.max").write_text(f"{1_000_000 + weights + 400 * BLOCK_BYTES}\n")
-    monkeypatch.setattr(capacity, "_CGROUP_FILES", [(tmp_path / "memory.max", "anon")])
+    monkeypatch.setattr(host_memory, "_CGROUP_FILES", [(tmp_path / "memory.max", "anon")])
     return tiny_model("llama")
 
 

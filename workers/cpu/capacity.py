@@ -1,21 +1,12 @@
 """How large a KV cache this machine, or this container, has memory for."""
 
-import contextlib
-from pathlib import Path
-
-import psutil
-
 from samplepool.workers.capacity import blocks_in_room
 from samplepool.workers.cpu.attention import BLOCK_SIZE, head_bytes
+from samplepool.workers.host_memory import free_memory
 from samplepool.workers.messages import ShardSpec
 from samplepool.workers.models.architecture import Architecture
 
 _CACHE_SHARE = 0.25  # Of the free memory, for all of a pool's shards on the node.
-# A container's limit, and the entry of memory.stat for what it cannot reclaim: cgroup 2, then 1.
-_CGROUP_FILES = (
-    (Path("/sys/fs/cgroup/memory.max"), "anon"),
-    (Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), "total_rss"),
-)
 
 
 def count_blocks(spec: ShardSpec, model: Architecture, layers: int, weight_bytes: int) -> int:
@@ -29,15 +20,5 @@ def count_blocks(spec: ShardSpec, model: Architecture, layers: int, weight_bytes
 
 def blocks_in_memory(spec: ShardSpec, block_size: int, block_bytes: int, weight_bytes: int) -> int:
     """The same for any back end that keeps its cache in the node's memory."""
-    room = max(_free_memory() - weight_bytes, 0) // spec.shards // block_bytes
+    room = max(free_memory() - weight_bytes, 0) // spec.shards // block_bytes
     return blocks_in_room(spec, block_size, room, _CACHE_SHARE / spec.crowd)
-
-
-def _free_memory() -> int:
-    free: int = psutil.virtual_memory().available
-    for limit_file, used_name in _CGROUP_FILES:
-        with contextlib.suppress(OSError, KeyError, ValueError):  # Absent, or the limit is "max".
-            stat = limit_file.with_name("memory.stat").read_text()
-            used = dict(line.split() for line in stat.splitlines())[used_name]
-            free = min(free, int(limit_file.read_text()) - int(used))
-    return max(free, 0)

@@ -56,9 +56,7 @@ class Architecture(ABC):
     def forward(self, ops: Ops[T], x: T | None = None, layers: range | None = None) -> T:
         """Run `layers`, by default all. The first takes no `x`; the last gives our logits."""
         layers = range(self.shape.layers) if layers is None else layers
-        x = self._embed(ops) if x is None else x
-        for index in layers:
-            x = self._layer(ops, x, index)
+        x = self.apply_layers(ops, self._embed(ops) if x is None else x, layers)
         if layers.stop < self.shape.layers:
             return x
         tied = self.config.get("tie_word_embeddings", self.tied_by_default)
@@ -66,6 +64,11 @@ class Architecture(ABC):
         if tied and head.name not in self.names:
             head = self._token_table()
         return ops.linear(self._final_norm(ops, ops.sampled(x)), Linear(head))
+
+    def apply_layers(self, ops: Ops[T], x: T, layers: range) -> T:
+        for index in layers:
+            x = self._layer(ops, x, index)
+        return x
 
     @abstractmethod
     def _configure(self) -> Shape: ...

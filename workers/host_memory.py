@@ -1,0 +1,22 @@
+"""How much memory this machine, or this container, has left."""
+
+import contextlib
+from pathlib import Path
+
+import psutil
+
+# A container's limit, and the entry of memory.stat for what it cannot reclaim: cgroup 2, then 1.
+_CGROUP_FILES = (
+    (Path("/sys/fs/cgroup/memory.max"), "anon"),
+    (Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), "total_rss"),
+)
+
+
+def free_memory() -> int:
+    free: int = psutil.virtual_memory().available
+    for limit_file, used_name in _CGROUP_FILES:
+        with contextlib.suppress(OSError, KeyError, ValueError):  # Absent, or the limit is "max".
+            stat = limit_file.with_name("memory.stat").read_text()
+            used = dict(line.split() for line in stat.splitlines())[used_name]
+            free = min(free, int(limit_file.read_text()) - int(used))
+    return max(free, 0)
