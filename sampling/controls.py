@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -36,6 +37,12 @@ class Controls:
         self._endings = dict(endings)
         self._lead_lengths = {len(lead) for lead in endings}
         self.longest_lead = max(self._lead_lengths, default=0)
+
+    @cached_property
+    def early_mask(self) -> Bitmask:
+        """The fixed mask before `min_tokens`. Being one object, it is sent to a device once."""
+        mask = self.vocabulary.known_tokens if self.mask is None else self.mask
+        return mask & ~self.vocabulary.bitmask(self.end_token_ids)
 
     def banned_after(self, recent: tuple[int, ...]) -> list[int]:
         """The ids that would complete a bad word. `recent` is the output's last `longest_lead`."""

@@ -50,8 +50,8 @@ def _combine(step: "Snapshot", row: int, grammar: Bitmask | None) -> Bitmask | N
     controls = history.controls
     banned = controls.banned_after(step.output(row, controls.longest_lead))
     too_early = step.positions[row] < history.request.params.min_tokens
-    if grammar is None and not banned and not too_early:
-        return controls.mask
+    if grammar is None and not banned:
+        return controls.early_mask if too_early else controls.mask
     mask = controls.vocabulary.known_tokens if controls.mask is None else controls.mask
     mask = _without(mask if grammar is None else mask & grammar[: len(mask)], banned)
     if too_early:

@@ -1,5 +1,9 @@
 """What a request can ask to be told of a distribution: logprobs, ranks and the surviving ids."""
 
+from collections.abc import Iterable
+
+import numpy as np
+
 from samplepool.sampling.primitives import Array, Collective, Cutoff, Rows
 from samplepool.sampling.ranking import UNIT_MASS, Ranking
 from samplepool.sampling.results import MAX_MASK_TOKENS, Logprobs, Survivors
@@ -48,17 +52,28 @@ def logprobs(
     logits = ranking.logits_of(ids)
     order = xp.arange(len(ids))[:, None], xp.argsort(-logits, axis=1, kind="stable")
     ids, logits = ids[order], logits[order]
-    # Ties share the rank of the last of them, and the last ties may go on past the list's end.
-    ranks = xp.tile(xp.arange(1, most + 1), (len(ids), 1))
-    ranks[:, :-1][logits[:, :-1] == logits[:, 1:]] = most
-    ranks = xp.minimum.accumulate(ranks[:, ::-1], axis=1)[:, ::-1]
-    ranks = xp.where(logits == last[:, None], rank_of(last)[:, None], ranks)
-    tables = ids.tolist(), logprob_of(logits).tolist(), ranks.tolist()
-    sizes = (logits > -xp.inf).sum(1).tolist()
+    ranks = tied_ranks(logits, last, rank_of(last))
+    return listed(chosen, ids, logprob_of(logits), ranks, (logits > -xp.inf).sum(1))
+
+
+def tied_ranks(logits: Array, last: Array, last_rank: Array) -> Array:
+    """The ranks of each row's falling `logits`. Those equal to `last` may go on past the end."""
+    most = logits.shape[1]
+    ranks = np.tile(np.arange(1, most + 1), (len(logits), 1))
+    ranks[:, :-1][logits[:, :-1] == logits[:, 1:]] = most  # Ties share the rank of their last.
+    ranks = np.minimum.accumulate(ranks[:, ::-1], axis=1)[:, ::-1]
+    return np.where(logits == last[:, None], last_rank[:, None], ranks)
+
+
+def listed(
+    chosen: Iterable[tuple[float, int]], ids: Array, values: Array, ranks: Array, sizes: Array
+) -> list[Logprobs]:
+    """Each row's own logprob and rank, with the first `sizes` of its alternatives."""
+    tables = ids.tolist(), values.tolist(), ranks.tolist()
     return [
         Logprobs(logprob, rank, top_ids[:size], top_logprobs[:size], top_ranks[:size])
         for (logprob, rank), size, top_ids, top_logprobs, top_ranks in zip(
-            chosen, sizes, *tables, strict=True
+            chosen, sizes.tolist(), *tables, strict=True
         )
     ]
 

@@ -35,9 +35,9 @@ class Sampler(ABC):
 
         A row with NaN or +inf, or with nothing but -inf, gives None.
         """
-        array = _as_array(logits)
+        array = self._as_array(logits)
         if array.ndim != 2:
-            raise InvalidParameterError("logits", f"should have two axes, got {array.shape}")
+            raise InvalidParameterError("logits", f"should have two axes, got {tuple(array.shape)}")
         ids = checked_ids("token_ids", token_ids, self._id_limit(array))
         counts = checked_ids("top", [top] * len(ids) if isinstance(top, int) else top, 2**16)
         if not len(array) == len(ids) == len(counts):
@@ -55,6 +55,11 @@ class Sampler(ABC):
         self, logits: Logits, token_ids: NDArray[np.int32], counts: NDArray[np.int32]
     ) -> list[Logprobs | None]: ...
 
+    def _as_array(self, logits: Tensor) -> Tensor:
+        """The logits in the form that the three methods above take."""
+        plain = logits.detach().float().cpu().numpy() if _is_torch(logits) else logits
+        return np.asarray(plain, np.float32)
+
     def _width(self, step: Snapshot) -> int:
         return step.batch.vocab_size
 
@@ -63,20 +68,15 @@ class Sampler(ABC):
 
     def _checked(self, logits: Tensor, batch: SamplingBatch | Snapshot) -> tuple[Logits, Snapshot]:
         step = batch if isinstance(batch, Snapshot) else batch.snapshot()
-        array, wanted = _as_array(logits), (len(step), self._width(step))
-        if array.shape != wanted:
-            raise InvalidParameterError("logits", f"should have shape {wanted}, got {array.shape}")
+        array, wanted = self._as_array(logits), (len(step), self._width(step))
+        if (shape := tuple(array.shape)) != wanted:
+            raise InvalidParameterError("logits", f"should have shape {wanted}, got {shape}")
         return array, step
 
 
 def _is_torch(value: Tensor) -> bool:
     # Whoever holds a torch tensor has imported torch. Nobody else should need it installed.
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
-
-
-def _as_array(logits: Tensor) -> Logits:
-    plain = logits.detach().float().cpu().numpy() if _is_torch(logits) else logits
-    return np.asarray(plain, np.float32)
 
 
 def _like(logits: Tensor, result: NDArray[Any]) -> Tensor:
