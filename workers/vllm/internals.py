@@ -1,0 +1,277 @@
+"""Every use of vLLM's internals: its stock worker, driven without its engine.
+
+The start follows `UniProcExecutor._init_executor` and `EngineCore._initialize_kv_caches`. A step
+calls `execute_model` and takes the logits that it leaves for `sample_tokens`, which never runs.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from vllm import SamplingParams, envs
+from vllm.distributed import get_tp_group
+from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
+from vllm.engine.arg_utils import EngineArgs
+from vllm.platforms import current_platform
+from vllm.utils import flashinfer
+from vllm.utils.torch_utils import async_tensor_h2d, current_stream
+from vllm.v1 import kv_cache_interface as caches
+from vllm.v1.attention.backends.utils import resolve_kv_cache_layout
+from vllm.v1.core import kv_cache_utils
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.core.single_type_kv_cache_manager import register_all_kvcache_specs
+from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+from samplepool.sampling.errors import InvalidParameterError
+from samplepool.workers.backend import FlatBatch
+from samplepool.workers.checkpoint import read_json
+from samplepool.workers.messages import ShardSpec
+from samplepool.workers.vllm.outline import ENCODER_DECODER, POOLING, RECURRENT, refusal
+from samplepool.workers.vllm.requests import Run, places
+
+# Caches in which a block holds the keys and values of its own tokens, and depends on no later one.
+_PLAIN_CACHES = (
+    caches.FullAttentionSpec,
+    caches.MLAAttentionSpec,
+    caches.SlidingWindowSpec,
+    caches.ChunkedLocalAttentionSpec,
+)
+_UNUSED_PARAMS = SamplingParams(temperature=0)
+
+# The original asks NVIDIA's server whether kernels could be downloaded.
+flashinfer.has_nvidia_artifactory = flashinfer.has_flashinfer_cubin
+# These queues would open a port and leave files behind. Without one, a group uses Gloo.
+MessageQueue.create_from_process_group = lambda *arguments, **options: None
+
+
+class Worker:
+    """Call `load`, `allocate` and then `forward`. torch.distributed has to be up before `load`."""
+
+    def __init__(self, spec: ShardSpec, folder: Path, sees_neighbours: bool) -> None:
+        """`sees_neighbours` tells whether the GPUs of this node's other shards are visible."""
+        if current_platform.device_type != spec.device:
+            found = current_platform.device_type or "no device"
+            problem = f"is {spec.device}, but the vllm that is installed here runs on {found}"
+            raise InvalidParameterError("device", problem)
+        self._stored = read_json(folder / "config.json")
+        with self._explaining():
+            self._config = _arguments(spec, folder, self._stored, sees_neighbours)
+        self._refuse_model()
+        self.collectives: str = current_platform.dist_backend
+        self.vocab_size: int = self._config.model_config.get_vocab_size()
+        self.logits_dtype: torch.dtype = self._config.model_config.head_dtype
+        self._on_gpu = spec.device == "cuda"
+
+    def load(self, rank: int, gpu: int, name: str) -> None:
+        """Read the weights. CPU shards with the same `name` exchange through shared memory."""
+        self._worker = WorkerWrapperBase(global_rank=rank)
+        arguments = {"vllm_config": self._config, "rank": rank, "local_rank": gpu}
+        # The group exists, so this only names the CPU build's shared memory.
+        arguments["distributed_init_method"] = f"file://{name}"
+        arguments |= {"is_driver_worker": rank == 0, "shared_worker_lock": threading.Lock()}
+        with self._explaining():
+            # The CPU build looks into every module's globals, and trips over one of Numba's.
+            with _hiding("llvmlite.binding.ffi"):
+                self._worker.init_worker([arguments])
+            self._worker.init_device()
+            self._unlink_shared_memory(name)
+            self._worker.load_model()
+            current_platform.update_block_size_for_backend(self._config)
+            self._runner = self._worker.model_runner
+            self._plan_cache()
+        self._stream = current_stream()
+        self._prepare_inputs = self._runner._prepare_inputs
+        tensors = self._worker.get_model().parameters()
+        self.weight_bytes = sum(tensor.nbytes for tensor in tensors)
+
+    def free_gpu_memory(self) -> int:
+        """What gpu_memory_utilization leaves after the largest step. All shards call this."""
+        with self._explaining():
+            return int(self._worker.determine_available_memory())
+
+    def allocate(self, blocks: int) -> None:
+        """Make the KV cache, then compile and capture whatever vLLM does on this device."""
+        cache = self._cache_config(blocks * self.block_bytes)
+        cache.kv_cache_layout = self._config.cache_config.kv_cache_layout
+        cache.hash_block_size = cache.cache_hit_alignment_tokens = self.block_size
+        with self._explaining():
+            self._config.cache_config.block_size = self.block_size
+            self._config.validate_block_size()
+            self._worker.initialize_from_config({self._worker.global_rank: cache})
+            self._worker.compile_or_warm_up_model()
+
+    def kernels(self) -> list[str]:
+        """Words for what decides the bits, beside the model and the device."""
+        model = self._config.model_config
+        groups = self._runner.attn_groups[0]
+        words = [str(model.dtype).removeprefix("torch.")]
+        words += sorted({group.backend.get_name().lower() for group in groups})
+        if self._on_gpu and envs.VLLM_BATCH_INVARIANT:
+            words.append("invariant")
+        # vLLM picks one of LongRoPE's two sets of factors by max_model_len, for all positions.
+        if any(getattr(x, "use_long_rope", False) for x in self._worker.get_model().modules()):
+            words.append("longrope")
+        return words
+
+    def forward(self, batch: FlatBatch, runs: Sequence[Run]) -> torch.Tensor:
+        """[sampled, vocabulary] logits. On a GPU they are still being computed."""
+        if self._on_gpu:
+            # Steps come on another thread than the start, and a thread has its own device and
+            # stream. And a step that sampled nothing may still be reading vLLM's pinned buffers.
+            torch.cuda.set_stream(self._stream)
+            self._stream.synchronize()
+        self._runner._prepare_inputs = self._feeding(batch, runs)
+        self._worker.execute_model(_scheduler_output(runs))
+        state, self._runner.execute_model_state = self._runner.execute_model_state, None
+        logits: torch.Tensor = state.logits[: len(batch.sampled)]
+        return logits
+
+    def _feeding(self, batch: FlatBatch, runs: Sequence[Run]) -> Callable[..., Any]:
+        """A `_prepare_inputs` that reads our tokens, and asks for the logits that we want.
+
+        It runs once vLLM has put the requests in its own order.
+        """
+
+        def prepare_inputs(*arguments: Any) -> Any:
+            table = self._runner.input_batch
+            lines, indices = places(runs, [table.req_id_to_index[run.name] for run in runs])
+            table.token_ids_cpu[lines, batch.positions] = batch.token_ids
+            _, *others = self._prepare_inputs(*arguments)
+            # Not all kernels and collectives take zero rows.
+            wanted = indices[batch.sampled] if len(batch.sampled) else indices[:1]
+            return async_tensor_h2d(wanted, device=self._runner.device), *others
+
+        return prepare_inputs
+
+    def _refuse_model(self) -> None:
+        model = self._config.model_config
+        reasons = {
+            POOLING: model.runner_type != "generate",
+            ENCODER_DECODER: model.is_encoder_decoder,
+            RECURRENT: model.is_hybrid or model.is_attention_free,
+            "has no prefill in chunks on this device": (
+                not self._config.scheduler_config.enable_chunked_prefill
+            ),
+        }
+        for reason, applies in reasons.items():
+            if applies:
+                raise refusal(self._stored, reason)
+
+    def _plan_cache(self) -> None:
+        if "generate" not in self._worker.get_supported_tasks():
+            raise refusal(self._stored, "needs other input than text")
+        if getattr(self._worker.get_model(), "token_lookback_depth", 0):
+            raise refusal(self._stored, "reads earlier tokens beside the KV cache")
+        register_all_kvcache_specs(self._config)
+        layers = self._worker.get_kv_cache_spec()
+        for layer in layers.values():
+            if isinstance(layer, caches.MambaSpec):
+                raise refusal(self._stored, RECURRENT)
+            if getattr(layer, "non_causal", False):
+                raise refusal(self._stored, "lets a prompt's tokens attend to later ones")
+            if type(layer) not in _PLAIN_CACHES:
+                raise refusal(self._stored, f"has a cache of the kind {type(layer).__name__}")
+        layouts = [self._worker.get_supported_kv_cache_layouts()]
+        layout = resolve_kv_cache_layout(self._config, layouts, list(layers.values()))
+        self._worker.set_kv_cache_layout(layout.name)
+        self._groups = kv_cache_utils.get_kv_cache_groups(self._config, layers)
+        self.block_bytes = kv_cache_utils._pool_bytes_per_block(self._config, self._groups)
+        if len(self._groups) != 1 or self._cache_config(self.block_bytes).needs_kv_cache_zeroing:
+            raise refusal(self._stored, "has layers that cannot share one table of KV blocks")
+        self.block_size: int = self._groups[0].kv_cache_spec.block_size
+
+    def _cache_config(self, size: int) -> Any:
+        # Its caller in vLLM would insist on room for max_model_len, which is the pool's to judge.
+        return kv_cache_utils.get_kv_cache_config_from_groups(self._config, self._groups, size)
+
+    def _unlink_shared_memory(self, name: str) -> None:
+        """vLLM removes its files at a clean exit, and Ray ends an actor by killing it."""
+        get_tp_group().barrier()  # All shards have mapped them.
+        for path in Path("/dev/shm").glob(f"*{name}*"):
+            path.unlink(missing_ok=True)
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        """vLLM tells of a model or an option that it cannot use in errors of these kinds."""
+        try:
+            yield
+        except InvalidParameterError:
+            raise
+        except (ValueError, RuntimeError, AssertionError, KeyError) as error:
+            words = " ".join(str(error).split())[:500]
+            if "trust_remote_code" in str(error):
+                raise refusal(self._stored, "needs code from its repository to be run") from error
+            if "out of memory" in words:
+                problem = "lower it or max_num_batched_tokens, or raise tensor_parallel_size"
+                problem = f"the GPU ran out of memory; {problem} ({words})"
+                raise InvalidParameterError("gpu_memory_utilization", problem) from error
+            if "GPU memory utilization" in words:
+                raise InvalidParameterError("gpu_memory_utilization", words) from error
+            if isinstance(error, RuntimeError) and not isinstance(error, NotImplementedError):
+                raise  # It may be a lost neighbour's doing, and the next start may work.
+            reason = f"fails to load in vLLM, with {type(error).__name__}: {words}"
+            raise refusal(self._stored, reason) from error
+
+
+@contextmanager
+def _hiding(module: str) -> Iterator[None]:
+    hidden = {module: sys.modules.pop(module)} if module in sys.modules else {}
+    try:
+        yield
+    finally:
+        sys.modules.update(hidden)
+
+
+def _arguments(spec: ShardSpec, folder: Path, stored: dict[str, Any], sees_neighbours: bool) -> Any:
+    on_cpu = spec.device == "cpu"
+    # As on our own kernels. vLLM's quantized ones want 16 bits.
+    widens = on_cpu and spec.dtype == "auto" and not stored.get("quantization_config")
+    return EngineArgs(
+        model=str(folder),
+        config_format="hf",
+        load_format="safetensors",
+        trust_remote_code=False,
+        skip_tokenizer_init=True,
+        generation_config="vllm",
+        language_model_only=True,
+        use_tqdm_on_load=False,
+        dtype="float32" if widens else spec.dtype,
+        max_model_len=spec.max_model_len,
+        max_num_seqs=min(spec.max_num_seqs, spec.max_num_batched_tokens),
+        max_num_batched_tokens=spec.max_num_batched_tokens,
+        enable_chunked_prefill=True,
+        enable_prefix_caching=True,
+        async_scheduling=False,
+        disable_hybrid_kv_cache_manager=True,
+        tensor_parallel_size=spec.shards,
+        distributed_executor_backend="external_launcher",
+        disable_custom_all_reduce=not sees_neighbours,
+        gpu_memory_utilization=spec.gpu_memory_utilization,
+        # Compiling for the CPU takes minutes, and a C++ compiler.
+        enforce_eager=on_cpu,
+        # With any size given, the CPU build stops holding the node's memory to the GPU's share.
+        kv_cache_memory_bytes=1 if on_cpu else None,
+    ).create_engine_config()
+
+
+def _scheduler_output(runs: Sequence[Run]) -> SchedulerOutput:
+    step = SchedulerOutput.make_empty()
+    known = step.scheduled_cached_reqs
+    for name, computed, tokens, is_new, blocks in runs:
+        step.num_scheduled_tokens[name] = tokens
+        if is_new:
+            # The prompt only stands in, and its one token is all that a reordering has to move.
+            request = NewRequestData(name, [0], [], _UNUSED_PARAMS, None, (blocks,), computed, None)
+            step.finished_req_ids.add(name)
+            step.scheduled_new_reqs.append(request)
+        else:
+            known.req_ids.append(name)
+            known.new_block_ids.append((blocks,) if blocks else None)
+            known.num_computed_tokens.append(computed)
+            known.num_output_tokens.append(0)
+    step.total_num_scheduled_tokens = sum(step.num_scheduled_tokens.values())
+    return step

@@ -1,0 +1,123 @@
+"""A shard that hosts vLLM's worker. Imports come late here, since they read the environment."""
+
+import secrets
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from samplepool.sampling.errors import InvalidParameterError
+from samplepool.sampling.results import Tensor
+from samplepool.sampling.sampler import Sampler
+from samplepool.workers.assembly import assemble, model_folder, progress
+from samplepool.workers.backend import FlatBatch
+from samplepool.workers.capacity import blocks_in_room
+from samplepool.workers.gauges import Gauges
+from samplepool.workers.messages import ShardInfo, ShardSpec
+from samplepool.workers.relay import Relay
+from samplepool.workers.runner import Runner
+from samplepool.workers.sockets import Sockets
+from samplepool.workers.vllm import environment
+from samplepool.workers.vllm.agreement import Follower, Leader
+from samplepool.workers.vllm.outline import refuse_options
+from samplepool.workers.vllm.requests import Requests
+
+if TYPE_CHECKING:
+    from samplepool.workers.vllm.internals import Worker
+
+
+class VllmBackend:
+    def __init__(self, spec: ShardSpec, worker: "Worker", blocks: int) -> None:
+        self._worker = worker
+        self._requests = Requests(spec.max_num_seqs, spec.max_model_len, worker.block_size)
+        # vLLM sums across shards in floating point, so their number changes the bits.
+        words = [*worker.kernels(), f"vllm{environment.VLLM_VERSION}", f"tp{spec.shards}"]
+        self.info = ShardInfo(
+            "-".join([spec.device, *words]),
+            worker.block_size,
+            blocks,
+            range(worker.vocab_size),
+            worker.weight_bytes,
+        )
+
+    def execute(self, batch: FlatBatch, hidden: Tensor | None = None) -> Tensor:
+        return self._worker.forward(batch, self._requests.runs(batch))
+
+
+def load(spec: ShardSpec, rank: int, link: str | Sockets | None, stage: int) -> Runner | Relay:
+    assert not isinstance(link, str)
+    refuse_options(spec.device, spec.stages, spec.devices)
+    worker = _start_worker(spec, rank, link)
+    # Before the cache is sized, so that the sampler's tables count as memory in use.
+    sampler: Any = Follower(link) if link and rank else _warm_sampler(spec, worker)
+    if link and not rank:
+        sampler = Leader(sampler, link)
+    progress("warming up vLLM")
+    blocks = _count_blocks(spec, worker)
+    if link:
+        blocks = int(link.all_gather(np.array([blocks])).min())
+    worker.allocate(blocks)
+    backend = VllmBackend(spec, worker, blocks)
+    return assemble(
+        spec, stage, worker.vocab_size, backend, lambda: sampler, lambda: _gauges(spec, link)
+    )
+
+
+def _start_worker(spec: ShardSpec, rank: int, link: Sockets | None) -> "Worker":
+    progress("importing vLLM")
+    environment.prepare(spec, link.host if link else "127.0.0.1")
+    from samplepool.workers.process_group import gather_text, node_gpus, start_process_group
+
+    gpus = node_gpus(link) if link and spec.device == "cuda" else []
+    gpu = environment.show_gpus(gpus) if gpus else 0
+    environment.require_version()
+    from samplepool.workers.vllm.internals import Worker
+
+    worker = Worker(spec, model_folder(spec), sees_neighbours=bool(gpus))
+    start_process_group(worker.collectives, link)
+    name = f"samplepool-{secrets.token_hex(8)}"
+    if link and len(set(gather_text(link, link.host))) == 1:
+        name = gather_text(link, name)[0]
+    progress("loading the weights")
+    worker.load(rank, gpu, name)
+    return worker
+
+
+def _warm_sampler(spec: ShardSpec, worker: "Worker") -> Sampler:
+    progress("compiling the sampler")
+    if spec.device == "cuda":
+        from samplepool.sampling.cuda.sampler import CudaSampler
+
+        sampler = CudaSampler()
+        sampler.warm_up(worker.vocab_size, spec.max_num_seqs, spec.max_logits, worker.logits_dtype)
+        return sampler
+    from samplepool.sampling.cpu.jit import compiling
+    from samplepool.sampling.cpu.sampler import CpuSampler
+    from samplepool.sampling.cpu.team import Team
+    from samplepool.workers.cpu.warm_up import compile_sampler_kernels
+
+    with compiling(compile_sampler_kernels.__name__):
+        compile_sampler_kernels()
+    return CpuSampler(Team(spec.threads), owns_logits=True)
+
+
+def _count_blocks(spec: ShardSpec, worker: "Worker") -> int:
+    if spec.device == "cpu":
+        from samplepool.workers.cpu.capacity import blocks_in_memory
+
+        return blocks_in_memory(spec, worker.block_size, worker.block_bytes, 0)
+    room = worker.free_gpu_memory() // worker.block_bytes - 1  # One is for padding.
+    if room < 1:
+        problem = (
+            f"{spec.gpu_memory_utilization} leaves no room for a KV cache; raise it or "
+            "tensor_parallel_size, or lower max_num_batched_tokens"
+        )
+        raise InvalidParameterError("gpu_memory_utilization", problem)
+    return blocks_in_room(spec, worker.block_size, room)
+
+
+def _gauges(spec: ShardSpec, link: Sockets | None) -> Gauges:
+    if spec.device == "cuda":
+        from samplepool.sampling.cuda.compiling import compilations
+    else:
+        from samplepool.sampling.cpu.jit import compiled_kernels as compilations
+    return Gauges(link.waited if link else None, compilations)
