@@ -1,0 +1,78 @@
+"""Paged attention in plain JAX, for XLA's CPU devices. Its loops run over the context in use.
+
+Every tile of queries meets every span of keys at one shape, whatever the batch. Spans begin at
+multiples of their length, so a token's sums have one order in prefill and in decoding.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from samplepool.workers.models.ops import Attention
+from samplepool.workers.xla.batch import Batch
+from samplepool.workers.xla.sums import row_sums
+
+_TILE = 8  # Queries.
+_SPAN = 128  # Keys.
+_FLOOR = -1e30  # A finite peak to start from, since the exp of -inf - -inf is NaN.
+
+
+def attend(queries: Array, cache: Array, batch: Batch, attention: Attention) -> Array:
+    """`queries` is [tokens, kv heads, group, head_dim]. The cached values have to be finite."""
+    tokens = len(queries)
+    queries = jnp.pad(queries, [(0, _TILE), (0, 0), (0, 0), (0, 0)])
+
+    def next_tile(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        row, token, mixed = state
+        first, row_stop = batch.positions[token], batch.row_starts[row + 1]
+        count = jnp.minimum(_TILE, row_stop - token)
+        tile = lax.dynamic_slice_in_dim(queries, token, _TILE)
+        tile = _attend_tile(tile, cache, batch.block_tables, row, first, first + count, attention)
+        # What lies past `count` is overwritten by the next tile, or is padding.
+        mixed = lax.dynamic_update_slice_in_dim(mixed, tile, token, 0)
+        return row + (token + count == row_stop), token + count, mixed
+
+    start = jnp.int32(0), jnp.int32(0), jnp.zeros_like(queries)
+    mixed = lax.while_loop(lambda state: state[0] < batch.row_count[0], next_tile, start)[2]
+    return mixed[:tokens]
+
+
+def _attend_tile(
+    tile: Array,
+    cache: Array,
+    block_tables: Array,
+    row: Array,
+    first: Array,
+    stop: Array,
+    attention: Attention,
+) -> Array:
+    _, kv_heads, group, head_dim = tile.shape
+    block_size = cache.shape[1]
+    span = max(_SPAN, block_size)
+    queries = tile.swapaxes(0, 1).reshape(kv_heads, _TILE * group, head_dim)
+    positions = first + jnp.arange(_TILE * group)[:, None] // group
+
+    def next_span(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        peak, total, mixed = state
+        columns = index * (span // block_size) + jnp.arange(span // block_size)
+        blocks = block_tables.at[row, columns].get(mode="clip")
+        cached = lax.bitcast_convert_type(cache.at[blocks].get(mode="clip"), tile.dtype)
+        keys, values = cached.reshape(span, kv_heads, 2, head_dim).transpose(2, 1, 0, 3)
+        at = index * span + jnp.arange(span)
+        visible = at <= positions
+        if attention.window:
+            visible &= at > positions - attention.window
+        scores = jnp.einsum("hqd,hkd->hqk", queries, keys, preferred_element_type=jnp.float32)
+        scores = jnp.where(visible, scores * attention.scale, -jnp.inf)
+        new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
+        weights, kept = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        added = jnp.einsum(
+            "hqk,hkd->hqd", weights.astype(tile.dtype), values, preferred_element_type=jnp.float32
+        )
+        return new_peak, total * kept + row_sums(weights), mixed * kept + added
+
+    zeros = jnp.zeros((kv_heads, _TILE * group, 1), jnp.float32)
+    start = zeros + _FLOOR, zeros, jnp.zeros(queries.shape, jnp.float32)
+    oldest = jnp.maximum(first - attention.window + 1, 0) if attention.window else 0
+    _, total, mixed = lax.fori_loop(oldest // span, (stop - 1) // span + 1, next_span, start)
+    result: Array = (mixed / total).astype(tile.dtype)
+    return result.reshape(kv_heads, _TILE, group, head_dim).swapaxes(0, 1)

@@ -1,0 +1,124 @@
+"""A model shard on a JAX mesh. Every graph is compiled at the start, and none can be later."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from numpy.typing import NDArray
+
+from samplepool.sampling.results import Tensor
+from samplepool.sampling.xla.padded import PaddedLogits
+from samplepool.workers.assembly import progress
+from samplepool.workers.backend import FlatBatch
+from samplepool.workers.checkpoint import Checkpoint, refuse_unread
+from samplepool.workers.messages import ShardInfo, ShardSpec
+from samplepool.workers.xla.devices import device_kind
+from samplepool.workers.xla.graphs import Graphs
+from samplepool.workers.xla.plan import Plan
+from samplepool.workers.xla.split import EvenSplit
+from samplepool.workers.xla.weights import Weights
+
+
+class XlaBackend:
+    def __init__(
+        self,
+        spec: ShardSpec,
+        plan: Plan,
+        mesh: Mesh,
+        checkpoint: Checkpoint,
+        num_blocks: int,
+        rank: int = 0,
+    ) -> None:
+        self.info, self._plan = _describe(spec, plan, mesh, checkpoint, rank, num_blocks), plan
+        self._everywhere = NamedSharding(mesh, PartitionSpec())
+        weights, graphs = Weights(plan, mesh, checkpoint), Graphs(plan, mesh, num_blocks)
+        self._embedding = weights.of(plan.embedding) if plan.embedding else None
+        self._groups = [weights.of(group) for group in plan.groups]
+        self._head = weights.of(plan.head) if plan.head else None
+        rope = plan.groups[0].rope
+        self._waves = self._send(rope.table(plan.max_model_len)) if rope else None
+
+        cache = graphs.cache
+        zeros = jax.jit(lambda: jnp.zeros(cache.shape, cache.dtype), out_shardings=cache.sharding)
+        self._caches = [[zeros() for _ in group.layers] for group in plan.groups]
+        self._alike, self._compiled = graphs.alike, _compile(graphs, spec.threads)
+        self._run_each_graph()
+
+    def execute(self, batch: FlatBatch, hidden: Tensor | None = None) -> Tensor:
+        """It returns while the devices work, so the sampler's host side overlaps with them."""
+        return self._run(batch, hidden, range(len(self._groups)))
+
+    def _run(self, batch: FlatBatch, hidden: Tensor | None, groups: Sequence[int]) -> Tensor:
+        plan, compiled, count = self._plan, self._compiled, len(batch.token_ids)
+        if not count:
+            return np.empty((0, plan.model.shape.hidden), plan.dtype)
+        bucket = next(bucket for bucket in plan.buckets if bucket.tokens >= count)
+        packed = self._send(bucket.pack(batch, plan.block_size))
+        if self._embedding:
+            x = compiled[f"embed {bucket.tokens}"](self._embedding, packed)
+        else:
+            x = self._send(np.pad(np.asarray(hidden), [(0, bucket.tokens - count), (0, 0)]))
+        for index in groups:
+            layers = compiled[f"layers {self._alike[index]} {bucket.tokens}"]
+            caches, weights = self._caches[index], self._groups[index]
+            self._caches[index], x = layers(caches, weights, packed, self._waves, x)
+        if not self._head:
+            return np.asarray(x)[:count]
+        if not (wanted := len(batch.sampled)):
+            return PaddedLogits(x, 0, 0)
+        rows = next(rows for rows in plan.logit_buckets if rows >= wanted)
+        picked = compiled[f"pick {bucket.tokens}"](packed, x)
+        return PaddedLogits(compiled[f"head {rows}"](self._head, picked), 0, wanted)
+
+    def _run_each_graph(self) -> None:
+        """A device loads a program, and finds memory for it, when it first runs it."""
+        plan = self._plan
+        for tokens in sorted({*self.info.buckets, *plan.logit_buckets}):
+            progress(f"trying a step of {tokens} tokens")
+            zeros = np.zeros(tokens, np.int32)  # One row, all at position 0 of block 0.
+            tables = np.zeros((1, 1), np.int32)
+            batch = FlatBatch(zeros, zeros, zeros, zeros[: plan.logit_buckets[-1]], tables)
+            hidden = np.zeros((tokens, plan.model.shape.hidden), plan.dtype)
+            result = self._run(batch, hidden, sorted(set(self._alike)))
+            if isinstance(result, PaddedLogits):
+                result.array.block_until_ready()
+
+    def _send(self, values: NDArray[Any]) -> jax.Array:
+        """Every shard has the same values. `device_put` would spend a collective to check that."""
+        return jax.make_array_from_callback(values.shape, self._everywhere, lambda _: values)
+
+
+def _describe(
+    spec: ShardSpec, plan: Plan, mesh: Mesh, checkpoint: Checkpoint, rank: int, num_blocks: int
+) -> ShardInfo:
+    left = checkpoint.names - {parameter.slices[0].name for parameter in plan.parameters}
+    unread = frozenset(name for name in left if not name.endswith(plan.model.ignored_suffixes))
+    if spec.stages == 1:
+        refuse_unread(unread)
+    columns = spec.devices * plan.vocabulary_rows
+    return ShardInfo(
+        device_kind(mesh, plan.dtype),
+        plan.block_size,
+        num_blocks,
+        EvenSplit(rank, spec.shards).part(plan.model.shape.vocab_size, columns),
+        spec.devices * plan.weight_bytes,
+        tuple(bucket.tokens for bucket in plan.buckets),
+        unread=unread,
+    )
+
+
+def _compile(graphs: Graphs, threads: int) -> dict[str, Any]:
+    listed, compiled = list(graphs), {}
+    with ThreadPoolExecutor(threads) as compilers:  # Lowering holds the GIL, and compiling not.
+        jobs = {}
+        for name, function, arguments in listed:
+            progress(f"tracing the model's graphs, {len(jobs)} of {len(listed)}")
+            jobs[name] = compilers.submit(function.lower(*arguments).compile)  # type: ignore[attr-defined]
+        for name, job in jobs.items():
+            progress(f"compiling the model's graphs, {len(compiled)} of {len(listed)}")
+            compiled[name] = job.result()
+    return compiled

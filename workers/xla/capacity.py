@@ -1,0 +1,54 @@
+"""How large a KV cache the devices have room for. It is worked out before anything is loaded."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from samplepool.sampling.errors import InvalidParameterError
+from samplepool.workers.capacity import blocks_in_room
+from samplepool.workers.host_memory import free_memory
+from samplepool.workers.messages import ShardSpec
+from samplepool.workers.xla.plan import Plan
+
+_LIVE_ARRAYS = 8  # A step holds at most this many the size of its logits, or of its widest layer.
+_CPU_SHARE = 0.25
+_CPU_TOKENS = 32_768  # By default. XLA takes a cache's memory at once, used or not.
+
+
+def count_blocks(spec: ShardSpec, plan: Plan, devices: Sequence[Any], sampler_bytes: int) -> int:
+    """The cache's blocks on each of this shard's devices, block 0 included."""
+    needed = plan.weight_bytes + sampler_bytes + working_bytes(plan)
+    if plan.on_tpu:
+        free = min(_free(device.memory_stats(), spec.gpu_memory_utilization) for device in devices)
+    else:
+        free = free_memory() // plan.devices
+    room = (free - needed) // plan.block_bytes - 1
+    if room < 1:
+        raise InvalidParameterError("model", _too_large(plan, needed, free))
+    if plan.on_tpu:
+        return blocks_in_room(spec, plan.block_size, room)
+    usual = -(-max(spec.max_model_len, _CPU_TOKENS) // plan.block_size)
+    blocks = blocks_in_room(spec, plan.block_size, room, _CPU_SHARE / spec.crowd)
+    return blocks if spec.kv_cache_tokens else min(blocks, 1 + usual)
+
+
+def working_bytes(plan: Plan) -> int:
+    """A bound on what a step needs on one device beside weights and cache."""
+    shape = plan.model.shape
+    logits = plan.logit_buckets[-1] * plan.vocabulary_rows
+    widest = max(shape.intermediate, shape.hidden, shape.heads * shape.head_dim)
+    waves = plan.max_model_len * shape.head_dim
+    return 4 * (_LIVE_ARRAYS * max(logits, plan.buckets[-1].tokens * widest) + waves)
+
+
+def _free(stats: dict[str, int], share: float) -> int:
+    return int(stats["bytes_limit"] * share) - stats["bytes_in_use"]
+
+
+def _too_large(plan: Plan, needed: int, free: int) -> str:
+    remedy = "tensor_parallel_size or gpu_memory_utilization"
+    return (
+        f"needs {needed / 2**30:.1f} GiB on each device, {plan.weight_bytes / 2**30:.1f} of them "
+        f"for weights, and {max(free, 0) / 2**30:.1f} GiB are free, which leaves no KV cache; "
+        + (f"raise {remedy}, or " if plan.on_tpu else "")
+        + "lower max_num_seqs or max_num_batched_tokens"
+    )

@@ -1,0 +1,115 @@
+"""Start JAX on the devices that were asked for, and join the other shards in one mesh."""
+
+import functools
+import importlib.metadata
+import os
+from contextlib import suppress
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import Mesh
+
+from samplepool.sampling.disk_cache import cache_root
+from samplepool.sampling.errors import InvalidParameterError
+from samplepool.workers.assembly import progress, rendezvous
+from samplepool.workers.messages import ShardSpec
+from samplepool.workers.sockets import Sockets
+from samplepool.workers.xla.split import AXIS
+
+_GRAPHS_VERSION = 1  # Raise it with any change to the graphs' bits.
+_CACHE_BYTES = 8 << 30
+_FAREWELL_SECONDS = 5  # How long a shard that exits waits for the others to do so.
+
+
+def open_mesh(spec: ShardSpec, link: Sockets | None) -> Mesh:
+    """The first device is one of the first shard's."""
+    if spec.device not in ("cpu", "tpu"):
+        raise InvalidParameterError("device", f"the jax back end has no {spec.device!r} shards")
+    # Left to itself JAX falls back to the CPU, or takes a host's TPU from its rightful user.
+    jax.config.update("jax_platforms", "tpu,cpu" if spec.device == "tpu" else "cpu")
+    if spec.device == "cpu":
+        os.environ["PJRT_NPROC"] = str(spec.threads)
+        if link or spec.devices > jax.config.values["jax_num_cpu_devices"]:
+            with suppress(RuntimeError):  # JAX has started already. The count is checked below.
+                jax.config.update("jax_num_cpu_devices", spec.devices)
+    if link:
+        _join(link)
+    devices = _devices(spec)
+    if link:  # TPU hosts are numbered by their place in the slice, and not by our ranks.
+        first = link.broadcast(np.array([jax.process_index(spec.device)]))[0]
+        start = [device.process_index for device in devices].index(first)
+        devices = devices[start:] + devices[:start]
+    return Mesh(np.array(devices), (AXIS,))
+
+
+def device_kind(mesh: Mesh, dtype: np.dtype[Any]) -> str:
+    device, software = mesh.local_devices[0], f"jax{importlib.metadata.version('jaxlib')}"
+    if device.platform == "cpu":
+        from llvmlite.binding import get_host_cpu_name
+
+        hardware = f"cpu-{get_host_cpu_name()}"
+    else:  # Nobody has measured whether the mesh's size changes a TPU's bits.
+        chip = device.device_kind.lower().removeprefix("tpu").replace(" ", "")
+        hardware = f"tpu-{chip}-x{mesh.size}"
+        with suppress(importlib.metadata.PackageNotFoundError):
+            software += f"-libtpu{importlib.metadata.version('libtpu')}"
+    return f"{hardware}-{dtype.name}-{software}-graphs{_GRAPHS_VERSION}"
+
+
+def keep_compilations(kind: str) -> None:
+    """Keep compiled graphs on disk, unless JAX has been told where to."""
+    if jax.config.values["jax_compilation_cache_dir"] or not (root := cache_root("xla")):
+        return
+    jax.config.update("jax_compilation_cache_dir", str(root / kind))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # Only with a limit does JAX lock the folder, which shards that start together need.
+    jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+
+
+def _join(link: Sockets) -> None:
+    progress("waiting for the other shards")
+    host, port = rendezvous(link)
+    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    jax.distributed.initialize(
+        address,
+        link.size,
+        link.rank,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
+        shutdown_timeout_seconds=_FAREWELL_SECONDS,
+    )
+    _bind_cpu_collectives(link.host)
+
+
+def _bind_cpu_collectives(host: str) -> None:
+    """JAX has no option for this. It would look up the machine's name, and listen there."""
+    from jax._src import distributed, xla_bridge
+    from jax._src.lib import _jax
+
+    assert distributed.global_state.client is not None
+    gloo = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=host)
+    make_client = functools.partial(xla_bridge.make_cpu_client, gloo)
+    xla_bridge.register_backend_factory("cpu", make_client, fail_quietly=False)
+
+
+def _devices(spec: ShardSpec) -> list[Any]:
+    try:
+        devices, own = jax.devices(spec.device), jax.local_devices(backend=spec.device)
+    except RuntimeError as error:
+        reason = " ".join(str(error).split(" (set JAX_PLATFORMS")[0].split())[:300]
+        problem = f"JAX finds no {spec.device} here (TPUs need pip install '.[tpu]'): {reason}"
+        raise InvalidParameterError("device", problem) from None
+    wanted = spec.shards * spec.devices
+    if len(devices) == wanted and len(own) == spec.devices:
+        return list(mesh_utils.create_device_mesh((wanted,), devices))  # Neighbours side by side.
+    if spec.shards == 1 and len(devices) == len(own) > wanted:
+        return own[:wanted]
+    problem = (
+        f"{spec.shards} shards of {spec.devices} were asked for, and JAX finds {len(own)} "
+        f"{spec.device} devices for this shard and {len(devices)} in all; "
+        "a TPU slice needs one shard on each host, with all of that host's devices"
+    )
+    raise InvalidParameterError("devices_per_shard", problem)

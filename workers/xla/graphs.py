@@ -1,0 +1,132 @@
+"""The graphs of a step. Layers that are alike share one, so a deeper model compiles no longer."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from samplepool.sampling.xla.compiling import Graph
+from samplepool.workers.xla.batch import Bucket
+from samplepool.workers.xla.ops import XlaOps
+from samplepool.workers.xla.pieces import Piece
+from samplepool.workers.xla.plan import Plan
+from samplepool.workers.xla.split import AXIS
+
+# Otherwise XLA skips a rounding to bfloat16 wherever it happens to fuse, which follows the shapes.
+_OPTIONS = {"xla_allow_excess_precision": False}
+_WHOLE, _SPLIT = P(), P(AXIS)
+
+
+class Graphs:
+    """A step runs `embed`, `layers` for each group, `pick` and `head`."""
+
+    def __init__(self, plan: Plan, mesh: Mesh, num_blocks: int) -> None:
+        self._plan, self._mesh = plan, mesh
+        cache_shape = plan.devices * num_blocks, *plan.block_shape
+        self.cache = self._abstract(cache_shape, plan.cache_dtype, _SPLIT)
+        signatures = [group.signature for group in plan.groups]
+        # For each group of layers, the first one that is like it.
+        self.alike = [signatures.index(signature) for signature in signatures]
+
+    def __iter__(self) -> Iterator[Graph]:
+        plan = self._plan
+        for bucket in plan.buckets:
+            if plan.embedding:
+                yield self._embed(plan.embedding, bucket)
+            for index in sorted(set(self.alike)):
+                yield self._layers(index, bucket)
+            if plan.head:
+                yield self._pick(bucket)
+        if plan.head:
+            yield from (self._head(plan.head, rows) for rows in plan.logit_buckets)
+
+    def _embed(self, piece: Piece, bucket: Bucket) -> Graph:
+        def embed(weights: Sequence[Array], packed: Array) -> Any:
+            ops = XlaOps(self._plan, piece, weights)
+            ops.batch = bucket.unpack(packed)
+            return piece.forward(self._plan.model, ops, None)
+
+        arguments = self._weights(piece), self._packed(bucket)
+        return self._graph(f"embed {bucket.tokens}", embed, arguments, _WHOLE)
+
+    def _layers(self, index: int, bucket: Bucket) -> Graph:
+        plan, piece = self._plan, self._plan.groups[index]
+
+        def layers(
+            caches: Sequence[Array], weights: Sequence[Array], packed: Array, waves: Any, x: Array
+        ) -> Any:
+            ops = XlaOps(plan, piece, weights)
+            ops.batch = bucket.unpack(packed)
+            ops.caches = dict(zip(piece.layers, caches, strict=True))
+            if piece.rope:
+                ops.waves = waves.at[ops.batch.positions].get(mode="clip")
+            x = piece.forward(plan.model, ops, x)
+            return list(ops.caches.values()), x
+
+        waves_shape = plan.max_model_len, 2, plan.model.shape.head_dim // 2
+        arguments = (
+            [self.cache] * len(piece.layers),
+            self._weights(piece),
+            self._packed(bucket),
+            self._abstract(waves_shape, np.float32) if piece.rope else None,
+            self._hidden(bucket.tokens),
+        )
+        name = f"layers {index} {bucket.tokens}"
+        return self._graph(name, layers, arguments, (_SPLIT, _WHOLE), donated=(0,))
+
+    def _pick(self, bucket: Bucket) -> Graph:
+        """It gives one shape, so that no head is compiled for a pair of buckets."""
+
+        def pick(packed: Array, x: Array) -> Array:
+            return x.at[bucket.unpack(packed).sampled].get(mode="clip")
+
+        arguments = self._packed(bucket), self._hidden(bucket.tokens)
+        return self._graph(f"pick {bucket.tokens}", pick, arguments, _WHOLE)
+
+    def _head(self, piece: Piece, rows: int) -> Graph:
+        def head(weights: Sequence[Array], x: Array) -> Any:
+            return piece.forward(self._plan.model, XlaOps(self._plan, piece, weights), x[:rows])
+
+        arguments = self._weights(piece), self._hidden(self._plan.logit_buckets[-1])
+        return self._graph(f"head {rows}", head, arguments, P(None, AXIS))
+
+    def _graph(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        results: Any,
+        donated: tuple[int, ...] = (),
+    ) -> Graph:
+        # By default a TPU multiplies float32 as bfloat16.
+        precision = "highest" if self._plan.dtype == np.float32 else "default"
+        on_each_device = jax.shard_map(
+            jax.default_matmul_precision(precision)(function),
+            mesh=self._mesh,
+            in_specs=jax.tree.map(lambda argument: argument.sharding.spec, arguments),
+            out_specs=results,
+            check_vma=False,  # Pallas kernels do not say what varies between devices.
+        )
+        jitted = jax.jit(on_each_device, donate_argnums=donated, compiler_options=_OPTIONS)
+        return Graph(name, jitted, arguments)
+
+    def _weights(self, piece: Piece) -> list[jax.ShapeDtypeStruct]:
+        return [
+            self._abstract((self._plan.devices * rows, *inputs), dtype, _SPLIT)
+            for (rows, *inputs), dtype in map(self._plan.stored, piece.parameters)
+        ]
+
+    def _packed(self, bucket: Bucket) -> jax.ShapeDtypeStruct:
+        return self._abstract((bucket.size,), np.int32)
+
+    def _hidden(self, tokens: int) -> jax.ShapeDtypeStruct:
+        return self._abstract((tokens, self._plan.model.shape.hidden), self._plan.dtype)
+
+    def _abstract(
+        self, shape: tuple[int, ...], dtype: Any, spec: P = _WHOLE
+    ) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self._mesh, spec))

@@ -1,0 +1,51 @@
+"""Attention on TPUs, through JAX's ragged paged attention kernel, and the shapes that it needs."""
+
+from jax import Array
+
+from samplepool.sampling.errors import InvalidParameterError
+from samplepool.workers.models.ops import Attention
+from samplepool.workers.xla.batch import Batch
+from samplepool.workers.xla.split import round_up
+
+_LANES = 128
+_BLOCK_SIZES = (64, 128, 256, 512)
+_TABLE_BYTES = 512 << 10  # The block tables live in scalar memory, and this is half of it.
+_KEY_BYTES = 128 << 10  # One head's keys in a round of the kernel: 512 of Llama's.
+_QUERIES = 16  # In a round. No bucket is smaller, so the rounds are alike in all of them.
+
+
+def block_size(rows: int, max_model_len: int) -> int:
+    """The smallest whose block tables the kernel has room for."""
+    for size in _BLOCK_SIZES:
+        if 4 * rows * round_up(-(-max_model_len // size), _LANES) <= _TABLE_BYTES:
+            return size
+    most = _TABLE_BYTES // 4 // rows // _LANES * _LANES * _BLOCK_SIZES[-1]
+    problem = f"on a TPU, {rows} rows leave room for a max_model_len of {most}, not {max_model_len}"
+    raise InvalidParameterError("max_num_seqs", f"{problem}; lower one of the two")
+
+
+def padded_heads(kv_heads: int, head_dim: int) -> tuple[int, int]:
+    """The kernel copies whole tiles of the cache."""
+    tiled = 1 << (kv_heads - 1).bit_length() if kv_heads < 8 else round_up(kv_heads, 8)
+    return tiled, round_up(head_dim, _LANES)
+
+
+def attend(queries: Array, cache: Array, batch: Batch, attention: Attention) -> Array:
+    """See `attention.attend`."""
+    from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
+
+    tokens, _, _, head_dim = queries.shape
+    pages = _KEY_BYTES // (cache.shape[1] * head_dim * cache.dtype.itemsize)
+    mixed: Array = ragged_paged_attention(
+        queries.reshape(tokens, -1, head_dim),
+        cache,
+        batch.row_lengths,
+        batch.block_tables,
+        batch.row_starts,
+        batch.row_count,
+        sm_scale=attention.scale,
+        sliding_window=attention.window,
+        num_kv_pages_per_block=min(max(pages, 1), batch.block_tables.shape[1]),
+        num_queries_per_block=_QUERIES,
+    )
+    return mixed.reshape(queries.shape)

@@ -1,0 +1,109 @@
+"""Cut a model into its embedding, its layers and its head, and find out what each one reads."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from samplepool.workers.models.architecture import Architecture
+from samplepool.workers.models.ops import Activation, Attention, Linear, Norm, Ops, Weight
+from samplepool.workers.models.rope import Rope
+
+Forward = Callable[[Architecture, Ops[Any], Any], Any]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One array on the mesh. Device d holds `slices[d]`, padded with zeros to `rows`."""
+
+    slices: tuple[Weight, ...]
+    rows: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """On one device."""
+        return self.rows, *self.slices[0].shape[1:]
+
+
+@dataclass(frozen=True)
+class Piece:
+    forward: Forward
+    parameters: tuple[Parameter, ...]
+    rope: Rope | None
+    layers: tuple[int, ...]  # Those whose caches it uses, in order.
+    signature: tuple[object, ...]  # Pieces with equal ones can run the same graph.
+
+
+def embedding(views: Sequence[Architecture], table_rows: int) -> Piece:
+    return _survey(views, lambda model, ops, x: model.forward(ops, None, range(0)), table_rows)
+
+
+def layers(views: Sequence[Architecture], indices: range) -> Piece:
+    return _survey(views, lambda model, ops, x: model.apply_layers(ops, x, indices))
+
+
+def head(views: Sequence[Architecture], table_rows: int) -> Piece:
+    end = views[0].shape.layers
+    return _survey(views, lambda model, ops, x: model.forward(ops, x, range(end, end)), table_rows)
+
+
+def _survey(views: Sequence[Architecture], forward: Forward, table_rows: int = 0) -> Piece:
+    """`views` has the model as each device sees it. The vocabulary's tables get `table_rows`."""
+    surveys = [_Survey() for _ in views]
+    for model, survey in zip(views, surveys, strict=True):
+        forward(model, survey, ())
+    shape, parameters = views[0].shape, []
+    for slices in zip(*(survey.weights for survey in surveys), strict=True):
+        is_table = slices[0].shape == (shape.vocab_size, shape.hidden) and all(
+            weight.rows == model.vocabulary for weight, model in zip(slices, views, strict=True)
+        )
+        rows = max(len(weight.rows) for weight in slices)
+        parameters.append(Parameter(slices, max(rows, table_rows * is_table)))
+    first = surveys[0]
+    signature = (*first.calls, *(parameter.shape for parameter in parameters))
+    return Piece(forward, tuple(parameters), first.turns, tuple(first.layers), signature)
+
+
+class _Survey:
+    """Operations that compute nothing. They note their weights, and their other arguments."""
+
+    def __init__(self) -> None:
+        self.weights: list[Weight] = []
+        self.calls: list[object] = []
+        self.layers: list[int] = []
+        self.turns: Rope | None = None
+
+    def _note(self, call: object, *weights: Weight | None) -> tuple[()]:
+        self.calls.append((call, *(weight is None for weight in weights)))
+        self.weights += filter(None, weights)
+        return ()
+
+    def embed(self, tokens: Weight, positions: Weight | None = None) -> Any:
+        return self._note("embed", tokens, positions)
+
+    def norm(self, x: Any, norm: Norm) -> Any:
+        return self._note(("norm", norm.epsilon), norm.weight, norm.bias)
+
+    def linear(
+        self, x: Any, layer: Linear, activation: Activation | None = None, residual: Any = None
+    ) -> Any:
+        return self._note(("linear", activation, residual is None), layer.weight, layer.bias)
+
+    def linears(self, x: Any, layers: Sequence[Linear]) -> Sequence[Any]:
+        return [self.linear(x, layer) for layer in layers]
+
+    def gated_linear(self, x: Any, gate: Linear, up: Linear, activation: Activation) -> Any:
+        return self._note(("gated", activation), gate.weight, gate.bias, up.weight, up.bias)
+
+    def rope(self, x: Any, rope: Rope) -> Any:
+        self.turns = rope
+        return self._note(rope)
+
+    def attention(self, queries: Any, keys: Any, values: Any, attention: Attention) -> Any:
+        self.layers.append(attention.layer)
+        return self._note(replace(attention, layer=0))
+
+    def gather(self, x: Any, columns: range, width: int) -> Any:
+        return self._note(("gather", width))
+
+    def sampled(self, x: Any) -> Any:
+        return self._note("sampled")

@@ -1,0 +1,109 @@
+"""Every shape that a model takes on a mesh. Working them out needs no device and no weights."""
+
+import math
+from collections.abc import Mapping, Set
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from samplepool.sampling.errors import InvalidParameterError
+from samplepool.sampling.xla.padded import padded_width
+from samplepool.workers.messages import ShardSpec
+from samplepool.workers.models import architecture_for
+from samplepool.workers.models.split import Split
+from samplepool.workers.xla import pallas, pieces
+from samplepool.workers.xla.batch import Bucket
+from samplepool.workers.xla.pieces import Parameter
+from samplepool.workers.xla.split import EvenSplit, HeadGrid, round_up
+
+_LEAST_BUCKET = 16
+_FREE_PADDING = 256  # Up to about this many tokens, a TPU waits for the weights in any case.
+_TPU_LAYERS = 4  # In one graph. Fewer compile sooner, and cost the host more calls a step.
+_CPU_BLOCK_SIZE = 32
+# XLA's CPU library picks its order of summing by how a matrix's width divides into these.
+_CPU_COLUMNS = 64
+
+
+class Plan:
+    def __init__(
+        self, spec: ShardSpec, config: Mapping[str, Any], names: Set[str], stage: int = 0
+    ) -> None:
+        self.on_tpu = spec.device == "tpu"
+        self.dtype = _dtype(spec)
+        self.devices = spec.shards * spec.devices
+        splits = [EvenSplit(rank, self.devices) for rank in range(self.devices)]
+        views = [architecture_for(config)(config, names, split) for split in splits]
+        self.model, shape = views[0], views[0].shape
+        self.vocabulary_rows = padded_width(shape.vocab_size, self.devices) // self.devices
+        for view, split in zip(views, splits, strict=True):
+            view.vocabulary = split.part(shape.vocab_size, self.vocabulary_rows)
+
+        self.layers = layers = Split(stage, spec.stages).part(shape.layers)
+        most = _TPU_LAYERS if self.on_tpu else 1
+        size = max(size for size in range(1, most + 1) if len(layers) % size == 0)
+        self.groups = [pieces.layers(views, range(at, at + size)) for at in layers[::size]]
+        is_first, is_last = layers.start == 0, layers.stop == shape.layers
+        self.embedding = pieces.embedding(views, self.vocabulary_rows) if is_first else None
+        self.head = pieces.head(views, self.vocabulary_rows) if is_last else None
+        own = filter(None, (self.embedding, *self.groups, self.head))
+        # A head that is tied to the embedding is listed once.
+        self.parameters = list(dict.fromkeys(p for piece in own for p in piece.parameters))
+
+        rows = min(spec.max_num_seqs, spec.max_num_batched_tokens)
+        kv_heads, head_dim = max(len(view.heads.keys) for view in views), shape.head_dim
+        if self.on_tpu:
+            self.block_size, group = pallas.block_size(rows, spec.max_model_len), 1
+            kv_heads, head_dim = pallas.padded_heads(kv_heads, head_dim)
+        else:  # Whole groups give attention's products one shape on every mesh.
+            self.block_size, group = _CPU_BLOCK_SIZE, shape.heads // shape.kv_heads
+        self.grid = HeadGrid.of([view.heads for view in views], kv_heads, group)
+        # One block of one layer on one device. Each head's keys are followed by its values.
+        self.block_shape = self.block_size, 2 * kv_heads, head_dim
+        # To update bfloat16 on the CPU, XLA would convert the whole cache to float32 and back.
+        as_bits = self.dtype == jnp.bfloat16 and not self.on_tpu
+        self.cache_dtype = np.dtype(np.uint16) if as_bits else self.dtype
+
+        self.max_model_len = spec.max_model_len
+        self.logit_buckets = _sizes(min(spec.max_logits, spec.max_num_batched_tokens))
+        blocks = -(-spec.max_model_len // self.block_size)
+        self.buckets = [
+            Bucket(tokens, min(tokens, rows), self.logit_buckets[-1], blocks)
+            for tokens in _sizes(spec.max_num_batched_tokens)
+        ]
+
+    @property
+    def block_bytes(self) -> int:
+        """On one device, over all of the stage's layers."""
+        return len(self.layers) * math.prod(self.block_shape) * self.cache_dtype.itemsize
+
+    @property
+    def weight_bytes(self) -> int:
+        """On one device."""
+        stored = map(self.stored, self.parameters)
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in stored)
+
+    def stored(self, parameter: Parameter) -> tuple[tuple[int, ...], np.dtype[Any]]:
+        """The shape and type of a device's part. Gains and biases are always float32."""
+        rows, *inputs = parameter.shape
+        if not inputs:
+            return parameter.shape, np.dtype(np.float32)
+        return (rows if self.on_tpu else round_up(rows, _CPU_COLUMNS), *inputs), self.dtype
+
+
+def _dtype(spec: ShardSpec) -> np.dtype[Any]:
+    usual = "bfloat16" if spec.device == "tpu" else "float32"
+    if spec.dtype not in ("auto", "float32", "bfloat16"):
+        problem = f"the jax back end has no {spec.dtype}; choose auto, bfloat16 or float32"
+        raise InvalidParameterError("dtype", problem)
+    return np.dtype(usual if spec.dtype == "auto" else spec.dtype)
+
+
+def _sizes(most: int) -> list[int]:
+    """Powers of two, and from where padding costs time also the sizes halfway between them."""
+    sizes, size = [], _LEAST_BUCKET
+    while size < most:
+        sizes += [size, size * 3 // 2] if size >= _FREE_PADDING else [size]
+        size *= 2
+    last = round_up(most, _LEAST_BUCKET)
+    return [*(size for size in sizes if size < last), last]

@@ -1,0 +1,41 @@
+"""A shard on JAX: one actor drives a mesh of devices, and the actors of a stage share one mesh."""
+
+import numpy as np
+
+from samplepool.sampling.xla.compiling import compilations
+from samplepool.sampling.xla.sampler import XlaSampler
+from samplepool.workers.assembly import assemble, model_folder, progress
+from samplepool.workers.checkpoint import Checkpoint, read_json
+from samplepool.workers.gauges import Gauges
+from samplepool.workers.messages import ShardSpec
+from samplepool.workers.relay import Relay
+from samplepool.workers.runner import Runner
+from samplepool.workers.sockets import Sockets
+from samplepool.workers.xla.backend import XlaBackend
+from samplepool.workers.xla.capacity import count_blocks
+from samplepool.workers.xla.devices import device_kind, keep_compilations, open_mesh
+from samplepool.workers.xla.plan import Plan
+
+
+def load(spec: ShardSpec, rank: int, link: str | Sockets | None, stage: int) -> Runner | Relay:
+    assert not isinstance(link, str), "JAX shards meet over sockets"
+    folder = model_folder(spec)
+    checkpoint = Checkpoint(folder)
+    plan = Plan(spec, read_json(folder / "config.json"), checkpoint.names, stage)
+    vocab_size, mesh = plan.model.shape.vocab_size, open_mesh(spec, link)
+    keep_compilations(device_kind(mesh, plan.dtype))
+
+    sampler = XlaSampler(mesh)
+    sampler_bytes = sampler.device_bytes(vocab_size, spec.max_num_seqs) if plan.head else 0
+    num_blocks = count_blocks(spec, plan, mesh.local_devices, sampler_bytes)
+    if link:  # The cache is one array across all shards.
+        num_blocks = int(link.all_gather(np.array([num_blocks])).min())
+    backend = XlaBackend(spec, plan, mesh, checkpoint, num_blocks, rank)
+
+    def warm_sampler() -> XlaSampler:
+        sampler.warm_up(vocab_size, plan.logit_buckets, spec.max_num_seqs, progress)
+        return sampler
+
+    return assemble(
+        spec, stage, vocab_size, backend, warm_sampler, lambda: Gauges(compiled=compilations)
+    )
