@@ -21,6 +21,7 @@ from samplepool.cluster.dispatch import Policy
 from samplepool.cluster.driver import Driver
 from samplepool.cluster.engine import Engine
 from samplepool.cluster.fleet import Fleet
+from samplepool.cluster.groups import Group, Offers
 from samplepool.cluster.metrics import Metrics
 from samplepool.cluster.model import Model
 from samplepool.cluster.scheduler import Limits, Scheduler
@@ -34,6 +35,7 @@ class StandIn:
     """Both a replica, and its driver's shards."""
 
     device_kind, cache_tokens, kv_blocks, driver_pid, shards = "stand-in", 1 << 20, 1 << 15, 1, ()
+    timings = ()
 
     def __init__(self, rows, text):
         self.rows, self.text = rows, text
@@ -81,12 +83,11 @@ def measure(model, replicas, rows, streaming):
     config = PoolConfig(data_parallel_size=replicas, max_num_seqs=rows)
     text = model.tokenizer.encode(argparse.__doc__, 8192)
     metrics, made = Metrics(MODEL, "default"), []
-    engine = Engine(metrics, Policy(rows, 1 << 20, 3, 3))
-    fleet = Fleet(
-        MODEL, config, engine, metrics, lambda _: made.append(x := StandIn(rows, text)) or x
-    )
+    engine = Engine(metrics, Policy(1 << 20, 3, 3))
+    groups = [Group("0", config, lambda _: made.append(x := StandIn(rows, text)) or x)]
+    fleet = Fleet(MODEL, config, engine, metrics, groups)
     fleet.start(model.max_model_len)
-    admission = Admission(model, model.max_model_len, "", 0)
+    admission = Admission(model, model.max_model_len, Offers(groups, str), 0)
     params = SamplingParams(max_tokens=OUTPUT, ignore_eos=True)
     prompts = np.random.default_rng(0).integers(1000, 40_000, (replicas * rows, PROMPT)).tolist()
 

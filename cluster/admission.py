@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from samplepool.cluster.grammar_trial import GrammarTrial
+from samplepool.cluster.groups import Offers
 from samplepool.cluster.model import Model
 from samplepool.cluster.records import Record
 from samplepool.cluster.tokenizer import Conversation, Tokenizer
@@ -50,13 +51,10 @@ def derive_seed(pool_seed: int, key: str) -> int:
 
 
 class Admission:
-    def __init__(
-        self, model: Model, max_model_len: int, fingerprint: str, seed: int | None
-    ) -> None:
-        self.tokenizer = model.tokenizer
+    def __init__(self, model: Model, max_model_len: int, offers: Offers, seed: int | None) -> None:
+        self.tokenizer, self.offers = model.tokenizer, offers
         self._model = model
         self._max_model_len = max_model_len
-        self._fingerprint = fingerprint
         self._seed = seed
         self._arrivals = itertools.count()
         self._grammars = GrammarTrial(model.vocabulary.without_encoder())
@@ -81,6 +79,7 @@ class Admission:
             raise InvalidParameterError("request_id", "should be a string")
         resolved = self.params() if params is None else SamplingParams.coerce(params)
         for_workers = self._check(resolved)
+        allowed = self.offers.matching(resolved.device_kind)
         text, token_ids = self.tokenize(prompt, self._max_model_len)
         room = self._max_model_len - len(token_ids)
         if not token_ids:
@@ -100,6 +99,7 @@ class Admission:
             filled_in["prompt_logprobs"] = resolved.logprobs or 0
         # The library's release decides what a grammar allows.
         masks = f"-{GrammarTrial.version()}" if resolved.structured_outputs else ""
+        offers = {kind: fingerprint + masks for kind, fingerprint in allowed.items()}
         own_ends = frozenset() if resolved.ignore_eos else model.end_token_ids
         return Record(
             request_id=f"req-{uuid.uuid4().hex}" if request_id is None else request_id,
@@ -110,9 +110,10 @@ class Admission:
             max_tokens=room if resolved.max_tokens is None else min(resolved.max_tokens, room),
             end_token_ids=own_ends.union(resolved.stop_token_ids),
             tokenizer=model.tokenizer,
-            fingerprint=self._fingerprint + masks,
+            fingerprint=next(iter(offers.values())),
             arrived=arrived,
             worker_params=for_workers._replace(**filled_in),
+            offers=offers if len(self.offers.all) > 1 else None,
         )
 
     def tokenize(self, prompt: Prompt | Chat | Text, limit: int) -> tuple[str | None, list[int]]:

@@ -5,17 +5,25 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from samplepool.sampling.errors import InvalidParameterError
-from samplepool.sampling.validation import NAMED, Integer, Options, Real
+from samplepool.sampling.validation import NAMED, Integer, Options, Real, at_most, unknown_name
 
 MAX_REPLICAS = 1024
+MAX_GROUPS = 16
 
-# For each option, the values that work, then those that are known and do not work yet.
-_CHOICES: dict[str, tuple[tuple[object, ...], tuple[object, ...]]] = {
-    "device": (("auto", "cpu"), ("cuda", "tpu")),
-    "backend": (("auto", "torch"), ("jax", "vllm")),
-    "dtype": (("auto", "float32"), ("bfloat16", "float16")),
-    "generation_config": (("auto", "none"), ()),
+_CHOICES = {
+    "device": ("auto", "cpu", "cuda", "tpu"),
+    "backend": ("auto", "torch", "jax", "vllm"),
+    "dtype": ("auto", "float32", "bfloat16", "float16"),
+    "generation_config": ("auto", "none"),
 }
+_DEVICES_OF = {"torch": ("cpu", "cuda"), "jax": ("cpu", "tpu"), "vllm": ("cpu", "cuda")}
+# What may differ between the groups of one pool.
+_OF_A_GROUP = (
+    *("device", "backend", "dtype", "data_parallel_size", "min_replicas"),
+    *("tensor_parallel_size", "pipeline_parallel_size"),
+    *("devices_per_shard", "cpus_per_shard", "resources_per_shard"),
+    *("max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens", "gpu_memory_utilization"),
+)
 
 
 class SpeculativeConfig(Options):
@@ -49,7 +57,7 @@ class SpeculativeConfig(Options):
 
 
 class PoolConfig(Options):
-    tensor_parallel_size: Integer = Field(1, ge=1, description="Shards that split each layer.")
+    tensor_parallel_size: Integer = Field(1, ge=1, description="Devices that split each layer.")
     pipeline_parallel_size: Integer = Field(
         1, ge=1, description="Stages that divide the layers, and may be on different nodes."
     )
@@ -59,9 +67,16 @@ class PoolConfig(Options):
     min_replicas: Integer | None = Field(
         None, ge=1, description="Start as soon as this many are ready; by default all."
     )
-    device: str = Field("auto", description="auto or cpu.")
-    backend: str = Field("auto", description="auto or torch: samplepool's own kernels.")
-    dtype: str = Field("auto", description="auto or float32: weights as stored, sums in float32.")
+    device: str = Field("auto", description="cpu, cuda or tpu; auto takes what the cluster has.")
+    backend: str = Field(
+        "auto", description="torch (samplepool's own kernels), jax or vllm; auto takes what fits."
+    )
+    dtype: str = Field(
+        "auto", description="float32, bfloat16 or float16; auto is float32 on a CPU, else bfloat16."
+    )
+    replica_groups: Annotated[tuple[dict[str, Any], ...], at_most(MAX_GROUPS)] | None = Field(
+        None, description="Replicas on different devices: for each group, the options that differ."
+    )
     address: str | None = Field(None, description="The Ray cluster to join; else a local one.")
     seed: Integer | None = Field(
         None, ge=-(2**63), lt=2**64, description="Derives the seeds of requests that have none."
@@ -74,9 +89,11 @@ class PoolConfig(Options):
         512, ge=1, le=65_536, description="The most tokens in a step."
     )
     kv_cache_tokens: Integer | None = Field(
-        None, ge=1, description="The KV cache's size; by default a quarter of free memory."
+        None, ge=1, description="The KV cache's size; by default it follows free memory."
     )
-    gpu_memory_utilization: Real = Field(0.9, gt=0, le=1, description="Has no effect on a CPU.")
+    gpu_memory_utilization: Real = Field(
+        0.9, gt=0, le=1, description="The share of a GPU's or TPU's memory to fill."
+    )
     enable_prefix_caching: bool = Field(True, description="Reuse the KV blocks of shared prefixes.")
     tokenizer: str | None = Field(None, description="A hub name or folder; by default the model's.")
     revision: str | None = Field(None, description="The model's branch, tag or commit on the hub.")
@@ -86,11 +103,14 @@ class PoolConfig(Options):
     name: str = Field(
         "default", min_length=1, description="What Pool.connect, status and the metrics call it."
     )
+    devices_per_shard: Integer | None = Field(
+        None, ge=1, le=64, description="JAX devices that one actor drives; by default a TPU host's."
+    )
     cpus_per_shard: Integer | None = Field(
         None, ge=1, le=1024, description="Each shard's threads, and the CPUs that it reserves."
     )
     resources_per_shard: dict[str, Annotated[Real, Field(gt=0)]] | None = Field(
-        None, description="Other Ray resources that each shard reserves, such as GPU or TPU."
+        None, description="Other Ray resources that each shard reserves, beside its device."
     )
     max_queued_requests: Integer = Field(
         16_384, ge=1, description="Choices that may wait for a replica before a stream is refused."
@@ -111,6 +131,9 @@ class PoolConfig(Options):
     step_timeout: Real = Field(
         600, gt=0, le=1e6, description="Seconds after which a step counts as hung."
     )
+    check_recompilation: bool = Field(
+        False, description="Fail the pool if anything is compiled after warm-up."
+    )
     metrics_port: Integer | None = Field(
         None, ge=0, le=65_535, description="Serve Prometheus metrics here; 0 picks a free port."
     )
@@ -130,17 +153,64 @@ class PoolConfig(Options):
         """Every further stage needs a step of its own to work on."""
         return self.max_steps_in_flight + self.pipeline_parallel_size - 1
 
+    @property
+    def shards(self) -> int:
+        """The actors of one stage."""
+        return self.tensor_parallel_size // (self.devices_per_shard or 1)
+
+    def groups(self) -> dict[str, Self]:
+        """Each group's options, by its name. That is its number unless it gives one."""
+        if self.replica_groups is None:
+            return {"0": self}
+        groups: dict[str, Self] = {}
+        for index, given in enumerate(self.replica_groups):
+            own = {key.replace("-", "_"): value for key, value in given.items()}
+            name = own.pop("name", str(index))
+            try:
+                if len(own) + ("name" in given) < len(given):
+                    raise InvalidParameterError("options", "should each be given once")
+                config = self._group(own)
+                if not isinstance(name, str) or not name or name in groups:
+                    raise InvalidParameterError("name", "should be text that no other group has")
+            except InvalidParameterError as error:
+                raise InvalidParameterError("replica_groups", f"group {index}: {error}") from None
+            groups[name] = config
+        return groups
+
+    def _group(self, own: dict[str, Any]) -> Self:
+        for key in own.keys() - {*_OF_A_GROUP}:
+            if key in type(self).model_fields:
+                raise InvalidParameterError(key, "is the whole pool's, and cannot differ by group")
+            raise unknown_name(key, (*_OF_A_GROUP, "name"))
+        return self.model_copy(update={**own, "replica_groups": None})
+
     @model_validator(mode="after")
     def _refuse_unsupported(self) -> Self:
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                problem = f"{value[:100]!r} is unknown; choose {' or '.join(choices)}"
+                raise InvalidParameterError(name, problem)
+        if self.replica_groups is not None:  # The other options are only the groups' defaults.
+            if not self.groups():
+                raise InvalidParameterError("replica_groups", "should list at least one group")
+            return self
         if (self.min_replicas or 0) > self.data_parallel_size:
             raise InvalidParameterError("min_replicas", "is more than data_parallel_size")
         if {"CPU", "memory", "object_store_memory", "bundle"} & {*(self.resources_per_shard or ())}:
             problem = "takes GPU, TPU and custom resources; for CPUs use cpus_per_shard"
             raise InvalidParameterError("resources_per_shard", problem)
-        for name, (working, planned) in _CHOICES.items():
-            value = getattr(self, name)
-            if value not in working:
-                problem = "is not supported yet" if value in planned else "is unknown"
-                choices = " or ".join(map(str, working))
-                raise InvalidParameterError(name, f"{value!r} {problem}; choose {choices}")
+        self._refuse_mismatch()
         return self
+
+    def _refuse_mismatch(self) -> None:
+        device, backend = self.device, self.backend
+        if backend != "auto" and device not in ("auto", *_DEVICES_OF[backend]):
+            problem = f"{backend} runs on {' or '.join(_DEVICES_OF[backend])}, and not on {device}"
+            raise InvalidParameterError("backend", problem)
+        if (device, backend) == ("cpu", "torch") and self.dtype not in ("auto", "float32"):
+            problem = f"samplepool's CPU kernels compute in float32, and not in {self.dtype}"
+            raise InvalidParameterError("dtype", problem)
+        if (self.devices_per_shard or 1) > 1 and backend not in ("auto", "jax"):
+            raise InvalidParameterError("devices_per_shard", "can exceed 1 only with backend jax")
+        if self.tensor_parallel_size % (self.devices_per_shard or 1):
+            raise InvalidParameterError("devices_per_shard", "should divide tensor_parallel_size")

@@ -7,21 +7,18 @@ do that alone on a replica, so only a choice that crashes by itself is ever fail
 
 import itertools
 import time
-from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from samplepool.cluster.errors import PoolBusyError
+from samplepool.cluster.backlog import Backlog, Queue
+from samplepool.cluster.groups import Group
 from samplepool.cluster.messages import Admit, Load, Release
 from samplepool.cluster.records import Choice, Record
 from samplepool.cluster.router import Router, prefix_keys
 
-Queue = OrderedDict[Choice, None]
-
 
 class Policy(NamedTuple):
-    window: int  # The most choices with one driver. The rest wait here, free to go to any replica.
     max_queued: int
     max_retries: int
     unreported: int  # The most tokens of a row that a replica may have drawn and not reported.
@@ -32,12 +29,16 @@ class Lane:
     """One life of a replica. Its epoch is never used again."""
 
     replica: int
+    group: Group
     epoch: int
     sent: dict[int, Choice] = field(default_factory=dict)  # by row
     outbox: list[Admit | Release] = field(default_factory=list)
     load: Load = field(default_factory=Load)
     draining: bool = False
     on_trial: Choice | None = None
+
+    def suits(self, choice: Choice) -> bool:
+        return choice.record.kinds is None or self.group.kind in choice.record.kinds
 
 
 @dataclass
@@ -58,56 +59,40 @@ class Dispatcher:
         self._policy = policy
         self._router = Router[Lane]()
         self._epochs, self._rows = itertools.count(), itertools.count()
-        self._queue, self._suspects = Queue(), Queue()
-        self._patient = Queue()  # Choices whose callers wait for room in the queue.
+        self._backlog, self._suspects = Backlog(policy.max_queued), Queue()
         self._lane_of: dict[Choice, Lane] = {}
         self._strikes: dict[Choice, _Strikes] = {}
 
     @property
     def queued(self) -> int:
-        return len(self._queue) + len(self._patient) + len(self._suspects)
+        return len(self._backlog) + len(self._suspects)
 
     def enqueue(self, records: Iterable[Record], wait: bool) -> None:
-        choices = dict.fromkeys(choice for record in records for choice in record.choices)
-        if wait:
-            self._patient.update(choices)
-        elif self._queue and len(self._queue) + len(choices) > self._policy.max_queued:
-            limit = f"max_queued_requests is {self._policy.max_queued}"
-            raise PoolBusyError(f"the pool is busy: {len(self._queue)} are waiting, and {limit}")
-        else:
-            self._let_in()
-            self._queue.update(choices)
+        self._backlog.add([choice for record in records for choice in record.choices], wait)
 
-    def open_lane(self, replica: int, cache_tokens: int) -> Lane:
-        self.lanes.append(Lane(replica, next(self._epochs)))
+    def open_lane(self, replica: int, group: Group, cache_tokens: int) -> Lane:
+        self.lanes.append(Lane(replica, group, next(self._epochs)))
         self._router.add(self.lanes[-1], cache_tokens)
         return self.lanes[-1]
 
     def assign(self) -> bool:
         """Move what can go into the lanes' outboxes. Returns whether anything moved."""
-        lanes, placed = (
-            [x for x in self.lanes if not (x.draining or x.on_trial)],
-            len(self._lane_of),
-        )
-        if self._suspects and lanes and not any(lane.on_trial for lane in self.lanes):
-            shunned = self._strikes.get(next(iter(self._suspects)), _Strikes()).tried_on
-            court = min(lanes, key=lambda lane: (lane.replica == shunned, len(lane.sent)))
-            lanes.remove(court)  # It takes nothing new, and so it empties.
-            if not court.sent:
-                court.on_trial = self._suspects.popitem(last=False)[0]
-                self._send(court.on_trial, court)
-        rows = {lane: len(lane.sent) for lane in lanes if len(lane.sent) < self._policy.window}
+        lanes, placed = [lane for lane in self.lanes if not lane.on_trial], len(self._lane_of)
+        if self._suspects and len(lanes) == len(self.lanes):
+            self._try_a_suspect(lanes)
         record, keys = None, []
-        while rows and (self._queue or self._let_in()):
-            choice = self._queue.popitem(last=False)[0]
+        while found := self._next_move(lanes):
+            choice, rows = found
             if choice.record is not record:
                 record, keys = choice.record, prefix_keys(choice.record.prompt_token_ids)
-            lane = self._router.choose(keys, rows)
-            self._send(choice, lane)
-            rows[lane] += 1
-            if rows[lane] == self._policy.window:
-                del rows[lane]
+            self._backlog.discard(choice)
+            self._send(choice, self._router.choose(keys, rows))
         return len(self._lane_of) > placed
+
+    def owes(self, lane: Lane) -> bool:
+        """Whether a draining lane is the last that can finish a request which has begun."""
+        waiting = [*self._suspects, *(choice for choice, _ in self._backlog.heads())]
+        return any(lane in self._open_to(choice, self.lanes) for choice in waiting)
 
     def note_progress(self) -> None:
         """Wipe the strikes of the choices that have got far enough."""
@@ -126,8 +111,8 @@ class Dispatcher:
             lane.outbox.append(Release(choice.row))
             lane.on_trial = None if lane.on_trial is choice else lane.on_trial
         else:
-            for queue in (self._queue, self._patient, self._suspects):
-                queue.pop(choice, None)
+            self._backlog.discard(choice)
+            self._suspects.pop(choice, None)
 
     def close_lane(self, lane: Lane) -> Loss:
         """Its choices go back to the head of the queue at once, before the cause is known."""
@@ -136,6 +121,7 @@ class Dispatcher:
         victims, accused = list(lane.sent.values()), []
         for choice in victims:
             del self._lane_of[choice]
+            choice.record.unbind()
             strikes = self._strikes.setdefault(choice, _Strikes())
             strikes.count += 1
             strikes.wiped_at = len(choice.token_ids) + self._policy.unreported + 1
@@ -156,21 +142,51 @@ class Dispatcher:
             self._suspects.pop(choice, None)
         self._requeue([choice for choice in waiting if not choice.finish_reason])
 
-    def _let_in(self) -> bool:
-        """Callers that can wait fill only half of the queue, which leaves room for the others."""
-        while self._patient and len(self._queue) < max(self._policy.max_queued // 2, 1):
-            self._queue[self._patient.popitem(last=False)[0]] = None
-        return bool(self._queue)
+    def _open_to(self, choice: Choice, lanes: Sequence[Lane]) -> list[Lane]:
+        suited = [lane for lane in lanes if lane.suits(choice)]
+        staying = [lane for lane in suited if not lane.draining]
+        return staying or (suited if choice.record.bound else [])
+
+    def _try_a_suspect(self, lanes: list[Lane]) -> None:
+        for suspect in self._suspects:
+            if courts := self._open_to(suspect, lanes):
+                shunned = self._strikes.get(suspect, _Strikes()).tried_on
+                court = min(courts, key=lambda lane: (lane.replica == shunned, len(lane.sent)))
+                lanes.remove(court)  # It takes nothing new, and so it empties.
+                if not court.sent:
+                    del self._suspects[suspect]
+                    self._send(suspect, court)
+                    court.on_trial = suspect
+                return
+
+    def _next_move(self, lanes: Sequence[Lane]) -> tuple[Choice, dict[Lane, int]] | None:
+        """The oldest choice that should go now, and the rows on each lane that it may go to."""
+        for choice, in_line in self._backlog.heads():
+            suited = self._open_to(choice, lanes)
+            groups = {lane.group: None for lane in suited}
+            if len(groups) > 1:
+                rows_of = {x: [len(y.sent) for y in suited if y.group is x] for x in groups}
+                best = min(groups, key=lambda group: group.delay(rows_of[group], in_line))
+                suited = [lane for lane in suited if lane.group is best]
+            if rows := {x: len(x.sent) for x in suited if len(x.sent) < x.group.window}:
+                return choice, rows
+        return None
 
     def _requeue(self, choices: list[Choice]) -> None:
         for choice in reversed(choices):
             strikes = self._strikes.get(choice, _Strikes()).count
-            suspect = strikes >= max(self._policy.max_retries - 1, 1)
-            queue = self._suspects if suspect else self._queue
-            queue[choice] = None
-            queue.move_to_end(choice, last=False)
+            if strikes >= max(self._policy.max_retries - 1, 1):
+                self._suspects[choice] = None
+                self._suspects.move_to_end(choice, last=False)
+            else:
+                self._backlog.put_first(choice)
 
     def _send(self, choice: Choice, lane: Lane) -> None:
-        row = next(self._rows)
+        record, row = choice.record, next(self._rows)
+        if record.offers and not record.bound:
+            record.bind(lane.group.kind)
+            for sibling in reversed(record.choices):  # They move to the line of that kind.
+                if self._backlog.discard(sibling):
+                    self._backlog.put_first(sibling)
         choice.sent_at, lane.sent[row], self._lane_of[choice] = time.perf_counter(), choice, lane
         lane.outbox.append(choice.admit(row, lane.epoch))

@@ -37,7 +37,7 @@ class Driver:
         scheduling = time.perf_counter() - started
 
         progress: list[Progress] = []
-        seconds = {}
+        seconds, tokens = {}, scheduler.oldest_step_tokens
         if scheduler.steps_in_flight:
             result, collected = self._shards.collect(), time.perf_counter()
             progress = scheduler.update(result)
@@ -47,7 +47,8 @@ class Driver:
             seconds = {"schedule": scheduling, **result.seconds} if result.seconds else {}
         else:
             self._shards.check()
-        return Report(scheduler.epoch, progress, waited, seconds, scheduler.load, scheduler.busy)
+        state = scheduler.load, scheduler.busy
+        return Report(scheduler.epoch, progress, waited, seconds, *state, tokens)
 
     def _fill(self, steps: int) -> dict[int, float]:
         """Have this many steps in flight. Returns how long the rows that start have waited."""

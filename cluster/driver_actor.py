@@ -12,6 +12,8 @@ from samplepool.sampling.params import SamplingParams
 from samplepool.workers.messages import Join, Step
 from samplepool.workers.wire import Door, answer_calls
 
+_TIMED_TOKENS, _TIMINGS = 64, 3
+
 
 class DriverActor:
     def start(
@@ -19,10 +21,14 @@ class DriverActor:
     ) -> None:
         self._limits, self._shards = limits, (NearShards if near else RemoteShards)(stages, timeout)
         # A replica that cannot run even one token should fail its start, and not someone's request.
-        trial = Join(-1, SamplingRequest(SamplingParams.model_validate({}), [0]))
-        for step in (Step(-1, 0, joined=[trial], new_blocks={-1: [1]}), Step(-1, 1, left=[-1])):
-            self._shards.submit(step)
-            self._shards.collect()
+        self._try(1)
+
+    def time_steps(self, most_tokens: int) -> list[tuple[int, float]]:
+        """The tokens and seconds of a small step and a large one, to route a first burst by."""
+        limits = self._limits
+        room = (limits.num_blocks - 1) * limits.block_size - 1
+        sizes = 1, min(_TIMED_TOKENS, most_tokens, limits.max_tokens, room)
+        return [(size, min(self._try(size) for _ in range(_TIMINGS))) for size in sizes]
 
     def begin(self, epoch: int, in_flight: int) -> None:
         self._driver = Driver(Scheduler(self._limits, epoch), self._shards, in_flight)
@@ -32,3 +38,12 @@ class DriverActor:
 
     def step(self, commands: Sequence[Admit | Release]) -> Report:
         return self._driver.step(commands)
+
+    def _try(self, tokens: int) -> float:
+        trial = Join(-1, SamplingRequest(SamplingParams.model_validate({}), [0] * tokens))
+        blocks = range(1, 2 + (tokens - 1) // self._limits.block_size)
+        self._shards.submit(Step(-1, 0, (), [trial], {-1: list(blocks)}, {-1: tokens}))
+        seconds = self._shards.collect().seconds
+        self._shards.submit(Step(-1, 1, left=[-1]))
+        self._shards.collect()
+        return sum(seconds.values())

@@ -9,6 +9,7 @@ from itertools import chain
 
 from samplepool.cluster.dispatch import Dispatcher, Lane, Loss, Policy
 from samplepool.cluster.errors import PoolBusyError, PoolError
+from samplepool.cluster.groups import Group
 from samplepool.cluster.messages import Admit, Progress, Release, Report
 from samplepool.cluster.metrics import Metrics
 from samplepool.cluster.outputs import RequestError
@@ -27,6 +28,7 @@ class Engine:
         self._lock = threading.Condition()
         self._dispatcher = Dispatcher(policy)
         self._records: dict[str, list[Record]] = {}  # The unfinished ones, by request id.
+        self._lost_kinds = frozenset[str]()
         self._abandoned: deque[Record] = deque()
         self._gaps = Counter[float]()  # Between tokens. Most rows of a step have the same one.
         metrics.waiting.set_function(lambda: self.waiting)
@@ -52,6 +54,7 @@ class Engine:
                 raise
             for record in records:
                 self._records.setdefault(record.request_id, []).append(record)
+            self._fail_stranded(records)
             self._lock.notify_all()
 
     def abort(self, request_id: str) -> bool:
@@ -78,9 +81,20 @@ class Engine:
                 self._end(record, "error", failure)
             self._lock.notify_all()
 
-    def open_lane(self, replica: int, cache_tokens: int) -> Lane:
+    def open_lane(
+        self, replica: int, group: Group, cache_tokens: int, timings: Iterable[tuple[int, float]]
+    ) -> Lane:
         with self._lock:
-            return self._dispatcher.open_lane(replica, cache_tokens)
+            for tokens, seconds in timings:
+                group.pace.observe(tokens, seconds)
+            return self._dispatcher.open_lane(replica, group, cache_tokens)
+
+    def lose_kinds(self, kinds: frozenset[str]) -> None:
+        """These have no replica, running or on its way. Requests that need one of them fail."""
+        with self._lock:
+            if kinds != self._lost_kinds:
+                self._lost_kinds = kinds
+                self._fail_stranded([*chain.from_iterable(self._records.values())])
 
     def drain(self, lane: Lane) -> None:
         with self._lock:
@@ -91,7 +105,9 @@ class Engine:
         """What the lane's driver has to hear next, or None if it has no more to do, ever."""
         with self._lock:
             deadline = time.monotonic() + _IDLE_SECONDS
-            while not self.failure and (lane.sent or not lane.draining):
+            while not self.failure and (
+                lane.sent or not lane.draining or self._dispatcher.owes(lane)
+            ):
                 self._end_abandoned()
                 if self._dispatcher.assign():
                     self._lock.notify_all()
@@ -103,6 +119,8 @@ class Engine:
     def absorb(self, lane: Lane, report: Report) -> None:
         with self._lock:
             now, lane.load, tokens = time.perf_counter(), report.load, 0
+            if report.tokens and report.seconds:
+                lane.group.pace.observe(report.tokens, sum(report.seconds.values()))
             for row, waited in report.waited.items():
                 if (choice := lane.sent.get(row)) and choice.record.queue_time is None:
                     choice.record.queue_time = choice.sent_at - choice.record.arrived + waited
@@ -177,6 +195,15 @@ class Engine:
                 self._metrics.ttft.observe(now - record.arrived)
                 self._metrics.prompt_tokens.inc(len(record.prompt_token_ids))
         choice.last_token_at = now
+
+    def _fail_stranded(self, records: Sequence[Record]) -> None:
+        for record in records if self._lost_kinds else ():
+            if record.kinds and record.kinds <= self._lost_kinds:
+                message = (
+                    f"the pool has no replica left that is {' or '.join(sorted(record.kinds))}"
+                )
+                logger.warning("Request %r failed: %r", record.request_id, message)
+                self._end(record, "error", RequestError("no_replica", message, retryable=True))
 
     def _end_abandoned(self) -> None:
         while self._abandoned:

@@ -4,12 +4,13 @@ import contextlib
 import itertools
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from samplepool.cluster.config import MAX_REPLICAS, PoolConfig
 from samplepool.cluster.engine import CLOSED, Engine
 from samplepool.cluster.errors import PoolError, RayGoneError
-from samplepool.cluster.keeper import Keeper, MakeReplica, Replica
+from samplepool.cluster.groups import Group
+from samplepool.cluster.keeper import Keeper, Replica
 from samplepool.cluster.metrics import Metrics
 from samplepool.cluster.outputs import PoolStatus, RequestError
 from samplepool.sampling.errors import InvalidParameterError
@@ -19,22 +20,29 @@ logger = logging.getLogger("samplepool")
 
 class Fleet:
     def __init__(
-        self, model: str, config: PoolConfig, engine: Engine, metrics: Metrics, make: MakeReplica
+        self,
+        model: str,
+        config: PoolConfig,
+        engine: Engine,
+        metrics: Metrics,
+        groups: Sequence[Group],
     ) -> None:
         self.engine, self.metrics = engine, metrics
-        # The first replicas settle these two, and every later one has to agree.
-        self.device_kind = ""
-        self.max_model_len = 0
-        self._model, self._config, self._make = model, config, make
+        self.max_model_len = 0  # The first replicas settle it, and later ones have to hold it.
+        self._model, self._config = model, config
+        self._wanted = dict.fromkeys(groups, 0)
         self._lock = threading.Condition()
         self._keepers: list[Keeper] = []
 
     def start(self, model_len: int) -> None:
-        """Wait for `min_replicas`. The others go on trying."""
+        """Wait for each group's `min_replicas`. The others go on trying."""
         config = self._config
         with self._lock:
-            keepers = self._resize(config.data_parallel_size)
-            self._await(keepers, config.min_replicas or len(keepers))
+            for group in self._wanted:
+                self._resize(group, group.config.data_parallel_size)
+            keepers = list(self._keepers)
+            needed = {x: x.config.min_replicas or count for x, count in self._wanted.items()}
+            self._await(keepers, needed)
             # A request must always fit in the cache alone, or it could never finish.
             room = min(keeper.replica.cache_tokens for keeper in keepers if keeper.replica)
             if (config.max_model_len or 0) > room:
@@ -42,7 +50,8 @@ class Fleet:
                 raise InvalidParameterError("max_model_len", f"{problem}; raise kv_cache_tokens")
             self.max_model_len = min(model_len, room)
 
-    def scale(self, replicas: int, wait: bool) -> None:
+    def scale(self, replicas: int, wait: bool, name: str | None = None) -> None:
+        group = self._named(name)
         if type(replicas) is not int or not 0 <= replicas <= MAX_REPLICAS:
             raise InvalidParameterError(
                 "replicas", f"should be an integer from 0 to {MAX_REPLICAS}"
@@ -50,10 +59,10 @@ class Fleet:
         with self._lock:
             if self.engine.failure:
                 raise PoolError(self.engine.failure.message)
-            keepers = self._resize(replicas)
+            keepers = self._resize(group, replicas)
             if wait:
-                leaving = [keeper for keeper in self._keepers if keeper.retired]
-                self._await(keepers, len(keepers))
+                leaving = [x for x in self._keepers if x.retired and x.group is group]
+                self._await(keepers, {group: len(keepers)})
                 while any(keeper.state not in ("gone", "failed") for keeper in leaving):
                     self._lock.wait()
 
@@ -93,12 +102,15 @@ class Fleet:
             logger.error("The pool has failed: %s", error, exc_info=None if expected else error)
             self._stop(RequestError("worker_died", str(error) if expected else repr(error), True))
 
-    def check_fit(self, replica: Replica) -> None:
+    def check_fit(self, replica: Replica, group: Group) -> None:
         """Requests move between replicas, so each must hold any of them and give the same bits."""
-        self.device_kind = self.device_kind or replica.device_kind
-        if replica.device_kind != self.device_kind:
-            kinds = f"{replica.device_kind}, and the pool's are {self.device_kind}"
-            raise PoolError(f"its kernels are {kinds}; install the same samplepool on every node")
+        group.kind = group.kind or replica.device_kind
+        if replica.device_kind != group.kind:
+            kinds = f"{replica.device_kind}, and those of its group are {group.kind}"
+            remedy = (
+                "install the same samplepool on every node, and give unlike devices a group each"
+            )
+            raise PoolError(f"its kernels are {kinds}; {remedy}")
         if replica.cache_tokens < self.max_model_len:
             sizes = f"{replica.cache_tokens} tokens, and max_model_len is {self.max_model_len}"
             raise PoolError(f"its node has memory for a KV cache of {sizes}")
@@ -115,37 +127,60 @@ class Fleet:
                 self._lock.notify_all()
             if self.max_model_len and keepers and all(x.state == "failed" for x in keepers):
                 self.abort(PoolError(f"no replica can be restarted: {keepers[-1].error}"))
+            if self.max_model_len:
+                self._note_lost_kinds()
 
-    def _resize(self, replicas: int) -> list[Keeper]:
+    def _note_lost_kinds(self) -> None:
+        alive = {keeper.group.kind for keeper in self._keepers if keeper.state != "failed"}
+        # A pool that is scaled to nothing at all keeps its requests for later.
+        lost = {group.kind for group in self._wanted} - alive if alive else ()
+        self.engine.lose_kinds(frozenset(lost))
+
+    def _named(self, name: str | None) -> Group:
+        found = [group for group in self._wanted if name in (None, group.name)]
+        if len(found) != 1:
+            names = " or ".join(repr(group.name) for group in self._wanted)
+            raise InvalidParameterError("group", f"should be {names}")
+        return found[0]
+
+    def _resize(self, group: Group, replicas: int) -> list[Keeper]:
         """Returns the keepers that stay. New ones take the place of any that have given up."""
-        self.metrics.wanted.set(replicas)
-        self._keepers = [keeper for keeper in self._keepers if keeper.state != "failed"]
-        staying = [keeper for keeper in self._keepers if not keeper.retired]
-        staying.sort(key=lambda keeper: (keeper.state != "healthy", keeper.number))
+        self._wanted[group] = replicas
+        self.metrics.wanted.set(sum(self._wanted.values()))
         with self.changing():
+            self._keepers = [x for x in self._keepers if (x.group, x.state) != (group, "failed")]
+            staying = [x for x in self._keepers if x.group is group and not x.retired]
+            staying.sort(key=lambda keeper: (keeper.state != "healthy", keeper.number))
             for keeper in staying[replicas:]:
                 keeper.retire()
-        taken = {keeper.number for keeper in self._keepers}
-        free = (number for number in itertools.count() if number not in taken)
-        added = [
-            Keeper(number, self, self._make, self._config.max_restarts)
-            for number in itertools.islice(free, max(replicas - len(staying), 0))
-        ]
-        for keeper in added:
-            self._keepers.append(keeper)
-            keeper.thread.start()
+            taken = {keeper.number for keeper in self._keepers}
+            free = (number for number in itertools.count() if number not in taken)
+            added = [
+                Keeper(number, self, group)
+                for number in itertools.islice(free, max(replicas - len(staying), 0))
+            ]
+            for keeper in added:
+                self._keepers.append(keeper)
+                keeper.thread.start()
         return staying[:replicas] + added
 
-    def _await(self, keepers: list[Keeper], needed: int) -> None:
+    def _await(self, keepers: list[Keeper], needed: dict[Group, int]) -> None:
         """Raises the first error once too many have failed a start for `needed` to be healthy."""
         before = {keeper: keeper.failed_starts for keeper in keepers}
-        while sum(bool(keeper.replica or keeper.retired) for keeper in keepers) < needed:
-            failing = [x for x in keepers if x.failed_starts > before[x] or x.state == "failed"]
-            errors = [keeper.error for keeper in failing if keeper.error and not keeper.retired]
+        members = {group: [x for x in keepers if x.group is group] for group in needed}
+        while short := [
+            group
+            for group, count in needed.items()
+            if sum(bool(x.replica or x.retired) for x in members[group]) < count
+        ]:
             if self.engine.failure:
                 raise PoolError(self.engine.failure.message)
-            if len(errors) > len(keepers) - needed:
-                raise errors[0]
+            for group in short:
+                own = members[group]
+                failing = [x for x in own if x.failed_starts > before[x] or x.state == "failed"]
+                errors = [keeper.error for keeper in failing if keeper.error and not keeper.retired]
+                if len(errors) > len(own) - needed[group]:
+                    raise errors[0]
             self._lock.wait()
 
     def _stop(self, failure: RequestError) -> None:

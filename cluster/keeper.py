@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 from samplepool.cluster.dispatch import Lane
 from samplepool.cluster.engine import CLOSED
 from samplepool.cluster.errors import NoRoomError, PoolError
+from samplepool.cluster.groups import Group
 from samplepool.cluster.messages import Admit, Load, Release, Report
 from samplepool.cluster.outputs import ReplicaStatus, ShardStatus
 from samplepool.sampling.errors import InvalidParameterError
@@ -31,6 +32,7 @@ class Replica(Protocol):
     kv_blocks: int
     driver_pid: int
     shards: list[ShardStatus]
+    timings: Sequence[tuple[int, float]]  # The tokens and seconds of trial steps.
 
     def start(self) -> None: ...
 
@@ -49,8 +51,8 @@ MakeReplica = Callable[[threading.Event], Replica]
 class Keeper:
     """`state` is starting, healthy, restarting, draining, failed or gone."""
 
-    def __init__(self, number: int, fleet: "Fleet", make: MakeReplica, max_restarts: int) -> None:
-        self.number = number
+    def __init__(self, number: int, fleet: "Fleet", group: Group) -> None:
+        self.number, self.group = number, group
         self.state = "starting"
         self.error: Exception | None = None  # Why it is not healthy.
         self.replica: Replica | None = None  # While it serves.
@@ -59,8 +61,8 @@ class Keeper:
         self.stop = threading.Event()
         self.thread = threading.Thread(target=self._run, name="samplepool-replica", daemon=True)
         self._fleet, self._engine = fleet, fleet.engine
-        self._metrics = fleet.metrics.of_replica(number)
-        self._make, self._max_restarts = make, max_restarts
+        self._metrics = fleet.metrics.of_replica(number, group.config.device)
+        self._max_restarts = group.config.max_restarts
         self._lane: Lane | None = None
         self._restarts = self._failures = 0  # The latter are failed starts in a row.
         self._crashes = 0  # Since it last did some work.
@@ -90,12 +92,13 @@ class Keeper:
             kv_blocks_in_use=load.blocks_in_use,
             kv_blocks=replica.kv_blocks if replica else 0,
             preemptions=self._past_preemptions + load.preemptions,
+            group=self.group.name,
         )
 
     def _run(self) -> None:
         try:
             while not (self.retired or self.stop.is_set() or self._engine.failure):
-                with closing(self._make(self.stop)) as replica:
+                with closing(self.group.make(self.stop)) as replica:
                     self._live(replica)
                 if self._failures > self._max_restarts:
                     break
@@ -114,8 +117,11 @@ class Keeper:
             with self._fleet.changing():
                 if self.retired:
                     return
-                self._fleet.check_fit(replica)
-                self._lane = lane = self._engine.open_lane(self.number, replica.cache_tokens)
+                self._fleet.check_fit(replica, self.group)
+                lane = self._engine.open_lane(
+                    self.number, self.group, replica.cache_tokens, replica.timings
+                )
+                self._lane = lane
                 self.replica, self.state, self.error = replica, "healthy", None
             replica.begin(lane.epoch)
             self._serve(replica, lane)
@@ -146,6 +152,9 @@ class Keeper:
         while (commands := self._engine.commands(lane, busy)) is not None:
             report = replica.step(commands)
             self._metrics.observe(report.seconds, report.load)
+            if report.load.compilations and self.group.config.check_recompilation:
+                problem = f"replica {self.number} compiled after warm-up"
+                self._fleet.abort(PoolError(f"{problem}, and check_recompilation is on"))
             self._engine.absorb(lane, report)
             busy, self._crashes = report.busy, 0 if report.progress else self._crashes
 

@@ -93,8 +93,8 @@ class Link:
         status: PoolStatus = self._ask("status", timeout=_PROMPT_SECONDS)
         return status
 
-    def scale(self, replicas: int, wait: bool) -> None:
-        self._ask("scale", replicas, wait)
+    def scale(self, replicas: int, wait: bool, name: str | None) -> None:
+        self._ask("scale", replicas, wait, name)
 
     def close(self) -> None:
         self._post.send(OWNER, "leave")

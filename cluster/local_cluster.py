@@ -48,7 +48,10 @@ class LocalCluster:
         return list(self._nodes)
 
     def add_node(
-        self, cpus: int | None = None, resources: Mapping[str, float] | None = None
+        self,
+        cpus: int | None = None,
+        resources: Mapping[str, float] | None = None,
+        labels: Mapping[str, str] | None = None,
     ) -> str:
         """`resources` need not exist. Returns the node's id."""
         claimed = dict(resources or {})
@@ -57,7 +60,7 @@ class LocalCluster:
             "num_gpus": claimed.pop("GPU", 0),
         }
         with self._confined(_TPU if "TPU" in claimed else {}):
-            node = self._cluster.add_node(resources=claimed, **sizes, **_NODE)
+            node = self._cluster.add_node(resources=claimed, labels=labels, **sizes, **_NODE)
         self._nodes[node.node_id] = node
         return str(node.node_id)
 

@@ -16,7 +16,7 @@ from samplepool.cluster.remote import Actor
 
 NAMESPACE = "samplepool"
 OWNER = "owner"
-PROTOCOL = 1  # Raise it when a letter's contents change.
+PROTOCOL = 2  # Raise it when a letter's contents change.
 _POLL_SECONDS = 0.5
 _ABSENT_SECONDS = 30  # Whoever has not asked for post for this long is taken for dead.
 

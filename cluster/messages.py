@@ -61,10 +61,11 @@ class Report:
     seconds: Mapping[str, float]  # The step's time, by phase.
     load: Load
     busy: bool
+    tokens: int = 0  # How many the step ran.
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Plain tuples pickle ten times as fast as named ones, and there is one for every row."""
-        rest = self.waited, self.seconds, self.load, self.busy
+        rest = self.waited, self.seconds, self.load, self.busy, self.tokens
         return _report, (self.epoch, list(map(tuple, self.progress)), *rest)
 
 

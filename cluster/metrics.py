@@ -25,6 +25,7 @@ _REFUSALS = ("queue_full", "invalid_request", "unauthorized", "too_large", "drai
 _FAILURES = (
     "worker_died",
     "pool_closed",
+    "no_replica",
     Failure.code,
     *(x.code for x in Failure.__subclasses__()),
 )
@@ -116,8 +117,8 @@ class Metrics:
         for phase, duration in seconds.items():
             self._phases[phase].observe(duration)
 
-    def of_replica(self, number: int) -> "ReplicaMetrics":
-        labels = *self._labels.values(), str(number), "cpu"
+    def of_replica(self, number: int, device: str) -> "ReplicaMetrics":
+        labels = *self._labels.values(), str(number), device
         return ReplicaMetrics(self, {key: x.labels(*labels) for key, x in self._by_replica.items()})
 
     def _one(self, kind: Any, name: str, meaning: str) -> Any:

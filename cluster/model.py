@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from samplepool.cluster.backends import choose_backend
 from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.plugin_loading import load_plugins
 from samplepool.cluster.tokenizer import Tokenizer, load_tokenizer
@@ -19,8 +20,6 @@ from samplepool.workers.checkpoint import (
     read_json,
 )
 from samplepool.workers.messages import ShardSpec
-from samplepool.workers.models import architecture_for
-from samplepool.workers.models.split import Split
 from samplepool.workers.stamps import stamp_model
 
 # The keys of generation_config.json that become defaults, and our names for them.
@@ -39,17 +38,14 @@ class Model:
         # The config comes first, so that a model is refused before its weights are downloaded.
         folder = locate(name, config.revision, SMALL_FILES)
         self._config = read_json(folder / "config.json")
-        split = Split(0, config.tensor_parallel_size)
-        shape = architecture_for(self._config)(self._config, frozenset(), split).shape
-        if config.pipeline_parallel_size > shape.layers:
-            problem = (
-                f"{config.pipeline_parallel_size} is more than the model's {shape.layers} layers"
-            )
-            raise InvalidParameterError("pipeline_parallel_size", problem)
-        self.vocab_size = shape.vocab_size
-        self.max_model_len = config.max_model_len or shape.max_positions
-        if self.max_model_len > shape.max_positions:
-            problem = f"{self.max_model_len} is more than the model's {shape.max_positions}"
+        chosen = {key: choose_backend(self._config, x) for key, x in config.groups().items()}
+        self.groups = {key: choice.config for key, choice in chosen.items()}
+        outlines = [choice.outline for choice in chosen.values()]
+        self.vocab_size = outlines[0].vocab_size
+        positions = min(outline.max_positions for outline in outlines)
+        self.max_model_len = config.max_model_len or positions
+        if self.max_model_len > positions:
+            problem = f"{self.max_model_len} is more than the model's {positions}"
             raise InvalidParameterError("max_model_len", problem)
 
         # A hub folder is named after its commit. Pinning it keeps all nodes on the same weights.
@@ -68,11 +64,12 @@ class Model:
         self.defaults = _defaults(generation) if config.generation_config == "auto" else {}
 
     def shard_spec(self, config: PoolConfig, threads: int) -> ShardSpec:
+        """`config` is a group's, and has been settled."""
         return ShardSpec(
             model=self.name,
             revision=self._revision,
             folder=str(self._folder),
-            shards=config.tensor_parallel_size,
+            shards=config.shards,
             threads=threads,
             max_model_len=self.max_model_len,
             max_num_seqs=config.max_num_seqs,
@@ -82,6 +79,11 @@ class Model:
             plugins=self._shipped_plugins,
             stages=config.pipeline_parallel_size,
             stamps=self._stamps,
+            device=config.device,
+            backend=config.backend,
+            dtype=config.dtype,
+            devices=config.devices_per_shard or 1,
+            gpu_memory_utilization=config.gpu_memory_utilization,
         )
 
     def fingerprint(self, device_kind: str) -> str:

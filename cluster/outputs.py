@@ -98,6 +98,7 @@ class ReplicaStatus:
     kv_blocks_in_use: int
     kv_blocks: int
     preemptions: int
+    group: str = ""
 
 
 @dataclass(frozen=True)

@@ -27,12 +27,14 @@ def statuses(name: str | None, address: str | None) -> Iterator[tuple[str, PoolS
 def describe(pool: PoolStatus) -> Iterator[str]:
     state = "ready" if pool.ready else f"not ready ({pool.error})"
     yield f"{pool.name}: {pool.model}, {state}, {pool.running} running, {pool.waiting} waiting"
+    grouped = any(replica.group != "0" for replica in pool.replicas)
     for replica in pool.replicas:
+        name = f"replica {replica.number}{f' of group {replica.group}' * grouped}"
         load = (
             f"{replica.running} running, {replica.kv_blocks_in_use} of {replica.kv_blocks} blocks"
         )
         detail = f"{replica.device_kind}, {load}" if replica.shards else replica.error or "loading"
-        yield f"  replica {replica.number}: {replica.state}, {replica.restarts} restarts, {detail}"
+        yield f"  {name}: {replica.state}, {replica.restarts} restarts, {detail}"
         for number, shard in enumerate(replica.shards):
             node = f"{shard.host} ({shard.node_id[:8]})"
             yield (

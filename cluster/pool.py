@@ -17,12 +17,14 @@ from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.dispatch import Policy
 from samplepool.cluster.engine import Engine
 from samplepool.cluster.fleet import Fleet
+from samplepool.cluster.groups import Group, Offers
+from samplepool.cluster.hardware import settle
 from samplepool.cluster.host import Host
 from samplepool.cluster.link import Link, find
 from samplepool.cluster.metrics import Metrics
 from samplepool.cluster.model import Model
 from samplepool.cluster.outputs import PoolStatus, RequestOutput
-from samplepool.cluster.placement import Placer
+from samplepool.cluster.placement import Bookings, Placer
 from samplepool.cluster.ray_session import SESSION
 from samplepool.cluster.records import Record
 from samplepool.cluster.replica import Replica
@@ -57,17 +59,18 @@ class Pool:
             description = Model(self.model, config)
             self._vocab_size = description.vocab_size
             own_ray = SESSION.connect(config.address)
-            engine = Engine(metrics, _policy(config))
-            make = partial(Replica, description, config, Placer(config, own_ray))
-            fleet = Fleet(self.model, config, engine, metrics, make)
+            groups = _groups(description, own_ray)
+            engine = Engine(metrics, _policy(config, groups))
+            fleet = Fleet(self.model, config, engine, metrics, groups)
             cleanup.callback(fleet.close)
             fleet.start(description.max_model_len)
-            fingerprint = description.fingerprint(fleet.device_kind)
-            admission = Admission(description, fleet.max_model_len, fingerprint, config.seed)
+            offers = Offers(groups, description.fingerprint)
+            admission = Admission(description, fleet.max_model_len, offers, config.seed)
             cleanup.callback(admission.close)
             if not own_ray or "name" in config.model_fields_set:
                 cleanup.callback(Host(config.name, admission, fleet).close)
-            self._open(admission, engine, fleet, config.max_num_seqs, cleanup)
+            max_num_seqs = max(group.config.max_num_seqs for group in groups)
+            self._open(admission, engine, fleet, max_num_seqs, cleanup)
 
     @classmethod
     def connect(cls, name: str = "default", *, address: str | None = None) -> Self:
@@ -104,7 +107,10 @@ class Pool:
         self, prompts: Prompts, params: Params = None, *, request_ids: Ids = None
     ) -> Generator[RequestOutput]:
         """Like `generate`, but lazy: it reads a bounded way ahead in any iterable."""
-        yield from self._in_order(self._records(prompts, params, request_ids))
+        # Results leave in order, so this many must be under way to keep the batches full.
+        read_ahead = 8 * self._max_num_seqs * max(len(self.status().replicas), 1)
+        records = self._records(prompts, params, request_ids)
+        yield from waiting.in_order(self._engine, records, read_ahead)
 
     def chat(
         self,
@@ -159,12 +165,12 @@ class Pool:
     def status(self) -> PoolStatus:
         return self._fleet.status()
 
-    def scale(self, replicas: int, *, wait: bool = True) -> None:
-        """Have this many replicas. One that goes finishes its requests first.
+    def scale(self, replicas: int, *, wait: bool = True, group: str | None = None) -> None:
+        """Have this many replicas in `group`. One that goes finishes its requests first.
 
         With `wait`, a new one that fails to start raises PoolError, and goes on trying.
         """
-        self._fleet.scale(replicas, wait)
+        self._fleet.scale(replicas, wait, group)
 
     def close(self) -> None:
         """Fail what is unfinished, and release the actors, their CPUs and a Ray that we started."""
@@ -193,13 +199,6 @@ class Pool:
                 problem = f"{error.problem} (in the request at index {index})"
                 raise InvalidParameterError(error.field, problem) from None
 
-    def _in_order(
-        self, items: Iterable[Record | waiting.Other]
-    ) -> Generator[RequestOutput | waiting.Other]:
-        # Results leave in order, so this many must be under way to keep the batches full.
-        read_ahead = 8 * self._max_num_seqs * max(len(self.status().replicas), 1)
-        return waiting.in_order(self._engine, items, read_ahead)
-
     def _stream(self, record: Record) -> Generator[RequestOutput]:
         # A generator of our own holds the pool, which would otherwise be collected and close.
         yield from waiting.streamed(self._engine, record)
@@ -208,13 +207,24 @@ class Pool:
         return await waiting.together_async(self._engine, await asyncio.to_thread(list, records))
 
 
-def _policy(config: PoolConfig) -> Policy:
+def _groups(model: Model, own_ray: bool) -> list[Group]:
+    configs = {name: settle(config, own_ray) for name, config in model.groups.items()}
+    bookings = Bookings(list(configs.values()))
+    groups = []
+    for name, config in configs.items():
+        placer = Placer(config, own_ray, bookings)
+        make = partial(Replica, model, config, placer, timed=len(configs) > 1)
+        groups.append(Group(name, config, make))
+    return groups
+
+
+def _policy(config: PoolConfig, groups: Sequence[Group]) -> Policy:
+    in_flight = max(group.config.steps_in_flight for group in groups)
     drafts = config.speculative_config.num_speculative_tokens if config.speculative_config else 0
     return Policy(
-        window=config.max_num_seqs + config.max_num_seqs // 4 + 2,
         max_queued=config.max_queued_requests,
         max_retries=config.max_request_retries,
-        unreported=(config.steps_in_flight + 1) * (1 + drafts),
+        unreported=(in_flight + 1) * (1 + drafts),
     )
 
 

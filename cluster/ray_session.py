@@ -74,6 +74,11 @@ class RaySession:
         self._head: LocalHead | None = None
         self._connection = contextlib.ExitStack()  # Empty unless we made the connection.
 
+    @property
+    def is_local(self) -> bool:
+        """Whether the Ray is our own one."""
+        return self._head is not None
+
     def acquire(self, address: str | None) -> None:
         """Start a local Ray if one is needed. It boots while the caller does other work."""
         with self._lock:
@@ -91,7 +96,7 @@ class RaySession:
                     join_local(self._head.address())
                 else:
                     _join_cluster(_cluster_address(address))
-            return self._head is not None
+            return self.is_local
 
     @contextlib.contextmanager
     def joined(self, address: str | None) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """A request's record. It lives in the pool and is all that is needed to go on somewhere else."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -21,6 +21,7 @@ from samplepool.sampling.batch import SamplingRequest
 from samplepool.sampling.params import SamplingParams
 
 Listener = Callable[[RequestOutput | PoolError], object]  # The error is a remote pool's refusal.
+Kinds = frozenset[str] | None  # The device kinds that will do, or None for any.
 
 
 @dataclass(eq=False)
@@ -36,6 +37,7 @@ class Record:
     fingerprint: str
     arrived: float  # This and the other times are time.perf_counter()'s.
     worker_params: SamplingParams | None = None  # `params` for shards, which do not tokenize.
+    offers: Mapping[str, str] | None = None  # In a mixed pool, each allowed kind's fingerprint.
     listener: Listener = field(init=False)
     streaming: bool = False
     queue_time: float | None = None
@@ -45,6 +47,8 @@ class Record:
 
     def __post_init__(self) -> None:
         self.arrival_time = time.time() - (time.perf_counter() - self.arrived)
+        self.kinds: Kinds = frozenset(self.offers) if self.offers else None
+        self.bound = False
         self._metrics: RequestMetrics | None = None
         self.choices = [Choice(self, index) for index in range(self.params.n)]
         self.unfinished = len(self.choices)
@@ -52,6 +56,18 @@ class Record:
         self.prompt_logprobs: list[TokenLogprobs | None] | None = None
         if self.params.prompt_logprobs is not None:
             self.prompt_logprobs = [None]
+
+    def bind(self, kind: str) -> None:
+        """Logits differ between kinds, so all of a request runs on the one where it begins."""
+        if self.offers and not self.bound:
+            self.bound, self.kinds, self.fingerprint = True, frozenset([kind]), self.offers[kind]
+            self.params = self.params._replace(device_kind=kind)
+
+    def unbind(self) -> None:
+        """A request that has produced nothing yet may begin again on any kind."""
+        silent = len(self.choices) == 1 and not self.choices[0].token_ids
+        if self.offers and silent and self.params.prompt_logprobs is None:
+            self.bound, self.kinds = False, frozenset(self.offers)
 
     def accept_scores(self, progress: Progress) -> None:
         scores, prompt = self.prompt_logprobs, self.prompt_token_ids

@@ -19,6 +19,7 @@ from samplepool.cluster.messages import Admit, Release, Report
 from samplepool.cluster.model import Model
 from samplepool.cluster.outputs import ShardStatus
 from samplepool.cluster.placement import Group, Placer, unreachable
+from samplepool.cluster.progress import Progress
 from samplepool.cluster.ray_session import while_connected
 from samplepool.cluster.remote import (
     Actor,
@@ -34,6 +35,7 @@ from samplepool.cluster.speculation import Lookup
 from samplepool.workers.actor import ShardActor
 from samplepool.workers.checkpoint import refuse_unread
 from samplepool.workers.messages import ShardInfo, ShardSpec
+from samplepool.workers.progress import latest_progress
 from samplepool.workers.sockets import Mesh
 from samplepool.workers.wire import Wire
 
@@ -43,7 +45,11 @@ _DYING_SECONDS = 1  # When a node goes, its workers die a moment before it does.
 
 
 def _as_actor(kind: type) -> Any:
-    """It gains a method `pid`, which has a thread of its own and so answers during a step."""
+    """It gains two methods, which have a thread of their own and so answer during a step."""
+
+    @ray.method(concurrency_group="ping")
+    def progress(self: object) -> str:
+        return latest_progress()
 
     @ray.method(concurrency_group="ping")
     def pid(self: object) -> int:
@@ -51,18 +57,20 @@ def _as_actor(kind: type) -> Any:
 
     # Task events would cost each step a message to the head.
     options: Any = {"concurrency_groups": {"ping": 1}, "enable_task_events": False}
-    return ray.remote(**options)(type(kind.__name__, (kind,), {"pid": pid}))
+    return ray.remote(**options)(type(kind.__name__, (kind,), {"pid": pid, "progress": progress}))
 
 
 class Replica:
     """See `keeper.Replica`."""
 
     def __init__(
-        self, model: Model, config: PoolConfig, placer: Placer, stop: threading.Event
+        self, model: Model, config: PoolConfig, placer: Placer, stop: threading.Event, timed: bool
     ) -> None:
         self.device_kind = ""
         self.cache_tokens = self.kv_blocks = self.driver_pid = 0
         self.shards: list[ShardStatus] = []
+        self.timings: Sequence[tuple[int, float]] = ()
+        self._timed = timed
         self._model, self._config, self._placer, self._stop = model, config, placer, stop
         self._cleanup = ExitStack()
         self._nodes: list[str] = []
@@ -73,7 +81,7 @@ class Replica:
         config, placer = self._config, self._placer
         group, self._nodes = placer.reserve(self._check, self._cleanup)
         shard, driver = _as_actor(ShardActor), _as_actor(DriverActor)
-        width, together = config.tensor_parallel_size, len(self._nodes) // group.bundle_count
+        width, together = config.shards, len(self._nodes) // group.bundle_count
         actors = [self._spawn(shard, group, at // together, True) for at in range(len(self._nodes))]
         stages = [actors[first : first + width] for first in range(0, len(actors), width)]
         self._driver = self._spawn(driver, group, 0, False)
@@ -100,6 +108,9 @@ class Replica:
         near = len(stages) == len(set(self._nodes)) == 1
         calls[self._driver.start.remote(stages, limits, config.step_timeout, near)] = "the driver"
         *pids, self.driver_pid, _ = self._await(calls, _LOADING_PATIENCE)
+        if self._timed:
+            call = self._driver.time_steps.remote(spec.max_model_len - 1)
+            [self.timings] = self._await({call: "the driver"})
 
         for number, (pid, info) in enumerate(zip(pids, infos, strict=True)):
             stage, rank = divmod(number, width)
@@ -176,7 +187,13 @@ class Replica:
             meeting = self._meeting(shards, self._nodes[members], hosts[members])
             for rank, (name, actor) in enumerate(shards):
                 loads[actor.load.remote(spec, rank, meeting, stage)] = name
-        infos: list[ShardInfo] = self._await(loads, _LOADING_PATIENCE)
+        watch, progress = self._watch(_LOADING_PATIENCE), Progress(next(iter(actors.values())))
+
+        def meanwhile() -> None:
+            watch()
+            progress.log()
+
+        infos: list[ShardInfo] = await_replies(loads, None, meanwhile)
         refuse_unread(frozenset.intersection(*(info.unread for info in infos)))
         return infos
 
@@ -186,7 +203,7 @@ class Replica:
         """Where a stage's shards find each other."""
         if len(shards) == 1:
             return None
-        if len(set(nodes)) == 1:
+        if len(set(nodes)) == 1 and (self._config.device, self._config.backend) == ("cpu", "torch"):
             name, first = shards[0]
             return str(self._await({first.create_region.remote(): name}, _LOADING_PATIENCE)[0])
         calls = {x.listen.remote(host): name for (name, x), host in zip(shards, hosts, strict=True)}

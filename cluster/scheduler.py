@@ -46,6 +46,7 @@ class _Flight(NamedTuple):
     number: int
     runs: list[_Run]
     decoding: list[Row]
+    tokens: int
 
 
 class Scheduler:
@@ -69,6 +70,10 @@ class Scheduler:
     @property
     def steps_in_flight(self) -> int:
         return len(self._in_flight)
+
+    @property
+    def oldest_step_tokens(self) -> int:
+        return self._in_flight[0].tokens if self._in_flight else 0
 
     @property
     def busy(self) -> bool:
@@ -163,7 +168,8 @@ class Scheduler:
             row.scheduled += 1
             row.awaited += 1
             row.steps_in_flight += 1
-        self._in_flight.append(_Flight(step.number, runs, decoding))
+        tokens = len(decoding) + sum(counts.values())
+        self._in_flight.append(_Flight(step.number, runs, decoding, tokens))
         return step
 
     def update(self, result: StepResult) -> list[Progress]:
@@ -171,7 +177,7 @@ class Scheduler:
         oldest = self._in_flight[0].number if self._in_flight else None
         if (result.epoch, result.number) != (self.epoch, oldest):
             return []
-        _, runs, decoding = self._in_flight.popleft()
+        _, runs, decoding, _ = self._in_flight.popleft()
         self._compilations += result.compilations
         progress = self._take_plain_tokens(decoding, result, runs)
         for run in runs:

@@ -29,17 +29,20 @@ class RemoteShards:
         for stage in self._stages[:-1]:
             pairs = zip(stage, hidden, strict=True)
             calls = (actor.step.options(num_returns=2).remote(step, x) for actor, x in pairs)
-            hidden, seconds = zip(*calls, strict=True)
-            replies += seconds
+            hidden, figures = zip(*calls, strict=True)
+            replies += figures
         replies += [a.step.remote(step, x) for a, x in zip(self._stages[-1], hidden, strict=True)]
         self._in_flight.append(replies)
 
     def collect(self) -> StepResult:
         replies, width = self._in_flight.popleft(), len(self._stages[0])
         values = await_replies(dict(zip(replies, self._named, strict=True)), self._timeout)
-        result, earlier = _unanimous(values[-width:]), values[:-width:width]
-        seconds = {x: own + sum(y.get(x, 0) for y in earlier) for x, own in result.seconds.items()}
-        return replace(result, seconds=seconds) if earlier else result
+        result = _unanimous(values[-width:])
+        if len(self._stages) == 1:
+            return result
+        stages = [value.seconds for value in values[::width]]
+        seconds = {phase: sum(x.get(phase, 0) for x in stages) for phase in result.seconds}
+        return replace(result, seconds=seconds, compilations=sum(x.compilations for x in values))
 
     def check(self) -> None:
         await_replies({a.pid.remote(): name for name, a in self._named.items()}, self._timeout)

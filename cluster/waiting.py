@@ -5,13 +5,12 @@ import contextlib
 from collections import deque
 from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
 from queue import SimpleQueue
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.outputs import RequestOutput
 from samplepool.cluster.records import Listener, Record
 
-Other = TypeVar("Other")
 Delivery = RequestOutput | PoolError
 Inbox = SimpleQueue[Delivery]
 
@@ -26,32 +25,25 @@ class Engine(Protocol):
     def abort(self, request_id: str) -> bool: ...
 
 
-def in_order(
-    engine: Engine, items: Iterable[Record | Other], window: int
-) -> Generator[RequestOutput | Other]:
-    """A result for each record, with at most `window` under way. Other items pass through.
+def in_order(engine: Engine, records: Iterable[Record], window: int) -> Generator[RequestOutput]:
+    """A result for each record, with at most `window` under way.
 
-    If `items` raises, the results of the earlier ones still come first.
+    If `records` raises, the results of the earlier ones still come first.
     """
-    started: deque[tuple[Record | Other, Inbox]] = deque()
+    started: deque[tuple[Record, Inbox]] = deque()
 
-    def oldest() -> RequestOutput | Other:
-        item, inbox = started[0]
-        if not isinstance(item, Record):
-            started.popleft()
-            return item
-        delivery = inbox.get()
+    def oldest() -> RequestOutput:
+        delivery = started[0][1].get()
         started.popleft()
         return _raising(delivery)
 
     try:
         try:
-            for item in items:
+            for record in records:
                 inbox = Inbox()
-                if isinstance(item, Record):
-                    item.listener = inbox.put
-                    engine.submit([item])
-                started.append((item, inbox))
+                record.listener = inbox.put
+                engine.submit([record])
+                started.append((record, inbox))
                 while len(started) >= window or (started and not started[0][1].empty()):
                     yield oldest()
         except Exception:
@@ -61,7 +53,7 @@ def in_order(
         while started:
             yield oldest()
     finally:
-        engine.abandon(item for item, _ in started if isinstance(item, Record))
+        engine.abandon(record for record, _ in started)
 
 
 def together(engine: Engine, records: Sequence[Record]) -> list[RequestOutput]:

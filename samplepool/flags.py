@@ -31,6 +31,7 @@ _JSON = (
     "structured_outputs",
     "speculative_config",
     "resources_per_shard",
+    "replica_groups",
 )
 
 

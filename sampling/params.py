@@ -140,6 +140,9 @@ class SamplingParams(Options):
     convention: Literal["transformers", "vllm", "sglang"] = Field(
         "transformers", description="Whose distribution to draw from: transformers, vllm or sglang."
     )
+    device_kind: Annotated[str, AfterValidator(check_text)] | None = Field(
+        None, max_length=200, description="Run only on this device, back end or exact device kind."
+    )
 
     @field_validator("seed")
     @classmethod

@@ -1,7 +1,6 @@
 """The steps of loading a shard that all back ends share."""
 
 import pickle
-from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,22 +16,13 @@ from samplepool.workers.messages import ShardSpec
 from samplepool.workers.models import architecture_for
 from samplepool.workers.models.architecture import Architecture
 from samplepool.workers.models.split import Split
+from samplepool.workers.progress import progress as progress
 from samplepool.workers.relay import Relay
 from samplepool.workers.runner import Runner
 from samplepool.workers.sockets import Address, Sockets, listen_on
 from samplepool.workers.stamps import refuse_changed
 
 _ADDRESS_BYTES = 300
-_latest = deque([""], maxlen=1)
-
-
-def progress(text: str) -> None:
-    """Say what a long start is doing. The pool asks for it while it waits."""
-    _latest.append(text)
-
-
-def latest_progress() -> str:
-    return _latest[0]
 
 
 def model_folder(spec: ShardSpec) -> Path:

@@ -128,4 +128,7 @@ def agreed(results: Sequence[StepResult]) -> StepResult:
         row: next((x.errors[row] for x in results if x.errors[row] != NOT_FINITE), error)
         for row, error in first.errors.items()
     }
-    return replace(first, compiled=compiled, errors=errors) if first.compiled or errors else first
+    compilations = sum(result.compilations for result in results)
+    if not (first.compiled or errors or compilations):
+        return first
+    return replace(first, compiled=compiled, errors=errors, compilations=compilations)

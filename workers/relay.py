@@ -4,7 +4,7 @@ from samplepool.sampling.results import Tensor
 from samplepool.workers.backend import Backend
 from samplepool.workers.flatten import Tokens
 from samplepool.workers.gauges import Gauges
-from samplepool.workers.messages import Join, ShardSpec, Step
+from samplepool.workers.messages import Join, ShardSpec, Step, StepResult
 from samplepool.workers.row_table import RowTable
 
 
@@ -15,15 +15,16 @@ class Relay:
         self._gauges = gauges
         self._table = RowTable(spec, self.info.block_size)
 
-    def step(self, step: Step, hidden: Tensor | None = None) -> tuple[Tensor, dict[str, float]]:
-        """The activations for the next stage, and the seconds that they took by phase."""
+    def step(self, step: Step, hidden: Tensor | None = None) -> tuple[Tensor, StepResult]:
+        """The activations for the next stage, and a result that has only figures."""
         self._gauges.start()
         for row, tokens in step.drawn.items():
             self._table.rows[row].accept(tokens)
         _, flat = self._table.apply(step, _tokens_of)
         outgoing = self._backend.execute(flat, hidden).copy()
         self._gauges.end_phase("forward")
-        return outgoing, self._gauges.seconds
+        seconds, count = self._gauges.seconds, self._gauges.new_compilations()
+        return outgoing, StepResult(step.epoch, step.number, {}, {}, seconds, compilations=count)
 
 
 def _tokens_of(join: Join) -> Tokens:

@@ -63,12 +63,15 @@ class Job:
         self._cleanup.close()
 
     def open_pool(self, options: dict[str, Any], opener: Callable[[dict[str, Any]], Pool]) -> Pool:
-        """By default max_model_len follows the cluster's memory, so a job keeps its first one."""
+        """By default max_model_len and the device follow the cluster, so a job keeps its first."""
         if not (stored := self._ledger.manifest):
             return opener(options)
         kept = {"max_model_len": stored.pool_settings["max_model_len"]}
-        if given := PoolConfig(**options).max_model_len:
-            self._refuse_changed(kept, {"max_model_len": given})
+        config = PoolConfig(**options)
+        if config.max_model_len:
+            self._refuse_changed(kept, {"max_model_len": config.max_model_len})
+        if config.device == "auto" and not config.replica_groups and stored.began_on_cpus:
+            options = options | {"device": "cpu"}
         try:
             return opener(options | kept)
         except InvalidParameterError as error:
@@ -98,9 +101,10 @@ class Job:
         if stored := self._ledger.manifest:
             self._refuse_changed(stored.pool_settings, now)
             # A grammar library's release shows only in the lines that used it.
-            with_grammar = f"{now['model']}-{GrammarTrial.version()}"
-            for other in self._fingerprints - {None, now["model"], with_grammar}:
-                self._refuse_changed({"llguidance": other}, {"llguidance": with_grammar})
+            plain = now["model"].split(" and ")
+            with_grammar = [f"{fingerprint}-{GrammarTrial.version()}" for fingerprint in plain]
+            for other in self._fingerprints - {None, *plain, *with_grammar}:
+                self._refuse_changed({"llguidance": other}, {"llguidance": with_grammar[0]})
             return stored
         seed = random_seed() if self._seed is None else self._seed
         self._ledger.begin(manifest := Manifest(seed, pool.model, self._settings, now))

@@ -29,6 +29,11 @@ class Manifest:
     request_settings: Settings
     pool_settings: Settings
 
+    @property
+    def began_on_cpus(self) -> bool:
+        """A fingerprint is a digest, and then a device kind."""
+        return str(self.pool_settings.get("model")).partition("-")[2].startswith("cpu-")
+
     def encode(self) -> bytes:
         return json.dumps({"format": FORMAT, "version": VERSION, **vars(self)}, indent=2).encode()
 
@@ -75,7 +80,7 @@ def pool_settings(pool: "Pool") -> Settings:
         if registered
     }
     return {
-        "model": admission._fingerprint,
+        "model": " and ".join(sorted(admission.offers.all.values())),
         "tokenizer": model.tokenizer and _tokenizer_digest(model.tokenizer.pretrained),
         "generation_config": dict(sorted(model.defaults.items())),
         "max_model_len": pool.status().max_model_len,

@@ -14,6 +14,7 @@ def whole_answer(
 ) -> dict[str, Any]:
     """The choices of the first prompt come first, then those of the second, and so on."""
     request, choices, written = call.request, [], 0
+    is_mixed = len({result.system_fingerprint for result in results}) > 1
     for number, result in enumerate(results):
         body = response_body(name, model, result, tokenizer, request.is_chat, request.echo)
         written += body["usage"]["completion_tokens"]
@@ -21,6 +22,8 @@ def whole_answer(
             choice["index"] += number * call.params.n
             if len(results) > 1:
                 choice["seed"] = result.seed
+            if is_mixed:
+                choice["system_fingerprint"] = result.system_fingerprint
             if request.return_token_ids:  # As in vLLM's server.
                 (body if request.is_chat else choice)["prompt_token_ids"] = result.prompt_token_ids
             else:

@@ -27,10 +27,11 @@ class Chunks:
             "object": "chat.completion.chunk" if is_chat else "text_completion",
             "created": int(first.arrival_time),
             "model": model,
-            "system_fingerprint": first.fingerprint,
             **({"seed": first.seed} if len(call.records) == 1 else {}),
         }
-        self._head = encode(head)[:-1]  # Written once, and not for every token.
+        self._head_fields = head
+        self._heads: dict[str, bytes] = {}  # By fingerprint: written once, not for every token.
+        self._head = self._head_for(first.fingerprint)
         self._prompts: dict[int, RequestOutput] = {}  # A result that tells all about each prompt.
         self._pending: dict[int, list[CompletionOutput]] = defaultdict(list)  # by choice
         self._offsets: dict[int, shapes.Offsets] = {}  # by choice, once it has begun
@@ -54,6 +55,7 @@ class Chunks:
         events = []
         # The first choice scores the prompt, and the others may be ahead of it.
         for index in [index for index in pending if index // params.n in self._prompts]:
+            self._head = self._head_for(self._prompts[index // params.n].system_fingerprint)
             for chunk in self._chunks(index, joined(pending.pop(index))):
                 if self._call.include_usage:
                     chunk["usage"] = self._usage() if self._call.continuous_usage else None
@@ -63,6 +65,13 @@ class Chunks:
     def ending(self) -> bytes:
         usage = {"choices": [], "usage": self._usage()}
         return self._event(usage, False) + DONE if self._call.include_usage else DONE
+
+    def _head_for(self, fingerprint: str) -> bytes:
+        """In a mixed pool, a prompt's fingerprint is known only once it has begun."""
+        if fingerprint not in self._heads:
+            head = {**self._head_fields, "system_fingerprint": fingerprint}
+            self._heads[fingerprint] = encode(head)[:-1]
+        return self._heads[fingerprint]
 
     def _chunks(self, index: int, output: CompletionOutput) -> Iterator[dict[str, Any]]:
         opening: dict[str, Any] = {}

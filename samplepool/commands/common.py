@@ -1,5 +1,8 @@
 """What the commands share. Results go to stdout; progress, figures and errors go to stderr."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,13 +19,31 @@ Config = Annotated[Path | None, typer.Option(help="A YAML file of these options.
 
 
 def open_pool(model: str, options: dict[str, Any]) -> "Pool":
-    with stderr.status("Loading the model (the first start also compiles kernels)"):
+    with _showing_progress("Loading the model (the first start also compiles kernels)"):
         from samplepool.cluster.pool import Pool
 
         pool = Pool(model, **options)
     if port := pool.status().metrics_port:
         stderr.print(f"Metrics are on port {port}")
     return pool
+
+
+@contextmanager
+def _showing_progress(title: str) -> Iterator[None]:
+    """In the spinner on a terminal, and as lines in a log."""
+    logger = logging.getLogger("samplepool.progress")
+    with stderr.status(title) as spinner:
+
+        def show(record: logging.LogRecord) -> bool:
+            (spinner.update if stderr.is_terminal else stderr.print)(record.getMessage())
+            return False
+
+        logger.setLevel(logging.INFO)
+        logger.addFilter(show)
+        try:
+            yield
+        finally:
+            logger.removeFilter(show)
 
 
 def printable(line: str) -> str:

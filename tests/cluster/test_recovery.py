@@ -17,13 +17,14 @@ from samplepool.cluster.driver import Driver
 from samplepool.cluster.engine import Engine
 from samplepool.cluster.errors import NoRoomError
 from samplepool.cluster.fleet import Fleet
+from samplepool.cluster.groups import Group
 from samplepool.cluster.metrics import Metrics
 from samplepool.cluster.records import Record
 from samplepool.cluster.scheduler import Limits, Scheduler
 
 
 class FakeReplica:
-    cache_tokens, kv_blocks, driver_pid, shards = 400, 100, 1, ()
+    cache_tokens, kv_blocks, driver_pid, shards, timings = 400, 100, 1, (), ()
 
     def __init__(self, world, stop):
         self.world, self.stop, self.device_kind = world, stop, world.device_kind
@@ -64,10 +65,11 @@ class World:
         self.starts = self.closes = 0
         self.running = threading.Event()
         self.running.set()
-        config = PoolConfig(data_parallel_size=replicas, **options)
+        config = PoolConfig(data_parallel_size=replicas, max_num_seqs=4, **options)
         self.metrics = Metrics("model", "pool")
-        self.engine = Engine(self.metrics, Policy(6, max_queued, config.max_request_retries, 3))
-        self.fleet = Fleet("", config, self.engine, self.metrics, lambda x: FakeReplica(self, x))
+        self.engine = Engine(self.metrics, Policy(max_queued, config.max_request_retries, 3))
+        group = Group("0", config, lambda stop: FakeReplica(self, stop))
+        self.fleet = Fleet("", config, self.engine, self.metrics, [group])
         self.fleet.start(400)
 
     def send(self, prompt, count=20, wait=True):

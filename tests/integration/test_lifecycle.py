@@ -84,7 +84,9 @@ def test_a_start_that_fails_halfway_releases_everything(tiny_model, tmp_path):
     ],
     ids=str,
 )
-def test_an_option_that_cannot_work_is_refused_by_name(tiny_model, option):
+def test_an_option_that_cannot_work_is_refused_by_name(tiny_model, option, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with pytest.raises(InvalidParameterError, match=f"^{next(iter(option))}: "):
         Pool(tiny_model("llama"), **option)
 

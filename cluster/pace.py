@@ -1,0 +1,30 @@
+"""How long a group's steps take, by their number of tokens. No Ray and no clock."""
+
+import bisect
+
+_MOST_RISE = 1.1  # A step can be slow by chance, but not fast.
+
+
+class Pace:
+    """A rate would not do: a GPU takes about as long for 50 rows as for one, and a CPU does not."""
+
+    def __init__(self) -> None:
+        self._latest: dict[int, tuple[int, float]] = {}  # One for each power of two.
+
+    def observe(self, tokens: int, seconds: float) -> None:
+        if tokens.bit_length() in self._latest:
+            seconds = min(seconds, self.seconds(tokens) * _MOST_RISE)
+        self._latest[tokens.bit_length()] = tokens, seconds
+
+    def seconds(self, tokens: int) -> float:
+        """0 until something has been measured."""
+        points = sorted(self._latest.values())
+        if not points:
+            return 0.0
+        if tokens >= points[-1][0]:
+            return points[-1][1] * tokens / points[-1][0]
+        above = bisect.bisect_left(points, (tokens, 0.0))
+        if not above:
+            return points[0][1]
+        (few, short), (many, long) = points[above - 1 : above + 1]
+        return short + (long - short) * (tokens - few) / (many - few)

@@ -1,0 +1,13 @@
+"""What a long start is doing. The pool asks for it while it waits."""
+
+from collections import deque
+
+_latest = deque([""], maxlen=1)
+
+
+def progress(text: str) -> None:
+    _latest.append(text)
+
+
+def latest_progress() -> str:
+    return _latest[0]
