@@ -1,0 +1,92 @@
+"""CUDA back ends on threads of this process: on one GPU, or under the interpreter."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from samplepool.workers.assembly import open_model
+from samplepool.workers.backend import FlatBatch
+from samplepool.workers.cuda.backend import CudaBackend
+from samplepool.workers.cuda.target import find_target
+from samplepool.workers.messages import ShardSpec
+from samplepool.workers.models.split import Split
+
+LIMITS = {
+    "max_model_len": 256,
+    "max_num_seqs": 256,
+    "max_num_batched_tokens": 512,
+    "kv_cache_tokens": 2048,
+}
+_turn = threading.Lock()  # The interpreter runs one kernel at a time.
+
+
+def cuda_spec(folder, shards=1, **options):
+    return ShardSpec(str(folder), None, str(folder), shards, 1, device="cuda", **LIMITS | options)
+
+
+def flat_batch(chunks, block_tables):
+    """From (slot, first position, token ids) chunks, with every token sampled."""
+    rows = [(x, at, slot) for slot, start, ids in chunks for at, x in enumerate(ids, start)]
+    columns = np.array(rows, np.int32).reshape(-1, 3).T
+    sampled = np.arange(len(rows), dtype=np.int32)
+    return FlatBatch(*columns, sampled, np.array(block_tables, np.int32))
+
+
+class _Peer:
+    def __init__(self, rank, table, barrier):
+        self._rank, self._table, self._barrier = rank, table, barrier
+
+    def all_gather(self, tensor):
+        self._table[self._rank] = tensor
+        _turn.release()
+        try:
+            self._barrier.wait()
+            gathered = torch.stack(self._table)
+            self._barrier.wait()
+        finally:
+            _turn.acquire()
+        return gathered
+
+
+class CudaShards:
+    """`processors` stands in for a GPU of another size, which gets other tiles and splits."""
+
+    def __init__(self, folder, shards=1, processors=None, opener=open_model, **options):
+        self.spec = spec = cuda_spec(folder, shards, **options)
+        target = find_target(spec.dtype)
+        target = replace(target, processors=processors or target.processors)
+        self._barrier, table = threading.Barrier(shards), [None] * shards
+
+        def load(rank, stage):
+            model, checkpoint = opener(folder, Split(rank, shards))
+            peer = _Peer(rank, table, self._barrier) if shards > 1 else None
+            layers = Split(stage, spec.stages).part(model.shape.layers)
+            backend = CudaBackend(spec, target, model, checkpoint, peer, layers)
+            backend.allocate_cache()
+            return backend
+
+        self.stages = [self._all(load, range(shards), [x] * shards) for x in range(spec.stages)]
+
+    def logits(self, chunks, block_tables):
+        batch, results = flat_batch(chunks, block_tables), [None] * self.spec.shards
+        for stage in self.stages:
+            results = self._all(lambda backend, x: backend.execute(batch, x), stage, results)
+        return torch.hstack(results).cpu().numpy()
+
+    def prefill(self, token_ids):
+        return self.logits([(0, 0, token_ids)], [range(1, 2 + len(token_ids) // 64)])
+
+    def _all(self, function, *columns):
+        def run(*arguments):
+            try:
+                with _turn, np.errstate(all="ignore"):  # Padding computes on whatever is there.
+                    return function(*arguments)
+            except BaseException:
+                self._barrier.abort()
+                raise
+
+        with ThreadPoolExecutor(self.spec.shards) as threads:
+            return list(threads.map(run, *columns))

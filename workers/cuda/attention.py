@@ -1,0 +1,198 @@
+"""Paged attention. One compiled kernel serves prefill and decode, with one order over the keys.
+
+Keys come in blocks, and blocks in segments, both at fixed positions. A softmax runs through each
+segment from a fresh start, and the segments are folded from first to last: by one program as it
+goes, or by the last of several to finish. A block or segment that a token cannot see leaves its
+sums exactly as they were, so its neighbours in a tile do not matter.
+"""
+
+# mypy: disable-error-code="untyped-decorator"
+import math
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from samplepool.workers.cuda import schedule as plan
+from samplepool.workers.cuda.cache import BLOCK, Cache
+from samplepool.workers.cuda.numerics import arrives_last, dot, narrow, widen
+from samplepool.workers.cuda.target import Target
+from samplepool.workers.models.ops import Attention
+
+_ROWS, _SPLIT_ROWS = tl.constexpr(plan.QUERY_ROWS), tl.constexpr(plan.SPLIT_ROWS)
+_SEGMENT, _GROWTH = tl.constexpr(plan.SEGMENT_BLOCKS), tl.constexpr(plan.SEGMENT_GROWTH)
+_FIELDS = tl.constexpr(plan.FIELDS)
+_NO_PEAK = tl.constexpr(-1e30)  # Finite, so that two of them differ by 0 and not by NaN.
+_NO_WINDOW = 2**30
+
+
+class PagedAttention:
+    def __init__(self, target: Target, cache: Cache, schedule: plan.Schedule) -> None:
+        self.cache, self._target, self._schedule = cache, target, schedule
+        self._dims = max(1 << (cache.head_dim - 1).bit_length(), 16)
+        self._packs = torch.tensor(schedule.packs, dtype=torch.int32).to(target.device)
+        parts = schedule.max_parts * len(schedule.packs)
+        self._partials = target.empty(
+            parts, plan.SPLIT_ROWS * (self._dims + 2), dtype=torch.float32
+        )
+        self._arrivals = target.zeros(parts, dtype=torch.int32)
+
+    def __call__(self, layer: Attention, work: torch.Tensor, queries: torch.Tensor) -> torch.Tensor:
+        target, cache, schedule = self._target, self.cache, self._schedule
+        out = target.empty(*queries.shape)
+        tile_bytes = plan.BLOCK_SIZE * self._dims * target.dtype.itemsize
+        attend[len(schedule.packs), schedule.programs(len(queries))](
+            queries,
+            *cache.layers[layer.layer],
+            out,
+            work,
+            self._packs,
+            self._partials,
+            self._arrivals,
+            len(layer.kv_head_of),
+            cache.kv_heads,
+            schedule.group,
+            min(layer.window or _NO_WINDOW, _NO_WINDOW),
+            layer.scale * math.log2(math.e),
+            HEAD_DIM=cache.head_dim,
+            DIMS=self._dims,
+            num_warps=4 if tile_bytes <= 16_384 else 8,
+            num_stages=3 if 6 * tile_bytes <= target.shared_bytes else 1,
+            **target.options,
+        )
+        return out
+
+
+@triton.jit(do_not_specialize=["heads", "kv_heads", "group", "window"])
+def attend(
+    queries: tl.tensor,
+    key_cache: tl.tensor,
+    value_cache: tl.tensor,
+    out: tl.tensor,
+    work: tl.tensor,
+    packs: tl.tensor,
+    partials: tl.tensor,
+    arrivals: tl.tensor,
+    heads: tl.tensor,
+    kv_heads: tl.tensor,
+    group: tl.tensor,
+    window: tl.tensor,
+    scale: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    DIMS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    if CHAINED:
+        gdc_wait()
+    pack, pack_count = tl.program_id(0), tl.num_programs(0)
+    kv_head, first_head = tl.load(packs + 3 * pack), tl.load(packs + 3 * pack + 1)
+    own_heads = tl.load(packs + 3 * pack + 2)
+    row, dim, key = tl.arange(0, _ROWS), tl.arange(0, DIMS)[None, :], tl.arange(0, BLOCK)
+    for item in range(tl.program_id(1), tl.load(work), tl.num_programs(1)):
+        line = work + (item + 1) * _FIELDS  # See `schedule.Item`.
+        token, tokens, position = tl.load(line), tl.load(line + 1), tl.load(line + 2)
+        table, start, stop = work + tl.load(line + 3), tl.load(line + 4), tl.load(line + 5)
+        first_part, parts = tl.load(line + 6), tl.load(line + 7)
+        origin = (token.to(tl.int64) * heads + first_head) * HEAD_DIM
+        cells, real = _cells(row, dim, tokens, heads, group, own_heads, HEAD_DIM)
+        query = tl.load(queries + origin + cells, real, 0.0)
+        own_position = position + row // group
+        first_seen = tl.maximum(position - window + 1, 0) // BLOCK
+
+        top, total_mass, total = _nothing(_ROWS, DIMS)
+        while start < stop:
+            end = start + tl.maximum(start // _GROWTH, _SEGMENT)
+            peak, mass, mixed = _nothing(_ROWS, DIMS)
+            for block in range(tl.maximum(start, first_seen), tl.minimum(end, stop)):
+                at = (tl.load(table + block).to(tl.int64) * kv_heads + kv_head) * (BLOCK * HEAD_DIM)
+                inside = key[:, None] * HEAD_DIM + dim
+                keys = tl.load(key_cache + at + inside, dim < HEAD_DIM, 0.0)
+                values = tl.load(value_cache + at + inside, dim < HEAD_DIM, 0.0)
+                scores = dot(query, tl.trans(keys), tl.full((_ROWS, BLOCK), 0, tl.float32))
+                behind = (own_position - block * BLOCK)[:, None] - key[None, :]
+                seen = behind.to(tl.uint32, bitcast=True) < window.to(tl.uint32)
+                scores = tl.where(seen, scores * scale, float("-inf"))
+                higher = tl.maximum(peak, tl.max(scores, 1))
+                kept, peak = tl.exp2(peak - higher), higher
+                weights = narrow(tl.exp2(scores - peak[:, None]), values.dtype)
+                mass = mass * kept + tl.sum(widen(weights), 1)
+                mixed = dot(weights, values, mixed * kept[:, None])
+            top, total_mass, total = _fold(top, total_mass, total, peak, mass, mixed)
+            start = end
+
+        if parts == 1:
+            result = narrow(total / total_mass[:, None], out.dtype.element_ty)
+            tl.store(out + origin + cells, result, real)
+        else:
+            size: tl.constexpr = _SPLIT_ROWS * (DIMS + 2)  # Peaks, masses, then the sums.
+            own, used = partials + (item * pack_count + pack) * size, row < tokens * group
+            tl.store(own + row, top, used)
+            tl.store(own + _SPLIT_ROWS + row, total_mass, used)
+            tl.store(own + 2 * _SPLIT_ROWS + row[:, None] * DIMS + dim, total, used[:, None])
+            first = first_part * pack_count + pack
+            if arrives_last(arrivals + first, parts):
+                few = tl.arange(0, _SPLIT_ROWS)
+                folded = _fold_parts(
+                    partials + first * size, pack_count * size, parts, few, tokens * group, dim
+                )
+                places, wanted = _cells(few, dim, tokens, heads, group, own_heads, HEAD_DIM)
+                tl.store(out + origin + places, narrow(folded, out.dtype.element_ty), wanted)
+    if CHAINED:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def _cells(
+    row: tl.tensor,
+    dim: tl.tensor,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    own_heads: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+) -> tl.tuple:
+    token, head = (row // group)[:, None], (row % group)[:, None]
+    real = (token < tokens) & (head < own_heads) & (dim < HEAD_DIM)
+    return (token * heads + head) * HEAD_DIM + dim, real
+
+
+@triton.jit
+def _nothing(ROWS: tl.constexpr, DIMS: tl.constexpr) -> tl.tuple:
+    peak, mass = tl.full((ROWS,), _NO_PEAK, tl.float32), tl.full((ROWS,), 0, tl.float32)
+    return peak, mass, tl.full((ROWS, DIMS), 0, tl.float32)
+
+
+@triton.jit
+def _fold(
+    top: tl.tensor,
+    total_mass: tl.tensor,
+    total: tl.tensor,
+    peak: tl.tensor,
+    mass: tl.tensor,
+    mixed: tl.tensor,
+) -> tl.tuple:
+    """It works value by value, so any layout gives the same bits."""
+    higher = tl.maximum(top, peak)
+    old, new = tl.exp2(top - higher), tl.exp2(peak - higher)
+    return higher, total_mass * old + mass * new, total * old[:, None] + mixed * new[:, None]
+
+
+@triton.jit
+def _fold_parts(
+    part: tl.tensor,
+    stride: tl.tensor,
+    parts: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    dim: tl.tensor,
+) -> tl.tensor:
+    top, total_mass, total = _nothing(_SPLIT_ROWS, dim.shape[1])
+    used, sums = row < rows, 2 * _SPLIT_ROWS + row[:, None] * dim.shape[1] + dim
+    for _ in tl.range(parts, num_stages=1, loop_unroll_factor=4):
+        peak = tl.load(part + row, used, 0.0, cache_modifier=".cg")
+        mass = tl.load(part + _SPLIT_ROWS + row, used, 1.0, cache_modifier=".cg")
+        mixed = tl.load(part + sums, used[:, None], 0.0, cache_modifier=".cg")
+        top, total_mass, total = _fold(top, total_mass, total, peak, mass, mixed)
+        part += stride
+    return total / total_mass[:, None]

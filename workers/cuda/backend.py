@@ -1,0 +1,114 @@
+"""A model shard on a GPU: record the forward pass once, and launch or replay it every step."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from samplepool.sampling.primitives import Collective
+from samplepool.sampling.results import Tensor
+from samplepool.workers.assembly import progress
+from samplepool.workers.backend import FlatBatch
+from samplepool.workers.checkpoint import Checkpoint, refuse_unread
+from samplepool.workers.cuda.attention import PagedAttention
+from samplepool.workers.cuda.cache import Cache
+from samplepool.workers.cuda.capacity import count_blocks, fitting, measure_memory
+from samplepool.workers.cuda.graphs import Graphs, buckets_up_to
+from samplepool.workers.cuda.inputs import Inputs, Uploader, idle_batch
+from samplepool.workers.cuda.program import INCOMING
+from samplepool.workers.cuda.recorder import Recorder
+from samplepool.workers.cuda.schedule import BLOCK_SIZE, Schedule
+from samplepool.workers.cuda.target import Target
+from samplepool.workers.cuda.tiles import size_class
+from samplepool.workers.cuda.weights import Weights
+from samplepool.workers.messages import ShardInfo, ShardSpec
+from samplepool.workers.models.architecture import Architecture
+
+
+class CudaBackend:
+    """Make it, then call `compile`, `allocate_cache` and `capture`. All shards do so together."""
+
+    def __init__(
+        self,
+        spec: ShardSpec,
+        target: Target,
+        model: Architecture,
+        checkpoint: Checkpoint,
+        peers: Collective | None,
+        layers: range,
+    ) -> None:
+        self._spec, self._target, self._graphs = spec, target, Graphs()
+        schedule = Schedule(model.heads.kv_head_of, target.processors, spec.max_model_len)
+        self._cache = Cache(target, layers, len(model.heads.keys), model.shape.head_dim)
+        weights = Weights(target, checkpoint)
+        progress("loading the weights")
+        with fitting("weights"):
+            attend = PagedAttention(target, self._cache, schedule)
+            recorder = Recorder(target, weights, attend, peers, spec.max_model_len)
+            model.forward(recorder, INCOMING if layers.start else None, layers)
+            self._cache.allocate(1)
+        self._body, self._head = recorder.body, recorder.head
+        with fitting("steps"):
+            self._uploader = Uploader(target, spec, schedule)
+            shape = spec.max_num_batched_tokens, model.shape.hidden
+            self._incoming = target.zeros(*shape) if layers.start else None
+        left = checkpoint.names - weights.names_read
+        unread = frozenset(name for name in left if not name.endswith(model.ignored_suffixes))
+        if spec.stages == 1:
+            refuse_unread(unread)
+        buckets = buckets_up_to(spec.max_num_batched_tokens)
+        self.info = ShardInfo(
+            target.kind, BLOCK_SIZE, 1, model.vocabulary, weights.bytes, buckets, unread=unread
+        )
+
+    def compile(self) -> None:
+        """Run one batch of each class of sizes, which leaves no kernel to compile later."""
+        most = self._spec.max_num_batched_tokens
+        sizes = {min(size_class(tokens), most) for tokens in range(1, most + 1)}
+        with fitting("steps"):
+            for tokens in sorted(sizes):
+                progress(f"compiling the kernels for {tokens} tokens")
+                self._run_idle(tokens)
+
+    def allocate_cache(self) -> None:
+        """It takes what memory is free, so anything else has to be on the GPU by now."""
+        with fitting("steps"):
+            largest_step = partial(self._run_idle, self._spec.max_num_batched_tokens)
+            memory = measure_memory(self._target, largest_step)
+        blocks = count_blocks(self._spec, memory, self._cache.block_bytes)
+        with fitting("cache"):
+            self._cache.allocate(blocks)
+        self.info = replace(self.info, num_blocks=blocks)
+
+    def capture(self) -> None:
+        self._graphs = Graphs()
+        with fitting("cache"):
+            for tokens in reversed(self.info.buckets):
+                progress(f"capturing the CUDA graph for {tokens} tokens")
+                run = partial(self._run_body, self._uploader.upload(idle_batch(), tokens))
+                run()  # NCCL connects on first use of a size, which it cannot do in a capture.
+                self._graphs.capture(tokens, run)
+
+    def execute(self, batch: FlatBatch, hidden: Tensor | None = None) -> Tensor:
+        """Logits stay on the GPU, which may still be at work. Activations travel as host bytes."""
+        tokens = len(batch.token_ids)
+        padded = next((size for size in self.info.buckets if size >= tokens), tokens)
+        inputs = self._uploader.upload(batch, padded)
+        if self._incoming is not None and tokens:
+            self._incoming[:tokens].view(torch.uint8).copy_(torch.tensor(hidden))
+        x = self._graphs.replay(padded) if padded in self._graphs else self._run_body(inputs)
+        if self._head is None:
+            return x[:tokens].view(torch.uint8).cpu().numpy()
+        if not len(batch.sampled):
+            return self._target.empty(0, len(self.info.vocabulary), dtype=torch.float32)
+        return self._head.run(inputs, x)
+
+    def _run_body(self, inputs: Inputs) -> torch.Tensor:
+        incoming = None if self._incoming is None else self._incoming[: len(inputs.token_ids)]
+        return self._body.run(inputs, incoming)
+
+    def _run_idle(self, tokens: int) -> None:
+        inputs = self._uploader.upload(idle_batch(min(tokens, self._spec.max_logits)), tokens)
+        x = self._run_body(inputs)
+        if self._head:
+            self._head.run(inputs, x)

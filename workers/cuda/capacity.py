@@ -1,0 +1,74 @@
+"""How large a KV cache the GPU has memory for, and what to change if it has too little."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Literal, NamedTuple
+
+import torch
+
+from samplepool.sampling.errors import InvalidParameterError
+from samplepool.workers.cuda.schedule import BLOCK_SIZE
+from samplepool.workers.cuda.target import Target
+from samplepool.workers.messages import ShardSpec
+
+_GIB = 2**30
+_GRAPH_BYTES = _GIB // 4  # What the driver is allowed for the graphs themselves.
+_INTERPRETED_BYTES = _GIB // 3  # The size of the GPU that the interpreter stands for.
+_SPREAD = "use more GPUs with tensor_parallel_size or pipeline_parallel_size"
+_ADVICE = {
+    "weights": ("model", f"its weights do not fit; {_SPREAD}, or stop other users of the GPU"),
+    "steps": ("max_num_batched_tokens", f"lower it or max_num_seqs, or {_SPREAD}"),
+    "cache": ("gpu_memory_utilization", "lower it, or set a smaller kv_cache_tokens"),
+}
+
+
+class Memory(NamedTuple):
+    free: int
+    total: int
+    step: int  # What the largest step takes while it runs.
+
+
+def measure_memory(target: Target, run_largest_step: Callable[[], object]) -> Memory:
+    if target.device.type != "cuda":
+        return Memory(_INTERPRETED_BYTES, _INTERPRETED_BYTES, 0)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    run_largest_step()
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    step = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
+    return Memory(*torch.cuda.mem_get_info(), step)
+
+
+def count_blocks(spec: ShardSpec, memory: Memory, block_bytes: int) -> int:
+    """The cache's blocks, block 0 included."""
+    # A step's memory counts twice, since graphs have a pool of their own.
+    spare = memory.free - 2 * memory.step - _GRAPH_BYTES
+    if spec.kv_cache_tokens is None:
+        spare -= int((1 - spec.gpu_memory_utilization) * memory.total)
+    room = spare // block_bytes - 1
+    wanted = -(-(spec.kv_cache_tokens or 0) // BLOCK_SIZE)
+    if room < 1:
+        problem = (
+            f"no memory is left for a KV cache: with the model loaded, {memory.free / _GIB:.1f} of "
+            f"the GPU's {memory.total / _GIB:.1f} GiB are free and a step takes "
+            f"{memory.step / _GIB:.1f}; raise it from {spec.gpu_memory_utilization}, lower "
+            f"max_num_batched_tokens or max_num_seqs, or {_SPREAD}"
+        )
+        raise InvalidParameterError("gpu_memory_utilization", problem)
+    if wanted > room:
+        problem = f"{spec.kv_cache_tokens} is more than the {room * BLOCK_SIZE} that fit on the GPU"
+        raise InvalidParameterError("kv_cache_tokens", problem)
+    return 1 + (wanted or room)
+
+
+@contextmanager
+def fitting(what: Literal["weights", "steps", "cache"]) -> Iterator[None]:
+    """Turn a lack of memory into advice."""
+    field, advice = _ADVICE[what]
+    try:
+        yield
+    except RuntimeError as error:  # torch's allocator, CUDA and Triton each raise their own kind.
+        if "out of memory" not in str(error).lower():
+            raise
+        raise InvalidParameterError(field, f"the GPU ran out of memory: {advice}") from error

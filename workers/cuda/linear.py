@@ -1,0 +1,176 @@
+"""The matrix kernel, with bias, activation, gate and residual.
+
+Within a segment, an output is one chain of tensor-core steps over 16 inputs each, in input order.
+A tile's size decides only how many chains run side by side.
+"""
+
+# mypy: disable-error-code="untyped-decorator"
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from samplepool.workers.cuda.numerics import arrives_last, dot, narrow, widen
+from samplepool.workers.cuda.target import Target
+from samplepool.workers.cuda.tiles import Segments, choose_tile
+from samplepool.workers.models.ops import Activation
+
+# Gate and up rows alternate in runs of 8, since one thread holds the sums of rows r and r + 8.
+GATE_RUN = tl.constexpr(8)
+_BAND_TOKENS = tl.constexpr(2048)  # Their inputs stay in the L2 cache while the weights pass.
+
+
+@dataclass(frozen=True)
+class Matrix:
+    target: Target
+    weights: torch.Tensor  # [rows, depth]
+    bias: torch.Tensor | None
+    width: int  # Of the result.
+    segments: Segments
+    activation: Activation | None
+    gated: bool
+    dtype: torch.dtype  # Of the result.
+    arrivals: torch.Tensor  # Zeros, one for each processor.
+
+    def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
+        target, tokens, (rows, depth) = self.target, len(x), self.weights.shape
+        number, length = self.segments
+        tile = choose_tile(target, tokens, rows, number)
+        tiles = -(-rows // tile.outputs) * -(-tokens // tile.tokens)
+        out, partials = target.empty(tokens, self.width, dtype=self.dtype), None
+        if tile.parallel:
+            partials = target.empty(tiles, number, tile.tokens, tile.outputs, dtype=torch.float32)
+        multiply[tiles, number if tile.parallel else 1](
+            x,
+            self.weights,
+            self.bias,
+            residual,
+            out,
+            partials,
+            self.arrivals,
+            tokens,
+            rows,
+            self.width,
+            depth,
+            length,
+            0 if residual is None else residual.stride(0),
+            SEGMENTS=number,
+            RAGGED=number * length != depth,
+            ACTIVATION=self.activation,
+            GATED=self.gated,
+            ROWS=tile.outputs,
+            TOKENS=tile.tokens,
+            DEPTH=tile.depth,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+            **target.options,
+        )
+        return out
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def multiply(
+    x: tl.tensor,
+    weights: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    partials: tl.tensor,
+    arrivals: tl.tensor,
+    tokens: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    depth: tl.tensor,
+    # Not a constant: Triton would unroll a loop of one round, and start its sum from the bias.
+    length: tl.tensor,
+    residual_stride: tl.tensor,
+    SEGMENTS: tl.constexpr,
+    RAGGED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    ROWS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    tile, band_tiles = tl.program_id(0), _BAND_TOKENS // TOKENS
+    per_band = band_tiles * ((rows + ROWS - 1) // ROWS)
+    band_start, within = tile // per_band * band_tiles, tile % per_band
+    across = tl.minimum(band_tiles, (tokens + TOKENS - 1) // TOKENS - band_start)
+    token = (band_start + within % across) * TOKENS + tl.arange(0, TOKENS)
+    first_row = within // across * ROWS
+    row = tl.minimum(first_row + tl.arange(0, ROWS), rows - 1)
+    real, token = (token < tokens)[None, :], token.to(tl.int64)[None, :]
+    left, right = weights + row.to(tl.int64)[:, None] * depth, x + token * depth
+    if CHAINED:
+        gdc_wait()
+
+    total = tl.full((ROWS, TOKENS), 0, tl.float32)
+    if partials is None:
+        for segment in range(SEGMENTS):
+            total += _segment(left, right, real, segment * length, length, depth, RAGGED, DEPTH)
+        if CHAINED:
+            gdc_launch_dependents()
+    else:
+        own = _segment(left, right, real, tl.program_id(1) * length, length, depth, RAGGED, DEPTH)
+        if CHAINED:
+            gdc_launch_dependents()
+        cells = tl.arange(0, ROWS)[:, None] + tl.arange(0, TOKENS)[None, :] * ROWS
+        cells = partials + tile * (SEGMENTS * ROWS * TOKENS) + cells
+        tl.store(cells + tl.program_id(1) * (ROWS * TOKENS), own, real)
+        if not arrives_last(arrivals + tile, SEGMENTS):
+            return
+        for segment in tl.static_range(SEGMENTS):
+            total += tl.load(cells + segment * (ROWS * TOKENS), real, 0, cache_modifier=".cg")
+
+    if bias is not None:
+        total += tl.load(bias + row)[:, None]
+    if GATED:
+        runs = tl.reshape(total, (ROWS // (2 * GATE_RUN), 2, GATE_RUN, TOKENS))
+        gate, up = tl.split(tl.permute(runs, (0, 2, 3, 1)))
+        result = tl.reshape(_activate(gate, ACTIVATION) * up, (ROWS // 2, TOKENS))
+        column = first_row // 2 + tl.arange(0, ROWS // 2)[:, None]
+    else:
+        result = _activate(total, ACTIVATION)
+        column = first_row + tl.arange(0, ROWS)[:, None]
+    inside = real & (column < width)
+    if residual is not None:
+        result += widen(tl.load(residual + token * residual_stride + column, inside))
+    tl.store(out + token * width + column, narrow(result, out.dtype.element_ty), inside)
+
+
+@triton.jit
+def _segment(
+    left: tl.tensor,
+    right: tl.tensor,
+    real: tl.tensor,
+    start: tl.tensor,
+    length: tl.tensor,
+    depth: tl.tensor,
+    RAGGED: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    total = tl.full((left.shape[0], right.shape[1]), 0, tl.float32)
+    inputs = start + tl.arange(0, DEPTH)
+    left, right = left + inputs[None, :], right + inputs[:, None]
+    for done in range(0, length, DEPTH):
+        if RAGGED:
+            inside = inputs < depth - done
+            weights = tl.load(left, inside[None, :], 0.0)
+            x = tl.load(right, real & inside[:, None], 0.0)
+        else:
+            weights, x = tl.load(left), tl.load(right, real, 0.0)
+        total = dot(weights, x, total)
+        left, right = left + DEPTH, right + DEPTH
+    return total
+
+
+@triton.jit
+def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "silu":
+        x = x / (1 + tl.exp(-x))
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh u) / 2 is the logistic function of 2u.
+        x = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
+    return x

@@ -1,0 +1,47 @@
+"""How the shards of a stage exchange tensors: over NCCL, or Gloo under the interpreter."""
+
+import os
+
+import torch
+import torch.distributed as dist
+
+from samplepool.workers.cuda.target import Target
+from samplepool.workers.process_group import gather_text, start_process_group
+from samplepool.workers.sockets import Sockets
+
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+
+class Peers:
+    """See `primitives.Collective`. Tensors cross as bytes, since NCCL lacks some of their types."""
+
+    def __init__(self, target: Target, link: Sockets) -> None:
+        self.rank, self.size = link.rank, link.size
+        start_process_group("nccl" if target.device.type == "cuda" else "gloo", link)
+
+    def all_gather(self, array: torch.Tensor) -> torch.Tensor:
+        gathered = array.new_empty(self.size, *array.shape)
+        if array.numel():
+            dist.all_gather_into_tensor(_bytes(gathered), _bytes(array))
+        return gathered
+
+    def broadcast(self, array: torch.Tensor) -> torch.Tensor:
+        shared = array.clone(memory_format=torch.contiguous_format)
+        if array.numel():
+            dist.broadcast(_bytes(shared), 0)
+        return shared
+
+
+def reveal_neighbours(link: Sockets) -> None:
+    """Call this before CUDA starts. Ray shows a shard only its own GPU, and NCCL then may not
+    reach the others over NVLink. Its own stays first, and so is the default on every thread.
+    """
+    own = os.environ.get(_VISIBLE, "").split(",")[0]
+    places = zip(gather_text(link, link.host), gather_text(link, own), strict=True)
+    nearby = [gpu for host, gpu in places if host == link.host and gpu]
+    if own:
+        os.environ[_VISIBLE] = ",".join(dict.fromkeys([own, *nearby]))
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.contiguous().view(-1).view(torch.uint8)

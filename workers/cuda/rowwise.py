@@ -1,0 +1,144 @@
+"""Embeddings and norms."""
+
+# mypy: disable-error-code="untyped-decorator"
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from samplepool.workers.cuda.numerics import narrow, widen
+from samplepool.workers.cuda.target import Target
+
+_ELEMENTS = 4096  # Narrow rows share a program, up to this many values.
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """Rows of zeros stand for the tokens of other shards."""
+
+    target: Target
+    table: torch.Tensor
+    first_id: int
+    by_position: torch.Tensor | None
+
+    def __call__(self, token_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        tokens, (ids, width) = len(token_ids), self.table.shape
+        out, (rows, columns) = self.target.empty(tokens, width), _block(width)
+        embed[(-(-tokens // rows),)](
+            token_ids,
+            positions,
+            self.table,
+            self.by_position,
+            out,
+            tokens,
+            self.first_id,
+            ids,
+            WIDTH=width,
+            ROWS=rows,
+            COLUMNS=columns,
+            num_warps=8,
+            **self.target.options,
+        )
+        return out
+
+
+@dataclass(frozen=True)
+class Normalization:
+    """The order of a row's sum follows from the compiled kernel, so one width has only one."""
+
+    target: Target
+    gains: torch.Tensor
+    bias: torch.Tensor | None
+    epsilon: float
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        size = len(self.gains)
+        if size * x.itemsize % 16:  # Some shards' heads would be aligned, and get another kernel.
+            x = x.clone(memory_format=torch.contiguous_format)
+        out, groups = self.target.empty(*x.shape), x.shape[1] // size
+        rows, columns = _block(size)
+        normalize[(-(-len(x) * groups // rows),)](
+            x,
+            self.gains,
+            self.bias,
+            out,
+            len(x) * groups,
+            groups,
+            x.stride(0) // size,
+            self.epsilon,
+            WIDTH=size,
+            ROWS=rows,
+            COLUMNS=columns,
+            num_warps=8,
+            **self.target.options,
+        )
+        return out
+
+
+def _block(width: int) -> tuple[int, int]:
+    columns = 1 << (width - 1).bit_length()
+    return max(_ELEMENTS // columns, 1), columns
+
+
+@triton.jit(do_not_specialize=["tokens", "first_id", "ids"])
+def embed(
+    token_ids: tl.tensor,
+    positions: tl.tensor,
+    table: tl.tensor,
+    by_position: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    first_id: tl.tensor,
+    ids: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    if CHAINED:
+        gdc_wait()
+        gdc_launch_dependents()
+    token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    inside = (token < tokens) & (column < WIDTH)
+    row = tl.load(token_ids + token, token < tokens, 0).to(tl.int64) - first_id
+    own = inside & (row >= 0) & (row < ids)
+    x = widen(tl.load(table + row * WIDTH + column, own, 0.0))
+    if by_position is not None:
+        position = tl.load(positions + token, token < tokens, 0).to(tl.int64)
+        x += widen(tl.load(by_position + position * WIDTH + column, own, 0.0))
+    tl.store(out + token * WIDTH + column, narrow(x, out.dtype.element_ty), inside)
+
+
+@triton.jit(do_not_specialize=["rows", "groups", "stride"])
+def normalize(
+    source: tl.tensor,
+    gains: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    groups: tl.tensor,
+    stride: tl.tensor,  # From token to token, in groups.
+    epsilon: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    if CHAINED:
+        gdc_wait()
+        gdc_launch_dependents()
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    inside = (row < rows) & (column < WIDTH)
+    start = (row // groups * stride + row % groups).to(tl.int64) * WIDTH
+    x = widen(tl.load(source + start + column, inside, 0.0))
+    gain = tl.load(gains + column, column < WIDTH)
+    if bias is not None:
+        x = tl.where(inside, x - tl.sum(x, 1, keep_dims=True) / WIDTH, 0.0)
+    x = x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + epsilon) * gain
+    if bias is not None:
+        x += tl.load(bias + column, column < WIDTH)
+    tl.store(out + row.to(tl.int64) * WIDTH + column, narrow(x, out.dtype.element_ty), inside)

@@ -1,0 +1,43 @@
+"""A shard on our Triton kernels."""
+
+from samplepool.sampling.cuda.compiling import compilations
+from samplepool.sampling.cuda.sampler import CudaSampler
+from samplepool.workers.assembly import assemble, model_folder, open_model, progress
+from samplepool.workers.cuda.backend import CudaBackend
+from samplepool.workers.cuda.capacity import fitting
+from samplepool.workers.cuda.peers import Peers, reveal_neighbours
+from samplepool.workers.cuda.target import INTERPRETED, find_target
+from samplepool.workers.gauges import Gauges
+from samplepool.workers.messages import ShardSpec
+from samplepool.workers.models.split import Split
+from samplepool.workers.relay import Relay
+from samplepool.workers.runner import Runner
+from samplepool.workers.sockets import Sockets
+
+
+def load(spec: ShardSpec, rank: int, link: Sockets | None, stage: int) -> Runner | Relay:
+    if link:
+        reveal_neighbours(link)
+    target = find_target(spec.dtype)
+    peers = Peers(target, link) if link else None
+    model, checkpoint = open_model(model_folder(spec), Split(rank, spec.shards))
+    layers = Split(stage, spec.stages).part(model.shape.layers)
+    backend = CudaBackend(spec, target, model, checkpoint, peers, layers)
+    sampler = CudaSampler(model.vocabulary, peers)
+    if not INTERPRETED:
+        backend.compile()
+        if stage == spec.stages - 1:
+            progress("compiling the sampler")
+            with fitting("steps"):
+                sampler.warm_up(model.shape.vocab_size, spec.max_num_seqs, spec.max_logits)
+    backend.allocate_cache()
+    if not INTERPRETED:
+        backend.capture()
+    return assemble(
+        spec,
+        stage,
+        model.shape.vocab_size,
+        backend,
+        lambda: sampler,
+        lambda: Gauges(compiled=compilations),
+    )
