@@ -68,8 +68,8 @@ TINY = {
 }
 
 
-def save_tiny(name, folder):
-    model_type, dtype, options = TINY[name]
+def save_tiny(name, folder, recipes=TINY):
+    model_type, dtype, options = recipes[name]
     config = transformers.AutoConfig.for_model(
         model_type, bos_token_id=1, eos_token_id=2, pad_token_id=None, **options
     )

@@ -1,6 +1,11 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
+
+import pytest
+
+from samplepool.workers import process_group
 
 # Forks after the one slow import. Each shard prints a sum over the group, and where it listens.
 SCRIPT = """
@@ -32,3 +37,13 @@ def test_shards_form_a_group_that_listens_on_their_own_hosts_only():
     totals, listening = zip(*map(json.loads, printed.splitlines()), strict=True)
     assert totals == (1, 3, 3, 3, 3)
     assert {host for hosts in listening for host in hosts} == {"127.0.0.1", "127.0.0.2"}
+
+
+@pytest.mark.parametrize(
+    ("visible", "expected"),
+    [(["3", "0", "1"], ["3", "1"]), (["3", "0", "3"], []), (["3,4", "0", "1"], []), ([""] * 3, [])],
+)
+def test_a_nodes_gpus_are_listed_if_each_shard_has_its_own(monkeypatch, visible, expected):
+    replies = iter([["a", "b", "a"], visible])
+    monkeypatch.setattr(process_group, "gather_text", lambda *_: next(replies))
+    assert process_group.node_gpus(SimpleNamespace(host="a")) == expected

@@ -16,6 +16,7 @@ from vllm import SamplingParams, envs
 from vllm.distributed import get_tp_group
 from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers.linear import LinearBase
 from vllm.platforms import current_platform
 from vllm.utils import flashinfer
 from vllm.utils.torch_utils import async_tensor_h2d, current_stream
@@ -85,8 +86,7 @@ class Worker:
             self._plan_cache()
         self._stream = current_stream()
         self._prepare_inputs = self._runner._prepare_inputs
-        tensors = self._worker.get_model().parameters()
-        self.weight_bytes = sum(tensor.nbytes for tensor in tensors)
+        self.weight_bytes = _weight_bytes(self._worker.get_model())
 
     def free_gpu_memory(self) -> int:
         """What gpu_memory_utilization leaves after the largest step. All shards call this."""
@@ -224,6 +224,17 @@ def _hiding(module: str) -> Iterator[None]:
         yield
     finally:
         sys.modules.update(hidden)
+
+
+def _weight_bytes(model: Any) -> int:
+    # The CPU build hands a linear layer's weight to oneDNN, and leaves an empty one behind.
+    layers = (layer for layer in model.modules() if isinstance(layer, LinearBase))
+    handed_over = sum(
+        layer.output_size * layer.input_size * layer.weight.element_size() // layer.tp_size
+        for layer in layers
+        if hasattr(layer, "weight") and not layer.weight.numel()
+    )
+    return int(handed_over + sum(tensor.nbytes for tensor in model.parameters()))
 
 
 def _arguments(spec: ShardSpec, folder: Path, stored: dict[str, Any], sees_neighbours: bool) -> Any:

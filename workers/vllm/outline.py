@@ -49,14 +49,6 @@ def outline(config: Mapping[str, Any], shards: int) -> Outline:
     return Outline(text.size(_find(text, _VOCABULARY)), _positions(text), layers)
 
 
-def refuse_options(device: str, stages: int, devices_per_shard: int) -> None:
-    if device not in ("cpu", "cuda"):
-        raise InvalidParameterError("device", f"backend vllm runs on cpu or cuda, not on {device}")
-    for name, value in ("pipeline_parallel_size", stages), ("devices_per_shard", devices_per_shard):
-        if value > 1:
-            raise InvalidParameterError(name, "has to be 1 with backend vllm")
-
-
 def refusal(config: Mapping[str, Any], reason: str) -> InvalidParameterError:
     return InvalidParameterError("model", f"backend vllm cannot serve {_name(config)}: it {reason}")
 

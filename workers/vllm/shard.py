@@ -18,7 +18,6 @@ from samplepool.workers.runner import Runner
 from samplepool.workers.sockets import Sockets
 from samplepool.workers.vllm import environment
 from samplepool.workers.vllm.agreement import Follower, Leader
-from samplepool.workers.vllm.outline import refuse_options
 from samplepool.workers.vllm.requests import Requests
 
 if TYPE_CHECKING:
@@ -45,7 +44,6 @@ class VllmBackend:
 
 def load(spec: ShardSpec, rank: int, link: str | Sockets | None, stage: int) -> Runner | Relay:
     assert not isinstance(link, str)
-    refuse_options(spec.device, spec.stages, spec.devices)
     worker = _start_worker(spec, rank, link)
     # Before the cache is sized, so that the sampler's tables count as memory in use.
     sampler: Any = Follower(link) if link and rank else _warm_sampler(spec, worker)
