@@ -8,11 +8,12 @@ import numpy as np
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.results import Tensor
 from samplepool.sampling.sampler import Sampler
-from samplepool.workers.assembly import assemble, model_folder, progress
+from samplepool.workers.assembly import assemble, model_folder
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.capacity import blocks_in_room
 from samplepool.workers.gauges import Gauges
 from samplepool.workers.messages import ShardInfo, ShardSpec
+from samplepool.workers.progress import progress
 from samplepool.workers.relay import Relay
 from samplepool.workers.runner import Runner
 from samplepool.workers.sockets import Sockets

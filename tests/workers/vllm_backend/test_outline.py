@@ -2,7 +2,7 @@ import pytest
 import transformers
 
 from samplepool.sampling.errors import InvalidParameterError
-from samplepool.workers.vllm.outline import outline
+from samplepool.workers.vllm.outline import outline, refuse_options
 
 
 def config_of(model_type, architecture="SomeForCausalLM", **options):
@@ -89,3 +89,13 @@ def test_only_even_splits_are_accepted(heads, kv_heads, even):
 def test_a_size_that_is_no_count_is_named(name):
     with pytest.raises(InvalidParameterError, match=name):
         outline({**config_of("olmo2")[1], name: "many"}, 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "field"),
+    [(("tpu", 1, 1), "device"), (("cpu", 2, 1), "pipeline_parallel"), (("cuda", 1, 2), "devices_")],
+)
+def test_options_that_vllm_cannot_follow_are_named(options, field):
+    refuse_options("cuda", 1, 1)
+    with pytest.raises(InvalidParameterError, match=f"^{field}"):
+        refuse_options(*options)
