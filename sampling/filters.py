@@ -11,7 +11,7 @@ from samplepool.sampling.settings import EXACT_TOP_K
 from samplepool.sampling.snapshot import Snapshot
 
 # Below this top-p, drawing until a winner is inside would send more than finding the nucleus's end.
-_TINY_NUCLEUS = 0.05
+TINY_NUCLEUS = 0.05
 
 
 class Filters:
@@ -54,7 +54,7 @@ class Filters:
         token_ids = xp.where(self.sound, ranking.peak.token_id, NO_TOKEN)
         if not self._any_random:
             return token_ids
-        if ranking.shards.size > 1 and (tiny := self._settings["top_p"] < _TINY_NUCLEUS).any():
+        if ranking.shards.size > 1 and (tiny := self._settings["top_p"] < TINY_NUCLEUS).any():
             self.survivors(xp.flatnonzero(tiny))
         winner = ranking.draw(self._cutoff, self._random)
 

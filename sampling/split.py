@@ -1,5 +1,6 @@
 """A sampler's shards on threads of one process, to check a split vocabulary without a cluster."""
 
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -103,6 +104,7 @@ class _Meeting:
     def _exchange(self, array: Array) -> Array:
         self._table[self.rank] = array
         self.barrier.wait()
-        gathered = np.stack(self._table)
+        stack = np.stack if isinstance(array, np.ndarray) else sys.modules["torch"].stack
+        gathered = stack(self._table)
         self.barrier.wait()
         return gathered

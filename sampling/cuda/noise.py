@@ -49,3 +49,15 @@ def token_bits(left: tl.tensor, right: tl.tensor, token_ids: tl.tensor) -> tl.te
 @triton.jit
 def uniform32(bits: tl.tensor) -> tl.tensor:
     return tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, BELOW_ONE)
+
+
+@triton.jit
+def gumbel(bits: tl.tensor) -> tl.tensor:
+    """Within about 1e-6 of the noise in float64, at both ends."""
+    uniform = uniform32(bits)
+    rest = 1 - uniform
+    # Near 0, the factor undoes the rounding of `rest`. Near 1, the other end's bits are exact.
+    low = uniform < 0.5
+    waiting = -tl.log(tl.where(low, rest, uniform32(bits ^ 0xFFFFFFFF)))
+    factor = tl.div_rn(uniform, tl.where(low & (rest < 1), 1 - rest, uniform))
+    return -tl.log(tl.where(rest < 1, waiting * factor, uniform))

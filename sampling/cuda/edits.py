@@ -1,0 +1,116 @@
+"""Bias and penalties, at a cost that follows the tokens they touch and not the vocabulary.
+
+Each slot has a list with an entry for every id of this slice that its row has seen or biases.
+The place of the first entry holds the list's length.
+"""
+
+# mypy: disable-error-code="untyped-decorator"
+import triton
+import triton.language as tl
+
+from samplepool.sampling.cuda import layout as formats
+from samplepool.sampling.cuda.rows import Rows, get, logits_of, put, rows_of
+
+ENTRY_WORDS = tl.constexpr(formats.ENTRY_WORDS)
+
+
+@triton.jit
+def _list_of(rows: Rows, lists: tl.tensor, layout: tl.constexpr) -> tl.tensor:
+    return lists + get(rows, "slot").to(tl.int64) * ((layout.width + 1) * ENTRY_WORDS)
+
+
+@triton.jit
+def _news_of(rows: Rows, table: tl.tensor) -> tl.tensor:
+    return table.to(tl.pointer_type(tl.int32)) + get(rows, "news")
+
+
+@triton.jit
+def count_arrivals(
+    table: tl.tensor, rooms: tl.tensor, lists: tl.tensor, layout: tl.constexpr
+) -> None:
+    """Count each slot's new output, and give its drafts entries that count nothing."""
+    rows = rows_of(table, rooms, layout)
+    word = tl.arange(0, layout.tiles * layout.tile // 32)[None, :]
+    in_use = get(rows, "patched") & (word < layout.patches - layout.touched)
+    tl.store(rows.room + layout.touched + word, 0, in_use)
+
+    head, news = _list_of(rows, lists, layout), _news_of(rows, table)
+    arrivals = get(rows, "arrivals")
+    total = arrivals + get(rows, "proposed")
+    size = tl.load(head, total > 0, 0)
+    done = 0
+    while done < tl.max(total):
+        index = tl.load(news + done, done < total, -1) - layout.first_id
+        ours = (index >= 0) & (index < layout.width)
+        place = _find(head, tl.where(ours, size, 0), index, layout)
+        new = ours & (place == 0)
+        size += new.to(tl.int32)
+        entry = head + tl.where(new, size, place) * ENTRY_WORDS
+        tally = tl.load(entry + 1, place > 0, 0) + tl.where(done < arrivals, 2, 0)
+        tl.debug_barrier()
+        tl.store(head, size, new)
+        tl.store(entry, index, new)
+        tl.store(entry + 1, tally, ours)
+        tl.store(entry + 2, 0, new)
+        tl.debug_barrier()
+        done += 1
+    # A second launch on the same table counts nothing twice.
+    put(rows, "arrivals", 0, arrivals > 0)
+
+
+@triton.jit
+def _find(head: tl.tensor, size: tl.tensor, index: tl.tensor, layout: tl.constexpr) -> tl.tensor:
+    """The place of the entry for `index`, from 1; or 0."""
+    found, start = tl.zeros_like(size), 1
+    while start <= tl.max(size):
+        place = start + tl.arange(0, layout.raced * layout.tile)[None, :]
+        matches = tl.load(head + place * ENTRY_WORDS, place <= size, -1) == index
+        found += tl.sum(tl.where(matches & (place <= size), place, 0), 1, keep_dims=True)
+        start += layout.raced * layout.tile
+    return found
+
+
+@triton.jit(do_not_specialize=["observing"])
+def patch(
+    table: tl.tensor, rooms: tl.tensor, lists: tl.tensor, observing: tl.tensor, layout: tl.constexpr
+) -> None:
+    """Write the edited logit of each entry, and set its bit among the touched."""
+    block: tl.constexpr = layout.raced * layout.tile // 4
+    rows = rows_of(table, rooms, layout)
+    logits = logits_of(rows, rooms, layout)
+    head, drafts, depth = _list_of(rows, lists, layout), _news_of(rows, table), get(rows, "depth")
+    size, bias_last = tl.load(head, logits.patched, 0), get(rows, "bias_last")
+    start = 1 + tl.program_id(1) * block
+    while start <= tl.max(size):
+        place = start + tl.arange(0, block)[None, :]
+        entry, present = head + place * ENTRY_WORDS, place <= size
+        index, tally = tl.load(entry, present, 0), tl.load(entry + 1, present, 0)
+        bias = tl.load(entry + 2, present, 0).to(tl.float32, bitcast=True)
+        done = 0
+        while done < tl.max(depth):
+            draft = tl.load(drafts + done, done < depth, -1) - layout.first_id
+            tally += tl.where(index == draft, 2, 0)
+            done += 1
+        logit = tl.load(logits.raw + index, present, 0).to(tl.float32)
+        logit = _penalized(rows, tl.where(bias_last, logit, logit + bias), tally)
+        if observing == 0:
+            logit = tl.where(bias_last, logit + bias, logit)
+        tl.store(rows.room + layout.patches + index, logit.to(tl.int32, bitcast=True), present)
+        word = rows.room + layout.touched + (index >> 5)
+        tl.atomic_or(word, 1 << (index & 31), present, sem="relaxed")
+        start += tl.num_programs(1) * block
+
+
+@triton.jit
+def _penalized(rows: Rows, logit: tl.tensor, tally: tl.tensor) -> tl.tensor:
+    repetition = tl.where(tally > 0, get(rows, "repetition_penalty"), 1.0)
+    last, count = get(rows, "repetition_last"), tally >> 1
+    logit = tl.where(last, logit, _scaled(logit, repetition))
+    logit -= get(rows, "frequency_penalty") * count.to(tl.float32)
+    logit -= tl.where(count > 0, get(rows, "presence_penalty"), 0.0)
+    return tl.where(last, _scaled(logit, repetition), logit)
+
+
+@triton.jit
+def _scaled(logit: tl.tensor, repetition: tl.tensor) -> tl.tensor:
+    return tl.where(logit > 0, tl.div_rn(logit, repetition), logit * repetition)

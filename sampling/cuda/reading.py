@@ -1,0 +1,61 @@
+"""Turns the shards' reports, each [shards, rows, line] on the host, into results."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from samplepool.sampling import reports as shared
+from samplepool.sampling.cuda.layout import CHOSEN, FOUND, LAST_RANK, LISTED, MASS, PEAK, RANK, SIZE
+from samplepool.sampling.primitives import ANY_ID
+from samplepool.sampling.ranking import UNIT_MASS
+from samplepool.sampling.results import MAX_MASK_TOKENS, Logprobs, Survivors
+
+Keys = NDArray[np.int64]  # See keys.py.
+_NO_KEY = -0x7F800001 << 32  # Its logit is -inf.
+
+
+@np.errstate(over="ignore", invalid="ignore", divide="ignore")
+def logprobs(reports: Keys, temperatures: NDArray[np.float32]) -> list[Logprobs | None]:
+    """None for a row that is broken."""
+    totals, peak = reports[:, :, :LISTED].sum(0), _logits(reports[0, :, PEAK, None])
+    log_total = np.log(totals[:, MASS, None] / UNIT_MASS)
+
+    def logprob_of(logits: NDArray[np.float32]) -> NDArray[np.float32]:
+        return ((logits - peak) / temperatures[:, None] - log_total).astype(np.float32)
+
+    own = logprob_of(_logits(reports[0, :, CHOSEN, None]))[:, 0]
+    chosen = zip(own.tolist(), totals[:, RANK].tolist(), strict=True)
+    keys, sizes = np.sort(_listed(reports))[:, ::-1], totals[:, FOUND]
+    keys = keys[:, : sizes.max()]
+    logits = _logits(keys)
+    last = logits.min(1, where=logits > -np.inf, initial=np.inf)
+    ranks = shared.tied_ranks(logits, last, totals[:, LAST_RANK])
+    found = shared.listed(chosen, _ids(keys), logprob_of(logits), ranks, sizes)
+    return [
+        one if sound else None for one, sound in zip(found, np.isfinite(peak[:, 0]), strict=True)
+    ]
+
+
+def survivors(reports: Keys) -> list[Survivors]:
+    ids, sizes = np.sort(_ids(_listed(reports))), reports[:, :, SIZE].sum(0).tolist()
+    return [
+        Survivors(row[: min(size, MAX_MASK_TOKENS)].tolist(), size > MAX_MASK_TOKENS)
+        for row, size in zip(ids, sizes, strict=True)
+    ]
+
+
+def _listed(reports: Keys) -> Keys:
+    """[rows, any]: all shards' keys, padded with one that ranks last and has the highest id."""
+    found = reports[:, :, FOUND, None]
+    keys = reports[:, :, LISTED : LISTED + found.max()]
+    return np.concatenate(np.where(np.arange(keys.shape[2]) < found, keys, _NO_KEY), 1)
+
+
+def _ids(keys: Keys) -> Keys:
+    return (keys & ANY_ID) ^ ANY_ID
+
+
+def _logits(keys: Keys) -> NDArray[Any]:
+    order = (keys >> 32).astype(np.int32)
+    return (order ^ ((order >> 31) & 0x7FFFFFFF)).view(np.float32)

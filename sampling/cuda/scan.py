@@ -1,0 +1,109 @@
+"""The one full read that every row needs. It leaves three numbers for each tile.
+
+They are the largest logit, a bound on the best perturbed score, and about the mass. The last two
+only ever spare work, so their rounding, which depends on the split, reaches no result.
+"""
+
+# mypy: disable-error-code="untyped-decorator"
+import triton
+import triton.language as tl
+
+from samplepool.sampling.cuda.keys import (
+    ANY_ID,
+    BROKEN,
+    EVERYTHING,
+    INFINITY,
+    LOG2_E,
+    key_of,
+    log2_scale,
+    order_of,
+)
+from samplepool.sampling.cuda.noise import stream_key, token_bits
+from samplepool.sampling.cuda.rows import (
+    any_of,
+    get,
+    logits_of,
+    maxima_of,
+    put,
+    read,
+    rows_of,
+    tile_keys,
+)
+
+# A float's bits, read as an integer, fall short of its logarithm in base 2 by at most 0.0861.
+_LUCK_SLACK = tl.constexpr(0.09)
+
+
+@triton.jit
+def key_noise(table: tl.tensor, rooms: tl.tensor, layout: tl.constexpr) -> None:
+    rows = rows_of(table, rooms, layout)
+    seed_low, seed_high = get(rows, "seed_low"), get(rows, "seed_high")
+    left, right = stream_key(seed_low, seed_high, get(rows, "choice"), get(rows, "position"))
+    put(rows, "noise_left", left, rows.live)
+    put(rows, "noise_right", right, rows.live)
+
+
+@triton.jit
+def scan(table: tl.tensor, rooms: tl.tensor, layout: tl.constexpr) -> None:
+    rows = rows_of(table, rooms, layout)
+    if any_of(rows.live):
+        # In this order a thread holds a quarter of a tile, which leaves little to shuffle.
+        run: tl.constexpr = 16 if layout.dtype == "float32" else 32
+        shape: tl.constexpr = (layout.rows, layout.tile // run, layout.swept, run)
+        first = tl.program_id(1) * layout.swept
+        lane = tl.arange(0, layout.swept * layout.tile)[None, :]
+        index = (first + lane // run % layout.swept) * layout.tile
+        index += lane // (run * layout.swept) * run + lane % run
+
+        logits = logits_of(rows, rooms, layout)
+        random = rows.live & ~get(rows, "greedy")
+        ragged = any_of((first + layout.swept) * layout.tile > logits.limit)
+        values = read(logits, index, rows.live, ragged, layout)
+        values = tl.reshape(tl.where(values < INFINITY, values, INFINITY), shape)
+        largest = tl.max(tl.max(values, 1), 2)
+        summary = rows.room + first + tl.arange(0, layout.swept)[None, :]
+        tl.store(summary + layout.maxima, order_of(largest), rows.live)
+
+        if any_of(random):
+            gaps = values - tl.where(largest > -INFINITY, largest, 0.0)[:, None, :, None]
+            weights = tl.exp2(gaps * log2_scale(get(rows, "temperature"))[:, :, None, None])
+            weight = tl.sum(tl.sum(weights, 1), 2)
+            tl.store(summary + layout.weights, weight.to(tl.int32, bitcast=True), random)
+
+            # The noise is at most -log(uniform), so log(weight / uniform) bounds a score.
+            ids = (index + layout.first_id).to(tl.uint32)
+            bits = token_bits(get(rows, "noise_left"), get(rows, "noise_right"), ids)
+            uniforms = tl.reshape(bits.to(tl.float32).to(tl.int32, bitcast=True), shape)
+            ratio = tl.max(tl.max(weights.to(tl.int32, bitcast=True) - uniforms, 1), 2)
+            luck = (ratio.to(tl.float32) * 2.0**-23 + (32 + _LUCK_SLACK)) * (1 / LOG2_E)
+            tl.store(summary + layout.luck, luck.to(tl.int32, bitcast=True), random)
+
+
+@triton.jit
+def find_peaks(
+    table: tl.tensor,
+    rooms: tl.tensor,
+    outcomes: tl.tensor,
+    peaks: tl.tensor,
+    reporting: tl.constexpr,
+    layout: tl.constexpr,
+) -> None:
+    """`peaks` is [rows, 2]: the slice's best key, and in a report the key of the row's token."""
+    rows = rows_of(table, rooms, layout)
+    logits, lane = logits_of(rows, rooms, layout), tl.arange(0, layout.tile)[None, :]
+    best_tile = tl.max(tile_keys(maxima_of(rows, layout), layout), 1, keep_dims=True)
+    start = ((best_tile & ANY_ID).to(tl.int32) ^ ANY_ID) - layout.first_id
+    index = start // layout.tile * layout.tile + lane
+    keys = key_of(read(logits, index, rows.live, True, layout), index + layout.first_id)
+    broken = (best_tile >= BROKEN) | get(rows, "failed")
+    peak = tl.where(broken, BROKEN, tl.max(keys, 1, keep_dims=True))
+    tl.store(peaks + 2 * rows.number, peak, rows.live)
+
+    if reporting:
+        token = tl.load(outcomes + 2 * get(rows, "source"), rows.live, -1).to(tl.int32)
+        at = token - layout.first_id
+        ours = (at >= 0) & (at < layout.width)
+        nearby = at // layout.tile * layout.tile + lane
+        found = key_of(read(logits, nearby, ours, True, layout), token)
+        chosen = tl.max(tl.where(ours & (nearby == at), found, EVERYTHING), 1, keep_dims=True)
+        tl.store(peaks + 2 * rows.number + 1, chosen, rows.live)
