@@ -6,6 +6,7 @@ import os
 import numpy as np
 import psutil
 import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, HashStore, Store, TCPStore
 
 from samplepool.workers.sockets import Sockets, listen_on
 
@@ -23,7 +24,7 @@ def start_process_group(backend: str, link: Sockets | None) -> None:
             if host == _LOOPBACK or f"{name}_SOCKET_IFNAME" not in os.environ:
                 os.environ[f"{name}_SOCKET_IFNAME"] = value
     rank, size = (link.rank, link.size) if link else (0, 1)
-    store = _store(link) if link else dist.HashStore()
+    store = _store(link) if link else HashStore()
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
 
 
@@ -60,16 +61,16 @@ def _is_loopback(host: str) -> bool:
         return False
 
 
-def _store(link: Sockets) -> dist.Store:
+def _store(link: Sockets) -> Store:
     hosts = gather_text(link, link.host)
     if set(hosts) == {_LOOPBACK}:
         # TCPStore would ask a name server about its peers. This file goes with its process.
         own = f"/proc/{os.getpid()}/fd/{os.memfd_create('samplepool')}" if link.rank == 0 else ""
-        return dist.FileStore(gather_text(link, own)[0], link.size)
+        return FileStore(gather_text(link, own)[0], link.size)
     if link.rank:
-        return dist.TCPStore(hosts[0], int(gather_text(link, "")[0]), link.size)
+        return TCPStore(hosts[0], int(gather_text(link, "")[0]), link.size)
     # Given only a host and a port, TCPStore listens on every interface.
     listener = listen_on(link.host)
     port = listener.getsockname()[1]
     gather_text(link, str(port))
-    return dist.TCPStore(link.host, port, link.size, True, master_listen_fd=listener.detach())
+    return TCPStore(link.host, port, link.size, True, master_listen_fd=listener.detach())

@@ -153,6 +153,9 @@ class Worker:
             POOLING: model.runner_type != "generate",
             ENCODER_DECODER: model.is_encoder_decoder,
             RECURRENT: model.is_hybrid or model.is_attention_free,
+            "is a diffusion model": model.is_diffusion,
+            # vLLM is never told where a prompt ends.
+            "attends to its prompt in another way than to its output": model.rswa_window,
             "has no prefill in chunks on this device": (
                 not self._config.scheduler_config.enable_chunked_prefill
             ),
