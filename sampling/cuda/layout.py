@@ -2,6 +2,7 @@
 
 import zlib
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -62,9 +63,11 @@ class Tuning:
     row_warps: int = 8  # Of a program that has a whole row to itself.
 
 
-@dataclass(frozen=True)
-class Layout:
-    """The kernels' one compile-time argument. On a GPU no batch changes it."""
+class Layout(NamedTuple):
+    """The kernels' one compile-time argument. On a GPU no batch changes it.
+
+    It is a tuple because Triton turns such arguments into JSON for any hook on compilation.
+    """
 
     first_id: int
     width: int

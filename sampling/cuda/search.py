@@ -125,14 +125,15 @@ def _add_to_bins(bins: tl.tensor, digits: tl.tensor, amounts: tl.tensor) -> None
     """Additions to one address wait for each other, so crowded bins are first summed here."""
     size: tl.constexpr = digits.shape[1]
     lanes = tl.arange(0, size)[None, :]
-    crowded = tl.sum((digits < BINS).to(tl.int32), 1, keep_dims=True) > size // _CROWD
-    while any_of(crowded):
+    # A scalar: Triton 3.6 crashes on a tensor that a loop carries for its condition alone.
+    crowd = tl.max(tl.sum((digits < BINS).to(tl.int32), 1))
+    while crowd > size // _CROWD:
         # The last lane's bin is a sample of the bins, in which the large ones are likely.
         last = tl.max(tl.where(digits < BINS, lanes * BINS + digits, -1), 1, keep_dims=True)
         alike = (digits == last % BINS) & (last >= 0)
         together = tl.sum(tl.where(alike, amounts, 0), 1, keep_dims=True)
         tl.atomic_add(bins + last % BINS, together, last >= 0, "relaxed")
-        crowded = tl.sum(alike.to(tl.int32), 1, keep_dims=True) > size // _CROWD
+        crowd = tl.max(tl.sum(alike.to(tl.int32), 1))
         digits = tl.where(alike, BINS, digits)
     tl.atomic_add(bins + digits, amounts, digits < BINS, "relaxed")
 

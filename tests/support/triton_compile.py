@@ -97,7 +97,7 @@ def compiled(launches, capabilities=(80, 90)):
         done = subprocess.run(
             [sys.executable, "-c", script], env=environment, capture_output=True, text=True
         )
-        assert done.returncode == 0, done.stderr[-6000:]
+        assert done.returncode == 0, f"{done.stderr[:1500]}\n...\n{done.stderr[-4500:]}"
         return pickle.loads(file.read_bytes())
 
 
@@ -128,6 +128,8 @@ class _AbsentGpu:
 
 def _compile_file(path):
     import triton
+
+    import samplepool.sampling.cuda.compiling  # noqa: F401 (its hook limits what a constant can be)
 
     launches, capabilities = pickle.loads(Path(path).read_bytes())
     binaries = {}
