@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from samplepool.cluster.config import PoolConfig
-from samplepool.cluster.hardware import has_chips, vllm_obstacle
+from samplepool.cluster.hardware import count_chips, vllm_obstacle
 from samplepool.cluster.ray_session import SESSION
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.models import Outline, architecture_for
@@ -50,7 +50,7 @@ def _instead(model: Mapping[str, Any], config: PoolConfig, lack: InvalidParamete
     except InvalidParameterError as refusal:
         raise InvalidParameterError("model", f"{lack.problem}. As for vLLM, {refusal}") from None
     # The head of a cluster has no GPU, and its workers may.
-    may_have_gpus = config.device != "cpu" and (not SESSION.is_local or has_chips("cuda"))
+    may_have_gpus = config.device != "cpu" and (not SESSION.is_local or count_chips("cuda") > 0)
     if obstacle := vllm_obstacle("cuda" if may_have_gpus else "cpu"):
         advice = f"backend vllm may serve it, but {obstacle}"
         raise InvalidParameterError("model", f"{lack.problem}; {advice}") from None

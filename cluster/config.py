@@ -210,7 +210,7 @@ class PoolConfig(Options):
         if (device, backend) == ("cpu", "torch") and self.dtype not in ("auto", "float32"):
             problem = f"samplepool's CPU kernels compute in float32, and not in {self.dtype}"
             raise InvalidParameterError("dtype", problem)
-        if (self.devices_per_shard or 1) > 1 and backend not in ("auto", "jax"):
+        if (self.devices_per_shard or 1) > 1 and (backend in ("torch", "vllm") or device == "cuda"):
             raise InvalidParameterError("devices_per_shard", "can exceed 1 only with backend jax")
         if self.tensor_parallel_size % (self.devices_per_shard or 1):
             raise InvalidParameterError("devices_per_shard", "should divide tensor_parallel_size")

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections import Counter
+from collections.abc import Mapping
 from importlib import metadata
 from importlib.util import find_spec
 from typing import Any
@@ -17,27 +18,33 @@ from samplepool.sampling.errors import InvalidParameterError
 
 logger = logging.getLogger("samplepool")
 
+Nodes = Mapping[str, Mapping[str, float]]  # Each node's resources, by its id.
+
 RESOURCES = {"cuda": "GPU", "tpu": "TPU"}
 _ACCELERATORS = {"auto": ("cuda", "tpu"), "torch": ("cuda",), "jax": ("tpu",), "vllm": ("cuda",)}
 _USUAL_CHIPS = 4  # On each host of a slice.
+_CHIP_COUNTS = (1, 2, 4, 8)  # What one process can be given.
 _PROBE_SECONDS = 120
 
 
 def settle(config: PoolConfig, own_ray: bool) -> PoolConfig:
     """A copy that names its device and back end, and reserves its accelerators."""
     nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
-    device = _best_device(config, nodes) if config.device == "auto" else config.device
-    backend = config.backend if config.backend != "auto" else "jax" if device == "tpu" else "torch"
-    per_shard = config.devices_per_shard or 1
-    reserved = dict(config.resources_per_shard or {})
+    per_shard, reserved = config.devices_per_shard or 1, dict(config.resources_per_shard or {})
+    backend = "jax" if per_shard > 1 else config.backend
+    device = _best_device(config, backend, nodes) if config.device == "auto" else config.device
+    backend = backend if backend != "auto" else "jax" if device == "tpu" else "torch"
     if resource := RESOURCES.get(device):
-        sizes = Counter(int(node[resource]) for node in nodes.values() if node.get(resource))
-        if device == "tpu" and not config.devices_per_shard:
-            per_shard = _chips_per_shard(config.tensor_parallel_size, sizes)
+        sizes = Counter(_chips(config, resource, nodes).values())
+        if device == "tpu":
+            per_shard = _chips_per_shard(config, sizes)
         if sizes or not (device == "cuda" and backend == "torch" and interprets_triton()):
             reserved.setdefault(resource, per_shard)
-            if own_ray:  # It will never grow.
-                _refuse_too_few(config, device, sum(sizes.elements()), per_shard, reserved)
+            needed, present = _needed(config, device, per_shard), sum(sizes.elements())
+            if own_ray and needed > present:  # It will never grow.
+                wanted = f"{needed:g} {resource}{'' if needed == 1 else 's'}"
+                shortage = f"{device} needs {wanted} here, and this machine has {present}"
+                raise InvalidParameterError("device", shortage)
     if backend == "vllm" and own_ray and (problem := vllm_obstacle(device)):
         raise InvalidParameterError("backend", problem)
     chosen = {"device": device, "backend": backend, "devices_per_shard": per_shard}
@@ -58,10 +65,10 @@ def vllm_obstacle(device: str) -> str | None:
     return None
 
 
-def has_chips(device: str) -> bool:
-    """A node may claim a resource that it does not have."""
+def count_chips(device: str) -> int:
+    """Those of this machine. A node may claim a resource that it does not have."""
     manager = NvidiaGPUAcceleratorManager if device == "cuda" else TPUAcceleratorManager
-    return bool(manager.get_current_node_num_accelerators())
+    return int(manager.get_current_node_num_accelerators())
 
 
 def obstacle(device: str) -> str | None:
@@ -79,25 +86,37 @@ def obstacle(device: str) -> str | None:
     return None
 
 
-def _best_device(config: PoolConfig, nodes: dict[str, dict[str, float]]) -> str:
+def _chips(config: PoolConfig, resource: str, nodes: Nodes) -> dict[str, int]:
+    """How many each node has, of the nodes that `resources_per_shard` leaves to a shard."""
+    wanted = {resource, *(config.resources_per_shard or ())}
+    return {node: int(has[resource]) for node, has in nodes.items() if all(map(has.get, wanted))}
+
+
+def _best_device(config: PoolConfig, backend: str, nodes: Nodes) -> str:
     """It goes by what the cluster has and not by what is free, since tokens follow the device."""
-    for device in _ACCELERATORS[config.backend]:
-        sizes = {node: has.get(RESOURCES[device], 0) for node, has in nodes.items()}
-        if not any(sizes.values()):
+    for device in _ACCELERATORS[backend]:
+        sizes = _chips(config, RESOURCES[device], nodes)
+        if not sizes:
             continue
         real, problem = _probe(max(sizes, key=sizes.__getitem__), device)
-        needed = _shards_at_start(config)
-        if real and not problem and sum(sizes.values()) < needed:
-            problem = f"{needed} are needed, and there are {sum(sizes.values()):g}"
-        if real and not problem:
+        if real and not (problem := problem or _misfit(config, device, Counter(sizes.values()))):
             return device
         if real:
             logger.warning("Not using the %ss: %s", RESOURCES[device], problem)
     return "cpu"
 
 
+def _misfit(config: PoolConfig, device: str, hosts: Counter[int]) -> str | None:
+    try:
+        per_shard = _chips_per_shard(config, hosts) if device == "tpu" else 1
+    except InvalidParameterError as error:
+        return str(error)
+    needed, present = _needed(config, device, per_shard), sum(hosts.elements())
+    return f"{needed:g} are needed, and there are {present}" if needed > present else None
+
+
 def _examine(device: str) -> tuple[bool, str | None]:
-    return (True, obstacle(device)) if has_chips(device) else (False, None)
+    return (True, obstacle(device)) if count_chips(device) else (False, None)
 
 
 def _probe(node: str, device: str) -> tuple[bool, str | None]:
@@ -114,26 +133,24 @@ def _probe(node: str, device: str) -> tuple[bool, str | None]:
     return found
 
 
-def _chips_per_shard(chips: int, hosts: Counter[int]) -> int:
+def _chips_per_shard(config: PoolConfig, hosts: Counter[int]) -> int:
     """As few actors as the hosts allow, since each host takes one."""
-    fitting = [size for size in hosts or [_USUAL_CHIPS] if size >= chips or chips % size == 0]
-    if not fitting:
-        sizes = " or ".join(map(str, sorted(hosts or [_USUAL_CHIPS])))
-        problem = f"{chips} chips do not make whole TPU hosts, which have {sizes}"
-        raise InvalidParameterError("tensor_parallel_size", problem)
-    return min(max(fitting), chips)
+    chips, sizes = config.tensor_parallel_size, sorted(hosts or [_USUAL_CHIPS])
+    fitting = [min(size, chips) for size in sizes if size >= chips or chips % size == 0]
+    count = config.devices_per_shard or max(fitting, default=0)
+    if count not in _CHIP_COUNTS:
+        option = "devices_per_shard" if config.devices_per_shard else "tensor_parallel_size"
+        hosts_have = " or ".join(map(str, sizes))
+        problem = f"should be 1, 2, 4 or 8 chips of a TPU host, or whole hosts of {hosts_have}"
+        raise InvalidParameterError(option, problem)
+    if (config.resources_per_shard or {}).get("TPU", count) != count:
+        problem = f"a shard reserves the {count} TPU chips that it drives; leave TPU out"
+        raise InvalidParameterError("resources_per_shard", problem)
+    return count
 
 
-def _shards_at_start(config: PoolConfig) -> int:
+def _needed(config: PoolConfig, device: str, per_shard: int) -> float:
+    """The chips that the group has to find before the pool starts."""
     replicas = config.min_replicas or config.data_parallel_size
-    return config.tensor_parallel_size * config.pipeline_parallel_size * replicas
-
-
-def _refuse_too_few(
-    config: PoolConfig, device: str, present: int, per_shard: int, reserved: dict[str, float]
-) -> None:
-    resource = RESOURCES[device]
-    needed = _shards_at_start(config) / per_shard * reserved[resource]
-    if needed > present:
-        problem = f"{device} needs {needed:g} {resource}s here, and this machine has {present}"
-        raise InvalidParameterError("device", problem)
+    shards = config.tensor_parallel_size // per_shard * config.pipeline_parallel_size * replicas
+    return shards * (config.resources_per_shard or {}).get(RESOURCES[device], per_shard)

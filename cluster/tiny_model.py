@@ -8,13 +8,17 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-_HIDDEN, _INNER, _LAYERS, _HEADS, _END = 64, 128, 4, 4, "<end>"
+_HEADS, _END = 4, "<end>"
 _TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: "
 
 
 def make_tiny_model(folder: str | os.PathLike[str], seed: int = 0) -> Path:
     """Write it to a new or empty folder. It takes text and chats, and writes nonsense."""
-    path = Path(folder)
+    return write_llama(Path(folder), seed, hidden=64, layers=4)
+
+
+def write_llama(path: Path, seed: int, hidden: int, layers: int) -> Path:
+    inner, spread = 2 * hidden, 1.6 / hidden**0.5
     path.mkdir(parents=True, exist_ok=True)
     if any(path.iterdir()):
         raise FileExistsError(f"{path} is not empty")
@@ -31,25 +35,25 @@ def make_tiny_model(folder: str | os.PathLike[str], seed: int = 0) -> Path:
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],
         "vocab_size": len(pieces),
-        "hidden_size": _HIDDEN,
-        "intermediate_size": _INNER,
-        "num_hidden_layers": _LAYERS,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
         "num_attention_heads": _HEADS,
         "max_position_embeddings": 2048,
         "eos_token_id": 0,
     }
     (path / "config.json").write_text(json.dumps(config))
 
-    shapes = dict.fromkeys(("model.embed_tokens", "lm_head"), (len(pieces), _HIDDEN))
+    shapes = dict.fromkeys(("model.embed_tokens", "lm_head"), (len(pieces), hidden))
     gains = ["model.norm"]
-    for layer in (f"model.layers.{index}" for index in range(_LAYERS)):
-        shapes |= {f"{layer}.self_attn.{part}_proj": (_HIDDEN, _HIDDEN) for part in "qkvo"}
-        shapes |= {f"{layer}.mlp.{part}_proj": (_INNER, _HIDDEN) for part in ("gate", "up")}
-        shapes[f"{layer}.mlp.down_proj"] = _HIDDEN, _INNER
+    for layer in (f"model.layers.{index}" for index in range(layers)):
+        shapes |= {f"{layer}.self_attn.{part}_proj": (hidden, hidden) for part in "qkvo"}
+        shapes |= {f"{layer}.mlp.{part}_proj": (inner, hidden) for part in ("gate", "up")}
+        shapes[f"{layer}.mlp.down_proj"] = hidden, inner
         gains += [f"{layer}.input_layernorm", f"{layer}.post_attention_layernorm"]
     rng = np.random.default_rng(seed)
-    weights = {name: rng.normal(0, 0.2, shape) for name, shape in shapes.items()}
-    weights |= {name: np.ones(_HIDDEN) for name in gains}
+    weights = {name: rng.normal(0, spread, shape) for name, shape in shapes.items()}
+    weights |= {name: np.ones(hidden) for name in gains}
     tensors = {f"{name}.weight": value.astype(np.float32) for name, value in weights.items()}
     save_file(tensors, path / "model.safetensors", {"format": "pt"})
     return path

@@ -9,13 +9,16 @@ FROM python:3.11-slim
 ARG RAY_VERSION=2.61.0
 # Such as s3fs or gcsfs for a job's files, or your own plugins.
 ARG EXTRA_PACKAGES=""
+# For other devices than the CPU: cuda, tpu, vllm, or several with commas.
+ARG EXTRAS=""
 
-# KubeRay probes a RayService's workers with wget.
+# KubeRay probes a RayService's workers with wget. Triton compiles its launchers with gcc.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends wget \
+    && apt-get install -y --no-install-recommends wget ${EXTRAS:+gcc libc6-dev} \
     && rm -rf /var/lib/apt/lists/*
 RUN --mount=from=wheel,source=/wheel,target=/wheel \
-    pip install --no-cache-dir "$(echo /wheel/*.whl)[parquet,ray]" "ray==$RAY_VERSION" $EXTRA_PACKAGES
+    pip install --no-cache-dir "$(echo /wheel/*.whl)[parquet,ray${EXTRAS:+,$EXTRAS}]" \
+    "ray==$RAY_VERSION" $EXTRA_PACKAGES
 
 # Models and compiled kernels are cached in the home folder.
 RUN useradd --create-home --uid 1000 samplepool

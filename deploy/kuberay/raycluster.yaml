@@ -34,12 +34,11 @@ spec:
               image: *image
               resources:
                 limits: {cpu: 4, memory: 8Gi}
-    # Shards reserve these accelerators, and still compute on the CPU.
+    # These two groups need an image that was built with EXTRAS.
     - groupName: gpu
       replicas: 0
       minReplicas: 0
       maxReplicas: 16
-      resources: {accelerator: "2"}
       template:
         spec:
           tolerations: [{key: nvidia.com/gpu, operator: Exists}]
@@ -52,7 +51,6 @@ spec:
       replicas: 0
       minReplicas: 0
       maxReplicas: 16
-      resources: {accelerator: "4"}
       template:
         spec:
           nodeSelector:

@@ -9,12 +9,12 @@ from samplepool.commands.common import stderr
 
 
 def check(
-    device: Annotated[str, typer.Option(help="auto, cpu or reference.")] = "auto",
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda, tpu, xla or reference.")] = "auto",
     address: Annotated[
         str | None, typer.Option(envvar="RAY_ADDRESS", help="Check every node of this Ray cluster.")
     ] = None,
 ) -> None:
-    """Run the samplers' conformance cases on this machine or on a cluster."""
+    """Check the samplers, and the model kernels of GPUs and TPUs, here or on a cluster."""
     from samplepool.cluster.check import check_cluster, check_here
 
     with stderr.status("Checking (the first run also compiles kernels)"):

@@ -1,116 +1,17 @@
-"""The front end, fleet and keepers, over real drivers whose shards are fakes in this process."""
+"""Crashes, restarts and scaling, on fake shards."""
 
 import threading
 import time
-from queue import SimpleQueue
 
 import numpy as np
 import pytest
-from fake_shards import BLOCK, POISON, FakeShards, next_token
+from fake_fleet import assert_whole, expected
+from fake_shards import POISON
 from processes import wait_until
 
-from samplepool import InvalidParameterError, PoolBusyError, PoolError, SamplingParams
+from samplepool import InvalidParameterError, PoolBusyError, PoolError
 from samplepool.cluster import keeper
-from samplepool.cluster.config import PoolConfig
-from samplepool.cluster.dispatch import Policy
-from samplepool.cluster.driver import Driver
-from samplepool.cluster.engine import Engine
 from samplepool.cluster.errors import NoRoomError
-from samplepool.cluster.fleet import Fleet
-from samplepool.cluster.groups import Group
-from samplepool.cluster.metrics import Metrics
-from samplepool.cluster.records import Record
-from samplepool.cluster.scheduler import Limits, Scheduler
-
-
-class FakeReplica:
-    cache_tokens, kv_blocks, driver_pid, shards, timings = 400, 100, 1, (), ()
-
-    def __init__(self, world, stop):
-        self.world, self.stop, self.device_kind = world, stop, world.device_kind
-        self.node_lost = False
-
-    def start(self):
-        self.world.starts += 1
-        if refusal := self.world.refusal:
-            self.stop.wait(0.005)
-            raise refusal
-
-    def begin(self, epoch):
-        limits = Limits(4, 64, BLOCK, 101, True, 4)
-        self.fake = FakeShards(limits)
-        self.driver = Driver(Scheduler(limits, epoch), self.fake, 2)
-
-    def step(self, commands):
-        self.world.running.wait()
-        report = self.driver.step(commands)
-        rows = [row.history for row in self.fake.runner._table.rows.values()]
-        if cause := self.world.crash([[*row.prompt, *row.output] for row in rows]):
-            self.node_lost = cause == "node"
-            raise PoolError(f"lost a {cause}")
-        return report
-
-    def lost_a_node(self):
-        self.world.before_verdict()
-        return self.node_lost
-
-    def close(self):
-        self.world.closes += 1
-
-
-class World:
-    def __init__(self, replicas=1, max_queued=1000, crash=lambda rows: None, **options):
-        self.crash, self.refusal, self.device_kind = crash, None, "fake"
-        self.before_verdict = lambda: None
-        self.starts = self.closes = 0
-        self.running = threading.Event()
-        self.running.set()
-        config = PoolConfig(data_parallel_size=replicas, max_num_seqs=4, **options)
-        self.metrics = Metrics("model", "pool")
-        self.engine = Engine(self.metrics, Policy(max_queued, config.max_request_retries, 3))
-        group = Group("0", config, lambda stop: FakeReplica(self, stop))
-        self.fleet = Fleet("", config, self.engine, self.metrics, [group])
-        self.fleet.start(400)
-
-    def send(self, prompt, count=20, wait=True):
-        params, inbox = SamplingParams(temperature=0, seed=0), SimpleQueue()
-        record = Record(str(prompt), None, prompt, params, 0, count, frozenset(), None, "", 0)
-        record.listener = inbox.put
-        self.engine.submit([record], wait)
-        return lambda: inbox.get(timeout=60)
-
-    def total(self, name):
-        samples = (x for family in self.metrics.registry.collect() for x in family.samples)
-        return sum(sample.value for sample in samples if sample.name == f"samplepool:{name}")
-
-    def states(self):
-        return [replica.state for replica in self.fleet.status().replicas]
-
-
-@pytest.fixture
-def world(monkeypatch):
-    monkeypatch.setattr(keeper, "_FIRST_PAUSE", 0.001)
-    monkeypatch.setattr(keeper, "_LONGEST_PAUSE", 0.2)
-    made = []
-    yield lambda *sizes, **options: made.append(World(*sizes, **options)) or made[-1]
-    for one in made:
-        one.running.set()
-        one.fleet.close()
-        assert one.closes == one.starts
-
-
-def expected(prompt, count=20):
-    history = list(prompt)
-    for _ in range(count):
-        history.append(next_token(history))
-    return history[len(prompt) :]
-
-
-def assert_whole(result, count=20):
-    assert (result.error, result.outputs[0].token_ids) == (
-        None,
-        expected(result.prompt_token_ids, count),
-    )
 
 
 @pytest.mark.parametrize("replicas", [1, 3])

@@ -20,6 +20,7 @@ from ray.serve.schema import ServeDeploySchema
 from samplepool import InvalidParameterError
 from samplepool.cli import app
 from samplepool.cluster.config import PoolConfig
+from samplepool.cluster.hardware import settle
 from samplepool.cluster.placement import plan
 from samplepool.flags import split_options
 
@@ -142,9 +143,9 @@ def test_the_schema_check_finds_a_mistake(kind, old, new):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("hardware", ["CPU", "GPU", "TPU", "Mixed"])
-def test_the_pool_fits_the_workers_that_the_guide_asks_for(kind, hardware, tmp_path):
-    row = rf"^\| {hardware} \| (\d) \| (\d) \| (\d) \| (?:none|`(.*)`) \|$"
-    *counts, reserved = re.search(row, GUIDE.read_text(), re.MULTILINE).groups()
+def test_the_pool_fits_the_workers_that_the_guide_asks_for(kind, hardware, tmp_path, monkeypatch):
+    row = rf"^\| {hardware} \| (\d) \| (\d) \| (\d) \| `(.*)` \|$"
+    *counts, options = re.search(row, GUIDE.read_text(), re.MULTILINE).groups()
     groups = cluster_of(kind)["workerGroupSpecs"]
     if hardware == "CPU":
         assert [group["replicas"] for group in groups] == list(map(int, counts))
@@ -153,13 +154,16 @@ def test_the_pool_fits_the_workers_that_the_guide_asks_for(kind, hardware, tmp_p
     for group, count in zip(groups, map(int, counts), strict=True):
         limits = container_of(group)["resources"]["limits"]
         node = {ray_names[name]: size for name, size in limits.items() if name in ray_names}
-        node |= {name: int(size) for name, size in group.get("resources", {}).items()}
         nodes |= {(group["groupName"], number): node for number in range(count)}
 
-    pool = pool_of(kind, tmp_path)
-    shard = {"CPU": pool.cpus_per_shard, **json.loads(reserved or "{}")}
-    replica = {name: size * pool.tensor_parallel_size for name, size in shard.items()}
-    assert set(plan(replica, pool.data_parallel_size, nodes, {})) == set(nodes)
+    listed = [{"NodeID": node, "Alive": True, "Resources": has} for node, has in nodes.items()]
+    monkeypatch.setattr("ray.nodes", lambda: listed)
+    pool, used = pool_of(kind, tmp_path).model_copy(update=yaml.safe_load(options)), set()
+    for group in (settle(config, own_ray=False) for config in pool.groups().values()):
+        shard = {"CPU": group.cpus_per_shard, **(group.resources_per_shard or {})}
+        replica = {name: size * group.shards for name, size in shard.items()}
+        used.update(plan(replica, group.data_parallel_size, nodes, {}))
+    assert used == set(nodes)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -182,7 +186,7 @@ def test_every_file_names_the_same_ray_and_image():
     assert set(re.findall(r"samplepool[\w-]*:(\d+\.[\d.]*\d)", text)) == {project["version"]}
     [version] = set(re.findall(r"(?:rayVersion: |RAY_VERSION=|ray==)(\d[\d.]*)", text))
     assert f"ray>={version.removesuffix('.0')}" in project["dependencies"]
-    extras = ",".join(re.findall(r"[.)]\[([\w,]+)\]", text)).split(",")
+    extras = ",".join(re.findall(r"[.)]\[([\w,]+)[]$]", text)).split(",")
     assert set(extras) <= set(project["optional-dependencies"])
 
 
@@ -210,7 +214,7 @@ def test_the_callers_flags_reach_the_submitted_job_and_win(tmp_path):
     ("flags", "error"),
     [
         ("--tensor-parallel 2", typer.TyperException),
-        ("--device cuda", InvalidParameterError),
+        ("--device abacus", InvalidParameterError),
         ("--top-p 2", InvalidParameterError),
     ],
 )
@@ -225,7 +229,7 @@ def test_the_command_check_finds_a_mistake(flags, error):
         ("samplepool.ray_serve:build_app", "build_app", "import_path"),
         ("route_prefix", "prefix", "would ignore"),
         ("min_replicas", "min_replica", "min_replica"),
-        ("min_replicas: 1", "device: tpu", "not supported"),
+        ("min_replicas: 1", "device: abacus", "abacus"),
     ],
 )
 def test_the_serve_config_check_finds_a_mistake(old, new, message):

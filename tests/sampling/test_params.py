@@ -1,6 +1,7 @@
 import json
 import math
 import pickle
+import sys
 
 import numpy as np
 import pydantic
@@ -133,7 +134,17 @@ def test_params_cannot_be_made_invalid_afterwards():
         SamplingParams(logit_bias={1: 1}).logit_bias[10**9] = 1
 
 
-@pytest.mark.parametrize("device", ["cuda", "xla", "abacus"])
-def test_a_missing_sampler_is_refused_by_name(device):
-    with pytest.raises(InvalidParameterError, match=device):
+def test_an_unknown_sampler_is_refused_by_name():
+    with pytest.raises(InvalidParameterError, match="abacus"):
+        create_sampler("abacus")
+
+
+@pytest.mark.parametrize(
+    ("device", "package", "extra"), [("cuda", "triton", "cuda"), ("xla", "jax", "jax")]
+)
+def test_a_sampler_whose_package_is_missing_names_the_extra(monkeypatch, device, package, extra):
+    for name in [name for name in sys.modules if name.startswith(f"samplepool.sampling.{device}")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(InvalidParameterError, match=rf"needs {package} .*\[{extra}\]"):
         create_sampler(device)

@@ -1,0 +1,75 @@
+"""A JAX replica on a node that claims a TPU, beside a torch replica on a CPU node."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import ray
+from disturbance import all_healthy
+from processes import wait_until
+
+from samplepool import InvalidParameterError, Pool, SamplingParams
+from samplepool.testing import kill_shard
+
+GROUPS = [{"name": "chips", "device": "tpu"}, {"name": "cores", "device": "cpu"}]
+LIMITS = {"max_model_len": 256, "max_num_seqs": 8, "max_num_batched_tokens": 16}
+COMMON = {"max_tokens": 200, "ignore_eos": True, "top_p": 0.9, "repetition_penalty": 1.1}
+
+
+@pytest.fixture(scope="module")
+def tpu_node(cluster):
+    return cluster.add_node(resources={"TPU": 4})
+
+
+@pytest.fixture(scope="module")
+def pool(cluster, tpu_node, model):
+    options = {"replica_groups": GROUPS, "check_recompilation": True, **LIMITS}
+    with Pool(model, address=cluster.address, **options) as pool:
+        yield pool
+
+
+def replica_of(pool, group):
+    [replica] = [x for x in pool.status().replicas if x.group == group]
+    return replica
+
+
+def test_each_group_runs_on_its_own_kind_of_node(pool, tpu_node):
+    chips, cores = replica_of(pool, "chips"), replica_of(pool, "cores")
+    assert chips.shards[0].node_id == tpu_node != cores.shards[0].node_id
+    assert ("jax" in chips.device_kind, "jax" in cores.device_kind) == (True, False)
+    wait_until(lambda: ray.available_resources()["TPU"] == 3)
+
+
+def test_a_request_may_name_a_device_a_back_end_or_a_kind(pool):
+    chips, cores = (replica_of(pool, group["name"]).device_kind for group in GROUPS)
+    asked = {"tpu": chips, "jax": chips, chips: chips, "cpu": cores, "torch": cores}
+    for word, kind in asked.items():
+        [result] = pool.generate("Hi", SamplingParams(max_tokens=2, device_kind=word))
+        assert result.params.device_kind == kind
+        assert f"-{kind}-" in result.system_fingerprint
+    with pytest.raises(InvalidParameterError, match="no replica is 'cuda'"):
+        pool.generate("Hi", SamplingParams(device_kind="cuda"))
+
+
+@pytest.mark.parametrize("group", ["cores", "chips"])
+def test_every_request_finishes_unchanged_when_a_groups_actor_is_killed(pool, group):
+    wait_until(lambda: all_healthy(pool), 120)
+    kinds = ["tpu", "cpu", None] * 4
+    requests = [SamplingParams(**COMMON, seed=n, device_kind=x) for n, x in enumerate(kinds)]
+    victim, received = replica_of(pool, group), [[] for _ in requests]
+    with ThreadPoolExecutor(len(requests)) as threads:
+        streams = [
+            threads.submit(chunks.extend, pool.stream("The river", params))
+            for chunks, params in zip(received, requests, strict=True)
+        ]
+        wait_until(lambda: received[group == "cores"], 60)
+        kill_shard(pool, victim.number)
+        for stream in streams:
+            stream.result()
+    assert replica_of(pool, group).restarts == victim.restarts + 1
+
+    # A result's params name the kind that it ran on, and so repeat it.
+    again = pool.generate(["The river"] * len(requests), [x[-1].params for x in received])
+    for chunks, result in zip(received, again, strict=True):
+        tokens = [token for chunk in chunks for token in chunk.outputs[0].token_ids]
+        assert (len(tokens), tokens) == (200, result.outputs[0].token_ids)
+        assert {chunk.system_fingerprint for chunk in chunks} == {result.system_fingerprint}

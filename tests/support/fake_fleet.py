@@ -1,0 +1,123 @@
+"""The front end, fleet and keepers, over real drivers whose shards are fakes in this process."""
+
+import threading
+import time
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+from queue import SimpleQueue
+
+from fake_shards import BLOCK, FakeShards, next_token
+
+from samplepool import PoolError, SamplingParams
+from samplepool.cluster.config import PoolConfig
+from samplepool.cluster.dispatch import Policy
+from samplepool.cluster.driver import Driver
+from samplepool.cluster.engine import Engine
+from samplepool.cluster.fleet import Fleet
+from samplepool.cluster.groups import Group, Offers
+from samplepool.cluster.metrics import Metrics
+from samplepool.cluster.records import Record
+from samplepool.cluster.scheduler import Limits, Scheduler
+
+UNREPORTED = 3  # The most tokens of a row that the pool has not heard of.
+
+
+class FakeReplica:
+    cache_tokens, kv_blocks, driver_pid, shards = 400, 100, 1, ()
+
+    def __init__(self, world, group, stop):
+        self.world, self.stop = world, stop
+        self.device_kind = group if len(world.groups) > 1 else world.device_kind
+        self.timings = [(x, world.seconds[group](x)) for x in (1, 64) if group in world.seconds]
+        self.node_lost = False
+
+    def start(self):
+        self.world.starts += 1
+        if refusal := self.world.refusal or self.world.refusals.get(self.device_kind):
+            self.stop.wait(0.005)
+            raise refusal
+
+    def begin(self, epoch):
+        limits = Limits(4, 64, BLOCK, 101, True, 4)
+        self.fake = FakeShards(limits)
+        self.driver = Driver(Scheduler(limits, epoch), self.fake, 2)
+
+    def step(self, commands):
+        self.world.running.wait()
+        report = self.driver.step(commands)
+        rows = [row.history for row in self.fake.runner._table.rows.values()]
+        for row in (row for row in rows if len(row.output) > UNREPORTED):
+            self.world.ran_on[tuple(row.prompt)].add(self.device_kind)
+        if self.timings:  # The fake's own times would say nothing.
+            seconds = self.world.seconds[self.device_kind](report.tokens)
+            report = replace(report, seconds={"forward": seconds})
+        report = replace(report, load=replace(report.load, compilations=self.world.compilations))
+        if cause := self.world.crash([[*row.prompt, *row.output] for row in rows]):
+            self.node_lost = cause == "node"
+            raise PoolError(f"lost a {cause}")
+        return report
+
+    def lost_a_node(self):
+        self.world.before_verdict()
+        return self.node_lost
+
+    def close(self):
+        self.world.closes += 1
+
+
+class World:
+    """With several groups, each one's name is its kind. `seconds` gives a step's time by group."""
+
+    def __init__(self, replicas=1, max_queued=1000, crash=lambda _: None, seconds=(), **options):
+        self.crash, self.refusal, self.device_kind = crash, None, "fake"
+        self.seconds, self.refusals, self.ran_on = seconds, {}, defaultdict(set)
+        self.before_verdict = lambda: None
+        self.starts = self.closes = self.compilations = 0
+        self.running = threading.Event()
+        self.running.set()
+        config = PoolConfig(data_parallel_size=replicas, max_num_seqs=4, **options)
+        self.metrics = Metrics("model", "pool")
+        self.engine = Engine(
+            self.metrics, Policy(max_queued, config.max_request_retries, UNREPORTED)
+        )
+        self.groups = [
+            Group(name, own, partial(FakeReplica, self, name))
+            for name, own in config.groups().items()
+        ]
+        self.fleet = Fleet("", config, self.engine, self.metrics, self.groups)
+        self.fleet.start(400)
+
+    def send(self, prompt, count=20, wait=True, kind=None, n=1):
+        offers = Offers(self.groups, "print of {}".format).matching(kind)
+        record = make_record(prompt, count, n, offers if len(self.groups) > 1 else None)
+        inbox = SimpleQueue()
+        record.listener = inbox.put
+        self.engine.submit([record], wait)
+        return lambda: inbox.get(timeout=60)
+
+    def total(self, name):
+        samples = (x for family in self.metrics.registry.collect() for x in family.samples)
+        return sum(sample.value for sample in samples if sample.name == f"samplepool:{name}")
+
+    def states(self):
+        return [replica.state for replica in self.fleet.status().replicas]
+
+
+def make_record(prompt, count, n=1, offers=None):
+    fields = prompt, SamplingParams(top_k=1, seed=0, n=n), 0, count, frozenset(), None, ""
+    return Record(str(prompt), None, *fields, time.perf_counter(), offers=offers)
+
+
+def expected(prompt, count=20):
+    history = list(prompt)
+    for _ in range(count):
+        history.append(next_token(history))
+    return history[len(prompt) :]
+
+
+def assert_whole(result, count=20):
+    assert (result.error, result.outputs[0].token_ids) == (
+        None,
+        expected(result.prompt_token_ids, count),
+    )
