@@ -120,7 +120,19 @@ def _read_config(path: Path) -> Values:
         raise InvalidParameterError("config", f"{path} should map option names to values")
     names = [key.value for key, _ in node.value] if node else []
     check_names(names, str(path))
+    for key, value in node.value if node else ():
+        if key.value in ("replica_groups", "replica-groups"):
+            _refuse_repeats(value, path)
     return {str(name).replace("-", "_"): value for name, value in content.items()}
+
+
+def _refuse_repeats(node: yaml.Node, path: Path) -> None:
+    """A forgotten dash joins two groups into one, and YAML would keep the second's values."""
+    for group in node.value if isinstance(node, yaml.SequenceNode) else ():
+        keys = [key.value for key, _ in group.value] if isinstance(group, yaml.MappingNode) else []
+        if repeated := next((key for key in keys if keys.count(key) > 1), None):
+            problem = f"a group in {path} has {repeated} twice; each group starts with a dash"
+            raise InvalidParameterError("replica_groups", problem)
 
 
 def check_names(given: Iterable[object], where: str, also_known: Iterable[str] = ()) -> None:

@@ -1,13 +1,20 @@
 """A JAX replica on a node that claims a TPU, beside a torch replica on a CPU node."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 import ray
 from disturbance import all_healthy
 from processes import wait_until
 
-from samplepool import InvalidParameterError, Pool, SamplingParams
+from samplepool import InvalidParameterError, Pool, PoolError, SamplingParams
+from samplepool.cluster.config import PoolConfig
+from samplepool.cluster.hardware import settle
+from samplepool.cluster.jobs.job import Job
+from samplepool.cluster.jobs.source import Input
+from samplepool.cluster.placement import Bookings, Placer
 from samplepool.testing import kill_shard
 
 GROUPS = [{"name": "chips", "device": "tpu"}, {"name": "cores", "device": "cpu"}]
@@ -50,6 +57,18 @@ def test_a_request_may_name_a_device_a_back_end_or_a_kind(pool):
         pool.generate("Hi", SamplingParams(device_kind="cuda"))
 
 
+def test_a_jobs_lines_may_be_tied_and_each_names_the_kind_that_it_ran_on(pool, tmp_path):
+    lines = [json.dumps({"prompt": "Hi", "device_kind": word}) for word in ("tpu", "cpu", "cuda")]
+    (tmp_path / "in.jsonl").write_text("\n".join(lines))
+    with Job(Input(str(tmp_path / "in.jsonl")), tmp_path / "out", {"max_tokens": 4}) as job:
+        job.run(pool, lambda _: None)
+    *served, refused = map(json.loads, (tmp_path / "out").read_text().splitlines())
+    for entry, group in zip(served, GROUPS, strict=True):
+        kind = replica_of(pool, group["name"]).device_kind
+        assert f"-{kind}-" in entry["response"]["body"]["system_fingerprint"]
+    assert "no replica is 'cuda'" in refused["error"]["message"]
+
+
 @pytest.mark.parametrize("group", ["cores", "chips"])
 def test_every_request_finishes_unchanged_when_a_groups_actor_is_killed(pool, group):
     wait_until(lambda: all_healthy(pool), 120)
@@ -73,3 +92,18 @@ def test_every_request_finishes_unchanged_when_a_groups_actor_is_killed(pool, gr
         tokens = [token for chunk in chunks for token in chunk.outputs[0].token_ids]
         assert (len(tokens), tokens) == (200, result.outputs[0].token_ids)
         assert {chunk.system_fingerprint for chunk in chunks} == {result.system_fingerprint}
+
+
+def test_a_replica_takes_all_hosts_of_one_slice_in_their_order(cluster, tpu_node):
+    def add_host(name, worker):
+        labels = {"ray.io/tpu-slice-name": name, "ray.io/tpu-worker-id": str(worker)}
+        return cluster.add_node(resources={"TPU": 4}, labels=labels)
+
+    _, second, first = add_host("partial", 1), add_host("whole", 1), add_host("whole", 0)
+    config = settle(PoolConfig(device="tpu", tensor_parallel_size=8, placement_timeout=1), False)
+    placer = Placer(config, False, Bookings([config]))
+    with ExitStack() as cleanup:
+        wait_until(lambda: ray.available_resources()["TPU"] >= 12)
+        assert placer.reserve(lambda: None, cleanup)[1] == [first, second]
+        with pytest.raises(PoolError, match="no TPU slice of exactly 2 hosts with 4 chips each"):
+            placer.reserve(lambda: None, cleanup)
