@@ -10,6 +10,16 @@ from samplepool.workers.xla.devices import open_mesh
 from samplepool.workers.xla.plan import Plan
 
 LIMITS = {"max_model_len": 256, "max_num_seqs": 8, "max_num_batched_tokens": 16}
+LLAMA_8B = {
+    "model_type": "llama",
+    "vocab_size": 128_256,
+    "hidden_size": 4096,
+    "intermediate_size": 14_336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131_072,
+}
 
 
 def jax_spec(folder="", **options):

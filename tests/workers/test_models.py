@@ -1,11 +1,9 @@
 import json
 import shutil
 
-import jax
 import numpy as np
 import pytest
 import torch
-from jax_ops import JaxOps
 from local_shards import LocalShards
 from models import GPT2, SMOL, TINY, oracle_logits, tokenizer
 from safetensors.torch import load_file, save_file
@@ -40,21 +38,6 @@ def test_a_real_models_distribution_matches_transformers(model):
     torch.testing.assert_close(
         ours.softmax(-1), oracle_logits(model, ids).softmax(-1), atol=1e-4, rtol=0
     )
-
-
-@pytest.mark.parametrize("name", ["qwen3", "mistral", "gpt2"])
-def test_an_architecture_runs_over_plain_jax_operations_in_ranges_of_layers(name, tiny_model):
-    folder = tiny_model(name)
-    checkpoint, config = Checkpoint(folder), read_json(folder / "config.json")
-    model = architecture_for(config)(config, checkpoint.names, Split())
-
-    @jax.jit
-    def forward(token_ids):
-        ops = JaxOps(checkpoint, token_ids)
-        return model.forward(ops, model.forward(ops, layers=range(1)), range(1, 2))
-
-    expected = oracle_logits(folder, TOKENS)
-    np.testing.assert_allclose(forward(np.array(TOKENS)), expected, atol=1e-4, rtol=0)
 
 
 def test_the_older_spelling_of_rope_scaling_means_the_same(tiny_model, tmp_path):

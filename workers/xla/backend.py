@@ -1,6 +1,6 @@
 """A model shard on a JAX mesh. Every graph is compiled at the start, and none can be later."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -16,6 +16,7 @@ from samplepool.workers.assembly import progress
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.checkpoint import Checkpoint, refuse_unread
 from samplepool.workers.messages import ShardInfo, ShardSpec
+from samplepool.workers.xla.batch import Bucket
 from samplepool.workers.xla.devices import device_kind
 from samplepool.workers.xla.graphs import Graphs
 from samplepool.workers.xla.plan import Plan
@@ -50,42 +51,48 @@ class XlaBackend:
 
     def execute(self, batch: FlatBatch, hidden: Tensor | None = None) -> Tensor:
         """It returns while the devices work, so the sampler's host side overlaps with them."""
-        return self._run(batch, hidden, range(len(self._groups)))
-
-    def _run(self, batch: FlatBatch, hidden: Tensor | None, groups: Sequence[int]) -> Tensor:
-        plan, compiled, count = self._plan, self._compiled, len(batch.token_ids)
+        plan, count, wanted = self._plan, len(batch.token_ids), len(batch.sampled)
         if not count:
             return np.empty((0, plan.model.shape.hidden), plan.dtype)
         bucket = next(bucket for bucket in plan.buckets if bucket.tokens >= count)
-        packed = self._send(bucket.pack(batch, plan.block_size))
-        if self._embedding:
-            x = compiled[f"embed {bucket.tokens}"](self._embedding, packed)
-        else:
-            x = self._send(np.pad(np.asarray(hidden), [(0, bucket.tokens - count), (0, 0)]))
-        for index in groups:
-            layers = compiled[f"layers {self._alike[index]} {bucket.tokens}"]
-            caches, weights = self._caches[index], self._groups[index]
-            self._caches[index], x = layers(caches, weights, packed, self._waves, x)
+        packed, x = self._through(range(len(self._groups)), bucket, batch, hidden)
         if not self._head:
             return np.asarray(x)[:count]
-        if not (wanted := len(batch.sampled)):
+        if not wanted:
             return PaddedLogits(x, 0, 0)
         rows = next(rows for rows in plan.logit_buckets if rows >= wanted)
-        picked = compiled[f"pick {bucket.tokens}"](packed, x)
-        return PaddedLogits(compiled[f"head {rows}"](self._head, picked), 0, wanted)
+        picked = self._compiled[f"pick {bucket.tokens}"](packed, x)
+        return PaddedLogits(self._compiled[f"head {rows}"](self._head, picked), 0, wanted)
+
+    def _through(
+        self, groups: Iterable[int], bucket: Bucket, batch: FlatBatch, hidden: Tensor | None
+    ) -> tuple[jax.Array, jax.Array]:
+        """The batch as the devices have it, and the activations after these groups of layers."""
+        packed = self._send(bucket.pack(batch, self._plan.block_size, self._plan.span))
+        if self._embedding:
+            x = self._compiled[f"embed {bucket.tokens}"](self._embedding, packed)
+        else:
+            padding = [(0, bucket.tokens - len(batch.token_ids)), (0, 0)]
+            x = self._send(np.pad(np.asarray(hidden), padding))
+        for index in groups:
+            layers = self._compiled[f"layers {self._alike[index]} {bucket.tokens}"]
+            caches, weights = self._caches[index], self._groups[index]
+            self._caches[index], x = layers(caches, weights, packed, self._waves, x)
+        return packed, x
 
     def _run_each_graph(self) -> None:
         """A device loads a program, and finds memory for it, when it first runs it."""
-        plan = self._plan
-        for tokens in sorted({*self.info.buckets, *plan.logit_buckets}):
-            progress(f"trying a step of {tokens} tokens")
-            zeros = np.zeros(tokens, np.int32)  # One row, all at position 0 of block 0.
-            tables = np.zeros((1, 1), np.int32)
-            batch = FlatBatch(zeros, zeros, zeros, zeros[: plan.logit_buckets[-1]], tables)
-            hidden = np.zeros((tokens, plan.model.shape.hidden), plan.dtype)
-            result = self._run(batch, hidden, sorted(set(self._alike)))
-            if isinstance(result, PaddedLogits):
-                result.array.block_until_ready()
+        plan, zero = self._plan, np.zeros(1, np.int32)
+        batch = FlatBatch(zero, zero, zero, zero, zero[None])  # One token, in block 0.
+        hidden = np.zeros((1, plan.model.shape.hidden), plan.dtype)
+        for bucket in plan.buckets:
+            progress(f"trying a step of {bucket.tokens} tokens")
+            packed, x = self._through(sorted(set(self._alike)), bucket, batch, hidden)
+            if self._head:
+                x = self._compiled[f"pick {bucket.tokens}"](packed, x)
+            x.block_until_ready()
+        for rows in plan.logit_buckets if self._head else ():
+            self._compiled[f"head {rows}"](self._head, x).block_until_ready()
 
     def _send(self, values: NDArray[Any]) -> jax.Array:
         """Every shard has the same values. `device_put` would spend a collective to check that."""

@@ -41,10 +41,11 @@ class Bucket(NamedTuple):
             start += math.prod(shape)
         return Batch._make(parts)
 
-    def pack(self, flat: FlatBatch, block_size: int) -> NDArray[np.int32]:
+    def pack(self, flat: FlatBatch, block_size: int, span: int) -> NDArray[np.int32]:
+        """A row that crosses a multiple of `span` becomes two. See `pallas.span`."""
         # A new array every time, since the devices may still be reading the last one.
         packed, count = np.zeros(self.size, np.int32), len(flat.token_ids)
-        starts = np.flatnonzero(np.diff(flat.slots, prepend=-1))
+        starts = np.flatnonzero(np.diff(flat.slots, prepend=-1) | (flat.positions % span == 0))
         stops = np.append(starts[1:], count)
         block, offset = np.divmod(flat.positions, block_size)
         values = (

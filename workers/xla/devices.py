@@ -1,7 +1,9 @@
 """Start JAX on the devices that were asked for, and join the other shards in one mesh."""
 
 import functools
+import glob
 import importlib.metadata
+import logging
 import os
 from contextlib import suppress
 from typing import Any
@@ -19,8 +21,18 @@ from samplepool.workers.sockets import Sockets
 from samplepool.workers.xla.split import AXIS
 
 _GRAPHS_VERSION = 1  # Raise it with any change to the graphs' bits.
+_TPU_FILES = "/dev/accel[0-9]*", "/dev/vfio/[0-9]*"
 _CACHE_BYTES = 8 << 30
 _FAREWELL_SECONDS = 5  # How long a shard that exits waits for the others to do so.
+
+
+def platform_for(device: str) -> str:
+    """JAX_PLATFORMS=cpu lets a node with no TPU stand in for one, to rehearse a deployment."""
+    asked = device == "tpu" and os.environ.get("JAX_PLATFORMS") == "cpu"
+    if not asked or any(glob.glob(pattern) for pattern in _TPU_FILES):
+        return device
+    logging.getLogger(__name__).warning("JAX_PLATFORMS=cpu and no TPU here: running on the CPU")
+    return "cpu"
 
 
 def open_mesh(spec: ShardSpec, link: Sockets | None) -> Mesh:

@@ -14,14 +14,29 @@ _KEY_BYTES = 128 << 10  # One head's keys in a round of the kernel: 512 of Llama
 _QUERIES = 16  # In a round. No bucket is smaller, so the rounds are alike in all of them.
 
 
+def most_rows(seqs: int, tokens: int) -> int:
+    """In a step, once they have been cut at the multiples of `span`."""
+    return min(tokens, 2 * seqs + tokens // _BLOCK_SIZES[0])
+
+
+def span(block_size: int, head_bytes: int) -> int:
+    """The keys in a round of the kernel.
+
+    It rescales a query's result in every round up to the end of the row, even in those that lie
+    wholly ahead of the query. Rows that end with a round spare it those, and so its bits do not
+    follow the chunking.
+    """
+    return max(_KEY_BYTES // head_bytes // block_size, 1) * block_size
+
+
 def block_size(rows: int, max_model_len: int) -> int:
     """The smallest whose block tables the kernel has room for."""
     for size in _BLOCK_SIZES:
         if 4 * rows * round_up(-(-max_model_len // size), _LANES) <= _TABLE_BYTES:
             return size
     most = _TABLE_BYTES // 4 // rows // _LANES * _LANES * _BLOCK_SIZES[-1]
-    problem = f"on a TPU, {rows} rows leave room for a max_model_len of {most}, not {max_model_len}"
-    raise InvalidParameterError("max_num_seqs", f"{problem}; lower one of the two")
+    problem = f"{max_model_len} is more than the {most} that a TPU's block tables have room for"
+    raise InvalidParameterError("max_model_len", f"{problem}; lower it, or max_num_seqs")
 
 
 def padded_heads(kv_heads: int, head_dim: int) -> tuple[int, int]:
@@ -35,7 +50,7 @@ def attend(queries: Array, cache: Array, batch: Batch, attention: Attention) -> 
     from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 
     tokens, _, _, head_dim = queries.shape
-    pages = _KEY_BYTES // (cache.shape[1] * head_dim * cache.dtype.itemsize)
+    pages = span(cache.shape[1], head_dim * cache.dtype.itemsize) // cache.shape[1]
     mixed: Array = ragged_paged_attention(
         queries.reshape(tokens, -1, head_dim),
         cache,
@@ -45,7 +60,7 @@ def attend(queries: Array, cache: Array, batch: Batch, attention: Attention) -> 
         batch.row_count,
         sm_scale=attention.scale,
         sliding_window=attention.window,
-        num_kv_pages_per_block=min(max(pages, 1), batch.block_tables.shape[1]),
+        num_kv_pages_per_block=min(pages, batch.block_tables.shape[1]),
         num_queries_per_block=_QUERIES,
     )
     return mixed.reshape(queries.shape)

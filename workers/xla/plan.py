@@ -50,13 +50,15 @@ class Plan:
         # A head that is tied to the embedding is listed once.
         self.parameters = list(dict.fromkeys(p for piece in own for p in piece.parameters))
 
-        rows = min(spec.max_num_seqs, spec.max_num_batched_tokens)
         kv_heads, head_dim = max(len(view.heads.keys) for view in views), shape.head_dim
         if self.on_tpu:
-            self.block_size, group = pallas.block_size(rows, spec.max_model_len), 1
+            rows, group = pallas.most_rows(spec.max_num_seqs, spec.max_num_batched_tokens), 1
             kv_heads, head_dim = pallas.padded_heads(kv_heads, head_dim)
+            self.block_size = pallas.block_size(rows, spec.max_model_len)
+            self.span = pallas.span(self.block_size, head_dim * self.dtype.itemsize)
         else:  # Whole groups give attention's products one shape on every mesh.
-            self.block_size, group = _CPU_BLOCK_SIZE, shape.heads // shape.kv_heads
+            rows, group = spec.max_num_seqs, shape.heads // shape.kv_heads
+            self.block_size, self.span = _CPU_BLOCK_SIZE, spec.max_model_len
         self.grid = HeadGrid.of([view.heads for view in views], kv_heads, group)
         # One block of one layer on one device. Each head's keys are followed by its values.
         self.block_shape = self.block_size, 2 * kv_heads, head_dim

@@ -1,5 +1,7 @@
 """A shard on JAX: one actor drives a mesh of devices, and the actors of a stage share one mesh."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from samplepool.sampling.xla.compiling import compilations
@@ -13,12 +15,13 @@ from samplepool.workers.runner import Runner
 from samplepool.workers.sockets import Sockets
 from samplepool.workers.xla.backend import XlaBackend
 from samplepool.workers.xla.capacity import count_blocks
-from samplepool.workers.xla.devices import device_kind, keep_compilations, open_mesh
+from samplepool.workers.xla.devices import device_kind, keep_compilations, open_mesh, platform_for
 from samplepool.workers.xla.plan import Plan
 
 
 def load(spec: ShardSpec, rank: int, link: str | Sockets | None, stage: int) -> Runner | Relay:
     assert not isinstance(link, str), "JAX shards meet over sockets"
+    spec = replace(spec, device=platform_for(spec.device))
     folder = model_folder(spec)
     checkpoint = Checkpoint(folder)
     plan = Plan(spec, read_json(folder / "config.json"), checkpoint.names, stage)

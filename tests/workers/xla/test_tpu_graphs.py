@@ -1,0 +1,69 @@
+"""Every graph lowers for a TPU. Where libtpu is installed, its compiler takes them too."""
+
+import importlib.util
+import re
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental import topologies
+from jax.sharding import Mesh
+from jax_models import LLAMA_8B, jax_spec
+
+from samplepool.workers.xla.capacity import working_bytes
+from samplepool.workers.xla.graphs import Graphs
+from samplepool.workers.xla.plan import Plan
+
+SMOL_SIZES = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3}
+GPT2 = {"model_type": "gpt2", "vocab_size": 50_257, "n_embd": 768, "n_head": 12, "n_layer": 6}
+LIMITS = {"max_num_seqs": 512, "max_num_batched_tokens": 512, "max_model_len": 2048}
+SMALL = {"max_num_batched_tokens": 16, "max_model_len": 1024}
+
+
+def graphs_of(config, devices, **options):
+    plan = Plan(jax_spec(device="tpu", devices=len(devices), **LIMITS | options), config, set())
+    return plan, list(Graphs(plan, Mesh(np.array(devices), ("model",)), num_blocks=1000))
+
+
+@pytest.mark.parametrize(
+    ("config", "devices", "options", "count"),
+    [
+        (LLAMA_8B, 4, {}, 28),
+        pytest.param(LLAMA_8B, 1, {}, 28, marks=pytest.mark.long),
+        (LLAMA_8B | SMOL_SIZES, 2, SMALL, 4),
+        (GPT2, 1, SMALL | {"dtype": "float32"}, 4),
+    ],
+)
+def test_every_graph_lowers_for_a_tpu(config, devices, options, count):
+    _, graphs = graphs_of(config, jax.devices()[:devices], **options)
+    assert len(graphs) == count
+    for name, function, arguments in graphs:
+        text = jax.export.export(function, platforms=["tpu"])(*arguments).mlir_module()
+        assert not re.search(r"tensor<(\d+x)*(f64|u?i64)>", re.sub(r"dense<.*", "", text)), name
+        assert ("tpu_custom_call" in text) == name.startswith("layers")
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is not installed")
+@pytest.mark.parametrize(
+    ("topology", "config", "devices", "options"),
+    [
+        ("v6e:2x2", LLAMA_8B, 1, {}),
+        ("v5e:2x4", LLAMA_8B, 8, {}),
+        ("v5e:2x2", LLAMA_8B | SMOL_SIZES, 4, SMALL),
+        ("v4:2x2x1", GPT2, 1, SMALL | {"dtype": "float32"}),
+    ],
+)
+def test_the_tpu_compiler_takes_every_graph_and_copies_no_cache(
+    topology, config, devices, options, monkeypatch
+):
+    monkeypatch.setenv("TPU_SKIP_MDS_QUERY", "1")  # Or libtpu asks the cloud's metadata server.
+    chips = topologies.get_topology_desc(topology, "tpu").devices[:devices]
+    plan, graphs = graphs_of(config, chips, **options)
+    layer_cache = 1000 * plan.block_bytes // len(plan.layers)
+    for name, function, arguments in graphs:
+        memory = function.lower(*arguments).compile().memory_analysis()
+        fresh = memory.output_size_in_bytes - memory.alias_size_in_bytes
+        assert memory.temp_size_in_bytes + fresh < working_bytes(plan), name
+        if name.startswith("layers"):
+            assert memory.temp_size_in_bytes + fresh < layer_cache, name
