@@ -1,7 +1,7 @@
 """A model shard on a JAX mesh. Every graph is compiled at the start, and none can be later."""
 
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from samplepool.sampling.results import Tensor
 from samplepool.sampling.xla.padded import PaddedLogits
-from samplepool.workers.assembly import progress
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.checkpoint import Checkpoint, refuse_unread
 from samplepool.workers.messages import ShardInfo, ShardSpec
+from samplepool.workers.progress import progress
 from samplepool.workers.xla.batch import Bucket
 from samplepool.workers.xla.devices import device_kind
 from samplepool.workers.xla.graphs import Graphs
@@ -119,9 +119,10 @@ def _describe(
 
 
 def _compile(graphs: Graphs, threads: int) -> dict[str, Any]:
-    listed, compiled = list(graphs), {}
+    listed = list(graphs)
+    jobs: dict[str, Future[Any]] = {}
+    compiled: dict[str, Any] = {}
     with ThreadPoolExecutor(threads) as compilers:  # Lowering holds the GIL, and compiling not.
-        jobs = {}
         for name, function, arguments in listed:
             progress(f"tracing the model's graphs, {len(jobs)} of {len(listed)}")
             jobs[name] = compilers.submit(function.lower(*arguments).compile)  # type: ignore[attr-defined]

@@ -5,6 +5,7 @@ import glob
 import importlib.metadata
 import logging
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -15,13 +16,15 @@ from jax.sharding import Mesh
 
 from samplepool.sampling.disk_cache import cache_root
 from samplepool.sampling.errors import InvalidParameterError
-from samplepool.workers.assembly import progress, rendezvous
+from samplepool.workers.assembly import rendezvous
 from samplepool.workers.messages import ShardSpec
+from samplepool.workers.progress import progress
 from samplepool.workers.sockets import Sockets
 from samplepool.workers.xla.split import AXIS
 
 _GRAPHS_VERSION = 1  # Raise it with any change to the graphs' bits.
 _TPU_FILES = "/dev/accel[0-9]*", "/dev/vfio/[0-9]*"
+_CHIP_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1", 8: "2,4,1"}
 _CACHE_BYTES = 8 << 30
 _FAREWELL_SECONDS = 5  # How long a shard that exits waits for the others to do so.
 
@@ -48,12 +51,31 @@ def open_mesh(spec: ShardSpec, link: Sockets | None) -> Mesh:
                 jax.config.update("jax_num_cpu_devices", spec.devices)
     if link:
         _join(link)
+    elif spec.device == "tpu":
+        os.environ.update(standing_alone(os.environ))
     devices = _devices(spec)
     if link:  # TPU hosts are numbered by their place in the slice, and not by our ranks.
         first = link.broadcast(np.array([jax.process_index(spec.device)]))[0]
         start = [device.process_index for device in devices].index(first)
         devices = devices[start:] + devices[:start]
     return Mesh(np.array(devices), (AXIS,))
+
+
+def standing_alone(environment: Mapping[str, str]) -> dict[str, str]:
+    """Settings that keep libtpu from waiting for the other hosts of this one's slice.
+
+    Ray makes them only for a worker with one or two chips. libtpu knows each under two names.
+    """
+    settings = {"TPU_HOST_BOUNDS": "1,1,1", "TPU_PROCESS_BOUNDS": "1,1,1"}
+    visible = environment.get("TPU_VISIBLE_CHIPS")
+    if visible and (bounds := _CHIP_BOUNDS.get(len(visible.split(",")))):
+        settings |= {"TPU_CHIPS_PER_HOST_BOUNDS": bounds, "TPU_CHIPS_PER_PROCESS_BOUNDS": bounds}
+    if "TPU_WORKER_HOSTNAMES" in environment:  # Kubernetes lists the whole slice.
+        settings |= {"TPU_WORKER_HOSTNAMES": "localhost", "TPU_WORKER_ID": "0"}
+    if "TPU_PROCESS_ADDRESSES" in environment:
+        port = environment.get("TPU_PROCESS_PORT", "8471")
+        settings["TPU_PROCESS_ADDRESSES"] = f"localhost:{port}"
+    return settings
 
 
 def device_kind(mesh: Mesh, dtype: np.dtype[Any]) -> str:
@@ -99,7 +121,7 @@ def _join(link: Sockets) -> None:
 def _bind_cpu_collectives(host: str) -> None:
     """JAX has no option for this. It would look up the machine's name, and listen there."""
     from jax._src import distributed, xla_bridge
-    from jax._src.lib import _jax
+    from jaxlib import _jax
 
     assert distributed.global_state.client is not None
     gloo = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=host)
@@ -118,7 +140,7 @@ def _devices(spec: ShardSpec) -> list[Any]:
     if len(devices) == wanted and len(own) == spec.devices:
         return list(mesh_utils.create_device_mesh((wanted,), devices))  # Neighbours side by side.
     if spec.shards == 1 and len(devices) == len(own) > wanted:
-        return own[:wanted]
+        return list(own[:wanted])
     problem = (
         f"{spec.shards} shards of {spec.devices} were asked for, and JAX finds {len(own)} "
         f"{spec.device} devices for this shard and {len(devices)} in all; "

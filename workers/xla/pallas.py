@@ -45,6 +45,11 @@ def padded_heads(kv_heads: int, head_dim: int) -> tuple[int, int]:
     return tiled, round_up(head_dim, _LANES)
 
 
+def least_group(kv_heads: int, itemsize: int) -> int:
+    """In float32 the kernel takes 4 key-value heads at a time, and a tile needs 8 query heads."""
+    return 2 if itemsize == 4 and kv_heads > 4 else 1
+
+
 def attend(queries: Array, cache: Array, batch: Batch, attention: Attention) -> Array:
     """See `attention.attend`."""
     from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention

@@ -52,8 +52,9 @@ class Plan:
 
         kv_heads, head_dim = max(len(view.heads.keys) for view in views), shape.head_dim
         if self.on_tpu:
-            rows, group = pallas.most_rows(spec.max_num_seqs, spec.max_num_batched_tokens), 1
+            rows = pallas.most_rows(spec.max_num_seqs, spec.max_num_batched_tokens)
             kv_heads, head_dim = pallas.padded_heads(kv_heads, head_dim)
+            group = pallas.least_group(kv_heads, self.dtype.itemsize)
             self.block_size = pallas.block_size(rows, spec.max_model_len)
             self.span = pallas.span(self.block_size, head_dim * self.dtype.itemsize)
         else:  # Whole groups give attention's products one shape on every mesh.

@@ -6,10 +6,11 @@ import numpy as np
 
 from samplepool.sampling.xla.compiling import compilations
 from samplepool.sampling.xla.sampler import XlaSampler
-from samplepool.workers.assembly import assemble, model_folder, progress
+from samplepool.workers.assembly import assemble, model_folder
 from samplepool.workers.checkpoint import Checkpoint, read_json
 from samplepool.workers.gauges import Gauges
 from samplepool.workers.messages import ShardSpec
+from samplepool.workers.progress import progress
 from samplepool.workers.relay import Relay
 from samplepool.workers.runner import Runner
 from samplepool.workers.sockets import Sockets

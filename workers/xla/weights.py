@@ -7,8 +7,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
-from samplepool.workers.assembly import progress
 from samplepool.workers.checkpoint import Checkpoint
+from samplepool.workers.progress import progress
 from samplepool.workers.xla.pieces import Parameter, Piece
 from samplepool.workers.xla.plan import Plan
 from samplepool.workers.xla.split import AXIS
@@ -37,5 +37,6 @@ class Weights:
             return values
 
         shape = self._plan.devices * rows, *inputs
-        array = jax.make_array_from_callback(shape, self._sharding, part)
-        return array.block_until_ready()  # The host's copies go before the next are read.
+        array: jax.Array = jax.make_array_from_callback(shape, self._sharding, part)
+        array.block_until_ready()  # The host's copies go before the next are read.
+        return array

@@ -1,4 +1,4 @@
-"""The JAX back end against transformers, and against itself in other batches and on other meshes."""
+"""The JAX back end against transformers, and against itself in other batches and meshes."""
 
 import functools
 import shutil

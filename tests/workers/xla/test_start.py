@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jax_models import LLAMA_8B, jax_spec
+from ray._private.accelerators.tpu import TPU_CHIPS_PER_HOST_BOUNDS_MAP
 
 from samplepool import InvalidParameterError
 from samplepool.workers.backend import FlatBatch
@@ -77,6 +78,15 @@ def test_only_a_node_with_no_tpu_stands_in_for_one(monkeypatch, tmp_path):
     assert devices.platform_for("tpu") == "cpu"
     (tmp_path / "accel0").touch()
     assert devices.platform_for("tpu") == "tpu"
+
+
+def test_a_single_shard_does_not_wait_for_the_rest_of_its_slice():
+    member = {"TPU_WORKER_HOSTNAMES": "a,b", "TPU_WORKER_ID": "1", "TPU_HOST_BOUNDS": "1,2,1"}
+    whole_host = member | devices.standing_alone(member)
+    assert [whole_host[name] for name in member] == ["localhost", "0", "1,1,1"]
+    assert "TPU_CHIPS_PER_HOST_BOUNDS" not in whole_host
+    half = devices.standing_alone({"TPU_VISIBLE_CHIPS": "4,5,6,7"})
+    assert half["TPU_CHIPS_PER_HOST_BOUNDS"] == TPU_CHIPS_PER_HOST_BOUNDS_MAP[4]
 
 
 @given(

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 from jax.experimental import topologies
-from jax.sharding import Mesh
+from jax.sharding import AbstractDevice, AbstractMesh, Mesh
 from jax_models import LLAMA_8B, jax_spec
 
 from samplepool.workers.xla.capacity import working_bytes
@@ -17,12 +17,13 @@ from samplepool.workers.xla.plan import Plan
 SMOL_SIZES = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3}
 GPT2 = {"model_type": "gpt2", "vocab_size": 50_257, "n_embd": 768, "n_head": 12, "n_layer": 6}
 LIMITS = {"max_num_seqs": 512, "max_num_batched_tokens": 512, "max_model_len": 2048}
+CHIP = AbstractDevice("TPU v6 lite", num_cores=1, platform="tpu")
 SMALL = {"max_num_batched_tokens": 16, "max_model_len": 1024}
 
 
-def graphs_of(config, devices, **options):
-    plan = Plan(jax_spec(device="tpu", devices=len(devices), **LIMITS | options), config, set())
-    return plan, list(Graphs(plan, Mesh(np.array(devices), ("model",)), num_blocks=1000))
+def graphs_of(config, mesh, **options):
+    plan = Plan(jax_spec(device="tpu", devices=mesh.size, **LIMITS | options), config, set())
+    return plan, list(Graphs(plan, mesh, num_blocks=1000))
 
 
 @pytest.mark.parametrize(
@@ -35,7 +36,8 @@ def graphs_of(config, devices, **options):
     ],
 )
 def test_every_graph_lowers_for_a_tpu(config, devices, options, count):
-    _, graphs = graphs_of(config, jax.devices()[:devices], **options)
+    mesh = AbstractMesh((devices,), ("model",), abstract_device=CHIP)
+    _, graphs = graphs_of(config, mesh, **options)
     assert len(graphs) == count
     for name, function, arguments in graphs:
         text = jax.export.export(function, platforms=["tpu"])(*arguments).mlir_module()
@@ -59,7 +61,7 @@ def test_the_tpu_compiler_takes_every_graph_and_copies_no_cache(
 ):
     monkeypatch.setenv("TPU_SKIP_MDS_QUERY", "1")  # Or libtpu asks the cloud's metadata server.
     chips = topologies.get_topology_desc(topology, "tpu").devices[:devices]
-    plan, graphs = graphs_of(config, chips, **options)
+    plan, graphs = graphs_of(config, Mesh(np.array(chips), ("model",)), **options)
     layer_cache = 1000 * plan.block_bytes // len(plan.layers)
     for name, function, arguments in graphs:
         memory = function.lower(*arguments).compile().memory_analysis()
