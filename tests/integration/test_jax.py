@@ -1,0 +1,113 @@
+"""The JAX back end on real Ray actors, with XLA's CPU devices in the place of chips."""
+
+from urllib.request import ProxyHandler, build_opener
+
+import numpy as np
+import pytest
+from models import SMOL, oracle_greedy, tokenizer
+from prometheus_client.parser import text_string_to_metric_families
+from sampling_cases import random_request
+
+from samplepool import Pool, PoolError, SamplingParams
+from samplepool.sampling.conformance.cases import PLUGINS
+from samplepool.testing import make_tiny_model
+
+pytestmark = pytest.mark.usefixtures("pool")
+
+PROMPTS = ["Hello, my name is", "def fibonacci(n):", "The river rose. " * 9 + "By dawn"]
+SEEDED = SamplingParams(top_p=0.95, frequency_penalty=0.3, seed=7, max_tokens=24, logprobs=2)
+LIMITS = {"max_model_len": 256, "max_num_seqs": 16, "max_num_batched_tokens": 32}
+CHECKED = {"backend": "jax", "device": "cpu", "check_recompilation": True, **LIMITS}
+
+
+def compile_something(logits, rows):
+    import jax
+
+    jax.jit(lambda x: x + 1)(logits)
+
+
+def compilations(pool):
+    address = f"http://127.0.0.1:{pool.status().metrics_port}/metrics"
+    with build_opener(ProxyHandler({})).open(address, timeout=10) as reply:
+        families = text_string_to_metric_families(reply.read().decode())
+    name = "samplepool:compilations_after_warmup_total"
+    [value] = [x.value for family in families for x in family.samples if x.name == name]
+    return value
+
+
+def scored(results):
+    return [
+        ([(x.token_ids, x.logprobs) for x in result.outputs], result.prompt_logprobs)
+        for result in results
+    ]
+
+
+def assert_greedy_equals_transformers(pool):
+    prompts = [tuple(tokenizer(pool.model).encode(prompt)) for prompt in PROMPTS]
+    for penalty in (1.0, 1.3):
+        params = SamplingParams(temperature=0, repetition_penalty=penalty, max_tokens=32)
+        found = [result.outputs[0].token_ids for result in pool.generate(PROMPTS, params)]
+        assert found == [oracle_greedy(pool.model, prompt, 32, penalty) for prompt in prompts]
+
+
+def random_requests(count, vocab):
+    rng = np.random.default_rng(0)
+    for _ in range(count):
+        params = random_request(rng, vocab, plugins=True, grammars=True).params
+        length, most = int(rng.integers(1, rng.choice([8, 8, 30, 120]))), int(rng.integers(1, 7))
+        changes = {
+            "max_tokens": most,
+            "min_tokens": min(params.min_tokens, most),
+            "logprobs": params.logprobs and min(params.logprobs, 20),
+            "prompt_logprobs": [None, None, None, 0, 3][rng.integers(5)],
+        }
+        prompt = {"prompt_token_ids": rng.integers(vocab, size=length).tolist()}
+        yield prompt, params.model_copy(update=changes)
+
+
+@pytest.fixture(scope="module")
+def two_actors(pool, tmp_path_factory):
+    plugins = {
+        "logits_processors": {**PLUGINS.logits_processors, "compile": compile_something},
+        "observers": dict(PLUGINS.observers),
+    }
+    folder = make_tiny_model(tmp_path_factory.mktemp("jax"))
+    with Pool(folder, tensor_parallel_size=2, metrics_port=0, **CHECKED, **plugins) as actors:
+        yield actors
+
+
+def test_two_actors_give_transformers_greedy_tokens(two_actors):
+    assert len({shard.pid for shard in two_actors.status().shards}) == 2
+    assert_greedy_equals_transformers(two_actors)
+
+
+def test_500_random_requests_compile_nothing_and_do_not_disturb_each_other(two_actors):
+    prompts, params = zip(*random_requests(500, vocab=257), strict=True)
+    results = two_actors.generate(prompts, params)
+    assert sum(result.error is None for result in results) > 450
+    alone = [two_actors.generate(prompts[at], params[at])[0] for at in range(0, 500, 25)]
+    assert scored(alone) == scored(results[::25])
+    assert compilations(two_actors) == 0
+
+
+def test_a_compilation_while_serving_fails_a_checked_pool(two_actors):
+    """It ends the pool, and so comes last."""
+    with pytest.raises(PoolError, match="compiled after warm-up"):
+        two_actors.generate("Hi", SamplingParams(logits_processors=["compile"], ignore_eos=True))
+    assert compilations(two_actors) > 0
+
+
+@pytest.mark.long
+def test_a_real_model_gives_transformers_tokens_and_the_same_bits_on_every_layout():
+    seeded, fingerprints = [], set()
+    # Devices, devices for each actor, and stages.
+    for devices, own, stages in [(1, 1, 1), (3, 3, 1), (2, 1, 1), (4, 2, 1), (1, 1, 2)]:
+        sizes = {"tensor_parallel_size": devices, "pipeline_parallel_size": stages}
+        with Pool(SMOL, devices_per_shard=own, kv_cache_tokens=2048, **sizes, **CHECKED) as pool:
+            assert len(pool.status().shards) == devices // own * stages
+            assert_greedy_equals_transformers(pool)
+            results = pool.generate(PROMPTS, SEEDED)
+        seeded.append(scored(results))
+        fingerprints.add(results[0].system_fingerprint)
+    assert seeded == [seeded[0]] * len(seeded)
+    assert len(fingerprints) == 1
