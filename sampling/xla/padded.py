@@ -5,6 +5,7 @@ from typing import Self
 
 import jax
 
+AXIS = "model"
 TILE = 128  # The lanes of a TPU's vector register.
 _LEAST_WIDTH = 1024  # Small vocabularies share their graphs.
 
@@ -37,6 +38,10 @@ class PaddedLogits:
     def __post_init__(self) -> None:
         if self.array.ndim != 2 or not 0 <= self.start <= self.stop <= self.array.shape[0]:
             raise ValueError(f"{self.array.shape} has no rows {self.start} to {self.stop}")
+
+    @property
+    def ndim(self) -> int:
+        return 2
 
     def __len__(self) -> int:
         return self.stop - self.start

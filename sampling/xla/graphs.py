@@ -1,0 +1,153 @@
+"""The sampler's graphs on one mesh, at one width.
+
+All the large ones take a tile of a fixed number of rows, so a row bucket adds only a small `take`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from numpy.typing import NDArray
+
+from samplepool.sampling.xla import filters, kernels
+from samplepool.sampling.xla.compiling import Graph
+from samplepool.sampling.xla.fields import Fields, unpack
+from samplepool.sampling.xla.padded import AXIS
+
+ENTRIES = 512  # In one call of `add`.
+PICKED = 256  # Ids a row in one call of `pick`.
+_WHOLE, _SPLIT = P(), P(None, AXIS)
+_BY_ROW = {
+    "greedy": filters.greedy,
+    "draw": filters.draw,
+    "survivors": filters.survivors,
+    "measure": kernels.measure,
+}
+
+
+def tile_rows(platform: str, devices: int) -> tuple[int, int]:
+    """The rows of a tile, and how many of them are worked on at once.
+
+    A lone CPU is fastest with one row in its cache. Elsewhere rows share each round's latency.
+    """
+    if platform != "cpu":
+        return 64, 64
+    return (8, 1) if devices == 1 else (16, 16)
+
+
+class Graphs:
+    def __init__(self, mesh: Mesh, width: int, platform: str) -> None:
+        self.mesh, self.width = mesh, width
+        self.tile, self._at_once = tile_rows(platform, mesh.size)
+        self.spans_processes = len({device.process_index for device in mesh.devices.flat}) > 1
+        self._compiled: dict[tuple[str, int], Callable[..., Array]] = {}
+
+    def run(self, name: str, *arguments: Any) -> Array:
+        """It returns while the devices work."""
+        return self.compiled(name, len(arguments[0]))(*arguments)
+
+    def compiled(self, name: str, rows: int) -> Callable[..., Array]:
+        if (name, rows) not in self._compiled:
+            _, function, arguments = self.graph(name, rows)
+            self._compiled[name, rows] = function.lower(*arguments).compile()  # type: ignore[attr-defined]
+        return self._compiled[name, rows]
+
+    def zeros(self, rows: int) -> Array:
+        return self.compiled("zeros", rows)()
+
+    def send(self, values: NDArray[Any]) -> Array:
+        """Each device gets its columns. Every process has the same values."""
+        sharding = NamedSharding(self.mesh, _SPLIT)
+        return jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
+
+    @functools.cached_property
+    def nothing(self) -> Array:
+        """A tile of no bias, or of no tokens seen."""
+        return self.zeros(self.tile)
+
+    def needed(self, row_buckets: tuple[int, ...], slots: int) -> list[tuple[str, int]]:
+        """The name of each graph that a step can run, and the rows of its first argument."""
+        tiled = [*_BY_ROW, "edit", "pick", "gather", "zeros", "add"]
+        needed = [(name, self.tile) for name in tiled]
+        needed += [(name, slots) for name in ("zeros", "add", "put", "take")]
+        needed += [("take", rows) for rows in row_buckets]
+        return list(dict.fromkeys(needed + [("broadcast", 1)] * self.spans_processes))
+
+    def graph(self, name: str, rows: int) -> Graph:
+        def array(*shape: int, dtype: Any = np.int32, spec: P = _WHOLE) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, spec))
+
+        width, devices = self.width, self.mesh.size
+        table, row = (array(count, width, dtype=np.float32, spec=_SPLIT) for count in (rows, 1))
+        words = array(rows, len(Fields._fields))
+        banned = array(rows, width // kernels.WORD, spec=_SPLIT)
+        recipes: dict[str, tuple[Callable[..., Array], tuple[Any, ...], P]] = {
+            **{key: (self._by_row(one), (table, words), _WHOLE) for key, one in _BY_ROW.items()},
+            "take": (kernels.take, (table, array(self.tile + 1)), _SPLIT),
+            "edit": (kernels.edit, (table, table, table, banned, words), _SPLIT),
+            "add": (kernels.add, (table, array(3, ENTRIES)), _SPLIT),
+            "put": (kernels.put, (table, array(), row), _SPLIT),
+            "zeros": (lambda: jnp.zeros((rows, width // devices), jnp.float32), (), _SPLIT),
+            "pick": (kernels.pick, (table, array(rows, PICKED)), _WHOLE),
+            "gather": (kernels.gather, (table,), _WHOLE),
+            "broadcast": (kernels.broadcast, (array(1, devices * width, spec=_SPLIT),), _WHOLE),
+        }
+        function, arguments, result = recipes[name]
+        specs = tuple(argument.sharding.spec for argument in arguments)
+        on_each_device = jax.shard_map(
+            function, mesh=self.mesh, in_specs=specs, out_specs=result, check_vma=False
+        )
+        donated = (0,) if name in ("edit", "add", "put") else ()
+        jitted = jax.jit(
+            on_each_device, donate_argnums=donated, out_shardings=NamedSharding(self.mesh, result)
+        )
+        return Graph(f"{name} {rows}", jitted, arguments)
+
+    def _by_row(self, function: Callable[[Array, Fields], Array]) -> Callable[..., Array]:
+        size = self._at_once
+
+        @jax.jit  # So that it is traced once.
+        def on_rows(logits: Array, words: Array) -> Array:
+            return function(logits, unpack(words))
+
+        def on_live_rows(logits: Array, words: Array) -> Array:
+            def step(number: Array, results: Array) -> Array:
+                part = (lax.dynamic_slice_in_dim(x, number * size, size) for x in (logits, words))
+                return lax.dynamic_update_slice_in_dim(results, on_rows(*part), number * size, 0)
+
+            columns = jax.eval_shape(on_rows, logits[:size], words[:size]).shape[1]
+            steps = (unpack(words).live.sum(dtype=jnp.int32) + size - 1) // size
+            empty = jnp.zeros((len(words), columns), jnp.int32)
+            results: Array = lax.fori_loop(jnp.int32(0), steps, step, empty)
+            return results
+
+        return on_rows if size == self.tile else on_live_rows
+
+
+@functools.lru_cache(16)
+def graphs_on(mesh: Mesh, width: int) -> Graphs:
+    """Samplers share what has been compiled."""
+    return Graphs(mesh, width, mesh.devices.flat[0].platform)
+
+
+def add_entries(graphs: Graphs, table: Array, rows: Any, token_ids: Any, amounts: Any) -> Array:
+    """`table` is used up."""
+    entries = np.full((3, -(-len(rows) // ENTRIES) * ENTRIES), -1, np.int32)
+    entries[0, : len(rows)], entries[1, : len(rows)] = rows, token_ids
+    entries[2, : len(rows)].view(np.float32)[:] = amounts
+    for start in range(0, len(rows), ENTRIES):
+        table = graphs.run("add", table, entries[:, start : start + ENTRIES])
+    return table
+
+
+def take_rows(graphs: Graphs, table: Array, rows: NDArray[Any], limit: int) -> Array:
+    """A tile of these rows, with -inf from the id `limit` on."""
+    request = np.full(graphs.tile + 1, rows[0], np.int32)
+    request[: len(rows)], request[-1] = rows, limit
+    return graphs.run("take", table, request)

@@ -1,0 +1,85 @@
+"""Logprobs, ranks and surviving ids, put together from what the `measure` graph finds."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from samplepool.sampling.reports import listed, tied_ranks
+from samplepool.sampling.results import MAX_MASK_TOKENS, Logprobs, Survivors
+from samplepool.sampling.xla.fields import Records, pack
+from samplepool.sampling.xla.graphs import PICKED, Graphs
+from samplepool.sampling.xla.tiles import Rows, Tiles
+
+MEASURES = np.dtype(
+    [(name, np.float32) for name in ("peak", "total", "logit")]
+    + [(name, np.int32) for name in ("rank", "last_rank", "kept")]
+)
+
+
+@np.errstate(all="ignore")
+def logprobs(graphs: Graphs, tiles: Tiles, records: Records) -> dict[int, Logprobs]:
+    """It leaves out the rows that are broken."""
+    found: dict[int, Logprobs] = {}
+    for rows, tile, measures, members in _measured(graphs, tiles, records):
+        sizes = np.array([len(ids) for ids in members])
+        ids, logits = _best_first(graphs, tile, members, sizes)
+        gaps = np.column_stack([measures["logit"], logits]) - measures["peak"][:, None]
+        scores = gaps / records["temperature"][rows, None]
+        values = (scores - np.log(measures["total"].astype(float))[:, None]).astype(np.float32)
+        ranks = tied_ranks(logits, logits[np.arange(len(rows)), sizes - 1], measures["last_rank"])
+        chosen = zip(values[:, 0].tolist(), measures["rank"].tolist(), strict=True)
+        told = listed(chosen, ids, values[:, 1:], ranks, sizes)
+        found |= {int(rows[at]): told[at] for at in np.flatnonzero(np.isfinite(measures["peak"]))}
+    return found
+
+
+def sampling_masks(graphs: Graphs, tiles: Tiles, records: Records) -> dict[int, Survivors]:
+    records = records.copy()
+    records["listed"] = MAX_MASK_TOKENS
+    return {
+        row: Survivors(ids.tolist(), kept > MAX_MASK_TOKENS)
+        for rows, _, measures, members in _measured(graphs, tiles, records)
+        for row, kept, ids in zip(rows.tolist(), measures["kept"].tolist(), members, strict=True)
+    }
+
+
+def _measured(
+    graphs: Graphs, tiles: Tiles, records: Records
+) -> Iterator[tuple[Rows, Array, NDArray[Any], list[Rows]]]:
+    """Each tile with its rows' measures, and the ids that they list, ascending."""
+    started = [
+        (rows, tile, graphs.run("measure", tile, pack(records[rows], graphs.tile)))
+        for rows, tile in tiles
+    ]
+    for rows, tile, result in started:
+        measures, bits = np.hsplit(np.asarray(result)[: len(rows)], [len(MEASURES)])
+        members = [_set_bits(words) for words in bits]
+        yield rows, tile, measures.copy().view(MEASURES)[:, 0], members
+
+
+def _set_bits(words: NDArray[np.int32]) -> Rows:
+    occupied = np.flatnonzero(words)
+    places = np.flatnonzero(np.unpackbits(words[occupied].view(np.uint8), bitorder="little"))
+    ids: Rows = occupied[places >> 5] * 32 + (places & 31)
+    return ids
+
+
+def _best_first(
+    graphs: Graphs, tile: Array, members: list[Rows], sizes: Rows
+) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+    """The members' ids and logits, padded with -inf."""
+    most = int(sizes.max())
+    ids = np.zeros((graphs.tile, most + PICKED), np.int32)
+    logits = np.zeros(ids.shape, np.float32)
+    for place, own in enumerate(members):
+        ids[place, : len(own)] = own
+    for start in range(0, most, PICKED):
+        bits = graphs.run("pick", tile, ids[:, start : start + PICKED])
+        logits[:, start : start + PICKED] = np.asarray(bits).view(np.float32)
+    logits = logits[: len(members), : max(most, 1)]
+    logits[np.arange(logits.shape[1]) >= sizes[:, None]] = -np.inf
+    order = np.arange(len(members))[:, None], np.argsort(-logits, axis=1, kind="stable")
+    return ids[order], logits[order]
