@@ -48,7 +48,8 @@ BINS = 256
 # A line of a report: two keys, four totals, and then the `FOUND` likeliest keys in any order.
 PEAK, CHOSEN, MASS, RANK, LAST_RANK, SIZE, FOUND, LISTED = range(8)
 
-_LEAST_TILE, _MOST_TILES = 64, 2048
+GROUP = 64  # Ids whose bits share a word. It is also the least tile.
+_MOST_TILES = 2048
 _FEW_TILES, _FEW_LOGITS = 64, 8192
 
 
@@ -72,7 +73,9 @@ class Layout(NamedTuple):
     first_id: int
     width: int
     dtype: str
-    readable: int  # The width, rounded up to whole 16 bytes of logits.
+    vector: int  # Logits in 16 bytes.
+    run: int  # Logits that four threads read together.
+    readable: int  # The width, rounded up to whole vectors.
     rows: int  # Of one program.
     tile: int  # Ids that share a summary.
     tiles: int  # A power of two.
@@ -93,15 +96,15 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, span: range, dtype: str, rows: int, stride: int) -> "Layout":
-        padded = max(power_of_two(len(span)), _LEAST_TILE)
-        tile = max(padded // _MOST_TILES, _LEAST_TILE)
+        padded = max(power_of_two(len(span)), GROUP)
+        tile = max(padded // _MOST_TILES, GROUP)
         tiles, vector = padded // tile, 4 if dtype == "float32" else 8
         reads = min(_FEW_TILES * tile, _FEW_LOGITS), stride, stride // 2
         blocks = (min(max(size // tile, 1), tiles) for size in reads)
-        sizes = [STATE.itemsize // 4, *[tiles] * 5, -(-len(span) // 32), len(span)]
+        sizes = [STATE.itemsize // 4, *[tiles] * 5, -(-len(span) // 32), len(span) + GROUP]
         offsets = np.cumsum([-(-size // 32) * 32 for size in sizes]).tolist()
-        readable = -(-len(span) // vector) * vector
-        return cls(span.start, len(span), dtype, readable, rows, tile, tiles, *blocks, *offsets)
+        reading = dtype, vector, 4 * vector, -(-len(span) // vector) * vector
+        return cls(span.start, len(span), *reading, rows, tile, tiles, *blocks, *offsets)
 
     @property
     def blocks(self) -> int:

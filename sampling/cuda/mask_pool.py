@@ -6,15 +6,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from samplepool.sampling.cuda.layout import GROUP
 from samplepool.sampling.cuda.transfers import uploaded
 from samplepool.sampling.vocabulary import Bitmask
 
 
 class MaskPool:
     def __init__(self, span: range, rows: int, device: torch.device) -> None:
-        self._words = slice(span.start // 32, span.stop // 32 + 1)
-        shape = rows, self._words.stop - self._words.start
-        self._pool = torch.empty(shape, dtype=torch.int32, device=device)
+        self._span = span
+        self._pool = torch.empty(rows, -(-len(span) // GROUP), dtype=torch.int64, device=device)
         self._places: dict[int, int] = {}  # By a mask's id, which holding the mask keeps its own.
         self._held: dict[int, Bitmask] = {}
 
@@ -25,11 +25,21 @@ class MaskPool:
         if new := list(wanted.keys() - self._places.keys()):
             kept = {known: place for known, place in self._places.items() if known in wanted}
             free = np.setdiff1d(np.arange(len(self._pool)), list(kept.values()))[: len(new)]
-            words = np.stack([wanted[one].view(np.int32)[self._words] for one in new])
+            words = self._own_words([wanted[one] for one in new])
             self._places, device = kept, self._pool.device
             self._pool.index_copy_(
-                0, uploaded(free, torch.int64, device), uploaded(words, torch.int32, device)
+                0, uploaded(free, torch.int64, device), uploaded(words, torch.int64, device)
             )
             self._places, self._held = kept | dict(zip(new, free.tolist(), strict=True)), wanted
         places = np.fromiter(map(self._places.__getitem__, ids), np.int64)
-        return self._pool.data_ptr() + places * 4 * self._pool.stride(0)
+        return self._pool.data_ptr() + places * 8 * self._pool.stride(0)
+
+    def _own_words(self, masks: list[Bitmask]) -> NDArray[np.int64]:
+        """With the slice's first id in the lowest bit."""
+        first, shift = divmod(self._span.start, GROUP)
+        words = np.zeros((len(masks), self._pool.shape[1] + 1), np.uint64)
+        own = np.stack([mask[8 * first :][: 8 * words.shape[1]] for mask in masks])
+        words.view(np.uint8)[:, : own.shape[1]] = own
+        if shift:
+            return (words[:, :-1] >> shift | words[:, 1:] << (GROUP - shift)).view(np.int64)
+        return words[:, :-1].view(np.int64)

@@ -73,10 +73,10 @@ def measure(
     total, mass_above, count_above = tl.zeros_like(key), tl.zeros_like(key), tl.zeros_like(listed)
     start = 0
     while start < tl.max(listed):
-        values, ids = visit(rows, logits, listed, start, layout.swept, layout)
+        values, ids = visit(rows, logits, listed, start, layout.raced, layout)
         keys, masses = key_of(values, ids), mass_of(values, peak_logit, scale)
         total += tl.sum(tl.where(keys >= measured, masses, 0), 1, keep_dims=True)
         mass_above += tl.sum(tl.where(keys > key, masses, 0), 1, keep_dims=True)
         count_above += tl.sum((keys > key).to(tl.int32), 1, keep_dims=True)
-        start += layout.swept
+        start += layout.raced
     return asked & (share < 1) & (mass_above >= share_of(total, share)), count_above

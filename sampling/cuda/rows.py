@@ -14,6 +14,7 @@ import triton.language as tl
 from samplepool.sampling.cuda import layout as formats
 from samplepool.sampling.cuda.keys import ANY_ID, INFINITY, MASKED_ORDER
 
+GROUP = tl.constexpr(formats.GROUP)
 HEADER_BYTES = tl.constexpr(formats.HEADER_BYTES)
 LINE_BYTES = tl.constexpr(formats.LINE.itemsize)
 _FIELDS = {**(formats.LINE.fields or {}), **(formats.STATE.fields or {})}
@@ -29,7 +30,7 @@ class Rows(NamedTuple):
 class Logits(NamedTuple):
     raw: tl.tensor
     limit: tl.tensor
-    mask: tl.tensor  # From the word that holds the slice's first id.
+    mask: tl.tensor  # From the slice's first id.
     edits: tl.tensor  # The room that holds the patches.
     patched: tl.tensor
     replaced: tl.tensor
@@ -97,7 +98,7 @@ def logits_of(rows: Rows, rooms: tl.tensor, layout: tl.constexpr) -> Logits:
     edits = rooms + get(rows, "source").to(tl.int64) * layout.room
     patched, replaced = get(rows, "patched"), get(rows, "replaced")
     address, somewhere = get(rows, "mask_address"), any_of(patched | replaced)
-    mask, masked = address.to(tl.pointer_type(tl.int32)), address != 0
+    mask, masked = address.to(tl.pointer_type(tl.int64)), address != 0
     return Logits(
         raw, get(rows, "limit"), mask, edits, patched, replaced, masked, somewhere, any_of(masked)
     )
@@ -105,30 +106,55 @@ def logits_of(rows: Rows, rooms: tl.tensor, layout: tl.constexpr) -> Logits:
 
 @triton.jit
 def read(
-    logits: Logits, index: tl.tensor, wanted: tl.tensor, ragged: tl.tensor, layout: tl.constexpr
-) -> tl.tensor:
-    """In float32, with -inf where not `wanted`. `index` runs in aligned groups of 16 or more.
+    logits: Logits, groups: tl.tensor, wanted: tl.tensor, ragged: tl.tensor, layout: tl.constexpr
+) -> tl.tuple:
+    """The float32 logits and the ids of [rows, n] groups of 64, with -inf where not `wanted`.
 
-    Unless `ragged`, every index is below the limit.
+    They come as [rows, n * 64]: the first run of each group, then the second of each, and so on.
+    Unless `ragged`, every group ends below the limit.
     """
-    wanted = wanted & (index < layout.readable)
-    pointers = tl.multiple_of(logits.raw + index, (1, 16))
-    values = tl.load(pointers, wanted, -INFINITY).to(tl.float32)
+    groups, wanted = tl.broadcast(groups, wanted & (groups * GROUP < layout.width))
+    lane = tl.arange(0, layout.run)[None, None, :]
+    # Triton makes a vector of a load only if it can see that its lanes share one condition.
+    vector = lane // layout.vector * layout.vector
+    offsets = tl.arange(0, GROUP.value // layout.run)[None, :, None] * layout.run
+    starts, present = _runs(groups[:, None, :] * GROUP + offsets), wanted[:, None, :]
+    present = _runs(present & (offsets >= 0))
+    if layout.readable % GROUP.value != 0:
+        present &= starts + vector < layout.readable
+    pointers = tl.multiple_of(logits.raw[:, :, None] + (starts + lane), (1, 1, 16))
+    values = tl.load(pointers, present, -INFINITY).to(tl.float32)
     if logits.any_patched:
-        # Deciding for four ids together keeps the load of their patches one vector.
-        four = index // 4
-        word = tl.load(logits.edits + layout.touched + four // 8, wanted & logits.patched, 0)
-        touched = tl.where(wanted & logits.replaced, 15, (word >> ((four & 7) << 2)) & 15)
-        patches = tl.load(logits.edits + layout.patches + index, touched != 0, 0)
-        is_touched = (touched >> (index & 3)) & 1 != 0
-        values = tl.where(is_touched, patches.to(tl.float32, bitcast=True), values)
-    if logits.any_masked:
-        bit = index + layout.first_id % 32
-        word = tl.load(logits.mask + bit // 32, wanted & logits.masked, -1)
-        values = tl.where((word >> (bit & 31)) & 1 != 0, values, -INFINITY)
-    if ragged:
-        values = tl.where(index < logits.limit, values, -INFINITY)
-    return values
+        words = (logits.edits + layout.touched).to(tl.pointer_type(tl.int64))
+        word = tl.load(words + groups, wanted & logits.patched, 0)
+        word = tl.where(wanted & logits.replaced, -1, word)
+        touched = _runs((word[:, None, :] >> offsets).to(tl.int32))
+        places = logits.edits[:, :, None] + (layout.patches + starts + lane)
+        nearby = touched & (((1 << layout.vector) - 1) << vector) != 0
+        patches = tl.load(tl.multiple_of(places, (1, 1, 16)), nearby, 0)
+        values = tl.where(touched & (1 << lane) != 0, patches.to(tl.float32, bitcast=True), values)
+    if logits.any_masked | ragged:
+        word = tl.load(logits.mask + groups, wanted & logits.masked, -1)
+        room = tl.maximum(logits.limit - groups * GROUP, 0).to(tl.int64)
+        word &= tl.where(room < GROUP, (1 << (room % GROUP)) - 1, -1)
+        allowed = _runs((word[:, None, :] >> offsets).to(tl.int32))
+        values = tl.where(allowed & (1 << lane) != 0, values, -INFINITY)
+    shape: tl.constexpr = (layout.rows, groups.shape[1] * GROUP.value)
+    return tl.reshape(values, shape), tl.reshape(starts + lane + layout.first_id, shape)
+
+
+@triton.jit
+def _runs(values: tl.tensor) -> tl.tensor:
+    return tl.reshape(values, (values.shape[0], values.shape[1] * values.shape[2]))[:, :, None]
+
+
+@triton.jit
+def read_from(
+    logits: Logits, first: tl.tensor, count: tl.constexpr, wanted: tl.tensor, layout: tl.constexpr
+) -> tl.tuple:
+    """The logits and ids of `count` neighbouring tiles."""
+    each: tl.constexpr = layout.tile // GROUP.value
+    return read(logits, first * each + tl.arange(0, count * each)[None, :], wanted, True, layout)
 
 
 @triton.jit
@@ -175,9 +201,8 @@ def visit(
     layout: tl.constexpr,
 ) -> tl.tuple:
     """The logits and ids of `count` tiles of the list. Past its end they are -inf."""
-    lane = tl.arange(0, count * layout.tile)[None, :]
-    place = start + lane // layout.tile
-    wanted = place < listed
-    tile = tl.load(rows.room + layout.listed + place, wanted, 0)
-    index = tile * layout.tile + lane % layout.tile
-    return read(logits, index, wanted, True, layout), index + layout.first_id
+    each: tl.constexpr = layout.tile // GROUP.value
+    group = tl.arange(0, count * each)[None, :]
+    place = start + group // each
+    tile = tl.load(rows.room + layout.listed + place, place < listed, 0)
+    return read(logits, tile * each + group % each, place < listed, True, layout)

@@ -61,7 +61,11 @@ class CudaSampler(Sampler):
 
     def stage(self, logits: Tensor, batch: SamplingBatch | Snapshot) -> Step:
         """The first third of `sample`, for a caller that has other work to queue before it waits."""
-        return self._stage(*self._checked(logits, batch))
+        checked, step = self._checked(logits, batch)
+        if not len(step):
+            raise InvalidParameterError("batch", "should have a row to stage")
+        with self._lock, self._on_device():
+            return self._stage(checked, step)
 
     def _as_array(self, logits: Tensor) -> torch.Tensor:
         if not isinstance(logits, torch.Tensor):

@@ -20,12 +20,15 @@ from samplepool.sampling.cuda.keys import (
 )
 from samplepool.sampling.cuda.noise import stream_key, token_bits
 from samplepool.sampling.cuda.rows import (
+    GROUP,
+    Logits,
     any_of,
     get,
     logits_of,
     maxima_of,
     put,
     read,
+    read_from,
     rows_of,
     tile_keys,
 )
@@ -48,17 +51,15 @@ def scan(table: tl.tensor, rooms: tl.tensor, layout: tl.constexpr) -> None:
     rows = rows_of(table, rooms, layout)
     if any_of(rows.live):
         # In this order a thread holds a quarter of a tile, which leaves little to shuffle.
-        run: tl.constexpr = 16 if layout.dtype == "float32" else 32
-        shape: tl.constexpr = (layout.rows, layout.tile // run, layout.swept, run)
-        first = tl.program_id(1) * layout.swept
-        lane = tl.arange(0, layout.swept * layout.tile)[None, :]
-        index = (first + lane // run % layout.swept) * layout.tile
-        index += lane // (run * layout.swept) * run + lane % run
+        shape: tl.constexpr = (layout.rows, layout.tile // layout.run, layout.swept, layout.run)
+        each: tl.constexpr = layout.tile // GROUP.value
+        first, number = tl.program_id(1) * layout.swept, tl.arange(0, layout.swept * each)[None, :]
+        groups = (first + number % layout.swept) * each + number // layout.swept
 
         logits = logits_of(rows, rooms, layout)
         random = rows.live & ~get(rows, "greedy")
         ragged = any_of((first + layout.swept) * layout.tile > logits.limit)
-        values = read(logits, index, rows.live, ragged, layout)
+        values, ids = read(logits, groups, rows.live, ragged, layout)
         values = tl.reshape(tl.where(values < INFINITY, values, INFINITY), shape)
         largest = tl.max(tl.max(values, 1), 2)
         summary = rows.room + first + tl.arange(0, layout.swept)[None, :]
@@ -71,8 +72,7 @@ def scan(table: tl.tensor, rooms: tl.tensor, layout: tl.constexpr) -> None:
             tl.store(summary + layout.weights, weight.to(tl.int32, bitcast=True), random)
 
             # The noise is at most -log(uniform), so log(weight / uniform) bounds a score.
-            ids = (index + layout.first_id).to(tl.uint32)
-            bits = token_bits(get(rows, "noise_left"), get(rows, "noise_right"), ids)
+            bits = token_bits(get(rows, "noise_left"), get(rows, "noise_right"), ids.to(tl.uint32))
             uniforms = tl.reshape(bits.to(tl.float32).to(tl.int32, bitcast=True), shape)
             ratio = tl.max(tl.max(weights.to(tl.int32, bitcast=True) - uniforms, 1), 2)
             luck = (ratio.to(tl.float32) * 2.0**-23 + (32 + _LUCK_SLACK)) * (1 / LOG2_E)
@@ -90,11 +90,11 @@ def find_peaks(
 ) -> None:
     """`peaks` is [rows, 2]: the slice's best key, and in a report the key of the row's token."""
     rows = rows_of(table, rooms, layout)
-    logits, lane = logits_of(rows, rooms, layout), tl.arange(0, layout.tile)[None, :]
+    logits = logits_of(rows, rooms, layout)
     best_tile = tl.max(tile_keys(maxima_of(rows, layout), layout), 1, keep_dims=True)
     start = ((best_tile & ANY_ID).to(tl.int32) ^ ANY_ID) - layout.first_id
-    index = start // layout.tile * layout.tile + lane
-    keys = key_of(read(logits, index, rows.live, True, layout), index + layout.first_id)
+    values, ids = _around(logits, start, rows.live, layout)
+    keys = key_of(values, ids)
     broken = (best_tile >= BROKEN) | get(rows, "failed")
     peak = tl.where(broken, BROKEN, tl.max(keys, 1, keep_dims=True))
     tl.store(peaks + 2 * rows.number, peak, rows.live)
@@ -103,7 +103,14 @@ def find_peaks(
         token = tl.load(outcomes + 2 * get(rows, "source"), rows.live, -1).to(tl.int32)
         at = token - layout.first_id
         ours = (at >= 0) & (at < layout.width)
-        nearby = at // layout.tile * layout.tile + lane
-        found = key_of(read(logits, nearby, ours, True, layout), token)
-        chosen = tl.max(tl.where(ours & (nearby == at), found, EVERYTHING), 1, keep_dims=True)
+        values, ids = _around(logits, at, ours, layout)
+        found = tl.where(ours & (ids == token), key_of(values, ids), EVERYTHING)
+        chosen = tl.max(found, 1, keep_dims=True)
         tl.store(peaks + 2 * rows.number + 1, chosen, rows.live)
+
+
+@triton.jit
+def _around(logits: Logits, index: tl.tensor, wanted: tl.tensor, layout: tl.constexpr) -> tl.tuple:
+    """More than its tile: given fewer logits than threads, Triton has each thread read them all."""
+    first = index // (layout.raced * layout.tile) * layout.raced
+    return read_from(logits, first, layout.raced, wanted, layout)

@@ -1,11 +1,14 @@
 """One step: tell the device of it, launch, and wait once for the results."""
 
+from collections.abc import Hashable
+
 import numpy as np
 import torch
 
 from samplepool.sampling import settings as needs
 from samplepool.sampling.cuda import reading
 from samplepool.sampling.cuda.kernels import Kernels, list_size
+from samplepool.sampling.cuda.layout import power_of_two
 from samplepool.sampling.cuda.lines import (
     ANY_LOGPROBS,
     Lines,
@@ -14,7 +17,7 @@ from samplepool.sampling.cuda.lines import (
     plan_draw,
     report_lines,
 )
-from samplepool.sampling.cuda.transfers import OverArrays, download, uploaded
+from samplepool.sampling.cuda.transfers import OverArrays, capturing, download, uploaded
 from samplepool.sampling.cuda.workspace import DRAW, LOGPROBS, SURVIVORS
 from samplepool.sampling.outcome import Outcome
 from samplepool.sampling.primitives import Array
@@ -56,6 +59,13 @@ class Step:
         """Where `launch` leaves the tokens on the device, with -1 for a row that has none."""
         return self._space.outcomes[: self._rows, 0]
 
+    @property
+    def key(self) -> Hashable:
+        """A graph that captured `launch` can be replayed in its place in any step with this key."""
+        asked = self._reports.items()
+        reports = [(table, power_of_two(len(lines)), size) for table, (lines, size) in asked]
+        return self._launches, self._plan, *reports
+
     def launch(self) -> None:
         """It copies nothing from or to the host, so a caller's graph can capture it."""
         self._draw()
@@ -66,6 +76,7 @@ class Step:
         asked = self._reports.items()
         reports = (self._kernels.reports(len(lines), table, size) for table, (lines, size) in asked)
         outcomes, *told = download(self._space.outcomes[: self._rows], *reports)
+        self._ran()
         (token_ids, empty), logprobs, masks = outcomes.T, {}, {}
         for (table, (lines, _)), report in zip(asked, told, strict=True):
             rows = lines["source"].tolist()
@@ -91,6 +102,10 @@ class Step:
 
     def _draw(self) -> None:
         self._kernels.draw(self._logits.dtype, self._rows, self._plan)
+        if not capturing(self._space.device):
+            self._ran()
+
+    def _ran(self) -> None:
         if self._plan.patched:
             self._space.histories.counted()
 

@@ -16,7 +16,7 @@ from samplepool.sampling.cuda.keys import (
     value_of,
     with_ties,
 )
-from samplepool.sampling.cuda.rows import any_of, get, logits_of, read, rows_of
+from samplepool.sampling.cuda.rows import any_of, get, logits_of, read_from, rows_of
 
 PEAK, CHOSEN = tl.constexpr(formats.PEAK), tl.constexpr(formats.CHOSEN)
 MASS, RANK = tl.constexpr(formats.MASS), tl.constexpr(formats.RANK)
@@ -49,10 +49,9 @@ def sum_up(
     tiles = first + tl.arange(0, layout.swept)[None, :]
     present = sound & (tiles * layout.tile < layout.width)
     if any_of(present & (tl.load(rows.room + layout.maxima + tiles, present, 0) >= kept >> 32)):
-        index = first * layout.tile + tl.arange(0, layout.swept * layout.tile)[None, :]
-        values = read(logits_of(rows, rooms, layout), index, sound, True, layout)
-        keys = key_of(values, index + layout.first_id)
-        inside = sound & (keys >= kept) & (index < layout.width)
+        values, ids = read_from(logits_of(rows, rooms, layout), first, layout.swept, sound, layout)
+        keys = key_of(values, ids)
+        inside = sound & (keys >= kept) & (ids < layout.first_id + layout.width)
         masses = mass_of(values, value_of(peak), log2_scale(get(rows, "temperature")))
         last = tl.where(get(rows, "top_k") > 0, get(rows, "top_k_end"), BROKEN)
         _add(line + MASS, tl.where(inside, masses, 0), sound)
@@ -78,11 +77,11 @@ def spell_out(
 ) -> None:
     """Write each line's edited logits to its row of `spelled`."""
     rows = rows_of(table, rooms, layout)
-    size: tl.constexpr = layout.swept * layout.tile
-    index = tl.program_id(1) * size + tl.arange(0, size)[None, :]
-    values = read(logits_of(rows, rooms, layout), index, rows.live, True, layout)
+    logits, first = logits_of(rows, rooms, layout), tl.program_id(1) * layout.swept
+    values, ids = read_from(logits, first, layout.swept, rows.live, layout)
+    index = ids - layout.first_id
     survivors_only = get(rows, "survivors_only")
     cutoff = tl.load(cutoffs + get(rows, "source"), survivors_only, 0)
-    dropped = survivors_only & (key_of(values, index + layout.first_id) < cutoff)
+    dropped = survivors_only & (key_of(values, ids) < cutoff)
     places, present = spelled + rows.number * layout.width + index, index < layout.width
     tl.store(places, tl.where(dropped, -INFINITY, values), rows.live & present)

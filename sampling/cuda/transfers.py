@@ -48,6 +48,10 @@ def wait(device: torch.device) -> None:
         torch.cuda.current_stream(device).synchronize()
 
 
+def capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 class OverArrays:
     """A collective of tensors as one of NumPy arrays, for the rows that go to plugins."""
 
