@@ -5,12 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
+import pytest
 import torch
 
 from samplepool.workers.assembly import open_model
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.cuda.backend import CudaBackend
-from samplepool.workers.cuda.target import find_target
+from samplepool.workers.cuda.target import INTERPRETED, find_target
 from samplepool.workers.messages import ShardSpec
 from samplepool.workers.models.split import Split
 
@@ -20,6 +21,9 @@ LIMITS = {
     "max_num_batched_tokens": 512,
     "kv_cache_tokens": 2048,
 }
+needs_gpu = pytest.mark.skipif(INTERPRETED, reason="needs a GPU")
+# The interpreter takes seconds for what a GPU does at once.
+slow = pytest.mark.long if INTERPRETED else pytest.mark.skipif(False, reason="")
 _turn = threading.Lock()  # The interpreter runs one kernel at a time.
 
 
@@ -33,6 +37,27 @@ def flat_batch(chunks, block_tables):
     columns = np.array(rows, np.int32).reshape(-1, 3).T
     sampled = np.arange(len(rows), dtype=np.int32)
     return FlatBatch(*columns, sampled, np.array(block_tables, np.int32))
+
+
+def assert_same_bits(found, expected):
+    found, expected = (torch.as_tensor(x).float().cpu().numpy() for x in (found, expected))
+    assert np.isfinite(expected).all()
+    np.testing.assert_array_equal(found, expected)
+
+
+def run_in_random_chunks(model, texts, expected, rng, sizes):
+    """Several texts side by side, in scattered blocks. Each token must get its expected logits."""
+    done, blocks = [0] * len(texts), -(-max(map(len, texts)) // 64)
+    tables = rng.permutation(len(texts) * blocks).reshape(-1, blocks) + 1
+    while going := [slot for slot in rng.permutation(len(texts)) if done[slot] < len(texts[slot])]:
+        chunks = [
+            (slot, done[slot], texts[slot][done[slot] : done[slot] + rng.choice(sizes)])
+            for slot in going[: rng.integers(1, 2 * len(going))]
+        ]
+        wanted = [expected[slot][start : start + len(ids)] for slot, start, ids in chunks]
+        assert_same_bits(model.logits(chunks, tables), np.vstack(wanted))
+        for slot, _, ids in chunks:
+            done[slot] += len(ids)
 
 
 class _Peer:

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}  # The most that one program may have.
+SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}  # The most for one program.
 
 
 class Pointer:

@@ -104,8 +104,12 @@ def attend(
         while start < stop:
             end = start + tl.maximum(start // _GROWTH, _SEGMENT)
             peak, mass, mixed = _nothing(_ROWS, DIMS)
+            # A block's id is read a round ahead. Read in its own round, it would take up one of
+            # the pipeline's stages, and keys would no longer load while others are in use.
+            page = tl.load(table + tl.maximum(start, first_seen))
             for block in range(tl.maximum(start, first_seen), tl.minimum(end, stop)):
-                at = (tl.load(table + block).to(tl.int64) * kv_heads + kv_head) * (BLOCK * HEAD_DIM)
+                at = (page.to(tl.int64) * kv_heads + kv_head) * (BLOCK * HEAD_DIM)
+                page = tl.load(table + tl.minimum(block + 1, stop - 1))
                 inside = key[:, None] * HEAD_DIM + dim
                 keys = tl.load(key_cache + at + inside, dim < HEAD_DIM, 0.0)
                 values = tl.load(value_cache + at + inside, dim < HEAD_DIM, 0.0)

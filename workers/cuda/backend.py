@@ -1,5 +1,6 @@
 """A model shard on a GPU: record the forward pass once, and launch or replay it every step."""
 
+import logging
 from dataclasses import replace
 from functools import partial
 
@@ -7,14 +8,13 @@ import torch
 
 from samplepool.sampling.primitives import Collective
 from samplepool.sampling.results import Tensor
-from samplepool.workers.assembly import progress
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.checkpoint import Checkpoint, refuse_unread
 from samplepool.workers.cuda.attention import PagedAttention
 from samplepool.workers.cuda.cache import Cache
 from samplepool.workers.cuda.capacity import count_blocks, fitting, measure_memory
 from samplepool.workers.cuda.graphs import Graphs, buckets_up_to
-from samplepool.workers.cuda.inputs import Inputs, Uploader, idle_batch
+from samplepool.workers.cuda.inputs import Inputs, Uploader, probe_batch
 from samplepool.workers.cuda.program import INCOMING
 from samplepool.workers.cuda.recorder import Recorder
 from samplepool.workers.cuda.schedule import BLOCK_SIZE, Schedule
@@ -23,6 +23,9 @@ from samplepool.workers.cuda.tiles import size_class
 from samplepool.workers.cuda.weights import Weights
 from samplepool.workers.messages import ShardInfo, ShardSpec
 from samplepool.workers.models.architecture import Architecture
+from samplepool.workers.progress import progress
+
+logger = logging.getLogger("samplepool")
 
 
 class CudaBackend:
@@ -38,6 +41,8 @@ class CudaBackend:
         layers: range,
     ) -> None:
         self._spec, self._target, self._graphs = spec, target, Graphs()
+        self._probe_id = model.shape.vocab_size // 2  # The first ids often have rows of zeros.
+        self._probed: torch.Tensor | None = None
         schedule = Schedule(model.heads.kv_head_of, target.processors, spec.max_model_len)
         self._cache = Cache(target, layers, len(model.heads.keys), model.shape.head_dim)
         weights = Weights(target, checkpoint)
@@ -46,12 +51,14 @@ class CudaBackend:
             attend = PagedAttention(target, self._cache, schedule)
             recorder = Recorder(target, weights, attend, peers, spec.max_model_len)
             model.forward(recorder, INCOMING if layers.start else None, layers)
-            self._cache.allocate(1)
+            self._cache.allocate(2)
         self._body, self._head = recorder.body, recorder.head
         with fitting("steps"):
             self._uploader = Uploader(target, spec, schedule)
             shape = spec.max_num_batched_tokens, model.shape.hidden
             self._incoming = target.zeros(*shape) if layers.start else None
+            if self._incoming is not None:  # For the probe.
+                self._incoming[0] = torch.arange(model.shape.hidden, device=target.device).sin()
         left = checkpoint.names - weights.names_read
         unread = frozenset(name for name in left if not name.endswith(model.ignored_suffixes))
         if spec.stages == 1:
@@ -68,12 +75,12 @@ class CudaBackend:
         with fitting("steps"):
             for tokens in sorted(sizes):
                 progress(f"compiling the kernels for {tokens} tokens")
-                self._run_idle(tokens)
+                self._check_bits(tokens)
 
     def allocate_cache(self) -> None:
         """It takes what memory is free, so anything else has to be on the GPU by now."""
         with fitting("steps"):
-            largest_step = partial(self._run_idle, self._spec.max_num_batched_tokens)
+            largest_step = partial(self._probe, self._spec.max_num_batched_tokens)
             memory = measure_memory(self._target, largest_step)
         blocks = count_blocks(self._spec, memory, self._cache.block_bytes)
         with fitting("cache"):
@@ -85,20 +92,26 @@ class CudaBackend:
         with fitting("cache"):
             for tokens in reversed(self.info.buckets):
                 progress(f"capturing the CUDA graph for {tokens} tokens")
-                run = partial(self._run_body, self._uploader.upload(idle_batch(), tokens))
+                inputs = self._uploader.upload(probe_batch(self._probe_id, 0), tokens)
+                run = partial(self._run_body, inputs)
                 run()  # NCCL connects on first use of a size, which it cannot do in a capture.
                 self._graphs.capture(tokens, run)
+                self._check_bits(tokens)
 
     def execute(self, batch: FlatBatch, hidden: Tensor | None = None) -> Tensor:
         """Logits stay on the GPU, which may still be at work. Activations travel as host bytes."""
         tokens = len(batch.token_ids)
         padded = next((size for size in self.info.buckets if size >= tokens), tokens)
-        inputs = self._uploader.upload(batch, padded)
         if self._incoming is not None and tokens:
             self._incoming[:tokens].view(torch.uint8).copy_(torch.tensor(hidden))
+        result = self._run(batch, padded)
+        return result if self._head else result.view(torch.uint8).cpu().numpy()
+
+    def _run(self, batch: FlatBatch, padded: int) -> torch.Tensor:
+        inputs = self._uploader.upload(batch, padded)
         x = self._graphs.replay(padded) if padded in self._graphs else self._run_body(inputs)
         if self._head is None:
-            return x[:tokens].view(torch.uint8).cpu().numpy()
+            return x[: len(batch.token_ids)]
         if not len(batch.sampled):
             return self._target.empty(0, len(self.info.vocabulary), dtype=torch.float32)
         return self._head.run(inputs, x)
@@ -107,8 +120,20 @@ class CudaBackend:
         incoming = None if self._incoming is None else self._incoming[: len(inputs.token_ids)]
         return self._body.run(inputs, incoming)
 
-    def _run_idle(self, tokens: int) -> None:
-        inputs = self._uploader.upload(idle_batch(min(tokens, self._spec.max_logits)), tokens)
-        x = self._run_body(inputs)
-        if self._head:
-            self._head.run(inputs, x)
+    def _probe(self, tokens: int) -> torch.Tensor:
+        """One token's result in a step of this size."""
+        batch = probe_batch(self._probe_id, min(tokens, self._spec.max_logits))
+        return self._run(batch, tokens)[-1].view(torch.uint8).cpu().clone()
+
+    def _check_bits(self, tokens: int) -> None:
+        """Equal bits from unequal tiles rest on the tensor cores and on Triton, so look."""
+        result = self._probe(tokens)
+        if self._probed is None:
+            self._probed = result
+        elif not torch.equal(result, self._probed):
+            logger.warning(
+                "On %s, a step of %d tokens gives other bits than the smallest step, so a "
+                "request's tokens may depend on its batch. See docs/gpu.md.",
+                self._target.kind,
+                tokens,
+            )

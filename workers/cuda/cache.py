@@ -94,7 +94,8 @@ def turn_and_cache(
         gdc_launch_dependents()
     token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     head, dim = tl.program_id(1), tl.arange(0, DIMS)[None, :]
-    inside, dtype = (token < tokens) & (dim < HEAD_DIM), turned.dtype.element_ty
+    inside = (token < tokens) & (dim < HEAD_DIM)
+    dtype: tl.constexpr = turned.dtype.element_ty
     position = tl.load(positions + token, token < tokens, 0)
     if head < heads:
         start = queries + token * query_stride + head * HEAD_DIM

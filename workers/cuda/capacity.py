@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from samplepool.sampling.errors import InvalidParameterError
+from samplepool.workers.capacity import blocks_in_room
 from samplepool.workers.cuda.schedule import BLOCK_SIZE
 from samplepool.workers.cuda.target import Target
 from samplepool.workers.messages import ShardSpec
@@ -47,8 +48,7 @@ def count_blocks(spec: ShardSpec, memory: Memory, block_bytes: int) -> int:
     if spec.kv_cache_tokens is None:
         spare -= int((1 - spec.gpu_memory_utilization) * memory.total)
     room = spare // block_bytes - 1
-    wanted = -(-(spec.kv_cache_tokens or 0) // BLOCK_SIZE)
-    if room < 1:
+    if room < 1 and spec.kv_cache_tokens is None:
         problem = (
             f"no memory is left for a KV cache: with the model loaded, {memory.free / _GIB:.1f} of "
             f"the GPU's {memory.total / _GIB:.1f} GiB are free and a step takes "
@@ -56,10 +56,7 @@ def count_blocks(spec: ShardSpec, memory: Memory, block_bytes: int) -> int:
             f"max_num_batched_tokens or max_num_seqs, or {_SPREAD}"
         )
         raise InvalidParameterError("gpu_memory_utilization", problem)
-    if wanted > room:
-        problem = f"{spec.kv_cache_tokens} is more than the {room * BLOCK_SIZE} that fit on the GPU"
-        raise InvalidParameterError("kv_cache_tokens", problem)
-    return 1 + (wanted or room)
+    return blocks_in_room(spec, BLOCK_SIZE, max(room, 0))
 
 
 @contextmanager

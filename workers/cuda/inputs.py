@@ -51,8 +51,7 @@ class Uploader:
         return Inputs._make(self._device[at : at + n] for at, n in zip(starts, sizes, strict=True))
 
 
-def idle_batch(sampled: int = 0) -> FlatBatch:
-    """No tokens, so once padded it runs every kernel and writes to block 0 only."""
-    nothing = np.zeros(0, np.int32)
-    tables = np.zeros((1, 1), np.int32)
-    return FlatBatch(nothing, nothing, nothing, np.zeros(sampled, np.int32), tables)
+def probe_batch(token_id: int, sampled: int) -> FlatBatch:
+    """One token in block 1, whose logits are wanted `sampled` times. Padding sets its size."""
+    ids, zero = np.array([token_id], np.int32), np.zeros(1, np.int32)
+    return FlatBatch(ids, zero, zero, np.zeros(sampled, np.int32), np.ones((1, 1), np.int32))

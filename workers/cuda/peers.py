@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from samplepool.workers.cuda.target import Target
-from samplepool.workers.process_group import gather_text, start_process_group
+from samplepool.workers.process_group import node_gpus, start_process_group
 from samplepool.workers.sockets import Sockets
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -36,12 +36,11 @@ def reveal_neighbours(link: Sockets) -> None:
     """Call this before CUDA starts. Ray shows a shard only its own GPU, and NCCL then may not
     reach the others over NVLink. Its own stays first, and so is the default on every thread.
     """
-    own = os.environ.get(_VISIBLE, "").split(",")[0]
-    places = zip(gather_text(link, link.host), gather_text(link, own), strict=True)
-    nearby = [gpu for host, gpu in places if host == link.host and gpu]
-    if own:
-        os.environ[_VISIBLE] = ",".join(dict.fromkeys([own, *nearby]))
+    own = os.environ.get(_VISIBLE)
+    if nearby := node_gpus(link):
+        os.environ[_VISIBLE] = ",".join(sorted(nearby, key=lambda gpu: gpu != own))
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.contiguous().view(-1).view(torch.uint8)
+    # A single value counts as contiguous whatever its stride, which a view as bytes refuses.
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)

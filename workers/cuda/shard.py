@@ -2,7 +2,7 @@
 
 from samplepool.sampling.cuda.compiling import compilations
 from samplepool.sampling.cuda.sampler import CudaSampler
-from samplepool.workers.assembly import assemble, model_folder, open_model, progress
+from samplepool.workers.assembly import assemble, model_folder, open_model
 from samplepool.workers.cuda.backend import CudaBackend
 from samplepool.workers.cuda.capacity import fitting
 from samplepool.workers.cuda.peers import Peers, reveal_neighbours
@@ -10,6 +10,7 @@ from samplepool.workers.cuda.target import INTERPRETED, find_target
 from samplepool.workers.gauges import Gauges
 from samplepool.workers.messages import ShardSpec
 from samplepool.workers.models.split import Split
+from samplepool.workers.progress import progress
 from samplepool.workers.relay import Relay
 from samplepool.workers.runner import Runner
 from samplepool.workers.sockets import Sockets

@@ -64,8 +64,7 @@ def choose_tile(target: Target, tokens: int, outputs: int, segments: int) -> Til
     tiles = count(height, width)
     parallel = segments > 1 and tiles <= (processors if tokens <= 64 else processors // 2)
     # Where two programs can share a processor, one loads while the other starts or ends.
-    sums = height * width * (1 if parallel or segments == 1 else 2)
-    shared = tiles * (segments if parallel else 1) > processors and sums <= 128 * 128
+    shared = height == 64 and tiles * (segments if parallel else 1) > processors
     room = target.shared_bytes // 2 - _RESERVED_BYTES if shared else target.shared_bytes
     stage_bytes = (height + width) * depth * target.dtype.itemsize
     stages = min(max(room // stage_bytes, 3), 6, target.shared_bytes // stage_bytes)

@@ -1,0 +1,84 @@
+"""Compile the kernels for GPUs that are not here, and read what came out."""
+
+import re
+from unittest import mock
+
+import pytest
+import torch
+from cuda_shards import cuda_spec, flat_batch
+from random_llama import LLAMA_8B, BlankCheckpoint, random_llama
+from triton_compile import SHARED_MEMORY, compiled, recorded
+
+from samplepool.workers.cuda.backend import CudaBackend
+from samplepool.workers.cuda.target import Target
+from samplepool.workers.models.split import Split
+
+PROCESSORS = {80: 108, 86: 84, 90: 132}  # A100, A40, H100.
+KERNELS = {"embed", "normalize", "multiply", "turn_and_cache", "attend"}
+
+
+def launches_of(capability, config=LLAMA_8B, dtype=torch.bfloat16, most=8192, sizes=()):
+    """Those of a warm-up and of steps of `sizes` after it, and how many are the warm-up's."""
+    limits = capability, PROCESSORS[capability], SHARED_MEMORY[capability]
+    target = Target(torch.device("meta"), dtype, *limits, chained=capability >= 90)
+    model, checkpoint = random_llama(config | {"num_hidden_layers": 1}, Split(), BlankCheckpoint)
+    spec = cuda_spec("", max_num_batched_tokens=most, max_model_len=most)
+    # A meta tensor has no values to bring to the host.
+    with recorded(run=False) as launches, mock.patch("torch.Tensor.cpu", lambda _: torch.ones(1)):
+        backend = CudaBackend(spec, target, model, checkpoint, None, range(1))
+        backend.compile()
+        warm_up = len(launches)
+        for size in sizes:
+            batch = flat_batch([(0, 0, [0] * size)], [[1] * (most // 64)])
+            backend.execute(batch._replace(sampled=batch.sampled[: size % spec.max_logits]))
+    return launches, warm_up
+
+
+def check(launches, capability):
+    """Shared memory is checked as they compile."""
+    binaries = compiled(launches, (capability,))
+    assert {binary.name for binary in binaries} == KERNELS
+    for binary in binaries:
+        # Fused here and not there, a product and a sum would round differently between tiles.
+        assert binary.name != "multiply" or "fma.rn" not in binary.ptx
+        # Attention keeps a few addresses on the stack, outside its loop over the keys.
+        assert binary.spilled_bytes <= (256 if binary.name == "attend" else 0), binary[:3]
+        if capability >= 90:
+            early = binary.ptx[: binary.ptx.index("griddepcontrol.wait")]
+            assert not re.search(r"(ld|st|atom|cp\.async)\S*\.global", early)
+        if binary.name in ("multiply", "attend"):
+            assert "cp.async" in binary.ptx
+            found = re.findall(r"\b(wgmma|mma)\S*\.m(\d+)n\d+k(\d+)\S*\.f32\.bf16", binary.ptx)
+            assert set(found) == {
+                ("wgmma", "64", "16") if capability == 90 else ("mma", "16", "16")
+            }
+    return binaries
+
+
+@pytest.mark.parametrize("capability", PROCESSORS)
+def test_each_kernel_compiles_at_llama_8b_shapes_onto_one_tensor_core_instruction(capability):
+    launches, _ = launches_of(capability)
+    products = [launch for launch in launches if launch.name == "multiply"]
+    # The smallest tile with its segments side by side, and the largest with a gate.
+    largest = max(products, key=lambda x: (x.kwargs["TOKENS"], x.kwargs["GATED"]))
+    check([*{x.name: x for x in launches[::-1]}.values(), largest], capability)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("capability", PROCESSORS)
+def test_every_tile_compiles_and_all_of_them_in_the_warm_up(capability):
+    sizes = [*range(1, 70), 127, 129, 255, 383, 385, 513, 1000, 2049, 8191, 8192]
+    launches, warm_up = launches_of(capability, sizes=sizes)
+    assert max(binary.launch for binary in check(launches, capability)) < warm_up < len(launches)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("capability", [86, 90])
+@pytest.mark.parametrize(
+    ("dtype", "head_dim"), [(torch.float32, 128), (torch.float16, 256), (torch.bfloat16, 18)]
+)
+def test_other_types_and_ragged_shapes_compile(dtype, head_dim, capability):
+    sizes = {"vocab_size": 50_257, "hidden_size": 1100, "intermediate_size": 3001}
+    config = LLAMA_8B | sizes | {"head_dim": head_dim, "attention_bias": True, "mlp_bias": True}
+    launches, _ = launches_of(capability, config, dtype, most=512)
+    assert {binary.name for binary in compiled(launches, (capability,))} == KERNELS

@@ -1,0 +1,128 @@
+"""What a shard does as it starts: size its cache, check its bits and capture its graphs."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from cuda_shards import CudaShards, cuda_spec, run_in_random_chunks
+from local_shards import connect
+from triton.runtime.interpreter import InterpretedFunction
+
+from samplepool.sampling.errors import InvalidParameterError
+from samplepool.workers import process_group
+from samplepool.workers.cuda import peers
+from samplepool.workers.cuda.capacity import Memory, count_blocks
+from samplepool.workers.cuda.linear import Matrix
+from samplepool.workers.cuda.target import INTERPRETED, Target
+
+GIB, BLOCK_BYTES = 2**30, 2**23  # A block of Llama-3.1-8B.
+H100 = Memory(free=63 * GIB, total=80 * GIB, step=GIB // 2)
+
+
+def blocks(memory=H100, **options):
+    spec = cuda_spec("", **{"max_model_len": 8192, "kv_cache_tokens": None} | options)
+    return count_blocks(spec, memory, BLOCK_BYTES)
+
+
+def test_the_cache_fills_the_gpu_up_to_the_share_asked_for():
+    for share in (0.5, 0.9, 1):
+        used = H100.total - H100.free + blocks(gpu_memory_utilization=share) * BLOCK_BYTES
+        assert share * H100.total - 2 * GIB < used <= share * H100.total - 2 * H100.step
+    assert blocks(kv_cache_tokens=6400, gpu_memory_utilization=0.1) == 101
+    assert blocks(max_num_seqs=2, max_model_len=640) == 21
+
+
+def test_a_cache_that_cannot_fit_is_refused_with_the_figures():
+    with pytest.raises(InvalidParameterError, match=r"gpu_memory_utilization.*5\.0 of.*raise it"):
+        blocks(H100._replace(free=5 * GIB))
+    with pytest.raises(InvalidParameterError, match=r"kv_cache_tokens.*the 505792 that fit"):
+        blocks(kv_cache_tokens=10**6)
+
+
+@pytest.mark.parametrize(
+    ("refused", "advice"),
+    [
+        (lambda shape: shape == (211, 108), "model.*weights do not fit.*tensor_parallel_size"),
+        (lambda shape: shape[0] == 16, "max_num_batched_tokens.*lower it"),
+        (lambda shape: len(shape) == 6 and shape[2] > 2, "gpu_memory_utilization.*kv_cache_tokens"),
+    ],
+    ids=["weights", "step", "cache"],
+)
+def test_running_out_of_memory_says_what_to_change(refused, advice, tiny_model, monkeypatch):
+    def empty(target, *shape, allocate=Target.empty, **options):
+        if refused(shape):
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+        return allocate(target, *shape, **options)
+
+    monkeypatch.setattr(Target, "empty", empty)
+    with pytest.raises(InvalidParameterError, match=advice):
+        CudaShards(tiny_model("llama"), max_num_batched_tokens=16).stages[0][0].compile()
+
+
+class Replayed(list):
+    """Like a CUDA graph, it keeps the kernels' arguments, and runs nothing while it captures."""
+
+    def replay(self):
+        for kernel, arguments, options in self:
+            kernel.run(*arguments, **options)
+
+    def pool(self):
+        return None
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    @contextmanager
+    def capture(graph, pool, capture_error_mode):
+        with monkeypatch.context() as patch:
+            patch.setattr(InterpretedFunction, "run", lambda f, *a, **k: graph.append((f, a, k)))
+            yield
+
+    if INTERPRETED:
+        monkeypatch.setattr(torch.cuda, "CUDAGraph", Replayed)
+        monkeypatch.setattr(torch.cuda, "graph", capture)
+
+
+def test_a_graph_replays_other_batches_with_the_same_bits(tiny_model, graphs, caplog, monkeypatch):
+    options = {"dtype": "float32", "max_num_batched_tokens": 4}
+    rng, model = np.random.default_rng(0), CudaShards(tiny_model("llama"), **options)
+    texts, plain = [[3, 1, 4, 1], [5, 9, 2]], CudaShards(tiny_model("llama"), **options)
+    [[backend]] = model.stages
+    monkeypatch.setattr(backend, "info", replace(backend.info, buckets=(1, 4)))
+    backend.capture()
+    monkeypatch.setattr(backend, "_run_body", None)
+    run_in_random_chunks(model, texts, list(map(plain.prefill, texts)), rng, [1, 2])
+    assert not caplog.records
+
+
+def test_a_start_warns_if_bits_follow_the_batch(tiny_model, monkeypatch, caplog):
+    def multiply(matrix, x, *residual, exact=Matrix.__call__):
+        result = exact(matrix, x, *residual)
+        return result.nextafter(result + 1) if len(x) > 16 else result
+
+    monkeypatch.setattr(Matrix, "__call__", multiply)
+    [[backend]] = CudaShards(tiny_model("llama"), dtype="float32", max_num_batched_tokens=17).stages
+    backend.compile()
+    assert "a step of 17 tokens gives other bits" in caplog.text
+
+
+def test_a_shard_sees_its_own_gpu_first_and_then_its_neighbours(monkeypatch):
+    class Environment(threading.local):
+        def __init__(self):
+            self.environ = {}
+
+    own = Environment()
+    monkeypatch.setattr(peers, "os", own)
+    monkeypatch.setattr(process_group, "os", own)
+
+    def reveal(link, gpu):
+        own.environ["CUDA_VISIBLE_DEVICES"] = gpu
+        peers.reveal_neighbours(link)
+        return own.environ["CUDA_VISIBLE_DEVICES"]
+
+    with ThreadPoolExecutor(3) as threads:
+        assert list(threads.map(reveal, connect(3), "527")) == ["5,2,7", "2,5,7", "7,5,2"]
