@@ -5,63 +5,21 @@ target.
 """
 
 import argparse
-import statistics
 import sys
-import time
-from pathlib import Path
 
 import torch
 import vllm
+from sampler_cases import CASES, INPUTS, compare, is_filtered, random_history, seeded_batch
 from vllm.platforms import current_platform
 from vllm.utils import torch_utils
 
-from samplepool.sampling import SamplingBatch, SamplingParams, SamplingRequest, create_sampler
+from samplepool.sampling import create_sampler
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-VOCAB, PROMPT, OUTPUT = 128_256, 1720, 128
-RUNS, TARGET = 5, 30
-PENALTIES = {"repetition_penalty": 1.1, "presence_penalty": 0.3, "frequency_penalty": 0.2}
-CASES = {
-    "greedy": {"temperature": 0},
-    "temperature": {},
-    "top-k 8, top-p 0.5": {"top_k": 8, "top_p": 0.5},
-    "top-p 0.95": {"top_p": 0.95},
-    "top-k 50, top-p 0.9, penalties": {"top_k": 50, "top_p": 0.9, **PENALTIES},
-    "top-k 5,000": {"top_k": 5000},
-    "top-p 0.95, 5 raw logprobs": {"top_p": 0.95, "logprobs": 5},
-    "top-p 0.95, processed logprob": {
-        "top_p": 0.95,
-        "logprobs": 0,
-        "logprobs_mode": "processed_logprobs",
-    },
-}
-
-
-def real_logits(rows):
-    """A real model's rows, widened to the vocabulary with copies of their lower half."""
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    ids = AutoTokenizer.from_pretrained(MODEL).encode(Path(argparse.__file__).read_text()[:4000])
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    logits = model(torch.tensor([ids[: rows + 30]])).logits[0, 30:]
-    lower = logits.sort(1).values[:, : logits.shape[1] // 2]
-    filler = lower[:, torch.randint(lower.shape[1], (VOCAB - logits.shape[1],))]
-    return torch.cat([logits, filler], 1)
-
-
-INPUTS = {
-    "normal": lambda rows: torch.randn(rows, VOCAB) * 3,
-    "real": real_logits,
-    "flat": lambda rows: torch.randn(rows, VOCAB) * 0.01,
-}
+TARGET = 30
 
 
 def our_step(fields, prompts, outputs):
-    requests = [
-        SamplingRequest(SamplingParams(**fields, seed=seed), prompt, output)
-        for seed, (prompt, output) in enumerate(zip(prompts, outputs, strict=True))
-    ]
-    sampler, batch = create_sampler("cpu"), SamplingBatch.from_requests(requests, VOCAB)
+    sampler, batch = create_sampler("cpu"), seeded_batch(fields, prompts, outputs)
     return lambda logits: batch.append(sampler.sample(logits, batch).token_ids)
 
 
@@ -103,22 +61,15 @@ def vllm_step(fields, prompts, outputs):
     return step
 
 
-def time_run(step, logits):
-    """Mean seconds a call. Each call gets a fresh copy, since vLLM writes into its input."""
-    time.sleep(0.05)  # Lets the last runner's threads stop spinning.
-    copy, spent, calls = torch.empty_like(logits), 0.0, 0
-    while spent < 0.1:
+def refilling(logits):
+    """Each call gets a fresh copy, since vLLM writes into its input."""
+    copy = torch.empty_like(logits)
+
+    def fresh():
         copy.numpy()[:] = logits.numpy()
-        started = time.perf_counter()
-        step(copy)
-        spent, calls = spent + time.perf_counter() - started, calls + 1
-    return spent / calls
+        return copy
 
-
-def compare(steps, logits):
-    """Each step's median in milliseconds, over interleaved runs after one that warms up."""
-    runs = [[time_run(step, logits) for step in steps] for _ in range(RUNS + 1)]
-    return [1000 * statistics.median(times) for times in zip(*runs[1:], strict=True)]
+    return fresh
 
 
 @torch.inference_mode()
@@ -136,14 +87,13 @@ def main():
     worst = float("inf")
     for kind in arguments.logits:
         for rows in arguments.rows:
-            logits = INPUTS[kind](rows)
-            history = torch.randint(VOCAB, (rows, PROMPT)), torch.randint(VOCAB, (rows, OUTPUT))
+            logits, history = refilling(INPUTS[kind](rows)), random_history(rows)
             for name, fields in CASES.items():
                 steps = [make({"temperature": 0.8, **fields}, *history) for make in MAKERS]
                 read, ours, theirs = compare([lambda x: x.amax(1), *steps], logits)
                 figures = f"{read:.2f} | {ours:.2f} | {theirs:.1f} | {theirs / ours:.0f}"
                 print(f"| {kind} | {rows} | {name} | {figures} |", flush=True)
-                if "top_p" in fields and "logprobs" not in fields:
+                if is_filtered(fields):
                     worst = min(worst, theirs / ours)
     print(f"The worst top-p case is {worst:.0f} times vLLM's speed; the target is {TARGET}.")
     sys.exit(worst < TARGET)

@@ -1,19 +1,16 @@
 """What top-p costs beside top-k when serving on JAX, and how long a pool takes to start.
 
-Timing noise can exceed that cost. So the table also has the seconds that the shard spent sampling,
-and a second run of top-k alone, which shows the noise.
+Timing noise can exceed that cost, so top-k alone runs twice to show the noise.
 """
 
 import argparse
 import os
-import statistics
 import tempfile
 import time
 from dataclasses import replace
-from urllib.request import ProxyHandler, build_opener
 
+import numpy as np
 from engines import MAX_MODEL_LEN, MODEL, RUNS, VOCAB
-from prometheus_client.parser import text_string_to_metric_families
 
 from samplepool import Pool, SamplingParams
 from samplepool.cluster.bench.workloads import WORKLOADS
@@ -36,7 +33,6 @@ def open_pool(options):
         kv_cache_tokens=8192,
         enable_prefix_caching=False,
         check_recompilation=True,
-        metrics_port=0,
     )
 
 
@@ -47,3 +43,36 @@ def measure(pool, work, run):
     tokens = sum(len(result.outputs[0].token_ids) for result in pool.generate(prompts, params))
     assert tokens == work.num_prompts * work.output_len
     return tokens / (time.perf_counter() - started)
+
+
+def timed_start(options):
+    started = time.perf_counter()
+    return open_pool(options), time.perf_counter() - started
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--runs", type=int, default=RUNS)
+    options = parser.parse_args()
+    works = [replace(WORKLOADS["mixed-32"], sampling=fields) for fields in CASES.values()]
+    with tempfile.TemporaryDirectory() as os.environ["SAMPLEPOOL_CACHE_DIR"]:
+        pool, cold = timed_start(options)
+        pool.close()
+        pool, warm = timed_start(options)
+        with pool:
+            measure(pool, works[0], 0)
+            speeds = np.zeros((options.runs, len(works)))
+            for run, own in enumerate(speeds):
+                for at in np.roll(range(len(works)), run):  # No case always follows another.
+                    own[at] = measure(pool, works[at], run)
+    print(f"A start takes {cold:.0f} s, and {warm:.0f} s with its graphs on disk.")
+    print("| Case | Tokens a second | Over top-k 8 | Standard error |\n" + "|---" * 4 + "|")
+    for name, own in zip(CASES, speeds.T, strict=True):
+        ratios = own / speeds[:, 0]
+        error = ratios.std(ddof=1) / len(ratios) ** 0.5
+        print(f"| {name} | {np.median(own):.1f} | {ratios.mean():.3f} | {error:.3f} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -16,7 +16,6 @@ from samplepool.workers.messages import ShardSpec
 from samplepool.workers.models import architecture_for
 from samplepool.workers.models.architecture import Architecture
 from samplepool.workers.models.split import Split
-from samplepool.workers.progress import progress as progress
 from samplepool.workers.relay import Relay
 from samplepool.workers.runner import Runner
 from samplepool.workers.sockets import Address, Sockets, listen_on

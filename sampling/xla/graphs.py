@@ -45,7 +45,7 @@ class Graphs:
     def __init__(self, mesh: Mesh, width: int, platform: str) -> None:
         self.mesh, self.width = mesh, width
         self.tile, self._at_once = tile_rows(platform, mesh.size)
-        self.spans_processes = len({device.process_index for device in mesh.devices.flat}) > 1
+        self.spans_processes = isinstance(mesh, Mesh) and mesh.is_multi_process
         self._compiled: dict[tuple[str, int], Callable[..., Array]] = {}
 
     def run(self, name: str, *arguments: Any) -> Array:

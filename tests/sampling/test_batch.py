@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from cuda_shards import slow
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sampling_cases import batch_of, batch_over, described, random_logits, random_request
@@ -13,6 +14,7 @@ from samplepool.sampling.cpu.seen import SeenTokens
 
 VOCABULARY = bytes_and_pairs()
 VOCAB = VOCABULARY.size
+ACTIONS = ["merge", "filter", "append", "append", "check"]
 
 
 def outcome(sampler, logits, batch):
@@ -34,15 +36,22 @@ def likely_tokens(rng, requests):
 
 @pytest.mark.parametrize("width", [0, 1, 3])
 @settings(max_examples=50)
-@given(
-    actions=st.lists(
-        st.sampled_from(["merge", "filter", "append", "append", "check"]), max_size=25
-    ),
-    seed=st.integers(0, 2**32),
-)
+@given(actions=st.lists(st.sampled_from(ACTIONS), max_size=25), seed=st.integers(0, 2**32))
 def test_any_sequence_of_merge_filter_and_append_behaves_as_a_fresh_batch(width, actions, seed):
+    check_churn("cpu", width, actions, seed)
+
+
+@pytest.mark.parametrize(
+    ("device", "width", "length"),
+    [("xla", 0, 60), ("xla", 3, 60), ("cuda", 2, 5), pytest.param("cuda", 3, 60, marks=slow)],
+)
+def test_a_devices_own_histories_follow_the_batch(device, width, length):
+    check_churn(device, width, np.random.default_rng(width).choice(ACTIONS, length), width)
+
+
+def check_churn(device, width, actions, seed):
     """Each position after a draft has to behave as a fresh row whose output ends in the drafts."""
-    rng, sampler = np.random.default_rng(seed), create_sampler("cpu")
+    rng, sampler = np.random.default_rng(seed), create_sampler(device)
     batch, requests, snapshots = batch_over(VOCABULARY, []), [], []
     for action in ["merge", *actions, "check"]:
         if action == "merge":
@@ -74,7 +83,7 @@ def test_any_sequence_of_merge_filter_and_append_behaves_as_a_fresh_batch(width,
                 for depth in range(len(proposed) + 1)
             ]
             logits = random_logits(rng, len(positions), VOCAB)
-            expected = outcome(create_sampler("cpu"), logits, batch_over(VOCABULARY, positions))
+            expected = outcome(create_sampler(device), logits, batch_over(VOCABULARY, positions))
             assert (
                 outcome(sampler, logits, batch.snapshot(drafts=drafts) if width else batch)
                 == expected

@@ -1,0 +1,130 @@
+"""A decode step at Llama-3.1-8B's shapes, on our kernels and on cuBLAS and SDPA, on one GPU.
+
+Both run in bfloat16 from CUDA graphs, on random weights. It takes 70 GB of the GPU's memory, and
+exits with 1 if a target is missed.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from sampler_cases import compare
+from torch.nn import functional
+
+from samplepool.workers.backend import FlatBatch
+from samplepool.workers.cuda.backend import CudaBackend
+from samplepool.workers.cuda.schedule import BLOCK_SIZE
+from samplepool.workers.cuda.target import INTERPRETED, find_target
+from samplepool.workers.messages import ShardSpec
+from samplepool.workers.models.split import Split
+
+sys.path.append(str(Path(__file__).parent.parent / "tests" / "support"))
+from random_llama import LLAMA_8B, random_llama
+
+OF_BANDWIDTH, OF_THE_PEER = 0.75, 0.9
+TINY = {"vocab_size": 300, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}
+TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+
+
+def our_shard(target, model, checkpoint, most, context):
+    spec = ShardSpec("", None, "", 1, 1, context, most, most, most * context, device="cuda")
+    backend = CudaBackend(spec, target, model, checkpoint, None, range(model.shape.layers))
+    backend.allocate_cache()
+    if not INTERPRETED:
+        backend.compile()
+        backend.capture()
+    return backend
+
+
+def our_step(backend, rows, context):
+    slots = np.arange(rows, dtype=np.int32)
+    tables = np.arange(rows * context // BLOCK_SIZE, dtype=np.int32).reshape(rows, -1) + 1
+    batch = FlatBatch(slots, np.full_like(slots, context - 1), slots, slots, tables)
+    return lambda _: backend.execute(batch)[0, 0].item()
+
+
+def torch_layer(x, weights, keys, values, waves):
+    """The new token is the last of a contiguous cache, which spares this side any paging."""
+    gain, qkv, out, gate_up, down = weights
+    rows, kv_heads, _, head_dim = keys.shape
+    heads = functional.linear(functional.rms_norm(x, gain.shape, gain), qkv).view(
+        rows, -1, head_dim
+    )
+    turning, value = heads[:, :-kv_heads], heads[:, -kv_heads:]
+    first, second = turning.chunk(2, -1)
+    turned = turning * waves[0] + torch.cat([-second, first], -1) * waves[1]
+    keys[:, :, -1], values[:, :, -1] = turned[:, -kv_heads:], value
+    queries = turned[:, :-kv_heads].reshape(rows, kv_heads, -1, head_dim)
+    mixed = functional.scaled_dot_product_attention(queries, keys, values)
+    x = torch.addmm(x, mixed.reshape(rows, -1), out.T)
+    gate, up = functional.linear(functional.rms_norm(x, gain.shape, gain), gate_up).chunk(2, -1)
+    return torch.addmm(x, functional.silu(gate) * up, down.T)
+
+
+class TorchShard:
+    def __init__(self, target, shape, most, context):
+        def normal(*sizes):
+            return target.empty(*sizes).normal_(0, 0.02)
+
+        hidden, inner = shape.hidden, shape.intermediate
+        fused = (shape.heads + 2 * shape.kv_heads) * shape.head_dim
+        sizes = (hidden,), (fused, hidden), (hidden, hidden), (2 * inner, hidden), (hidden, inner)
+        self.layers = [[normal(*size) for size in sizes] for _ in range(shape.layers)]
+        self.caches = target.zeros(shape.layers, 2, most, shape.kv_heads, context, shape.head_dim)
+        self.table, self.waves = normal(shape.vocab_size, hidden), normal(2, shape.head_dim)
+
+    def step(self, rows):
+        layer = torch_layer if INTERPRETED else torch.compile(torch_layer, dynamic=False)
+        caches = [(keys[:rows], values[:rows]) for keys, values in self.caches]
+
+        def forward():
+            x = self.table[:rows].clone()
+            for weights, cache in zip(self.layers, caches, strict=True):
+                x = layer(x, weights, *cache, self.waves)
+            return functional.linear(functional.rms_norm(x, x.shape[1:]), self.table)
+
+        logits = forward()
+        if INTERPRETED:
+            return lambda _: forward()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            logits = forward()
+        return lambda _: graph.replay() or logits[0, 0].item()
+
+
+def peak_bytes_a_second():
+    if INTERPRETED:
+        return float("nan")
+    gpu = torch.cuda.get_device_properties(0)
+    return 2 * gpu.memory_clock_rate * 1000 * gpu.memory_bus_width / 8
+
+
+@torch.no_grad()
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tiny", action="store_true", help="rehearse, and judge nothing")
+    tiny = parser.parse_args().tiny
+    sizes, context = ((1, 2), BLOCK_SIZE) if tiny else ((1, 32, 256), 512)
+    target, config = find_target("bfloat16"), LLAMA_8B | (TINY if tiny else {})
+    model, checkpoint = random_llama(config, Split())
+    backend = our_shard(target, model, checkpoint, sizes[-1], context)
+    peer, shape = TorchShard(target, model.shape, sizes[-1], context), model.shape
+    weight_bytes = backend.info.weight_bytes - 2 * shape.vocab_size * shape.hidden  # No embedding.
+    row_bytes = peer.caches[:, :, 0].nbytes
+
+    print(f"{target.kind}, {context} tokens of context")
+    print("| rows | samplepool, ms | cuBLAS and SDPA, ms | our speed over theirs | of bandwidth |")
+    print("|---" * 5 + "|")
+    ratios, shares = [], []
+    for rows in sizes:
+        ours, theirs = compare([our_step(backend, rows, context), peer.step(rows)], lambda: None)
+        ratios.append(theirs / ours)
+        shares.append((weight_bytes + rows * row_bytes) / (ours / 1000) / peak_bytes_a_second())
+        print(f"| {rows} | {ours:.2f} | {theirs:.2f} | {ratios[-1]:.2f} | {shares[-1]:.2f} |")
+    if not tiny and (shares[0] < OF_BANDWIDTH or ratios[-1] < OF_THE_PEER):
+        sys.exit(f"The targets are {OF_BANDWIDTH} of bandwidth first, and {OF_THE_PEER} last.")
+
+
+if __name__ == "__main__":
+    main()
