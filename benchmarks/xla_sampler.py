@@ -1,4 +1,7 @@
-"""The XLA sampler against a sort-based JAX sampler, on one device. It exits with 1 if under target."""
+"""The XLA sampler against a sort-based JAX sampler, on one device.
+
+It exits with 1 if a top-p case is under the target.
+"""
 
 import argparse
 import functools

@@ -1,4 +1,4 @@
-"""The order of the kernels. It depends on a plan that the settings give, and never on the logits."""
+"""The order of the kernels. It follows a plan from the settings, and never the logits."""
 
 import threading
 from collections.abc import Iterator

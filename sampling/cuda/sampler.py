@@ -31,7 +31,7 @@ class CudaSampler(Sampler):
     """Samples from the ids in `span`, by default all, on the GPU that is current when it is made.
 
     `shards` hold the other slices, and exchange tensors. Turn `graphs` off if a CUDA graph cannot
-    capture their `all_gather`. Logits are read in place if each row starts on a multiple of 16 bytes.
+    capture their `all_gather`. Logits are read in place if each row is aligned to 16 bytes.
     """
 
     def __init__(
@@ -60,7 +60,7 @@ class CudaSampler(Sampler):
             self._reserve(vocab_size, max_rows, max_slots).warm_up(dtype)
 
     def stage(self, logits: Tensor, batch: SamplingBatch | Snapshot) -> Step:
-        """The first third of `sample`, for a caller that has other work to queue before it waits."""
+        """The first third of `sample`, for a caller with other work to queue before it waits."""
         checked, step = self._checked(logits, batch)
         if not len(step):
             raise InvalidParameterError("batch", "should have a row to stage")

@@ -120,9 +120,8 @@ class Filters(NamedTuple):
             winner = either(refused, winner_of(above(winner)), winner)
             return winner, outside(winner)
 
-        last: Cutoff = lax.while_loop(lambda state: state[1].any(), again, (first, outside(first)))[
-            0
-        ]
+        start = first, outside(first)
+        last: Cutoff = lax.while_loop(lambda state: state[1].any(), again, start)[0]
         return last
 
     def _before_top_p(self, ranking: Ranking) -> tuple[Cutoff, Array]:

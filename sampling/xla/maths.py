@@ -15,7 +15,7 @@ _LN2_HIGH = 355 / 512  # It has so few bits that its multiples are exact.
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROOT_HALF = np.float32(math.sqrt(0.5))
 _LEAST_SCORE = -80.0
-_TINY = np.finfo(np.float32).tiny
+_SUBNORMALS = 2**23 - 1
 
 
 def as_bits(values: Array) -> Array:
@@ -27,18 +27,22 @@ def as_floats(bits: Array) -> Array:
 
 
 def key_of(values: Array) -> Array:
-    """Integers in the order of the floats, with neighbours one apart."""
+    """Integers in the order of the floats, with neighbours one apart.
+
+    XLA takes subnormal numbers for zero and the host does not, so no key stands for one.
+    """
     bits = as_bits(values)
-    return jnp.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+    size = jnp.maximum((bits & 0x7FFFFFFF) - _SUBNORMALS, 0)
+    return jnp.where(bits < 0, -size, size)
 
 
 def float_of(keys: Array) -> Array:
-    return as_floats(jnp.where(keys < 0, -keys | np.int32(-(2**31)), keys))
+    size = jnp.where(keys == 0, 0, jnp.abs(keys) + _SUBNORMALS)
+    return as_floats(jnp.where(keys < 0, size | np.int32(-(2**31)), size))
 
 
 def next_up(values: Array) -> Array:
-    """XLA takes subnormal numbers for zero, so it skips them."""
-    return jnp.where(jnp.abs(values) < _TINY, _TINY, float_of(key_of(values) + 1))
+    return float_of(key_of(values) + 1)
 
 
 def exp(scores: Array) -> Array:

@@ -75,32 +75,29 @@ class Pipeline:
         """A row whose raw logits turn out to be broken loses its entry of `token_ids`."""
         graphs, step, edited = self._graphs, self._step, self._edited
 
-        def asking(report: int) -> Rows:
-            rows = step.rows_with(report)
+        def asking(need: int) -> Rows:
+            rows = step.rows_with(need)
             return rows[token_ids[rows] != NO_TOKEN]
 
         def measuring(records: Records) -> Records:
             records["token_id"], records["listed"] = token_ids, step.settings["logprobs"]
             return records
 
+        def report(tiles: Tiles, records: Records) -> dict[int, Logprobs]:
+            return reports.logprobs(graphs, tiles, records, step.batch.vocab_size)
+
         logprobs: dict[int, Logprobs] = {}
         masks: dict[int, Survivors] = {}
         if len(rows := asking(needs.RAW_LOGPROBS)):
-            logprobs = reports.logprobs(
-                graphs, edited.raw(rows), measuring(plain_records(len(step)))
-            )
+            logprobs = report(edited.raw(rows), measuring(plain_records(len(step))))
             token_ids[[row for row in rows.tolist() if row not in logprobs]] = NO_TOKEN
         if len(rows := asking(needs.TEMPERATURE_LOGPROBS)):
-            logprobs |= reports.logprobs(
-                graphs, edited.final(rows), measuring(self._records.copy())
-            )
+            logprobs |= report(edited.final(rows), measuring(self._records.copy()))
         if len(rows := asking(needs.PROCESSED_LOGPROBS | needs.SAMPLING_MASK)):
             kept, found = measuring(self._records.copy()), self._survivors(rows)
             kept["kept_logit"][rows] = found[:, 1].view(np.float32)
             kept["kept_last_id"][rows] = found[:, 2]
-            logprobs |= reports.logprobs(
-                graphs, edited.final(asking(needs.PROCESSED_LOGPROBS)), kept
-            )
+            logprobs |= report(edited.final(asking(needs.PROCESSED_LOGPROBS)), kept)
             masks = reports.sampling_masks(graphs, edited.final(asking(needs.SAMPLING_MASK)), kept)
         return logprobs, masks
 

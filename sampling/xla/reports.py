@@ -20,7 +20,9 @@ MEASURES = np.dtype(
 
 
 @np.errstate(all="ignore")
-def logprobs(graphs: Graphs, tiles: Tiles, records: Records) -> dict[int, Logprobs]:
+def logprobs(
+    graphs: Graphs, tiles: Tiles, records: Records, vocab_size: int
+) -> dict[int, Logprobs]:
     """It leaves out the rows that are broken."""
     found: dict[int, Logprobs] = {}
     for rows, tile, measures, members in _measured(graphs, tiles, records):
@@ -30,7 +32,8 @@ def logprobs(graphs: Graphs, tiles: Tiles, records: Records) -> dict[int, Logpro
         scores = gaps / records["temperature"][rows, None]
         values = (scores - np.log(measures["total"].astype(float))[:, None]).astype(np.float32)
         ranks = tied_ranks(logits, logits[np.arange(len(rows)), sizes - 1], measures["last_rank"])
-        chosen = zip(values[:, 0].tolist(), measures["rank"].tolist(), strict=True)
+        own_ranks = np.where(measures["logit"] == -np.inf, vocab_size, measures["rank"])
+        chosen = zip(values[:, 0].tolist(), own_ranks.tolist(), strict=True)
         told = listed(chosen, ids, values[:, 1:], ranks, sizes)
         found |= {int(rows[at]): told[at] for at in np.flatnonzero(np.isfinite(measures["peak"]))}
     return found

@@ -102,7 +102,7 @@ class XlaSampler(Sampler):
         records["token_id"], records["listed"] = token_ids, counts
         with self._lock:
             tiles = raw_tiles(graphs, logits, np.arange(len(logits)), vocab_size)
-            found = reports.logprobs(graphs, tiles, records)
+            found = reports.logprobs(graphs, tiles, records, vocab_size)
         return [found.get(row) for row in range(len(logits))]
 
     def _as_array(self, logits: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from samplepool.workers.cuda.target import Target
 from samplepool.workers.models.split import Split
 
 PROCESSORS = {80: 108, 86: 84, 90: 132}  # A100, A40, H100.
+ONE = torch.ones(1)
 KERNELS = {"embed", "normalize", "multiply", "turn_and_cache", "attend"}
 
 
@@ -24,7 +25,7 @@ def launches_of(capability, config=LLAMA_8B, dtype=torch.bfloat16, most=8192, si
     model, checkpoint = random_llama(config | {"num_hidden_layers": 1}, Split(), BlankCheckpoint)
     spec = cuda_spec("", max_num_batched_tokens=most, max_model_len=most)
     # A meta tensor has no values to bring to the host.
-    with recorded(run=False) as launches, mock.patch("torch.Tensor.cpu", lambda _: torch.ones(1)):
+    with recorded(run=False) as launches, mock.patch("torch.Tensor.cpu", return_value=ONE):
         backend = CudaBackend(spec, target, model, checkpoint, None, range(1))
         backend.compile()
         warm_up = len(launches)
