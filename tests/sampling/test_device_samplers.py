@@ -27,8 +27,9 @@ def in_slices(device, count):
     return whole if count == 1 else type(whole).in_slices(count)
 
 
-@pytest.mark.parametrize("slices", [1, 3])
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("device", "slices"), [("xla", 1), ("xla", 3), ("cuda", 1), slow_without_gpu("cuda", 3)]
+)
 def test_it_conforms(device, slices):
     verdicts = list(suite.check(in_slices(device, slices)))
     assert [verdict.problem for verdict in verdicts] == [None] * len(CASES)

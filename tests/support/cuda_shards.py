@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from quick_interpreter import hasten
 
 from samplepool.workers.assembly import open_model
 from samplepool.workers.backend import FlatBatch
@@ -25,6 +26,8 @@ needs_gpu = pytest.mark.skipif(INTERPRETED, reason="needs a GPU")
 # The interpreter takes seconds for what a GPU does at once.
 slow = pytest.mark.long if INTERPRETED else pytest.mark.skipif(False, reason="")
 _turn = threading.Lock()  # The interpreter runs one kernel at a time.
+if INTERPRETED:
+    hasten()
 
 
 def cuda_spec(folder, shards=1, **options):
