@@ -25,7 +25,9 @@ def launches_of(vocab, dtype):
         warm_up = len(launches)
         for rows in (1, 2, 17, 33):
             logits, batch = random_case(rows, rows, vocab)
-            sampler.stage(torch.tensor(logits, dtype=dtype, device=current_device()), batch).launch()
+            sampler.stage(
+                torch.tensor(logits, dtype=dtype, device=current_device()), batch
+            ).launch()
     return launches, warm_up
 
 

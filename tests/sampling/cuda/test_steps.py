@@ -49,7 +49,10 @@ def test_a_step_waits_once_for_its_results_and_sends_no_history_or_mask_again():
 
 def test_more_rows_take_no_more_launches():
     def names(rows):
-        logits, batch = on_device(np.zeros((rows, 200))), seeded_rows(200, range(rows), **EVERYTHING)
+        logits, batch = (
+            on_device(np.zeros((rows, 200))),
+            seeded_rows(200, range(rows), **EVERYTHING),
+        )
         with recorded(run=False) as launches:
             CudaSampler(graphs=False, tuning=Tuning()).stage(logits, batch).launch()
         return [launch.name for launch in launches]
