@@ -76,72 +76,92 @@ PluginCalls = Annotated[
 class SamplingParams(Options):
     """How to sample one request. Names and defaults are vLLM's; see docs/sampling.md."""
 
-    temperature: Real = Field(1.0, ge=0, description="Divides the logits; 0 is greedy.")
-    top_k: Integer = Field(0, ge=-1, description="Keep the k best tokens; 0 keeps all.")
-    top_p: Real = Field(1.0, gt=0, le=1, description="Keep the best tokens up to this mass.")
+    temperature: Real = Field(default=1.0, ge=0, description="Divides the logits; 0 is greedy.")
+    top_k: Integer = Field(default=0, ge=-1, description="Keep the k best tokens; 0 keeps all.")
+    top_p: Real = Field(
+        default=1.0, gt=0, le=1, description="Keep the best tokens up to this mass."
+    )
     min_p: Real = Field(
-        0.0, ge=0, le=1, description="Drop tokens below this share of the best one's probability."
+        default=0.0,
+        ge=0,
+        le=1,
+        description="Drop tokens below this share of the best one's probability.",
     )
     repetition_penalty: Real = Field(
-        1.0, gt=0, description="Scales down tokens seen in the prompt or the output."
+        default=1.0, gt=0, description="Scales down tokens seen in the prompt or the output."
     )
     presence_penalty: Real = Field(
-        0.0, ge=-2, le=2, description="Subtracted from tokens seen in the output."
+        default=0.0, ge=-2, le=2, description="Subtracted from tokens seen in the output."
     )
     frequency_penalty: Real = Field(
-        0.0, ge=-2, le=2, description="Subtracted for each time a token was output."
+        default=0.0, ge=-2, le=2, description="Subtracted for each time a token was output."
     )
-    seed: Integer | None = Field(None, description="The same seed gives the same tokens.")
-    n: Integer = Field(1, ge=1, le=MAX_CHOICES, description="Completions for each prompt.")
+    seed: Integer | None = Field(default=None, description="The same seed gives the same tokens.")
+    n: Integer = Field(default=1, ge=1, le=MAX_CHOICES, description="Completions for each prompt.")
     max_tokens: Integer | None = Field(
-        16, ge=0, description="The most tokens to generate; 0 only scores the prompt."
+        default=16, ge=0, description="The most tokens to generate; 0 only scores the prompt."
     )
-    min_tokens: Integer = Field(0, ge=0, description="No stop or end token before this many.")
+    min_tokens: Integer = Field(
+        default=0, ge=0, description="No stop or end token before this many."
+    )
     stop: Annotated[tuple[Stop, ...], FAIL_FAST] = Field(
-        (), max_length=MAX_STOPS, description="A string that ends the output."
+        default=(), max_length=MAX_STOPS, description="A string that ends the output."
     )
     stop_token_ids: Ids = Field(
-        (), max_length=MAX_STOP_TOKEN_IDS, description="A token id that ends the output."
+        default=(), max_length=MAX_STOP_TOKEN_IDS, description="A token id that ends the output."
     )
-    ignore_eos: bool = Field(False, description="Go on past the model's end tokens.")
-    include_stop_str_in_output: bool = Field(False, description="Keep the stop in the text.")
-    skip_special_tokens: bool = Field(True, description="Leave special tokens out of the text.")
+    ignore_eos: bool = Field(default=False, description="Go on past the model's end tokens.")
+    include_stop_str_in_output: bool = Field(
+        default=False, description="Keep the stop in the text."
+    )
+    skip_special_tokens: bool = Field(
+        default=True, description="Leave special tokens out of the text."
+    )
     logit_bias: Annotated[dict[TokenId, Bias], FAIL_FAST, at_most(MAX_LISTED_TOKENS)] | None = (
-        Field(None, description="Added to the logits of these token ids.")
+        Field(default=None, description="Added to the logits of these token ids.")
     )
     allowed_token_ids: Annotated[Ids, Field(min_length=1), at_most(MAX_LISTED_TOKENS)] | None = (
-        Field(None, description="The only token ids that may be drawn.")
+        Field(default=None, description="The only token ids that may be drawn.")
     )
     bad_words: Annotated[tuple[Word, ...], at_most(MAX_BAD_WORDS)] = Field(
-        (), description="A word that is banned, bare and after a space."
+        default=(), description="A word that is banned, bare and after a space."
     )
     bad_words_token_ids: Annotated[tuple[WordIds, ...], at_most(MAX_BAD_WORDS)] = Field(
-        (), description="Sequences of token ids that are banned."
+        default=(), description="Sequences of token ids that are banned."
     )
     logprobs: Integer | None = Field(
-        None, ge=0, le=MAX_LOGPROBS, description="Give logprobs, with this many alternatives."
+        default=None,
+        ge=0,
+        le=MAX_LOGPROBS,
+        description="Give logprobs, with this many alternatives.",
     )
     prompt_logprobs: Integer | None = Field(
-        None, ge=0, le=MAX_LOGPROBS, description="The same for the prompt's tokens."
+        default=None, ge=0, le=MAX_LOGPROBS, description="The same for the prompt's tokens."
     )
     logprobs_mode: Literal["raw_logprobs", "temperature_logprobs", "processed_logprobs"] = Field(
-        "raw_logprobs", description="raw_logprobs, temperature_logprobs or processed_logprobs."
+        default="raw_logprobs",
+        description="raw_logprobs, temperature_logprobs or processed_logprobs.",
     )
-    return_sampling_mask: bool = Field(False, description="Give the ids that each draw chose from.")
+    return_sampling_mask: bool = Field(
+        default=False, description="Give the ids that each draw chose from."
+    )
     structured_outputs: Annotated[StructuredOutputsParams, NAMED] | None = Field(
-        None, description="One of json, json_object, regex, choice and grammar."
+        default=None, description="One of json, json_object, regex, choice and grammar."
     )
     logits_processors: PluginCalls = Field(
-        (), description="A registered processor: its name, or a name and args."
+        default=(), description="A registered processor: its name, or a name and args."
     )
     observers: PluginCalls = Field(
-        (), description="A registered observer: its name, or a name and args."
+        default=(), description="A registered observer: its name, or a name and args."
     )
     convention: Literal["transformers", "vllm", "sglang"] = Field(
-        "transformers", description="Whose distribution to draw from: transformers, vllm or sglang."
+        default="transformers",
+        description="Whose distribution to draw from: transformers, vllm or sglang.",
     )
     device_kind: Annotated[str, AfterValidator(check_text)] | None = Field(
-        None, max_length=200, description="Run only on this device, back end or exact device kind."
+        default=None,
+        max_length=200,
+        description="Run only on this device, back end or exact device kind.",
     )
 
     @field_validator("seed")

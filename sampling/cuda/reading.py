@@ -22,7 +22,7 @@ def logprobs(reports: Keys, temperatures: NDArray[np.float32]) -> list[Logprobs 
     log_total = np.log(totals[:, MASS, None] / UNIT_MASS)
 
     def logprob_of(logits: NDArray[np.float32]) -> NDArray[np.float32]:
-        return ((logits - peak) / temperatures[:, None] - log_total).astype(np.float32)
+        return np.asarray((logits - peak) / temperatures[:, None] - log_total, np.float32)
 
     own = logprob_of(_logits(reports[0, :, CHOSEN, None]))[:, 0]
     chosen = zip(own.tolist(), totals[:, RANK].tolist(), strict=True)

@@ -17,7 +17,7 @@ from samplepool.sampling.cuda.keys import ANY_ID, INFINITY, MASKED_ORDER
 GROUP = tl.constexpr(formats.GROUP)
 HEADER_BYTES = tl.constexpr(formats.HEADER_BYTES)
 LINE_BYTES = tl.constexpr(formats.LINE.itemsize)
-_FIELDS = {**(formats.LINE.fields or {}), **(formats.STATE.fields or {})}
+_FIELDS = dict(formats.LINE.fields or ()) | dict(formats.STATE.fields or ())
 
 
 class Rows(NamedTuple):

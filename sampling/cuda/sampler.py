@@ -2,6 +2,7 @@
 
 import threading
 from functools import partial
+from typing import cast
 
 import numpy as np
 import torch
@@ -65,7 +66,7 @@ class CudaSampler(Sampler):
         if not len(step):
             raise InvalidParameterError("batch", "should have a row to stage")
         with self._lock, self._on_device():
-            return self._stage(checked, step)
+            return self._stage(cast(torch.Tensor, checked), step)
 
     def _as_array(self, logits: Tensor) -> torch.Tensor:
         if not isinstance(logits, torch.Tensor):
@@ -115,7 +116,7 @@ class CudaSampler(Sampler):
         return Step(kernels, _aligned(logits), step, cutoffs)
 
     def _on_device(self) -> torch.cuda.device:
-        return torch.cuda.device(-1 if self._device.type == "cpu" else self._device.index)  # type: ignore[no-untyped-call]
+        return torch.cuda.device(-1 if self._device.type == "cpu" else self._device.index)
 
     @torch.inference_mode(False)  # Memory from inside it could not be written outside.
     def _reserve(self, width: int, rows: int, slots: int, listed: int = 0) -> Kernels:

@@ -63,7 +63,7 @@ def measure(logits: Array, fields: Fields) -> Array:
     bits = listed.reshape(len(logits), -1, WORD) << jnp.arange(WORD, dtype=jnp.int32)
 
     prefixes = shorter(down_to(logit), kept), shorter(down_to(floor), kept), kept
-    sizes = [whole.count(whole.inside(prefix)) for prefix in prefixes]
+    sizes = [whole.tally(whole.inside(prefix)) for prefix in prefixes]
     measures = jnp.stack([*map(maths.as_bits, (peak.logit, total, logit)), *sizes], 1)
     return jnp.concatenate([measures, gather(bits.sum(2, jnp.int32))], 1)
 

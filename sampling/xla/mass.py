@@ -10,7 +10,7 @@ from jax import Array
 _BITS, _DIGITS = 10, 5
 _BASE = 1 << _BITS
 _LIMB = 2.0**20
-_WORTH = np.float32(2.0 ** (_BITS * np.arange(_DIGITS) - 40))[:, None]
+_WORTH = (2.0 ** (_BITS * np.arange(_DIGITS) - 40)).astype(np.float32)[:, None]
 
 
 def total(weights: Array) -> Array:

@@ -69,7 +69,7 @@ class Pipeline:
         """Rows of a tile wait for the slowest, so those that are alike go together."""
         records = self._records
         short = (records["top_k"] > 0) & (records["top_k"] <= SHORTLIST_BLOCKS)
-        return np.lexsort((records["top_p_rest"], ~short, records["greedy"] == 0))
+        return np.asarray(np.lexsort((records["top_p_rest"], ~short, records["greedy"] == 0)))
 
     def _reports(self, token_ids: Rows) -> tuple[dict[int, Logprobs], dict[int, Survivors]]:
         """A row whose raw logits turn out to be broken loses its entry of `token_ids`."""

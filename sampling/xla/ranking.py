@@ -59,7 +59,7 @@ class Ranking(NamedTuple):
         least = each(cutoff.logit)
         return (self.logits > least) | ((self.logits == least) & (self.ids <= each(cutoff.last_id)))
 
-    def count(self, chosen: Array) -> Array:
+    def tally(self, chosen: Array) -> Array:
         counts: Array = lax.psum(chosen.sum(2, jnp.int32).sum(1), AXIS)
         return counts
 
@@ -115,13 +115,13 @@ class Ranking(NamedTuple):
 
     def holds(self, counts: Array) -> Array:
         """Whether these blocks are sure to have the `counts` best tokens, and their ties."""
-        return (self.floor == LOWEST) | (self.count(self.logits >= each(self.floor)) >= counts)
+        return (self.floor == LOWEST) | (self.tally(self.logits >= each(self.floor)) >= counts)
 
     def top(self, peak: Peak, counts: Array) -> Array:
         """A floor that keeps the `counts` best tokens and their ties, or all for a count of 0."""
 
         def enough(key: Array) -> tuple[Array, Array]:
-            count = self.count(self.logits >= each(float_of(key)))
+            count = self.tally(self.logits >= each(float_of(key)))
             return count >= counts, count == counts
 
         highest = jnp.where(counts > 0, peak.logit, self.floor)
@@ -131,10 +131,10 @@ class Ranking(NamedTuple):
         """Cuts the ties that `top` kept, where the count is not 0."""
 
         def enough(cutoff: Cutoff) -> tuple[Array, Array]:
-            count = self.count(self.inside(cutoff))
+            count = self.tally(self.inside(cutoff))
             return count >= counts, count == counts
 
-        crowded = (counts > 0) & (self.count(self.logits >= each(floor)) > counts)
+        crowded = (counts > 0) & (self.tally(self.logits >= each(floor)) > counts)
         return self._among_ties(floor, crowded, enough)
 
     def nucleus(self, weights: Array, floor: Array, highest: Array, target: Array) -> Cutoff:
@@ -145,7 +145,7 @@ class Ranking(NamedTuple):
 
         key = _last(key_of(floor), key_of(highest), lambda key: enough(down_to(float_of(key))))
         logit = float_of(key)
-        return self._among_ties(logit, self.count(self.logits == each(logit)) > 1, enough)
+        return self._among_ties(logit, self.tally(self.logits == each(logit)) > 1, enough)
 
     def _among_ties(
         self, logit: Array, rows: Array, enough: Callable[[Cutoff], tuple[Array, Array]]

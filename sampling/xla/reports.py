@@ -58,7 +58,7 @@ def _measured(
         for rows, tile in tiles
     ]
     for rows, tile, result in started:
-        measures, bits = np.hsplit(np.asarray(result)[: len(rows)], [len(MEASURES)])
+        measures, bits = np.hsplit(np.asarray(result)[: len(rows)], [MEASURES.itemsize // 4])
         members = [_set_bits(words) for words in bits]
         yield rows, tile, measures.copy().view(MEASURES)[:, 0], members
 

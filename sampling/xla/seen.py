@@ -38,7 +38,7 @@ class SeenTokens:
             known, length = counted.get(slot, (None, 0))
             if known is history and length <= position:
                 slots += [slot] * (position - length)
-                tokens += history.output[length:position]
+                tokens += step.histories[row].output[length:position]
             else:
                 table = graphs.run("put", table, np.int32(slot), self._whole_row(step, row))
             counted[slot] = history, position

@@ -19,7 +19,7 @@ def test_two_shards_give_the_greedy_tokens_of_transformers(tmp_path):
         prompt = {"prompt_token_ids": list(PROMPT)}
         first, beside = pool.generate([prompt, prompt], [greedy, seeded])
         [alone] = pool.generate([prompt], seeded)
-        kinds = [shard.device_kind for shard in pool.status().shards]
+        [replica] = pool.status().replicas
     assert list(first.outputs[0].token_ids) == oracle_greedy(folder, PROMPT, 3)
     assert (alone.error, alone.outputs) == (None, beside.outputs)
-    assert [kind.split("-")[0] for kind in kinds] == ["cuda", "cuda"]
+    assert (replica.device_kind.split("-")[0], len(replica.shards)) == ("cuda", 2)

@@ -1,5 +1,6 @@
 """The JAX back end on real Ray actors, with XLA's CPU devices in the place of chips."""
 
+from functools import partial
 from urllib.request import ProxyHandler, build_opener
 
 import numpy as np
@@ -26,6 +27,11 @@ def compile_something(logits, rows):
     jax.jit(lambda x: x + 1)(logits)
 
 
+def favour(logits, rows):
+    for values, row in zip(logits, rows, strict=True):
+        values[len(row.output_token_ids) + row.args["after"]] += 9
+
+
 def compilations(pool):
     address = f"http://127.0.0.1:{pool.status().metrics_port}/metrics"
     with build_opener(ProxyHandler({})).open(address, timeout=10) as reply:
@@ -50,8 +56,8 @@ def assert_greedy_equals_transformers(pool):
         assert found == [oracle_greedy(pool.model, prompt, 32, penalty) for prompt in prompts]
 
 
-def random_requests(count, vocab):
-    rng = np.random.default_rng(0)
+def random_requests(count, vocab=257):
+    rng, requests = np.random.default_rng(0), []
     for _ in range(count):
         params = random_request(rng, vocab, plugins=True, grammars=True).params
         length, most = int(rng.integers(1, rng.choice([8, 8, 30, 120]))), int(rng.integers(1, 7))
@@ -62,39 +68,49 @@ def random_requests(count, vocab):
             "prompt_logprobs": [None, None, None, 0, 3][rng.integers(5)],
         }
         prompt = {"prompt_token_ids": rng.integers(vocab, size=length).tolist()}
-        yield prompt, params.model_copy(update=changes)
+        requests.append((prompt, params.model_copy(update=changes)))
+    return tuple(zip(*requests, strict=True))
 
 
 @pytest.fixture(scope="module")
-def two_actors(pool, tmp_path_factory):
-    plugins = {
-        "logits_processors": {**PLUGINS.logits_processors, "compile": compile_something},
-        "observers": dict(PLUGINS.observers),
-    }
+def two_devices(pool, tmp_path_factory):
+    processors = {**PLUGINS.logits_processors, "favour": favour, "compile": compile_something}
+    plugins = {"logits_processors": processors, "observers": dict(PLUGINS.observers)}
     folder = make_tiny_model(tmp_path_factory.mktemp("jax"))
-    with Pool(folder, tensor_parallel_size=2, metrics_port=0, **CHECKED, **plugins) as actors:
-        yield actors
+    return partial(Pool, folder, tensor_parallel_size=2, metrics_port=0, **CHECKED, **plugins)
 
 
-def test_two_actors_give_transformers_greedy_tokens(two_actors):
-    assert len({shard.pid for shard in two_actors.status().shards}) == 2
-    assert_greedy_equals_transformers(two_actors)
+@pytest.fixture(scope="module")
+def mesh(two_devices):
+    with two_devices(devices_per_shard=2) as one_actor:
+        yield one_actor
 
 
-def test_500_random_requests_compile_nothing_and_do_not_disturb_each_other(two_actors):
-    prompts, params = zip(*random_requests(500, vocab=257), strict=True)
-    results = two_actors.generate(prompts, params)
+def test_500_random_requests_compile_nothing_and_do_not_disturb_each_other(mesh):
+    prompts, params = random_requests(500)
+    results = mesh.generate(prompts, params)
     assert sum(result.error is None for result in results) > 450
-    alone = [two_actors.generate(prompts[at], params[at])[0] for at in range(0, 500, 25)]
+    alone = [mesh.generate(prompts[at], params[at])[0] for at in range(0, 500, 25)]
     assert scored(alone) == scored(results[::25])
-    assert compilations(two_actors) == 0
+    assert compilations(mesh) == 0
 
 
-def test_a_compilation_while_serving_fails_a_checked_pool(two_actors):
+def test_two_actors_give_transformers_greedy_tokens_and_the_bits_of_one(two_devices, mesh):
+    requests = random_requests(30)
+    with two_devices() as actors:
+        assert len({shard.pid for shard in actors.status().shards}) == 2
+        assert_greedy_equals_transformers(actors)
+        assert scored(actors.generate(*requests)) == scored(mesh.generate(*requests))
+        assert compilations(actors) == 0
+
+
+def test_a_compilation_while_serving_fails_a_checked_pool(mesh):
     """It ends the pool, and so comes last."""
+    [result] = mesh.generate("Hi", SamplingParams(logits_processors=["compile"], ignore_eos=True))
+    assert "compiled after warm-up" in result.error.message
     with pytest.raises(PoolError, match="compiled after warm-up"):
-        two_actors.generate("Hi", SamplingParams(logits_processors=["compile"], ignore_eos=True))
-    assert compilations(two_actors) > 0
+        mesh.generate("Hi")
+    assert compilations(mesh) > 0
 
 
 @pytest.mark.long

@@ -1,6 +1,7 @@
 """Run a stage's layers as one CUDA graph, since launching them takes longer than a small step."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -17,7 +18,7 @@ class Graphs:
 
     def __init__(self) -> None:
         self._captured: dict[int, tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
-        self._pool = None
+        self._pool: Any = None
 
     def __contains__(self, tokens: int) -> bool:
         return tokens in self._captured

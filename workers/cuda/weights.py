@@ -32,7 +32,7 @@ class Weights:
     def _stack(self, parts: Sequence[Weight]) -> torch.Tensor:
         heights = [len(part.rows) for part in parts]
         whole = self._zeros(parts[0], sum(heights))
-        for part, rows in zip(parts, whole.split(heights), strict=True):
+        for part, rows in zip(parts, whole.split_with_sizes(heights), strict=True):
             rows.copy_(self._read(part))
         return whole
 
