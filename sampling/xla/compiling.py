@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+from jax.sharding import Mesh
 
 # JAX reports this for every executable that it asks for, even one that its disk cache supplies.
 _COMPILED = "/jax/core/compile/backend_compile_duration"
@@ -16,6 +17,16 @@ class Graph(NamedTuple):
     name: str
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
+
+
+def paced(compiled: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
+    """On a mesh of CPU devices, each call waits for its result.
+
+    With more than 32 calls in flight, XLA parks threads that a collective needs, and deadlocks.
+    """
+    if mesh.local_devices[0].platform != "cpu" or len(mesh.local_devices) == 1:
+        return compiled
+    return lambda *arguments: jax.block_until_ready(compiled(*arguments))
 
 
 def compilations() -> int:

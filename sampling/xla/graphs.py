@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 from numpy.typing import NDArray
 
 from samplepool.sampling.xla import filters, kernels
-from samplepool.sampling.xla.compiling import Graph
+from samplepool.sampling.xla.compiling import Graph, paced
 from samplepool.sampling.xla.fields import Fields, unpack
 from samplepool.sampling.xla.padded import AXIS
 
@@ -55,7 +55,8 @@ class Graphs:
     def compiled(self, name: str, rows: int) -> Callable[..., Array]:
         if (name, rows) not in self._compiled:
             _, function, arguments = self.graph(name, rows)
-            self._compiled[name, rows] = function.lower(*arguments).compile()  # type: ignore[attr-defined]
+            compiled = function.lower(*arguments).compile()  # type: ignore[attr-defined]
+            self._compiled[name, rows] = paced(compiled, self.mesh)
         return self._compiled[name, rows]
 
     def zeros(self, rows: int) -> Array:

@@ -1,6 +1,6 @@
 """The order of a step. Every process of a mesh runs it alike, and so calls the same graphs."""
 
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -69,7 +69,8 @@ class Pipeline:
         """Rows of a tile wait for the slowest, so those that are alike go together."""
         records = self._records
         short = (records["top_k"] > 0) & (records["top_k"] <= SHORTLIST_BLOCKS)
-        return np.asarray(np.lexsort((records["top_p_rest"], ~short, records["greedy"] == 0)))
+        keys = np.array([records["top_p_rest"], ~short, records["greedy"] == 0])
+        return cast(Rows, np.lexsort(keys))
 
     def _reports(self, token_ids: Rows) -> tuple[dict[int, Logprobs], dict[int, Survivors]]:
         """A row whose raw logits turn out to be broken loses its entry of `token_ids`."""

@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
 from samplepool.sampling.results import Tensor
+from samplepool.sampling.xla.compiling import paced
 from samplepool.sampling.xla.padded import PaddedLogits
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.checkpoint import Checkpoint, refuse_unread
@@ -46,7 +47,7 @@ class XlaBackend:
         cache = graphs.cache
         zeros = jax.jit(lambda: jnp.zeros(cache.shape, cache.dtype), out_shardings=cache.sharding)
         self._caches = [[zeros() for _ in group.layers] for group in plan.groups]
-        self._alike, self._compiled = graphs.alike, _compile(graphs, spec.threads)
+        self._alike, self._compiled = graphs.alike, _compile(graphs, mesh, spec.threads)
         self._run_each_graph()
 
     def execute(self, batch: FlatBatch, hidden: Tensor | None = None) -> Tensor:
@@ -118,7 +119,7 @@ def _describe(
     )
 
 
-def _compile(graphs: Graphs, threads: int) -> dict[str, Any]:
+def _compile(graphs: Graphs, mesh: Mesh, threads: int) -> dict[str, Any]:
     listed = list(graphs)
     jobs: dict[str, Future[Any]] = {}
     compiled: dict[str, Any] = {}
@@ -128,5 +129,5 @@ def _compile(graphs: Graphs, threads: int) -> dict[str, Any]:
             jobs[name] = compilers.submit(function.lower(*arguments).compile)  # type: ignore[attr-defined]
         for name, job in jobs.items():
             progress(f"compiling the model's graphs, {len(compiled)} of {len(listed)}")
-            compiled[name] = job.result()
+            compiled[name] = paced(job.result(), mesh)
     return compiled

@@ -66,6 +66,12 @@ def test_every_graph_lowers_for_a_tpu_with_nothing_that_it_does_badly(devices):
         assert ("stablehlo.scatter" in text) == (name == "add"), name
 
 
+def test_a_mesh_of_cpu_devices_takes_any_number_of_calls_in_a_row():
+    built = graphs.Graphs(Mesh(np.array(jax.devices()), ("model",)), 102_400, "cpu")
+    tile = built.zeros(built.tile)
+    assert all(built.run("gather", tile).is_ready() for _ in range(100))
+
+
 def test_an_all_greedy_batch_takes_the_cheap_graph(monkeypatch):
     ran, run = [], graphs.Graphs.run
     monkeypatch.setattr(graphs.Graphs, "run", lambda g, *a: ran.append(a[0]) or run(g, *a))

@@ -11,6 +11,7 @@ from jax_models import JaxModel
 from models import SMOL, TINY, oracle_logits
 from safetensors.torch import load_file, save_file
 
+from samplepool.workers.backend import FlatBatch
 from samplepool.workers.checkpoint import locate_weights
 from samplepool.workers.xla import pallas
 
@@ -115,6 +116,14 @@ def test_nan_stays_in_its_row_and_does_not_outlive_it(device, tiny_model, tmp_pa
     if device == "cpu":  # The TPU's kernel adds its mask, so a NaN reaches all of a row's chunk.
         np.testing.assert_array_equal(logits[:2], clean[:2])
     np.testing.assert_array_equal(model.prefill(text, chunk=1), clean)
+
+
+def test_a_mesh_of_cpu_devices_has_no_calls_left_in_flight(tiny_model):
+    """A deep model would otherwise queue enough of them to deadlock XLA."""
+    [stage] = JaxModel(tiny_model("llama"), devices=2).stages
+    zero = np.zeros(1, np.int32)
+    batch = FlatBatch(zero, zero, zero, zero, zero[None])
+    assert all(stage.execute(batch).array.is_ready() for _ in range(50))
 
 
 def test_a_step_updates_the_cache_in_place(tiny_model):
