@@ -15,6 +15,7 @@ from samplepool.sampling.primitives import Collective
 
 ALL_ROUNDS = len(search.SHIFTS)
 _PATCH_PROGRAMS = 4
+_NO_SPILLS = {"maxnreg": 255}  # Left to itself, ptxas spills to get down to 64 or 128 registers.
 _LARGEST_TENSOR = 2**20  # Triton's limit, which only the interpreter's programs come near.
 _INTERPRETER = threading.Lock()  # It keeps the running program in global variables.
 
@@ -49,7 +50,7 @@ class Launches:
         self._find_peaks(DRAW)
         self._search(DRAW, plan.top_k_rounds, by_mass=False)
         self._search(DRAW, plan.top_p_rounds, by_mass=True)
-        self._launch(draw.draw, DRAW, space.peaks, space.cutoffs, space.winners)
+        self._launch(draw.draw, DRAW, space.peaks, space.cutoffs, space.winners, **_NO_SPILLS)
         self._merge(space.winners, torch.amax)
         self._launch(draw.conclude, DRAW, space.peaks, space.winners, space.outcomes, warps=1)
 
@@ -96,7 +97,9 @@ class Launches:
     def _sweep(self, kernel: Any, table: int, *args: Any) -> None:
         self._launch(kernel, table, *args, parts=self.layout.blocks, warps=self._tuning.scan_warps)
 
-    def _launch(self, kernel: Any, table: int, *args: Any, parts: int = 1, warps: int = 0) -> None:
+    def _launch(
+        self, kernel: Any, table: int, *args: Any, parts: int = 1, warps: int = 0, **options: int
+    ) -> None:
         """`parts` programs share each row."""
         space, grid = self._space, (self._rows // self.layout.rows, parts)
         with _interpreting() if space.device.type == "cpu" else nullcontext():
@@ -107,6 +110,7 @@ class Launches:
                 self.layout,
                 num_warps=warps or self._tuning.row_warps,
                 enable_fp_fusion=False,  # The specification rounds after each operation.
+                **options,
             )
 
 

@@ -70,7 +70,7 @@ class Pipeline:
         records = self._records
         short = (records["top_k"] > 0) & (records["top_k"] <= SHORTLIST_BLOCKS)
         keys = np.array([records["top_p_rest"], ~short, records["greedy"] == 0])
-        return cast(Rows, np.lexsort(keys))
+        return np.lexsort(keys)
 
     def _reports(self, token_ids: Rows) -> tuple[dict[int, Logprobs], dict[int, Survivors]]:
         """A row whose raw logits turn out to be broken loses its entry of `token_ids`."""
@@ -78,7 +78,7 @@ class Pipeline:
 
         def asking(need: int) -> Rows:
             rows = step.rows_with(need)
-            return rows[token_ids[rows] != NO_TOKEN]
+            return cast(Rows, rows[token_ids[rows] != NO_TOKEN])
 
         def measuring(records: Records) -> Records:
             records["token_id"], records["listed"] = token_ids, step.settings["logprobs"]

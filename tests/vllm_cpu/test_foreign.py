@@ -88,15 +88,16 @@ class TestTwoShardsOfExperts:
 def test_a_row_with_broken_logits_fails_alone_and_spoils_no_block(foreign_model, tmp_path):
     folder = shutil.copytree(foreign_model("experts"), tmp_path / "model")
     weights = load_file(folder / "model.safetensors")
-    weights["model.embed_tokens.weight"][0] = float("nan")
-    save_file(weights, folder / "model.safetensors")
     params = SamplingParams(temperature=0, max_tokens=10)
     expected = [oracle_greedy(foreign_model("experts"), prompt, 10) for prompt in PROMPTS]
+    unused = max(set(range(VOCABULARY)).difference(*PROMPTS, *expected))
+    weights["model.embed_tokens.weight"][unused] = float("nan")
+    save_file(weights, folder / "model.safetensors")
     with Pool(folder, kv_cache_tokens=640) as pool:
-        *whole, broken = generate(pool, [*PROMPTS, (0,) * 100], params)
+        *whole, broken = generate(pool, [*PROMPTS, (unused,) * 100], params)
         assert broken.error.code == "bad_logits"
         assert tokens(whole) == expected
-        generate(pool, [(0,) * 127] * 5, params)  # Now every block holds NaN.
+        generate(pool, [(unused,) * 127] * 5, params)  # Now every block holds NaN.
         assert tokens(generate(pool, PROMPTS, params)) == expected
 
 

@@ -11,7 +11,7 @@ from samplepool import Pool, SamplingParams
 
 STORY = "The old mill stood by the river, and every spring the water rose to its door. " * 8
 PROMPTS = ["Hello, my name is", "def fibonacci(n):", STORY + "The old"]
-COUNT = [{"name": "count_up", "args": {"start": 0, "fail_at": 9}}]
+COUNT = [{"name": "count_up", "args": {"start": 100, "fail_at": 9}}]
 CONTROLS = [
     {"temperature": 1.2, "top_p": 0.9, "n": 2},
     {"top_k": 20, "frequency_penalty": 0.3, "repetition_penalty": 1.05},

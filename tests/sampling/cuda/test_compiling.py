@@ -37,6 +37,7 @@ def launches_of(vocab, dtype):
         (80, 128_256, torch.bfloat16),
         (90, 128_256, torch.float32),
         long(80, 262_144, torch.float32),
+        long(80, 32_000, torch.float32),
         long(86, 50_257, torch.float16),
         long(90, 128_256, torch.bfloat16),
         long(90, 211, torch.float32),
