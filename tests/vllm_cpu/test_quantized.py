@@ -38,18 +38,17 @@ def quantize(preset, folder, rounded_folder):
     rounded.save_pretrained(rounded_folder)
 
 
-@pytest.mark.parametrize("preset", ["W4A16", "W8A8"])
-def test_backend_auto_serves_a_quantized_checkpoint(tmp_path, preset):
+# W8A8 also rounds the activations, which transformers does not.
+@pytest.mark.parametrize(("preset", "largest_gap"), [("W4A16", 0.05), ("W8A8", 0.3)])
+def test_backend_auto_serves_a_quantized_checkpoint(tmp_path, preset, largest_gap):
     quantize(preset, tmp_path / "model", tmp_path / "rounded")
     params = SamplingParams(seed=1, max_tokens=40, logprobs=0, ignore_eos=True)
     with Pool(tmp_path / "model", tokenizer=SMOL, kv_cache_tokens=512) as pool:
         [output] = pool.generate(PROMPT, params)[0].outputs
-        print(pool.status().shards[0])
+        stored = (tmp_path / "model" / "model.safetensors").stat().st_size
+        assert pool.status().shards[0].weight_bytes == pytest.approx(stored, rel=0.05)
     ids, prompt = output.token_ids, tokenizer(SMOL).encode(PROMPT)
     found = np.array([told[x].logprob for x, told in zip(ids, output.logprobs, strict=True)])
-
-    def gap(model):
-        logprobs = oracle_logits(model, prompt + ids[:-1])[len(prompt) - 1 :].log_softmax(1)
-        return np.abs(logprobs[range(len(ids)), ids].numpy() - found).mean()
-
-    print(gap(tmp_path / "rounded"), gap(SMOL), output.text)
+    logits = oracle_logits(tmp_path / "rounded", prompt + ids[:-1])[len(prompt) - 1 :]
+    expected = logits.log_softmax(1)[range(len(ids)), ids].numpy()
+    assert np.abs(found - expected).mean() < largest_gap

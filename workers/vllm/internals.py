@@ -32,7 +32,7 @@ from samplepool.workers.backend import FlatBatch
 from samplepool.workers.checkpoint import read_json
 from samplepool.workers.messages import ShardSpec
 from samplepool.workers.vllm.outline import ENCODER_DECODER, POOLING, RECURRENT, refusal
-from samplepool.workers.vllm.requests import Run, places
+from samplepool.workers.vllm.requests import Run, begun_blocks, places
 
 # Caches in which a block holds the keys and values of its own tokens, and depends on no later one.
 _PLAIN_CACHES = (
@@ -102,6 +102,10 @@ class Worker:
             self._config.cache_config.block_size = self.block_size
             self._config.validate_block_size()
             self._worker.initialize_from_config({self._worker.global_rank: cache})
+            if self._on_gpu:
+                self._runner._init_kv_zero_meta()
+            else:  # The CPU build's own skips layers with a sliding window.
+                self._runner._zero_block_ids = self._zero_blocks
             self._worker.compile_or_warm_up_model()
 
     def kernels(self) -> list[str]:
@@ -125,7 +129,11 @@ class Worker:
             torch.cuda.set_stream(self._stream)
             self._stream.synchronize()
         self._runner._prepare_inputs = self._feeding(batch, runs)
-        self._worker.execute_model(_scheduler_output(runs))
+        step = _scheduler_output(runs)
+        # Its kernels give stale values a weight of 0, through which a broken row's NaN would
+        # reach the block's next owner.
+        step.new_block_ids_to_zero = begun_blocks(batch, self.block_size)
+        self._worker.execute_model(step)
         state, self._runner.execute_model_state = self._runner.execute_model_state, None
         logits: torch.Tensor = state.logits[: len(batch.sampled)]
         return logits
@@ -146,6 +154,10 @@ class Worker:
             return async_tensor_h2d(wanted, device=self._runner.device), *others
 
         return prepare_inputs
+
+    def _zero_blocks(self, blocks: list[int]) -> None:
+        for layer in self._runner.kv_caches:
+            layer[blocks] = 0
 
     def _refuse_model(self) -> None:
         model = self._config.model_config
@@ -230,14 +242,17 @@ def _hiding(module: str) -> Iterator[None]:
 
 
 def _weight_bytes(model: Any) -> int:
-    # The CPU build hands a linear layer's weight to oneDNN, and leaves an empty one behind.
-    layers = (layer for layer in model.modules() if isinstance(layer, LinearBase))
-    handed_over = sum(
-        layer.output_size * layer.input_size * layer.weight.element_size() // layer.tp_size
-        for layer in layers
-        if hasattr(layer, "weight") and not layer.weight.numel()
-    )
-    return int(handed_over + sum(tensor.nbytes for tensor in model.parameters()))
+    total = sum(tensor.nbytes for tensor in model.parameters())
+    # The CPU build hands a linear layer's weight to oneDNN, and leaves an empty one behind, or
+    # None for one in 8 bits.
+    for layer in model.modules():
+        if isinstance(layer, LinearBase) and hasattr(layer, "weight"):
+            values = layer.output_size * layer.input_size // layer.tp_size
+            if layer.weight is None:
+                total += values
+            elif not layer.weight.numel():
+                total += values * layer.weight.element_size()
+    return int(total)
 
 
 def _arguments(spec: ShardSpec, folder: Path, stored: dict[str, Any], sees_neighbours: bool) -> Any:

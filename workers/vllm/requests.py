@@ -52,6 +52,13 @@ class Requests:
         return list(map(Run, names, computed.tolist(), counts.tolist(), is_new.tolist(), blocks))
 
 
+def begun_blocks(batch: FlatBatch, block_size: int) -> list[int]:
+    """Those whose first token is in this batch. All that they hold is an earlier owner's."""
+    first = batch.positions % block_size == 0
+    blocks = batch.block_tables[batch.slots[first], batch.positions[first] // block_size]
+    return list(map(int, blocks))
+
+
 def places(
     runs: Sequence[Run], lines: Sequence[int]
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from samplepool.workers.backend import FlatBatch
-from samplepool.workers.vllm.requests import Requests, Run, places
+from samplepool.workers.vllm.requests import Requests, Run, begun_blocks, places
 
 BLOCK, WIDTH = 4, 3
 SPANS = st.lists(st.integers(0, BLOCK * WIDTH), min_size=2, max_size=2, unique=True).map(sorted)
@@ -37,6 +37,11 @@ def test_a_decoding_row_sends_only_its_new_blocks():
     runs = [requests.runs(flat({1: ((at, at + 1), [7, 8, 9])}))[0] for at in range(6)]
     assert [run.is_new for run in runs] == [True] + [False] * 5
     assert [run.blocks for run in runs] == [[7], [], [], [], [8], []]
+
+
+def test_a_block_is_begun_by_the_step_that_writes_its_first_token():
+    step = {0: ((3, 9), [1, 2, 3]), 1: ((5, 8), [4, 5, 6]), 2: ((0, 1), [7, 8, 9])}
+    assert begun_blocks(flat(step), BLOCK) == [2, 3, 7]
 
 
 def test_tokens_are_found_in_vllms_order():
