@@ -1,6 +1,7 @@
 """What top-p costs beside top-k when serving on JAX, and how long a pool takes to start.
 
-Timing noise can exceed that cost, so top-k alone runs twice to show the noise.
+Timing noise can exceed that cost, so top-k alone runs twice to show the noise, and the sampler is
+also timed by itself.
 """
 
 import argparse
@@ -50,6 +51,17 @@ def timed_start(options):
     return open_pool(options), time.perf_counter() - started
 
 
+def sampler_times(rows):
+    """Milliseconds with top-k alone and with top-p, on a larger vocabulary than the model's."""
+    import jax.numpy as jnp  # Only now, since it would take the pool's chips.
+    from sampler_cases import INPUTS, compare, random_history
+    from xla_sampler import our_step
+
+    logits, history = jnp.asarray(INPUTS["normal"](rows).numpy()), random_history(rows)
+    steps = [our_step(CASES[name], *history) for name in ("top-k 8", "top-k 8, top-p 0.5")]
+    return np.median([compare(steps, lambda: logits) for _ in range(RUNS)], axis=0)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
@@ -72,6 +84,10 @@ def main():
         ratios = own / speeds[:, 0]
         error = ratios.std(ddof=1) / len(ratios) ** 0.5
         print(f"| {name} | {np.median(own):.1f} | {ratios.mean():.3f} | {error:.3f} |")
+    without, with_top_p = sampler_times(works[0].num_prompts)
+    step = 1000 * works[0].num_prompts / np.median(speeds[:, 0])
+    print(f"The sampler takes {without:.2f} ms, and {with_top_p:.2f} ms with top-p.")
+    print(f"That adds {(with_top_p - without) / step:.2%} to a step of {step:.0f} ms.")
 
 
 if __name__ == "__main__":
