@@ -44,10 +44,12 @@ class Fleet:
             needed = {x: x.config.min_replicas or count for x, count in self._wanted.items()}
             self._await(keepers, needed)
             # A request must always fit in the cache alone, or it could never finish.
-            room = min(keeper.replica.cache_tokens for keeper in keepers if keeper.replica)
+            rooms = {keeper.replica.cache_tokens: keeper for keeper in keepers if keeper.replica}
+            room = min(rooms)
             if (config.max_model_len or 0) > room:
                 problem = f"{model_len} is more than the KV cache's {room} tokens"
-                raise InvalidParameterError("max_model_len", f"{problem}; raise kv_cache_tokens")
+                remedy = _more_room(rooms[room].group.config)
+                raise InvalidParameterError("max_model_len", f"{problem}; {remedy}")
             self.max_model_len = min(model_len, room)
 
     def scale(self, replicas: int, wait: bool, name: str | None = None) -> None:
@@ -189,3 +191,9 @@ class Fleet:
             for keeper in self._keepers:
                 keeper.stop.set()
             self._lock.notify_all()
+
+
+def _more_room(config: PoolConfig) -> str:
+    if config.kv_cache_tokens or config.device not in ("cuda", "tpu"):
+        return "raise kv_cache_tokens"
+    return "lower it, or raise gpu_memory_utilization or tensor_parallel_size"

@@ -2,10 +2,13 @@
 
 import logging
 import os
+import shutil
+import sysconfig
 from collections import Counter
 from collections.abc import Mapping
 from importlib import metadata
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -61,7 +64,7 @@ def vllm_obstacle(device: str) -> str | None:
         return "vLLM is not installed; from a clone, run pip install '.[vllm]'"
     builds = metadata.distributions(name="vllm")
     if device == "cpu" and any(not build.version.endswith("cpu") for build in builds):
-        return "the vLLM that is installed needs a GPU, and none is in use; see docs/vllm.md"
+        return "the vLLM that is installed needs a GPU, and the pool has none; see docs/vllm.md"
     return None
 
 
@@ -83,6 +86,16 @@ def obstacle(device: str) -> str | None:
             return f"torch {torch.__version__} cannot reach them"
         if torch.cuda.get_device_capability() < (8, 0):
             return "they are older than compute capability 8.0"
+        return missing_build_tool()
+    return None
+
+
+def missing_build_tool() -> str | None:
+    """Triton compiles a C module before it can launch a kernel."""
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler; install gcc"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Triton needs Python's C headers; install python3-dev"
     return None
 
 

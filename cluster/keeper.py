@@ -34,7 +34,7 @@ class Replica(Protocol):
     shards: list[ShardStatus]
     timings: Sequence[tuple[int, float]]  # The tokens and seconds of trial steps.
 
-    def start(self) -> None: ...
+    def start(self, least_cache_tokens: int) -> None: ...
 
     def begin(self, epoch: int) -> None: ...
 
@@ -113,7 +113,7 @@ class Keeper:
     def _live(self, replica: Replica) -> None:
         started, lane = time.monotonic(), None
         try:
-            replica.start()
+            replica.start(self._fleet.max_model_len)
             with self._fleet.changing():
                 if self.retired:
                     return

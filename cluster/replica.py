@@ -1,5 +1,6 @@
 """One copy of the model on Ray: a placement group, its shard actors and a driver actor."""
 
+import logging
 import os
 import secrets
 import threading
@@ -39,6 +40,8 @@ from samplepool.workers.progress import latest_progress
 from samplepool.workers.sockets import Mesh
 from samplepool.workers.wire import Wire
 
+logger = logging.getLogger("samplepool")
+
 _DRIVER_GRACE = 10  # Seconds in which the driver can report a silent shard before it is blamed.
 _LOADING_PATIENCE = 20  # Times heartbeat_timeout. A new process may be slow to answer at all.
 _DYING_SECONDS = 1  # When a node goes, its workers die a moment before it does.
@@ -77,7 +80,7 @@ class Replica:
         self._actors: dict[str, Actor] = {}
         self._wire: Wire | None = None
 
-    def start(self) -> None:
+    def start(self, least_cache_tokens: int) -> None:
         config, placer = self._config, self._placer
         group, self._nodes = placer.reserve(self._check, self._cleanup)
         shard, driver = _as_actor(ShardActor), _as_actor(DriverActor)
@@ -87,10 +90,13 @@ class Replica:
         self._driver = self._spawn(driver, group, 0, False)
         self._actors = {**named(stages), "the driver": self._driver}
 
-        spec = replace(self._model.shard_spec(config, placer.threads), crowd=placer.stages_per_node)
+        spec = self._model.shard_spec(config, placer.threads)
+        spec = replace(spec, crowd=placer.stages_per_node, least_cache_tokens=least_cache_tokens)
         addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
         hosts = [addresses[node] for node in self._nodes]
         infos = self._load(named(stages), hosts, spec)
+        for warning in sorted({warning for info in infos for warning in info.warnings}):
+            logger.warning("%s", warning)
         limits = Limits(
             config.max_num_seqs,
             config.max_num_batched_tokens,

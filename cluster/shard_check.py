@@ -1,5 +1,6 @@
 """Try a device's model kernels on a small random Llama, in this process and with no Ray."""
 
+import os
 import tempfile
 from collections import defaultdict, deque
 from collections.abc import Sequence
@@ -21,10 +22,19 @@ from samplepool.workers.runner import Runner
 from samplepool.workers.shard import load_shard
 
 _HIDDEN = 512  # Heads of 128, for which real models take the devices' fastest kernels.
-_PROMPT_LENGTHS, _NEW_TOKENS = (3, 37, 150), 4
-_MODEL_LEN, _ROWS, _STEP_TOKENS = 256, 4, 64
-# On the mean error of a logprob. bfloat16 leaves a third of this, and a wrong kernel ten times it.
-_TOLERANCE = 0.08
+_NEW_TOKENS, _ROWS = 4, 8
+_LONGEST_SCORED = 1000  # A prompt with logprobs runs in small chunks, so the longest has none.
+_TOLERANCE = 0.08  # On the mean error of a logprob. bfloat16 leaves under half of this.
+
+
+class _Sizes(NamedTuple):
+    prompts: tuple[int, ...]
+    model_len: int
+    step_tokens: int
+
+
+_FULL = _Sizes((3, 37, 150, 700, 1500), 2048, 4096)  # They reach every tile, and split attention.
+_INTERPRETED = _Sizes((3, 37, 150), 256, 64)
 
 
 class _Trace(NamedTuple):
@@ -38,7 +48,7 @@ class _Shard:
     def __init__(self, spec: ShardSpec) -> None:
         runner = load_shard(spec)
         assert isinstance(runner, Runner)
-        self.compilations = 0
+        self.compilations, self.warnings = 0, runner.info.warnings
         self._runner, self._results = runner, deque[StepResult]()
         sizes = spec.max_num_seqs, spec.max_num_batched_tokens
         blocks = runner.info.block_size, runner.info.num_blocks
@@ -59,8 +69,7 @@ class _Shard:
         rows = range(self._rows, self._rows + len(requests))
         self._rows = rows.stop
         traces = defaultdict[int, _Trace](lambda: _Trace([], []))
-        pairs = zip(rows, requests, strict=True)
-        report = self._driver.step([Admit(*pair, _NEW_TOKENS, frozenset(), 1) for pair in pairs])
+        report = self._driver.step(list(map(_admission, rows, requests)))
         while True:
             for news in report.progress:
                 if news.error:
@@ -73,8 +82,14 @@ class _Shard:
             report = self._driver.step([])
 
 
+def _admission(row: int, request: SamplingRequest) -> Admit:
+    scored = None if request.params.prompt_logprobs is None else 1
+    return Admit(row, request, _NEW_TOKENS, frozenset(), scored)
+
+
 def shard_spec(device: str, backend: str, devices: int = 1) -> ShardSpec:
-    limits = _MODEL_LEN, _ROWS, _STEP_TOKENS, _ROWS * _MODEL_LEN
+    sizes = _sizes(device)
+    limits = sizes.model_len, _ROWS, sizes.step_tokens, 2 * sizes.model_len
     return ShardSpec("", None, "", 1, 1, *limits, device=device, backend=backend, devices=devices)
 
 
@@ -90,8 +105,10 @@ def _compare(spec: ShardSpec) -> list[Verdict]:
         folder = str(write_llama(Path(temporary), 0, _HIDDEN, layers=2))
         ours = _Shard(replace(spec, folder=folder))
         theirs = _Shard(replace(shard_spec("cpu", "torch"), folder=folder))
-    requests = _requests()
+    requests = _requests(_sizes(spec.device).prompts)
     together, alone = ours.run(requests), [ours.run([request])[0] for request in requests]
+    unequal = next(iter(ours.warnings), alone != together and "the bits differ")
+    [resumed] = ours.run([_before_last_token(requests[-1], alone[-1])])
     found, expected = (
         np.concatenate([trace.prompt_logprobs for trace in traces])
         for traces in (together, theirs.run(requests))
@@ -99,18 +116,26 @@ def _compare(spec: ShardSpec) -> list[Verdict]:
     error = float(np.abs(found - expected).mean())
     problems = {
         "agrees with the CPU": not error <= _TOLERANCE and f"logprobs are off by {error:.3g}",
-        "the same alone and in a batch": alone != together and "the bits differ",
+        "the same alone and in a batch": unequal,
+        "the same after a restart": resumed.drawn != alone[-1].drawn[-1:] and "the bits differ",
         "compiles nothing after warm-up": ours.compilations and f"compiled {ours.compilations}",
     }
     return [Verdict(case, problem or None) for case, problem in problems.items()]
 
 
-def _requests() -> list[SamplingRequest]:
-    rng = np.random.default_rng(0)
-    return [
-        SamplingRequest(
-            SamplingParams(seed=length, top_p=0.9, logprobs=0, prompt_logprobs=0),
-            rng.integers(256, size=length).tolist(),
-        )
-        for length in _PROMPT_LENGTHS
-    ]
+def _sizes(device: str) -> _Sizes:
+    return _INTERPRETED if device == "cuda" and os.environ.get("TRITON_INTERPRET") == "1" else _FULL
+
+
+def _requests(lengths: Sequence[int]) -> list[SamplingRequest]:
+    rng, requests = np.random.default_rng(0), []
+    for length in lengths:
+        scored = 0 if length <= _LONGEST_SCORED else None
+        params = SamplingParams(seed=length, top_p=0.9, logprobs=0, prompt_logprobs=scored)
+        requests.append(SamplingRequest(params, rng.integers(256, size=length).tolist()))
+    return requests
+
+
+def _before_last_token(request: SamplingRequest, trace: _Trace) -> SamplingRequest:
+    """What was decoded is now prefilled, as it is after recovery."""
+    return replace(request, output_token_ids=[token for token, _ in trace.drawn[:-1]])

@@ -38,6 +38,7 @@ class ShardSpec:
     dtype: str = "auto"
     devices: int = 1  # How many each shard drives, as a JAX mesh.
     gpu_memory_utilization: float = 0.9
+    least_cache_tokens: int = 0  # The longest request that the pool has agreed to take.
 
     @property
     def max_logits(self) -> int:
@@ -57,6 +58,7 @@ class ShardInfo:
     buckets: tuple[int, ...] = ()  # The batch sizes to pad to, if shapes must be fixed.
     abilities: frozenset[str] = frozenset()
     unread: frozenset[str] = frozenset()  # The checkpoint's tensors that it left to other stages.
+    warnings: tuple[str, ...] = ()  # For the pool to log, since its user sees no worker's log.
 
 
 @dataclass(frozen=True)

@@ -79,6 +79,19 @@ def test_what_cannot_fit_is_refused(settle, options, message):
         settle([GPUS | CHIPS], own_ray=True, **options)
 
 
+def test_a_gpu_is_of_no_use_without_what_triton_builds_with(monkeypatch, tmp_path):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda: (9, 0))
+    monkeypatch.setattr(hardware.sysconfig, "get_path", lambda _: tmp_path)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    assert "install gcc" in hardware.obstacle("cuda")
+    (tmp_path / "clang").touch(0o700)
+    assert "install python3-dev" in hardware.obstacle("cuda")
+    (tmp_path / "Python.h").touch()
+    assert hardware.obstacle("cuda") is None
+
+
 def test_groups_inherit_what_they_do_not_set():
     listed = [{"device": "cuda", "data-parallel-size": 2}, {"name": "pod", "max_num_seqs": 8}]
     groups = PoolConfig(device="tpu", max_num_seqs=64, replica_groups=listed).groups()

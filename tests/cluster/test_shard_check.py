@@ -1,5 +1,7 @@
 """`samplepool check` has to notice each way in which a device's model kernels can be wrong."""
 
+from dataclasses import replace
+
 import pytest
 
 from samplepool.cluster import shard_check
@@ -29,6 +31,10 @@ def failed(monkeypatch, spoil):
         (lambda logits, _: logits, []),
         (lambda logits, _: logits * 1.2, ["agrees with the CPU"]),
         (lambda x, batch: x * (1 + 1e-6 * len({*batch.slots})), ["the same alone and in a batch"]),
+        (
+            lambda x, batch: x * (1 + 1e-6 * (len(batch.slots) == 1503)),
+            ["the same after a restart"],
+        ),
         (lambda logits, _: logits * float("nan"), ["runs"]),
     ],
 )
@@ -41,9 +47,19 @@ def test_a_late_compilation_fails(monkeypatch):
     assert failed(monkeypatch, lambda logits, _: logits) == ["compiles nothing after warm-up"]
 
 
+def test_a_start_that_saw_other_bits_fails(monkeypatch):
+    def load_warning(spec, load=shard_check.load_shard):
+        runner = load(spec)
+        runner.info = replace(runner.info, warnings=("other bits",))
+        return runner
+
+    monkeypatch.setattr(shard_check, "load_shard", load_warning)
+    assert failed(monkeypatch, lambda logits, _: logits) == ["the same alone and in a batch"]
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("device", ["xla", "cuda"])
 def test_a_device_passes_the_whole_check(device):
     findings = check_here(device)
-    assert len(findings[f"{device} model"]) == 3
+    assert len(findings[f"{device} model"]) == 4
     assert [x for verdicts in findings.values() for x in verdicts if x.problem] == []

@@ -1,6 +1,5 @@
 """A model shard on a GPU: record the forward pass once, and launch or replay it every step."""
 
-import logging
 from dataclasses import replace
 from functools import partial
 
@@ -24,8 +23,6 @@ from samplepool.workers.cuda.weights import Weights
 from samplepool.workers.messages import ShardInfo, ShardSpec
 from samplepool.workers.models.architecture import Architecture
 from samplepool.workers.progress import progress
-
-logger = logging.getLogger("samplepool")
 
 
 class CudaBackend:
@@ -130,10 +127,9 @@ class CudaBackend:
         result = self._probe(tokens)
         if self._probed is None:
             self._probed = result
-        elif not torch.equal(result, self._probed):
-            logger.warning(
-                "On %s, a step of %d tokens gives other bits than the smallest step, so a "
-                "request's tokens may depend on its batch. See docs/gpu.md.",
-                self._target.kind,
-                tokens,
+        elif not torch.equal(result, self._probed) and not self.info.warnings:
+            warning = (
+                f"On {self._target.kind}, a step of {tokens} tokens gives other bits than the "
+                "smallest step, so a request's tokens may depend on its batch. See docs/gpu.md."
             )
+            self.info = replace(self.info, warnings=(warning,))

@@ -114,6 +114,8 @@ class Worker:
         groups = self._runner.attn_groups[0]
         words = [str(model.dtype).removeprefix("torch.")]
         words += sorted({group.backend.get_name().lower() for group in groups})
+        if self._on_gpu:  # One back end's name covers other kernels on each generation.
+            words.insert(0, "sm{}{}".format(*torch.cuda.get_device_capability()))
         if self._on_gpu and envs.VLLM_BATCH_INVARIANT:
             words.append("invariant")
         # vLLM picks one of LongRoPE's two sets of factors by max_model_len, for all positions.
@@ -221,7 +223,10 @@ class Worker:
             if "trust_remote_code" in str(error):
                 raise refusal(self._stored, "needs code from its repository to be run") from error
             if "out of memory" in words:
-                problem = "lower it or max_num_batched_tokens, or raise tensor_parallel_size"
+                problem = (
+                    "raise tensor_parallel_size if the weights do not fit, or else lower this or "
+                    "max_num_batched_tokens"
+                )
                 problem = f"the GPU ran out of memory; {problem} ({words})"
                 raise InvalidParameterError("gpu_memory_utilization", problem) from error
             if "GPU memory utilization" in words:

@@ -3,7 +3,6 @@
 import functools
 import glob
 import importlib.metadata
-import logging
 import os
 from collections.abc import Mapping
 from contextlib import suppress
@@ -32,10 +31,7 @@ _FAREWELL_SECONDS = 5  # How long a shard that exits waits for the others to do 
 def platform_for(device: str) -> str:
     """JAX_PLATFORMS=cpu lets a node with no TPU stand in for one, to rehearse a deployment."""
     asked = device == "tpu" and os.environ.get("JAX_PLATFORMS") == "cpu"
-    if not asked or any(glob.glob(pattern) for pattern in _TPU_FILES):
-        return device
-    logging.getLogger(__name__).warning("JAX_PLATFORMS=cpu and no TPU here: running on the CPU")
-    return "cpu"
+    return "cpu" if asked and not any(glob.glob(pattern) for pattern in _TPU_FILES) else device
 
 
 def open_mesh(spec: ShardSpec, link: Sockets | None) -> Mesh:

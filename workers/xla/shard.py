@@ -22,7 +22,7 @@ from samplepool.workers.xla.plan import Plan
 
 def load(spec: ShardSpec, rank: int, link: str | Sockets | None, stage: int) -> Runner | Relay:
     assert not isinstance(link, str), "JAX shards meet over sockets"
-    spec = replace(spec, device=platform_for(spec.device))
+    asked, spec = spec.device, replace(spec, device=platform_for(spec.device))
     folder = model_folder(spec)
     checkpoint = Checkpoint(folder)
     plan = Plan(spec, read_json(folder / "config.json"), checkpoint.names, stage)
@@ -35,6 +35,9 @@ def load(spec: ShardSpec, rank: int, link: str | Sockets | None, stage: int) -> 
     if link:  # The cache is one array across all shards.
         num_blocks = int(link.all_gather(np.array([num_blocks])).min())
     backend = XlaBackend(spec, plan, mesh, checkpoint, num_blocks, rank)
+    if spec.device != asked:
+        warning = "A TPU shard runs on the CPU, since its node has no TPU and JAX_PLATFORMS=cpu."
+        backend.info = replace(backend.info, warnings=(warning,))
 
     def warm_sampler() -> XlaSampler:
         sampler.warm_up(vocab_size, plan.logit_buckets, spec.max_num_seqs, progress)

@@ -1,8 +1,10 @@
 """A JAX replica on a node that claims a TPU, beside a torch replica on a CPU node."""
 
 import json
+import logging
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from logging.handlers import BufferingHandler
 
 import pytest
 import ray
@@ -28,7 +30,15 @@ def tpu_node(cluster):
 
 
 @pytest.fixture(scope="module")
-def pool(cluster, tpu_node, model):
+def logged():
+    handler = BufferingHandler(capacity=10_000)
+    logging.getLogger("samplepool").addHandler(handler)
+    yield handler.buffer
+    logging.getLogger("samplepool").removeHandler(handler)
+
+
+@pytest.fixture(scope="module")
+def pool(cluster, tpu_node, model, logged):
     options = {"replica_groups": GROUPS, "check_recompilation": True, **LIMITS}
     with Pool(model, address=cluster.address, **options) as pool:
         yield pool
@@ -44,6 +54,10 @@ def test_each_group_runs_on_its_own_kind_of_node(pool, tpu_node):
     assert chips.shards[0].node_id == tpu_node != cores.shards[0].node_id
     assert ("jax" in chips.device_kind, "jax" in cores.device_kind) == (True, False)
     wait_until(lambda: ray.available_resources()["TPU"] == 3)
+
+
+def test_a_shards_warning_reaches_the_pools_own_log(pool, logged):
+    assert any("A TPU shard runs on the CPU" in record.getMessage() for record in logged)
 
 
 def test_a_request_may_name_a_device_a_back_end_or_a_kind(pool):

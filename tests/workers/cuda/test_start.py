@@ -36,6 +36,14 @@ def test_the_cache_fills_the_gpu_up_to_the_share_asked_for():
     assert blocks(max_num_seqs=2, max_model_len=640) == 21
 
 
+def test_a_successor_with_a_little_less_memory_holds_what_the_first_replica_did():
+    first = blocks()
+    promise = {"least_cache_tokens": (first - 1) * 64}
+    assert blocks(H100._replace(free=62 * GIB)) < first
+    assert blocks(H100._replace(free=62 * GIB), **promise) == first
+    assert blocks(H100._replace(free=50 * GIB), **promise) < first
+
+
 def test_a_cache_that_cannot_fit_is_refused_with_the_figures():
     with pytest.raises(InvalidParameterError, match=r"gpu_memory_utilization.*5\.0 of.*raise it"):
         blocks(H100._replace(free=5 * GIB))
@@ -87,7 +95,7 @@ def graphs(monkeypatch):
         monkeypatch.setattr(torch.cuda, "graph", capture)
 
 
-def test_a_graph_replays_other_batches_with_the_same_bits(tiny_model, graphs, caplog, monkeypatch):
+def test_a_graph_replays_other_batches_with_the_same_bits(tiny_model, graphs, monkeypatch):
     options = {"dtype": "float32", "max_num_batched_tokens": 4}
     rng, model = np.random.default_rng(0), CudaShards(tiny_model("llama"), **options)
     texts, plain = [[3, 1, 4, 1], [5, 9, 2]], CudaShards(tiny_model("llama"), **options)
@@ -96,10 +104,10 @@ def test_a_graph_replays_other_batches_with_the_same_bits(tiny_model, graphs, ca
     backend.capture()
     monkeypatch.setattr(backend, "_run_body", None)
     run_in_random_chunks(model, texts, list(map(plain.prefill, texts)), rng, [1, 2])
-    assert not caplog.records
+    assert not backend.info.warnings
 
 
-def test_a_start_warns_if_bits_follow_the_batch(tiny_model, monkeypatch, caplog):
+def test_a_start_warns_if_bits_follow_the_batch(tiny_model, monkeypatch):
     def multiply(matrix, x, *residual, exact=Matrix.__call__):
         result = exact(matrix, x, *residual)
         return result.nextafter(result + 1) if len(x) > 16 else result
@@ -107,7 +115,8 @@ def test_a_start_warns_if_bits_follow_the_batch(tiny_model, monkeypatch, caplog)
     monkeypatch.setattr(Matrix, "__call__", multiply)
     [[backend]] = CudaShards(tiny_model("llama"), dtype="float32", max_num_batched_tokens=17).stages
     backend.compile()
-    assert "a step of 17 tokens gives other bits" in caplog.text
+    [warning] = backend.info.warnings
+    assert "a step of 17 tokens gives other bits" in warning
 
 
 def test_a_shard_sees_its_own_gpu_first_and_then_its_neighbours(monkeypatch):

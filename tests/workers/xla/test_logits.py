@@ -6,7 +6,9 @@ import shutil
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pallas_tpu
+from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel as ragged
 from jax_models import JaxModel
 from models import SMOL, TINY, oracle_logits
 from safetensors.torch import load_file, save_file
@@ -30,6 +32,18 @@ def tpu_kernel(monkeypatch):
     def store(ref, value, mask):  # The interpreter fails on a masked store to part of a buffer.
         ref[...] = jnp.where(mask, value, ref[...])
 
+    # The kernel keeps its place in a scalar operand, which the interpreter resets in every step of
+    # the grid. Scratch memory lasts.
+    def with_cursor(*, scratch_shapes, make=pallas_tpu.PrefetchScalarGridSpec, **options):
+        return make(scratch_shapes=[*scratch_shapes, pallas_tpu.SMEM((2,), jnp.int32)], **options)
+
+    def kernel(*refs, run=ragged.ragged_paged_attention_kernel, **options):
+        is_first = (pl.program_id(0) == 0) & (pl.program_id(1) == 0)
+        refs[-1][...] = jnp.where(is_first, refs[3][...], refs[-1][...])
+        run(*refs[:3], refs[-1], *refs[4:-1], **options)
+
+    monkeypatch.setattr(pallas_tpu, "PrefetchScalarGridSpec", with_cursor)
+    monkeypatch.setattr(ragged, "ragged_paged_attention_kernel", kernel)
     monkeypatch.setattr(pallas_tpu, "store", store)
     monkeypatch.setattr(pallas, "_KEY_BYTES", 1)
     with pallas_tpu.force_tpu_interpret_mode(True):
@@ -92,7 +106,8 @@ def test_bfloat16_stays_close_to_transformers(device, tiny_model, tpu_kernel):
 def test_the_tpu_kernel_matches_transformers_with_the_same_bits_in_any_chunks(
     name, devices, tiny_model, tpu_kernel
 ):
-    model = JaxModel(tiny_model(name), device="tpu", dtype="float32", devices=devices)
+    options = {"dtype": "float32", "devices": devices, "max_num_batched_tokens": 32}
+    model = JaxModel(tiny_model(name), device="tpu", **options)
     expected = [model.prefill(text) for text in TEXTS]
     oracle = oracle_logits(tiny_model(name), TOKENS)
     np.testing.assert_allclose(expected[0], oracle, atol=1e-4, rtol=0)
