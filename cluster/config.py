@@ -209,7 +209,9 @@ class PoolConfig(Options):
             raise InvalidParameterError("backend", problem)
         if (device, backend) == ("cpu", "torch") and self.dtype not in ("auto", "float32"):
             problem = f"samplepool's CPU kernels compute in float32, and not in {self.dtype}"
-            raise InvalidParameterError("dtype", problem)
+            raise InvalidParameterError("dtype", f"{problem}; other back ends have 16 bits")
+        if (backend == "jax" or device == "tpu") and self.dtype == "float16":
+            raise InvalidParameterError("dtype", "the jax back end has bfloat16, and no float16")
         if (self.devices_per_shard or 1) > 1 and (backend in ("torch", "vllm") or device == "cuda"):
             raise InvalidParameterError("devices_per_shard", "can exceed 1 only with backend jax")
         if self.tensor_parallel_size % (self.devices_per_shard or 1):

@@ -87,6 +87,8 @@ class Dispatcher:
                 record, keys = choice.record, prefix_keys(choice.record.prompt_token_ids)
             self._backlog.discard(choice)
             self._send(choice, self._router.choose(keys, rows))
+            for group in {x.group for x in lanes} - {x.group for x in lanes if x.sent}:
+                group.pace.note_passed_over()
         return len(self._lane_of) > placed
 
     def owes(self, lane: Lane) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from samplepool.cluster.config import MAX_REPLICAS, PoolConfig
 from samplepool.cluster.engine import CLOSED, Engine
 from samplepool.cluster.errors import PoolError, RayGoneError
-from samplepool.cluster.groups import Group
+from samplepool.cluster.groups import Group, blaming
 from samplepool.cluster.keeper import Keeper, Replica
 from samplepool.cluster.metrics import Metrics
 from samplepool.cluster.outputs import PoolStatus, RequestError
@@ -48,8 +48,9 @@ class Fleet:
             room = min(rooms)
             if (config.max_model_len or 0) > room:
                 problem = f"{model_len} is more than the KV cache's {room} tokens"
-                remedy = _more_room(rooms[room].group.config)
-                raise InvalidParameterError("max_model_len", f"{problem}; {remedy}")
+                group = rooms[room].group
+                with blaming(group.name, len(self._wanted)):
+                    raise InvalidParameterError("max_model_len", f"{problem}; {_more_room(group)}")
             self.max_model_len = min(model_len, room)
 
     def scale(self, replicas: int, wait: bool, name: str | None = None) -> None:
@@ -182,7 +183,8 @@ class Fleet:
                 failing = [x for x in own if x.failed_starts > before[x] or x.state == "failed"]
                 errors = [keeper.error for keeper in failing if keeper.error and not keeper.retired]
                 if len(errors) > len(own) - needed[group]:
-                    raise errors[0]
+                    with blaming(group.name, len(self._wanted)):
+                        raise errors[0]
             self._lock.wait()
 
     def _stop(self, failure: RequestError) -> None:
@@ -193,7 +195,7 @@ class Fleet:
             self._lock.notify_all()
 
 
-def _more_room(config: PoolConfig) -> str:
-    if config.kv_cache_tokens or config.device not in ("cuda", "tpu"):
+def _more_room(group: Group) -> str:
+    if group.config.kv_cache_tokens or group.config.device not in ("cuda", "tpu"):
         return "raise kv_cache_tokens"
     return "lower it, or raise gpu_memory_utilization or tensor_parallel_size"

@@ -1,10 +1,12 @@
 """A pool's replicas come in groups that are alike. Most pools have one."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from samplepool.cluster.config import PoolConfig
+from samplepool.cluster.errors import PoolError
 from samplepool.cluster.pace import Pace
 from samplepool.sampling.errors import InvalidParameterError
 
@@ -35,6 +37,20 @@ class Group:
         return self.pace.seconds(min(least + 1, most)) * max(ahead / most, 1), least
 
 
+@contextmanager
+def blaming(name: str, groups: int) -> Iterator[None]:
+    """Where there are several groups, an error has to say whose it is."""
+    whose = f" (in the group {name!r})"
+    try:
+        yield
+    except (InvalidParameterError, PoolError) as error:
+        if groups == 1:
+            raise
+        if isinstance(error, PoolError):
+            raise type(error)(f"{error}{whose}") from error
+        raise InvalidParameterError(error.field, error.problem + whose) from None
+
+
 class Offers:
     """The fingerprint of each device kind in a pool, and the words that a request may call it."""
 
@@ -46,6 +62,10 @@ class Offers:
                 self._by_word.setdefault(word, {})[group.kind] = self.all[group.kind]
 
     def matching(self, word: str | None) -> Mapping[str, str]:
+        """A result's fingerprint counts too. It may go on with the version of a grammar library."""
+        for kind, fingerprint in self.all.items():
+            if word and f"{word}-".startswith(f"{fingerprint}-"):
+                return {kind: fingerprint}
         if word is not None and word not in self._by_word:
             problem = f"no replica is {word!r}; choose {' or '.join(self._by_word)}"
             raise InvalidParameterError("device_kind", problem)

@@ -156,6 +156,9 @@ def _chips_per_shard(config: PoolConfig, hosts: Counter[int]) -> int:
         hosts_have = " or ".join(map(str, sizes))
         problem = f"should be 1, 2, 4 or 8 chips of a TPU host, or whole hosts of {hosts_have}"
         raise InvalidParameterError(option, problem)
+    if count < chips and count < min(hosts, default=0):
+        problem = f"a replica of several actors takes whole hosts, which have {sizes[0]} chips"
+        raise InvalidParameterError("devices_per_shard", f"{problem}; leave it out")
     if (config.resources_per_shard or {}).get("TPU", count) != count:
         problem = f"a shard reserves the {count} TPU chips that it drives; leave TPU out"
         raise InvalidParameterError("resources_per_shard", problem)

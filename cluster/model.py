@@ -7,6 +7,7 @@ from typing import Any
 
 from samplepool.cluster.backends import choose_backend
 from samplepool.cluster.config import PoolConfig
+from samplepool.cluster.groups import blaming
 from samplepool.cluster.plugin_loading import load_plugins
 from samplepool.cluster.tokenizer import Tokenizer, load_tokenizer
 from samplepool.sampling.errors import InvalidParameterError
@@ -38,7 +39,10 @@ class Model:
         # The config comes first, so that a model is refused before its weights are downloaded.
         folder = locate(name, config.revision, SMALL_FILES)
         self._config = read_json(folder / "config.json")
-        chosen = {key: choose_backend(self._config, x) for key, x in config.groups().items()}
+        chosen, groups = {}, config.groups()
+        for key, own in groups.items():
+            with blaming(key, len(groups)):
+                chosen[key] = choose_backend(self._config, own)
         self.groups = {key: choice.config for key, choice in chosen.items()}
         outlines = [choice.outline for choice in chosen.values()]
         self.vocab_size = outlines[0].vocab_size

@@ -17,7 +17,7 @@ from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.dispatch import Policy
 from samplepool.cluster.engine import Engine
 from samplepool.cluster.fleet import Fleet
-from samplepool.cluster.groups import Group, Offers
+from samplepool.cluster.groups import Group, Offers, blaming
 from samplepool.cluster.hardware import settle
 from samplepool.cluster.host import Host
 from samplepool.cluster.link import Link, find
@@ -168,6 +168,7 @@ class Pool:
     def scale(self, replicas: int, *, wait: bool = True, group: str | None = None) -> None:
         """Have this many replicas in `group`. One that goes finishes its requests first.
 
+        Requests that have not begun fail with `no_replica` if they are tied to a kind that is gone.
         With `wait`, a new one that fails to start raises PoolError, and goes on trying.
         """
         self._fleet.scale(replicas, wait, group)
@@ -208,7 +209,10 @@ class Pool:
 
 
 def _groups(model: Model, own_ray: bool) -> list[Group]:
-    configs = {name: settle(config, own_ray) for name, config in model.groups.items()}
+    configs = {}
+    for name, config in model.groups.items():
+        with blaming(name, len(model.groups)):
+            configs[name] = settle(config, own_ray)
     bookings = Bookings(list(configs.values()))
     groups = []
     for name, config in configs.items():

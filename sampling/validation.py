@@ -137,6 +137,8 @@ class Options(BaseModel):
         if first["type"] == "extra_forbidden":
             return unknown_name(field, cls.model_fields)
         problem = str(cause) if cause else first["msg"].removeprefix("Input ")
+        if first["type"] == "tuple_type":  # JSON and YAML know only lists.
+            problem = "should be a valid list"
         return InvalidParameterError(field, f"{problem}, got {_brief(first['input'])}")
 
 

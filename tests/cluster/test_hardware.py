@@ -69,6 +69,8 @@ def test_auto_warns_of_real_chips_that_it_cannot_use(settle, caplog, probed, war
         ({"device": "tpu", "tensor_parallel_size": 3}, "tensor_parallel_size: should be 1, 2, 4"),
         ({"device": "tpu", "tensor_parallel_size": 6}, "whole hosts of 4"),
         ({"device": "tpu", "resources_per_shard": {"TPU": 2}}, "leave TPU out"),
+        ({"device": "tpu", "tensor_parallel_size": 4, "devices_per_shard": 2}, "leave it out"),
+        ({"device": "tpu", "dtype": "float16"}, "no float16"),
         ({"device": "tpu", "backend": "vllm"}, "vllm runs on cpu or cuda"),
         ({"dtype": "bfloat16", "device": "cpu"}, "compute in float32"),
         ({"device": "cuda", "tensor_parallel_size": 2, "devices_per_shard": 2}, "backend jax"),
@@ -112,6 +114,7 @@ def test_groups_inherit_what_they_do_not_set():
         ([{"min_replicas": 2}], "more than data_parallel_size"),
         ([{"min_replicas": 1, "min-replicas": 1}], "given once"),
         (["cuda"], "replica_groups"),
+        ({"name": "a"}, "should be a valid list"),
     ],
 )
 def test_a_wrong_group_is_refused_by_its_number(groups, message):

@@ -13,7 +13,7 @@ from samplepool import InvalidParameterError, PoolBusyError, PoolError
 from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.dispatch import Dispatcher, Policy
 from samplepool.cluster.errors import NoRoomError
-from samplepool.cluster.groups import Group
+from samplepool.cluster.groups import Group, Offers
 from samplepool.cluster.pace import Pace
 
 TWO = [{"name": "a"}, {"name": "b"}]
@@ -29,6 +29,17 @@ def test_light_traffic_all_goes_to_the_faster_group(world, fast):
     seconds = {name: (lambda _: 0.01) if name == fast else (lambda _: 0.1) for name in "ab"}
     pool = world(replica_groups=TWO, seconds=seconds)
     assert kinds([pool.send(prompt, 3)() for prompt in PROMPTS[:10]]) == {fast: 10}
+
+
+def test_a_group_gets_its_traffic_back_after_a_slow_spell(world):
+    seconds = {"a": 0.001, "b": 0.01}
+    pool = world(replica_groups=TWO, seconds={x: lambda _, x=x: seconds[x] for x in seconds})
+    seconds["a"] = 1
+    for prompt in PROMPTS[:3]:
+        pool.send(prompt, kind="a")()
+    seconds["a"] = 0.001
+    landed = [pool.send(prompt, 3)().params.device_kind for prompt in PROMPTS[:30]]
+    assert landed == ["b"] * 20 + ["a"] * 10
 
 
 @pytest.mark.parametrize("slowdown", [1, 3, 10, 1000])
@@ -71,6 +82,23 @@ def test_a_tied_request_runs_on_its_kind_however_slow(world):
     assert kinds([pool.send(prompt, kind="b")() for prompt in PROMPTS[:3]]) == {"b": 3}
     with pytest.raises(InvalidParameterError, match=r"device_kind: no replica is 'c'.* a or b"):
         pool.send([1], kind="c")
+
+
+def test_a_results_fingerprint_ties_a_request_to_its_kind():
+    groups = [Group(kind, PoolConfig(), None, kind) for kind in ("a", "b")]
+    offers = Offers(groups, "12ab-{}-noise1".format)
+    for word in ("12ab-b-noise1", "12ab-b-noise1-llguidance1.0"):
+        assert offers.matching(word) == {"b": "12ab-b-noise1"}
+    for word in ("12ab-b-noise12", "34cd-b-noise1", ""):
+        with pytest.raises(InvalidParameterError, match="no replica is"):
+            offers.matching(word)
+
+
+def test_a_failed_start_names_its_group(world):
+    pool = world(replica_groups=TWO)
+    pool.refusals["b"] = NoRoomError("wanted a TPU")
+    with pytest.raises(NoRoomError, match=r"wanted a TPU \(in the group 'b'\)"):
+        pool.fleet.scale(2, True, "b")
 
 
 def test_a_kind_that_is_down_holds_up_only_its_own_requests(world):

@@ -122,7 +122,8 @@ def multiply(
         tl.store(cells + tl.program_id(1) * (ROWS * TOKENS), own, real)
         if not arrives_last(arrivals + tile, SEGMENTS):
             return
-        for segment in tl.static_range(SEGMENTS):
+        # A small tile loads all its parts at once. A large one has no registers for that.
+        for segment in range(SEGMENTS if TOKENS <= 64 else tl.num_programs(1)):
             total += tl.load(cells + segment * (ROWS * TOKENS), real, 0, cache_modifier=".cg")
 
     if bias is not None:

@@ -66,6 +66,8 @@ def standing_alone(environment: Mapping[str, str]) -> dict[str, str]:
     visible = environment.get("TPU_VISIBLE_CHIPS")
     if visible and (bounds := _CHIP_BOUNDS.get(len(visible.split(",")))):
         settings |= {"TPU_CHIPS_PER_HOST_BOUNDS": bounds, "TPU_CHIPS_PER_PROCESS_BOUNDS": bounds}
+        # libtpu takes four chips for a whole host, and would lock out the host's other four.
+        settings["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"
     if "TPU_WORKER_HOSTNAMES" in environment:  # Kubernetes lists the whole slice.
         settings |= {"TPU_WORKER_HOSTNAMES": "localhost", "TPU_WORKER_ID": "0"}
     if "TPU_PROCESS_ADDRESSES" in environment:

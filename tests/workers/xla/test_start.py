@@ -5,6 +5,7 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given
@@ -55,6 +56,7 @@ def test_what_cannot_work_is_refused_with_its_cause(gib, options, message):
 
 
 def test_more_devices_than_there_are_is_refused():
+    jax.devices()  # Until JAX has started, a mesh makes as many CPU devices as it needs.
     with pytest.raises(InvalidParameterError, match="JAX finds 4 cpu devices"):
         devices.open_mesh(jax_spec(devices=5), None)
 
@@ -87,6 +89,7 @@ def test_a_single_shard_does_not_wait_for_the_rest_of_its_slice():
     assert "TPU_CHIPS_PER_HOST_BOUNDS" not in whole_host
     half = devices.standing_alone({"TPU_VISIBLE_CHIPS": "4,5,6,7"})
     assert half["TPU_CHIPS_PER_HOST_BOUNDS"] == TPU_CHIPS_PER_HOST_BOUNDS_MAP[4]
+    assert half.keys() - whole_host.keys() >= {"ALLOW_MULTIPLE_LIBTPU_LOAD"}
 
 
 @given(
