@@ -226,13 +226,11 @@ def test_another_model_is_refused_with_all_that_differs(source, halfway, tmp_pat
         run_job(pool, source, halfway, FLAGS)
 
 
-def test_a_job_keeps_its_max_model_len_on_any_cluster(model, source, halfway):
+def test_a_job_keeps_its_max_model_len_and_device_on_any_cluster(model, source, halfway):
     with Job(Input(str(source)), halfway, FLAGS) as job:
-        assert job.open_pool({"max_num_seqs": 9}, dict) == {
-            "max_num_seqs": 9,
-            "max_model_len": 2048,
-        }
-        assert job.open_pool({"max_model_len": "2048"}, dict) == {"max_model_len": 2048}
+        kept = {"max_model_len": 2048, "device": "cpu"}
+        assert job.open_pool({"max_num_seqs": 9}, dict) == {"max_num_seqs": 9, **kept}
+        assert job.open_pool({"max_model_len": "2048"}, dict) == kept
         with pytest.raises(InvalidParameterError, match="began with 2048, and now has 100"):
             job.open_pool({"max_model_len": 100}, dict)
         with pytest.raises(InvalidParameterError, match=r"raise kv_cache_tokens \(the job in"):
