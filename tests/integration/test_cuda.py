@@ -10,6 +10,7 @@ from samplepool.cluster.tiny_model import make_tiny_model
 PROMPT = (5, 9, 200, 31, 7)
 
 
+@pytest.mark.long
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
 def test_two_shards_give_the_greedy_tokens_of_transformers(tmp_path):
     folder = make_tiny_model(tmp_path)

@@ -56,7 +56,7 @@ def check(launches, capability):
     return binaries
 
 
-@pytest.mark.parametrize("capability", PROCESSORS)
+@pytest.mark.parametrize("capability", [80, pytest.param(86, marks=pytest.mark.long), 90])
 def test_each_kernel_compiles_at_llama_8b_shapes_onto_one_tensor_core_instruction(capability):
     launches, _ = launches_of(capability)
     products = [launch for launch in launches if launch.name == "multiply"]
