@@ -87,10 +87,9 @@ def _value(reply: Reply, name: str) -> Any:
         if missing and not isinstance(cause, InvalidParameterError | PoolError):
             remedy = "install it there, or give it to every node with ray.init(runtime_env=...)"
             raise PoolError(f"the node of {name} says {missing[0]}: {remedy}") from error
-        if isinstance(cause, InvalidParameterError | PoolError):
-            raise cause from None
-        if cause:  # Ray's error holds the worker's traceback.
-            raise _failure(name, cause) from error
+        if cause:  # An unexpected one keeps Ray's error, which holds the worker's traceback.
+            failure = _failure(name, cause)
+            raise failure from (None if failure is cause else error)
         raise PoolError(f"{name} died: {str(error).strip().splitlines()[-1][:300]}") from error
 
 

@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 
 # JAX reports this for every executable that it asks for, even one that its disk cache supplies.
 _COMPILED = "/jax/core/compile/backend_compile_duration"
-_compiled: list[str] = []
+_compiled = 0
 
 
 class Graph(NamedTuple):
@@ -31,12 +31,13 @@ def paced(compiled: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
 
 def compilations() -> int:
     """The running total since this module was imported."""
-    return len(_compiled)
+    return _compiled
 
 
 def _listen(event: str, duration_secs: float, **details: str | int) -> None:
+    global _compiled
     if event == _COMPILED:
-        _compiled.append(str(details.get("fun_name")))
+        _compiled += 1
 
 
 jax.monitoring.register_event_duration_secs_listener(_listen)
