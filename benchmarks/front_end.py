@@ -15,16 +15,16 @@ import numpy as np
 
 from samplepool import SamplingParams
 from samplepool.cluster import waiting
-from samplepool.cluster.admission import Admission
 from samplepool.cluster.config import PoolConfig
-from samplepool.cluster.dispatch import Policy
-from samplepool.cluster.driver import Driver
-from samplepool.cluster.engine import Engine
-from samplepool.cluster.fleet import Fleet
-from samplepool.cluster.groups import Group, Offers
+from samplepool.cluster.driver.loop import Driver
+from samplepool.cluster.driver.scheduler import Limits, Scheduler
 from samplepool.cluster.metrics import Metrics
-from samplepool.cluster.model import Model
-from samplepool.cluster.scheduler import Limits, Scheduler
+from samplepool.cluster.model.description import Model
+from samplepool.cluster.replicas.manager import Fleet
+from samplepool.cluster.requests.admission import Admission
+from samplepool.cluster.routing.dispatcher import Policy
+from samplepool.cluster.routing.engine import Engine
+from samplepool.cluster.routing.groups import Group, Offers
 from samplepool.workers.messages import StepResult
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

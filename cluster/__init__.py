@@ -1,1 +1,1 @@
-"""The pool and all that runs it: driver, scheduler, placement, metrics and jobs."""
+"""The pool and all that runs it. docs/architecture.md has a map of the folders."""

@@ -12,23 +12,23 @@ from functools import partial
 from typing import Any, Self
 
 from samplepool.cluster import waiting
-from samplepool.cluster.admission import Admission, Chat, Prompt
 from samplepool.cluster.config import PoolConfig
-from samplepool.cluster.dispatch import Policy
-from samplepool.cluster.engine import Engine
-from samplepool.cluster.fleet import Fleet
-from samplepool.cluster.groups import Group, Offers, blaming
-from samplepool.cluster.hardware import settle
-from samplepool.cluster.host import Host
-from samplepool.cluster.link import Link, find
 from samplepool.cluster.metrics import Metrics
-from samplepool.cluster.model import Model
+from samplepool.cluster.model.description import Model
+from samplepool.cluster.model.tokenizer import Conversation
 from samplepool.cluster.outputs import PoolStatus, RequestOutput
-from samplepool.cluster.placement import Bookings, Placer
-from samplepool.cluster.ray_session import SESSION
-from samplepool.cluster.records import Record
-from samplepool.cluster.replica import Replica
-from samplepool.cluster.tokenizer import Conversation
+from samplepool.cluster.replicas.hardware import settle
+from samplepool.cluster.replicas.manager import Fleet
+from samplepool.cluster.replicas.placement import Bookings, Placer
+from samplepool.cluster.replicas.ray_replica import Replica
+from samplepool.cluster.requests.admission import Admission, Chat, Prompt
+from samplepool.cluster.requests.state import Record
+from samplepool.cluster.routing.dispatcher import Policy
+from samplepool.cluster.routing.engine import Engine
+from samplepool.cluster.routing.groups import Group, Offers, blaming
+from samplepool.cluster.runtime.session import SESSION
+from samplepool.cluster.sharing.connected_client import Link, find
+from samplepool.cluster.sharing.host import Host
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
 

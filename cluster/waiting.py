@@ -9,7 +9,7 @@ from typing import Protocol
 
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.outputs import RequestOutput
-from samplepool.cluster.records import Listener, Record
+from samplepool.cluster.requests.state import Listener, Record
 
 Delivery = RequestOutput | PoolError
 Inbox = SimpleQueue[Delivery]

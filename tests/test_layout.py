@@ -35,7 +35,7 @@ def test_imports_run_one_way(folder, forbidden):
     [
         ("workers.cpu.shard", ["ray", "pydantic", "torch"]),
         ("workers.models", ["ray", "pydantic", "torch", "numba", "jax"]),
-        ("cluster.driver", ["ray", "torch", "numba"]),
+        ("cluster.driver.loop", ["ray", "torch", "numba"]),
         ("cli", ["ray", "torch", "numba", "transformers"]),
     ],
 )

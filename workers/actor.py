@@ -4,15 +4,15 @@ from typing import Any
 
 from samplepool.sampling.results import Tensor
 from samplepool.workers.messages import ShardInfo, ShardSpec, Step
-from samplepool.workers.sockets import Address, Mesh, Sockets, listen_on
-from samplepool.workers.wire import Door, answer_calls
+from samplepool.workers.transport.rpc import Door, answer_calls
+from samplepool.workers.transport.sockets import Address, Mesh, Sockets, listen_on
 
 
 class ShardActor:
     """Numba is imported inside the methods, since the pool's process imports this module too."""
 
     def create_region(self) -> str:
-        from samplepool.workers.shared_memory import create_region
+        from samplepool.workers.cpu.shared_memory import create_region
 
         return create_region()
 
@@ -21,7 +21,7 @@ class ShardActor:
         return host, self._listener.getsockname()[1]
 
     def load(self, spec: ShardSpec, rank: int, meeting: str | Mesh | None, stage: int) -> ShardInfo:
-        from samplepool.workers.shard import load_shard
+        from samplepool.workers.registry import load_shard
 
         link = Sockets(self._listener, meeting, rank) if isinstance(meeting, Mesh) else meeting
         self._shard = load_shard(spec, rank, link, stage)

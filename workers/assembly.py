@@ -10,16 +10,16 @@ from samplepool.sampling.plugins import Plugins
 from samplepool.sampling.sampler import Sampler
 from samplepool.sampling.vocabulary import Vocabulary
 from samplepool.workers.backend import Backend
-from samplepool.workers.checkpoint import Checkpoint, locate_weights, read_json
-from samplepool.workers.gauges import Gauges
 from samplepool.workers.messages import ShardSpec
 from samplepool.workers.models import architecture_for
 from samplepool.workers.models.architecture import Architecture
 from samplepool.workers.models.split import Split
-from samplepool.workers.relay import Relay
-from samplepool.workers.runner import Runner
-from samplepool.workers.sockets import Address, Sockets, listen_on
-from samplepool.workers.stamps import refuse_changed
+from samplepool.workers.step.meter import Gauges
+from samplepool.workers.step.runner import Runner
+from samplepool.workers.step.stage_runner import Relay
+from samplepool.workers.transport.sockets import Address, Sockets, listen_on
+from samplepool.workers.weights.checkpoint import Checkpoint, locate_weights, read_json
+from samplepool.workers.weights.digests import refuse_changed
 
 _ADDRESS_BYTES = 300
 

@@ -10,7 +10,7 @@ from samplepool.sampling.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from samplepool.sampling.structured import StructuredOutputsParams
-    from samplepool.workers.stamps import Stamp
+    from samplepool.workers.weights.digests import Stamp
 
 _SPARE_LOGITS = 128
 

@@ -7,7 +7,7 @@ from samplepool.cluster.errors import PoolError
 from samplepool.cluster.jobs.lines import Line
 from samplepool.cluster.outputs import RequestOutput
 from samplepool.cluster.pool import Pool
-from samplepool.cluster.records import Record
+from samplepool.cluster.requests.state import Record
 
 Landing = tuple[Line, RequestOutput | Exception]
 

@@ -8,7 +8,6 @@ from typing import Any, Self
 
 from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.errors import PoolError
-from samplepool.cluster.grammar_trial import GrammarTrial
 from samplepool.cluster.jobs import lines as job_lines
 from samplepool.cluster.jobs import manifest as settings
 from samplepool.cluster.jobs.flight import as_finished
@@ -19,6 +18,7 @@ from samplepool.cluster.jobs.source import Input, Source
 from samplepool.cluster.jobs.tally import Tally
 from samplepool.cluster.outputs import RequestOutput
 from samplepool.cluster.pool import Pool
+from samplepool.cluster.requests.grammar_validator import GrammarTrial
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.noise import random_seed
 

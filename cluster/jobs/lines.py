@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from samplepool.cluster.openai_requests import CHAT, COMPLETIONS
-from samplepool.cluster.openai_shapes import response_body
+from samplepool.cluster.model.tokenizer import Tokenizer
+from samplepool.cluster.openai.requests import CHAT, COMPLETIONS
+from samplepool.cluster.openai.responses import response_body
 from samplepool.cluster.outputs import RequestOutput
-from samplepool.cluster.tokenizer import Tokenizer
 from samplepool.sampling.errors import InvalidParameterError
 
 _NUMBER = re.compile(rb'\{"id": "batch_req_(\d+)"')

@@ -69,7 +69,7 @@ def request_settings(identity: Mapping[str, Any], defaults: Mapping[str, Any]) -
 
 def pool_settings(pool: "Pool") -> Settings:
     """Shards, replicas, batch limits, caches and speculation change no token, and are left out."""
-    from samplepool.cluster.admission import Admission
+    from samplepool.cluster.requests.admission import Admission
 
     admission = pool._admission
     assert isinstance(admission, Admission), "a job runs on a pool of its own"

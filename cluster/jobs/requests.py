@@ -5,16 +5,16 @@ from collections.abc import Generator, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from samplepool.cluster.admission import derive_seed
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.jobs import lines as job_lines
 from samplepool.cluster.jobs.lines import Line
 from samplepool.cluster.jobs.rows import Row
 from samplepool.cluster.jobs.scratch import name_set
 from samplepool.cluster.jobs.tally import Tally
-from samplepool.cluster.openai_requests import Request, load_object, read_request
+from samplepool.cluster.openai.requests import Request, load_object, read_request
 from samplepool.cluster.pool import Pool
-from samplepool.cluster.records import Record
+from samplepool.cluster.requests.admission import derive_seed
+from samplepool.cluster.requests.state import Record
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from samplepool.cluster.openai_shapes import response_body, usage
+from samplepool.cluster.model.tokenizer import Tokenizer
+from samplepool.cluster.openai.responses import response_body, usage
 from samplepool.cluster.outputs import RequestOutput
 from samplepool.cluster.server.calls import Call
-from samplepool.cluster.tokenizer import Tokenizer
 
 
 def whole_answer(

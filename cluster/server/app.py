@@ -10,7 +10,7 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
 
-from samplepool.cluster.openai_requests import CHAT, COMPLETIONS
+from samplepool.cluster.openai.requests import CHAT, COMPLETIONS
 from samplepool.cluster.server import tokens
 from samplepool.cluster.server.bodies import encode, too_large
 from samplepool.cluster.server.completions import Completion

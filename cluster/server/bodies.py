@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from starlette.requests import Request
 
-from samplepool.cluster.openai_requests import load_object
+from samplepool.cluster.openai.requests import load_object
 from samplepool.cluster.server.errors import ApiError
 from samplepool.sampling.errors import InvalidParameterError
 

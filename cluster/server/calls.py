@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from samplepool.cluster.admission import Admission
-from samplepool.cluster.openai_requests import Request, read_request, take_prompt, take_switch
-from samplepool.cluster.records import Record
+from samplepool.cluster.openai.requests import Request, read_request, take_prompt, take_switch
+from samplepool.cluster.requests.admission import Admission
+from samplepool.cluster.requests.state import Record
 from samplepool.cluster.server.chats import check_chat
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams

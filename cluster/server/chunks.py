@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from samplepool.cluster import openai_shapes as shapes
+from samplepool.cluster.model.tokenizer import Tokenizer
+from samplepool.cluster.openai import responses as shapes
 from samplepool.cluster.outputs import CompletionOutput, RequestOutput
 from samplepool.cluster.server.bodies import encode
 from samplepool.cluster.server.calls import Call
 from samplepool.cluster.server.inbox import Numbered
 from samplepool.cluster.server.pieces import joined, split
-from samplepool.cluster.tokenizer import Tokenizer
 
 DONE = b"data: [DONE]\n\n"
 

@@ -8,7 +8,7 @@ from functools import partial
 
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.outputs import RequestOutput
-from samplepool.cluster.records import Record
+from samplepool.cluster.requests.state import Record
 from samplepool.cluster.server.errors import ApiError
 from samplepool.cluster.waiting import Delivery, Engine
 

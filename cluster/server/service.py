@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from samplepool.cluster.admission import Admission
-from samplepool.cluster.engine import Engine
+from samplepool.cluster.requests.admission import Admission
+from samplepool.cluster.routing.engine import Engine
 from samplepool.cluster.server.bodies import parse_body
 from samplepool.cluster.server.calls import Reader
 from samplepool.cluster.server.errors import RETRY_SOON, ApiError

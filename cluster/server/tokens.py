@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from samplepool.cluster.admission import Admission
-from samplepool.cluster.openai_requests import take_prompt, take_switch
+from samplepool.cluster.openai.requests import take_prompt, take_switch
+from samplepool.cluster.requests.admission import Admission
 from samplepool.cluster.server.chats import check_chat
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.validation import unknown_name

@@ -15,7 +15,7 @@ def check(
     ] = None,
 ) -> None:
     """Check the samplers, and the model kernels of GPUs and TPUs, here or on a cluster."""
-    from samplepool.cluster.check import check_cluster, check_here
+    from samplepool.cluster.checks.devices import check_cluster, check_here
 
     with stderr.status("Checking (the first run also compiles kernels)"):
         nodes = dict(check_cluster(address, device)) if address else {"local": check_here(device)}

@@ -15,8 +15,8 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON line a pool.")] = False,
 ) -> None:
     """Show the replicas, shards, nodes, load and restarts of running pools."""
-    from samplepool.cluster import overview
-    from samplepool.cluster.openai_shapes import as_json_data
+    from samplepool.cluster.openai.responses import as_json_data
+    from samplepool.cluster.sharing import overview
 
     unready = []
     for pool_name, pool in overview.statuses(name, address):

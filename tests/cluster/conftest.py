@@ -1,7 +1,7 @@
 import pytest
 from fake_fleet import World
 
-from samplepool.cluster import keeper
+from samplepool.cluster.replicas import supervisor as keeper
 
 
 @pytest.fixture

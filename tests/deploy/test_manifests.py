@@ -20,8 +20,8 @@ from ray.serve.schema import ServeDeploySchema
 from samplepool import InvalidParameterError
 from samplepool.cli import app
 from samplepool.cluster.config import PoolConfig
-from samplepool.cluster.hardware import settle
-from samplepool.cluster.placement import plan
+from samplepool.cluster.replicas.hardware import settle
+from samplepool.cluster.replicas.placement import plan
 from samplepool.flags import split_options
 
 ROOT = Path(__file__).parents[2]

@@ -10,7 +10,7 @@ from models import SMOL
 from processes import SAMPLEPOOL
 
 from samplepool import SamplingParams
-from samplepool.cluster.check import check_cluster
+from samplepool.cluster.checks.devices import check_cluster
 from samplepool.cluster.config import PoolConfig
 from samplepool.sampling.conformance.cases import CASES
 

@@ -5,7 +5,7 @@ import torch
 from models import oracle_greedy
 
 from samplepool import Pool, SamplingParams
-from samplepool.cluster.tiny_model import make_tiny_model
+from samplepool.cluster.testing.tiny_model import make_tiny_model
 
 PROMPT = (5, 9, 200, 31, 7)
 

@@ -14,11 +14,11 @@ from job_runs import responses, run_job, saved_numbers, stored_seed, write_lines
 from processes import SAMPLEPOOL, wait_until
 
 from samplepool import InvalidParameterError, Pool, PoolError, SamplingParams
-from samplepool.cluster.grammar_trial import GrammarTrial
 from samplepool.cluster.jobs import job as job_module
 from samplepool.cluster.jobs.job import Job
 from samplepool.cluster.jobs.source import Input
 from samplepool.cluster.jobs.store import LocalStore
+from samplepool.cluster.requests.grammar_validator import GrammarTrial
 from samplepool.testing import kill_shard, make_tiny_model
 
 FLAGS = {"max_tokens": 6, "ignore_eos": True}

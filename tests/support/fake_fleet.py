@@ -11,14 +11,14 @@ from fake_shards import BLOCK, FakeShards, next_token
 
 from samplepool import PoolError, SamplingParams
 from samplepool.cluster.config import PoolConfig
-from samplepool.cluster.dispatch import Policy
-from samplepool.cluster.driver import Driver
-from samplepool.cluster.engine import Engine
-from samplepool.cluster.fleet import Fleet
-from samplepool.cluster.groups import Group, Offers
+from samplepool.cluster.driver.loop import Driver
+from samplepool.cluster.driver.scheduler import Limits, Scheduler
 from samplepool.cluster.metrics import Metrics
-from samplepool.cluster.records import Record
-from samplepool.cluster.scheduler import Limits, Scheduler
+from samplepool.cluster.replicas.manager import Fleet
+from samplepool.cluster.requests.state import Record
+from samplepool.cluster.routing.dispatcher import Policy
+from samplepool.cluster.routing.engine import Engine
+from samplepool.cluster.routing.groups import Group, Offers
 
 UNREPORTED = 3  # The most tokens of a row that the pool has not heard of.
 

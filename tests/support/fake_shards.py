@@ -8,10 +8,10 @@ import numpy as np
 from samplepool.sampling import create_sampler
 from samplepool.sampling.plugins import Plugins
 from samplepool.sampling.vocabulary import Vocabulary
-from samplepool.workers.gauges import Gauges
 from samplepool.workers.messages import ShardInfo, ShardSpec
-from samplepool.workers.relay import Relay
-from samplepool.workers.runner import Runner
+from samplepool.workers.step.meter import Gauges
+from samplepool.workers.step.runner import Runner
+from samplepool.workers.step.stage_runner import Relay
 
 VOCAB, BLOCK, POISON = 23, 4, 22
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from samplepool.workers.backend import FlatBatch
-from samplepool.workers.checkpoint import Checkpoint, read_json
 from samplepool.workers.messages import ShardSpec
+from samplepool.workers.weights.checkpoint import Checkpoint, read_json
 from samplepool.workers.xla.backend import XlaBackend
 from samplepool.workers.xla.devices import open_mesh
 from samplepool.workers.xla.plan import Plan

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 from processes import wait_until
 
-from samplepool.cluster.local_head import confinement, dead_end
+from samplepool.cluster.runtime.local_head import confinement, dead_end
 
 RAY = str(Path(sys.executable).with_name("ray"))
 # `ray start --address` refuses to run under the setting that keeps Ray on loopback.

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from samplepool.workers.backend import FlatBatch
+from samplepool.workers.cpu.shared_memory import create_region
 from samplepool.workers.messages import ShardSpec, agreed
-from samplepool.workers.shard import load_shard
-from samplepool.workers.shared_memory import create_region
-from samplepool.workers.sockets import Mesh, Sockets
+from samplepool.workers.registry import load_shard
+from samplepool.workers.transport.sockets import Mesh, Sockets
 
 
 def connect(shards, meanwhile=lambda addresses: None):

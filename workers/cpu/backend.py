@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from samplepool.sampling.cpu.team import Team
 from samplepool.sampling.results import Tensor
 from samplepool.workers.backend import FlatBatch
-from samplepool.workers.checkpoint import Checkpoint, refuse_unread
 from samplepool.workers.cpu.attention import BLOCK_SIZE, SPAN, scratch_floats
 from samplepool.workers.cpu.capacity import count_blocks
 from samplepool.workers.cpu.exchange import Exchange
@@ -16,10 +15,11 @@ from samplepool.workers.cpu.instructions import Work
 from samplepool.workers.cpu.interpreter import run
 from samplepool.workers.cpu.linear import LINEAR_SCRATCH
 from samplepool.workers.cpu.recorder import Recorder
+from samplepool.workers.cpu.shared_memory import SharedMemory
 from samplepool.workers.messages import ShardInfo, ShardSpec
 from samplepool.workers.models.architecture import Architecture
-from samplepool.workers.shared_memory import SharedMemory
-from samplepool.workers.sockets import Sockets
+from samplepool.workers.transport.sockets import Sockets
+from samplepool.workers.weights.checkpoint import Checkpoint, refuse_unread
 
 # Raise the number with any change to the kernels' bits. tests/workers/test_invariance.py pins them.
 DEVICE_KIND = "cpu-float32-kernels1"

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from samplepool.workers.checkpoint import Checkpoint
 from samplepool.workers.cpu import instructions as code
 from samplepool.workers.cpu.attention import head_bytes
 from samplepool.workers.cpu.buffers import Allocator, Buffer, Value, place
@@ -17,6 +16,7 @@ from samplepool.workers.cpu.packing import Arena, Packed, interleave, pack, pad_
 from samplepool.workers.messages import ShardSpec
 from samplepool.workers.models.ops import Activation, Attention, Linear, Norm, Weight
 from samplepool.workers.models.rope import Rope
+from samplepool.workers.weights.checkpoint import Checkpoint
 
 _ACTIVATIONS = {None: code.NO_ACTIVATION, "silu": code.SILU, "gelu_tanh": code.GELU_TANH}
 

@@ -5,14 +5,14 @@ from samplepool.sampling.cpu.sampler import CpuSampler
 from samplepool.sampling.cpu.team import Team
 from samplepool.workers.assembly import assemble, model_folder, open_model
 from samplepool.workers.cpu.backend import CpuBackend
+from samplepool.workers.cpu.shared_memory import SharedMemory
 from samplepool.workers.cpu.warm_up import compile_model_kernels, compile_sampler_kernels
-from samplepool.workers.gauges import Gauges
 from samplepool.workers.messages import ShardSpec
 from samplepool.workers.models.split import Split
-from samplepool.workers.relay import Relay
-from samplepool.workers.runner import Runner
-from samplepool.workers.shared_memory import SharedMemory
-from samplepool.workers.sockets import Sockets
+from samplepool.workers.step.meter import Gauges
+from samplepool.workers.step.runner import Runner
+from samplepool.workers.step.stage_runner import Relay
+from samplepool.workers.transport.sockets import Sockets
 
 
 def load(spec: ShardSpec, rank: int, link: str | Sockets | None, stage: int) -> Runner | Relay:

@@ -8,7 +8,6 @@ import torch
 from samplepool.sampling.primitives import Collective
 from samplepool.sampling.results import Tensor
 from samplepool.workers.backend import FlatBatch
-from samplepool.workers.checkpoint import Checkpoint, refuse_unread
 from samplepool.workers.cuda.attention import PagedAttention
 from samplepool.workers.cuda.cache import Cache
 from samplepool.workers.cuda.capacity import count_blocks, fitting, measure_memory
@@ -23,6 +22,7 @@ from samplepool.workers.cuda.weights import Weights
 from samplepool.workers.messages import ShardInfo, ShardSpec
 from samplepool.workers.models.architecture import Architecture
 from samplepool.workers.progress import progress
+from samplepool.workers.weights.checkpoint import Checkpoint, refuse_unread
 
 
 class CudaBackend:

@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 
 from samplepool.workers.cuda.target import Target
-from samplepool.workers.process_group import node_gpus, start_process_group
-from samplepool.workers.sockets import Sockets
+from samplepool.workers.transport.process_group import node_gpus, start_process_group
+from samplepool.workers.transport.sockets import Sockets
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 

@@ -7,13 +7,13 @@ from samplepool.workers.cuda.backend import CudaBackend
 from samplepool.workers.cuda.capacity import fitting
 from samplepool.workers.cuda.peers import Peers, reveal_neighbours
 from samplepool.workers.cuda.target import INTERPRETED, find_target
-from samplepool.workers.gauges import Gauges
 from samplepool.workers.messages import ShardSpec
 from samplepool.workers.models.split import Split
 from samplepool.workers.progress import progress
-from samplepool.workers.relay import Relay
-from samplepool.workers.runner import Runner
-from samplepool.workers.sockets import Sockets
+from samplepool.workers.step.meter import Gauges
+from samplepool.workers.step.runner import Runner
+from samplepool.workers.step.stage_runner import Relay
+from samplepool.workers.transport.sockets import Sockets
 
 
 def load(spec: ShardSpec, rank: int, link: Sockets | None, stage: int) -> Runner | Relay:

@@ -6,10 +6,10 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from samplepool.workers.checkpoint import Checkpoint
 from samplepool.workers.cuda.linear import GATE_RUN
 from samplepool.workers.cuda.target import Target
 from samplepool.workers.models.ops import Weight
+from samplepool.workers.weights.checkpoint import Checkpoint
 
 
 class Weights:

@@ -11,7 +11,7 @@ import numpy as np
 from samplepool.sampling.results import NO_TOKEN, NOT_FINITE, Logprobs, SampleResult, Tensor
 from samplepool.sampling.sampler import Sampler
 from samplepool.sampling.snapshot import Snapshot
-from samplepool.workers.sockets import Sockets
+from samplepool.workers.transport.sockets import Sockets
 
 _UNREPORTED = Logprobs(0.0, 0, [], [], [])  # Only the first shard's logprobs leave the runner.
 

@@ -29,10 +29,10 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.backend import FlatBatch
-from samplepool.workers.checkpoint import read_json
 from samplepool.workers.messages import ShardSpec
 from samplepool.workers.vllm.outline import ENCODER_DECODER, POOLING, RECURRENT, refusal
 from samplepool.workers.vllm.requests import Run, begun_blocks, places
+from samplepool.workers.weights.checkpoint import read_json
 
 # Caches in which a block holds the keys and values of its own tokens, and depends on no later one.
 _PLAIN_CACHES = (

@@ -11,12 +11,12 @@ from samplepool.sampling.sampler import Sampler
 from samplepool.workers.assembly import assemble, model_folder
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.capacity import blocks_in_room
-from samplepool.workers.gauges import Gauges
 from samplepool.workers.messages import ShardInfo, ShardSpec
 from samplepool.workers.progress import progress
-from samplepool.workers.relay import Relay
-from samplepool.workers.runner import Runner
-from samplepool.workers.sockets import Sockets
+from samplepool.workers.step.meter import Gauges
+from samplepool.workers.step.runner import Runner
+from samplepool.workers.step.stage_runner import Relay
+from samplepool.workers.transport.sockets import Sockets
 from samplepool.workers.vllm import environment
 from samplepool.workers.vllm.agreement import Follower, Leader
 from samplepool.workers.vllm.requests import Requests
@@ -64,7 +64,11 @@ def load(spec: ShardSpec, rank: int, link: str | Sockets | None, stage: int) -> 
 def _start_worker(spec: ShardSpec, rank: int, link: Sockets | None) -> "Worker":
     progress("importing vLLM")
     environment.prepare(spec, link.host if link else "127.0.0.1")
-    from samplepool.workers.process_group import gather_text, node_gpus, start_process_group
+    from samplepool.workers.transport.process_group import (
+        gather_text,
+        node_gpus,
+        start_process_group,
+    )
 
     gpus = node_gpus(link) if link and spec.device == "cuda" else []
     gpu = environment.show_gpus(gpus) if gpus else 0

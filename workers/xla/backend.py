@@ -14,9 +14,9 @@ from samplepool.sampling.results import Tensor
 from samplepool.sampling.xla.compiling import paced
 from samplepool.sampling.xla.padded import PaddedLogits
 from samplepool.workers.backend import FlatBatch
-from samplepool.workers.checkpoint import Checkpoint, refuse_unread
 from samplepool.workers.messages import ShardInfo, ShardSpec
 from samplepool.workers.progress import progress
+from samplepool.workers.weights.checkpoint import Checkpoint, refuse_unread
 from samplepool.workers.xla.batch import Bucket
 from samplepool.workers.xla.devices import device_kind
 from samplepool.workers.xla.graphs import Graphs

@@ -18,7 +18,7 @@ from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.assembly import rendezvous
 from samplepool.workers.messages import ShardSpec
 from samplepool.workers.progress import progress
-from samplepool.workers.sockets import Sockets
+from samplepool.workers.transport.sockets import Sockets
 from samplepool.workers.xla.split import AXIS
 
 _GRAPHS_VERSION = 1  # Raise it with any change to the graphs' bits.

@@ -7,13 +7,13 @@ import numpy as np
 from samplepool.sampling.xla.compiling import compilations
 from samplepool.sampling.xla.sampler import XlaSampler
 from samplepool.workers.assembly import assemble, model_folder
-from samplepool.workers.checkpoint import Checkpoint, read_json
-from samplepool.workers.gauges import Gauges
 from samplepool.workers.messages import ShardSpec
 from samplepool.workers.progress import progress
-from samplepool.workers.relay import Relay
-from samplepool.workers.runner import Runner
-from samplepool.workers.sockets import Sockets
+from samplepool.workers.step.meter import Gauges
+from samplepool.workers.step.runner import Runner
+from samplepool.workers.step.stage_runner import Relay
+from samplepool.workers.transport.sockets import Sockets
+from samplepool.workers.weights.checkpoint import Checkpoint, read_json
 from samplepool.workers.xla.backend import XlaBackend
 from samplepool.workers.xla.capacity import count_blocks
 from samplepool.workers.xla.devices import device_kind, keep_compilations, open_mesh, platform_for

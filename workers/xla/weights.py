@@ -7,8 +7,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
-from samplepool.workers.checkpoint import Checkpoint
 from samplepool.workers.progress import progress
+from samplepool.workers.weights.checkpoint import Checkpoint
 from samplepool.workers.xla.pieces import Parameter, Piece
 from samplepool.workers.xla.plan import Plan
 from samplepool.workers.xla.split import AXIS

@@ -14,8 +14,8 @@ import ray
 from processes import SAMPLEPOOL, reserved, wait_until
 
 from samplepool import InvalidParameterError, Pool, PoolBusyError, PoolError, SamplingParams
-from samplepool.cluster import link
-from samplepool.cluster.mailbox import NAMESPACE, published
+from samplepool.cluster.sharing import connected_client as link
+from samplepool.cluster.sharing.broker import NAMESPACE, published
 from samplepool.testing import kill_shard, make_tiny_model
 
 PARAMS = SamplingParams(seed=1, max_tokens=40, ignore_eos=True, logprobs=0)

@@ -13,10 +13,10 @@ from processes import wait_until
 
 from samplepool import InvalidParameterError, Pool, PoolError, SamplingParams
 from samplepool.cluster.config import PoolConfig
-from samplepool.cluster.hardware import settle
 from samplepool.cluster.jobs.job import Job
 from samplepool.cluster.jobs.source import Input
-from samplepool.cluster.placement import Bookings, Placer
+from samplepool.cluster.replicas.hardware import settle
+from samplepool.cluster.replicas.placement import Bookings, Placer
 from samplepool.testing import kill_shard
 
 GROUPS = [{"name": "chips", "device": "tpu"}, {"name": "cores", "device": "cpu"}]

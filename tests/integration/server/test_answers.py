@@ -9,7 +9,7 @@ from live_server import CHAT, COMPLETIONS, events, join, timeless
 from processes import wait_until
 
 from samplepool import InvalidParameterError, Pool, SamplingParams
-from samplepool.cluster import admission
+from samplepool.cluster.requests import admission
 from samplepool.cluster.server.service import Service
 
 HELLO = [{"role": "user", "content": "Héllo 🐝"}]

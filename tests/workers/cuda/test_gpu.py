@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from local_shards import connect
 
-from samplepool.cluster.shard_check import check_shard, shard_spec
+from samplepool.cluster.checks.shard import check_shard, shard_spec
 from samplepool.workers.cuda.graphs import Graphs
 from samplepool.workers.cuda.peers import Peers
 from samplepool.workers.cuda.target import INTERPRETED, find_target

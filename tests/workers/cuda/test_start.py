@@ -13,11 +13,11 @@ from local_shards import connect
 from triton.runtime.interpreter import InterpretedFunction
 
 from samplepool.sampling.errors import InvalidParameterError
-from samplepool.workers import process_group
 from samplepool.workers.cuda import peers
 from samplepool.workers.cuda.capacity import Memory, count_blocks
 from samplepool.workers.cuda.linear import Matrix
 from samplepool.workers.cuda.target import INTERPRETED, Target
+from samplepool.workers.transport import process_group
 
 GIB, BLOCK_BYTES = 2**30, 2**23  # A block of Llama-3.1-8B.
 H100 = Memory(free=63 * GIB, total=80 * GIB, step=GIB // 2)

@@ -14,7 +14,7 @@ from models import SMOL, TINY, oracle_logits
 from safetensors.torch import load_file, save_file
 
 from samplepool.workers.backend import FlatBatch
-from samplepool.workers.checkpoint import locate_weights
+from samplepool.workers.weights.checkpoint import locate_weights
 from samplepool.workers.xla import pallas
 
 TOKENS = np.random.default_rng(0).integers(200, size=150).tolist()

@@ -1,0 +1,1 @@
+"""What `samplepool check` runs: a device's sampler and its model kernels."""

@@ -1,0 +1,1 @@
+"""One replica's loop, with its scheduler and KV blocks."""

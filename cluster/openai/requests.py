@@ -1,0 +1,178 @@
+"""Read the body of an OpenAI request, for the server and for jobs alike."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from samplepool.cluster.requests.admission import Chat, Prompt, Text
+from samplepool.cluster.requests.state import Record
+from samplepool.sampling.errors import InvalidParameterError
+from samplepool.sampling.params import SamplingParams
+
+if TYPE_CHECKING:
+    from samplepool.cluster.pool import Pool
+
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+# OpenAI's fields that we do not apply, each with the values that ask for nothing.
+_INERT: dict[str, tuple[object, ...]] = {
+    "best_of": (1,),
+    "suffix": ("",),
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "parallel_tool_calls": (False, True),
+    "functions": ([],),
+    "function_call": ("none", "auto"),
+    "modalities": (["text"],),
+    "audio": (),
+    "prediction": (),
+    "reasoning_effort": (),
+    "verbosity": (),
+    "web_search_options": (),
+    "store": (False,),
+    # And vLLM's.
+    "use_beam_search": (False,),
+    "length_penalty": (1,),
+    "truncate_prompt_tokens": (),
+    "priority": (0,),
+    "cache_salt": (),
+    "chat_template": (),
+    "return_tokens_as_token_ids": (False,),
+}
+# They describe a request and do not change its output.
+_LABELS = ("model", "user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier")
+_TEMPLATE_SWITCHES = ("add_generation_prompt", "continue_final_message")
+_MANY_CHARACTERS = 2**16
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Prompt | Chat | Text
+    fields: dict[str, Any]  # For SamplingParams.
+    echo: bool
+    return_token_ids: bool = False
+
+    @property
+    def is_chat(self) -> bool:
+        return isinstance(self.prompt, Chat)
+
+    def params(self, pool: "Pool") -> SamplingParams:
+        fields = self.fields
+        if self.is_chat and "max_tokens" not in pool.sampling_params().model_fields_set:
+            fields = {"max_tokens": None, **fields}  # As in OpenAI's API.
+        return pool.sampling_params(**fields)
+
+    def admit(self, pool: "Pool", request_id: str | None) -> Record:
+        return pool._admission.record(self.prompt, self.params(pool), request_id)
+
+
+def load_object(text: str, name: str) -> dict[str, Any]:
+    """`name` stands for the text in errors."""
+    # The parser holds the GIL except while it is in a function of ours.
+    pauses: Any = {"parse_int": lambda x: int(x), "parse_float": lambda x: float(x)}
+    try:
+        text.encode()
+        hooks = pauses if len(text) > _MANY_CHARACTERS else {}
+        entry = json.loads(text, object_pairs_hook=_without_repeats, **hooks)
+    except UnicodeEncodeError:
+        raise InvalidParameterError(name, "has bytes that are not UTF-8") from None
+    except json.JSONDecodeError as error:
+        problem = f"is not one JSON object: {error.msg} at column {error.pos + 1}"
+        raise InvalidParameterError(name, problem) from None
+    except InvalidParameterError:
+        raise
+    except (RecursionError, ValueError):
+        raise InvalidParameterError(name, "is nested too deeply, or has a huge number") from None
+    if not isinstance(entry, dict):
+        raise InvalidParameterError(name, "should be a JSON object")
+    return entry
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    entry: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in entry:
+            raise InvalidParameterError(name[:100], "is given twice")
+        entry[name] = value
+    return entry
+
+
+def read_request(body: Mapping[str, Any], defaults: Mapping[str, Any]) -> Request:
+    """As in OpenAI's API, a null field is a missing one, which `defaults` may fill in."""
+    fields = {name: value for name, value in body.items() if value is not None}
+    for name in _LABELS:
+        fields.pop(name, None)
+    for name, harmless in _INERT.items():
+        if name in fields and fields.pop(name) not in harmless:
+            raise InvalidParameterError(name, "not supported")
+    if take_switch(fields, "stream"):  # The server takes it out beforehand.
+        raise InvalidParameterError("stream", "not supported in a job")
+    return_token_ids = take_switch(fields, "return_token_ids")
+    _translate_fields(fields, is_chat="messages" in fields)
+    prompt = take_prompt(fields)
+    fields = {**defaults, **fields}
+    return Request(prompt, fields, _take_echo(fields, isinstance(prompt, Chat)), return_token_ids)
+
+
+def take_switch(fields: dict[str, Any], name: str, default: bool = False) -> bool:
+    if (value := fields.pop(name, default)) not in (False, True):
+        raise InvalidParameterError(name, "should be true or false")
+    return bool(value)
+
+
+def take_prompt(fields: dict[str, Any]) -> Prompt | Chat | Text:
+    if sum(name in fields for name in ("prompt", "prompt_token_ids", "messages")) != 1:
+        raise InvalidParameterError("prompt", "give either a prompt or messages")
+    if "messages" in fields:
+        variables = fields.pop("chat_template_kwargs", {})
+        switches = {x: take_switch(fields, x) for x in _TEMPLATE_SWITCHES if x in fields}
+        if isinstance(variables, dict):  # The tokenizer refuses anything else.
+            variables = variables | switches
+        return Chat(fields.pop("messages"), variables, take_switch(fields, "add_special_tokens"))
+    add_special_tokens = take_switch(fields, "add_special_tokens", True)
+    prompt = fields.pop("prompt" if "prompt" in fields else "prompt_token_ids")
+    if isinstance(prompt, list) and all(isinstance(item, int) for item in prompt):
+        return {"prompt_token_ids": prompt}
+    if not isinstance(prompt, str):
+        raise InvalidParameterError("prompt", "should be one text or one list of token ids")
+    return prompt if add_special_tokens else Text(prompt, False)
+
+
+def _take_echo(fields: dict[str, Any], is_chat: bool) -> bool:
+    """Whether to repeat the prompt. Its logprobs then come along with the output's."""
+    echo = fields.pop("echo", False)
+    if echo not in (False, not is_chat):
+        raise InvalidParameterError("echo", "should be false, or true for a completion")
+    if echo and fields.get("logprobs") is not None:
+        fields.setdefault("prompt_logprobs", fields["logprobs"])
+    return bool(echo)
+
+
+def _translate_fields(fields: dict[str, Any], is_chat: bool) -> None:
+    """Replace OpenAI's own sampling fields by ours."""
+    if "max_completion_tokens" in fields:
+        limit = fields.pop("max_completion_tokens")
+        if fields.setdefault("max_tokens", limit) != limit:
+            raise InvalidParameterError("max_completion_tokens", "differs from max_tokens")
+    if is_chat and fields.get("logprobs") is True:
+        fields["logprobs"] = fields.pop("top_logprobs", 0)
+    elif fields.get("logprobs") is False:
+        fields["logprobs"] = None
+    if fields.pop("top_logprobs", 0):
+        raise InvalidParameterError("top_logprobs", "needs a chat with logprobs set to true")
+    if "response_format" in fields:
+        structure = _structure_of(fields.pop("response_format"))
+        if structure and fields.setdefault("structured_outputs", structure) is not structure:
+            raise InvalidParameterError("response_format", "cannot go with structured_outputs")
+
+
+def _structure_of(response_format: object) -> dict[str, Any] | None:
+    match response_format:
+        case {"type": "text", **rest} if not rest:
+            return None
+        case {"type": "json_object", **rest} if not rest:
+            return {"json_object": True}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}, **rest} if not rest:
+            return {"json": schema}
+    problem = "should have the type text, json_object, or json_schema with json_schema.schema"
+    raise InvalidParameterError("response_format", problem)

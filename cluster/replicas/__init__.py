@@ -1,0 +1,1 @@
+"""Placing replicas on nodes, supervising them, and recovering when one is lost."""

@@ -1,0 +1,1 @@
+"""The queues, and the choice of a replica for each request."""

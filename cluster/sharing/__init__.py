@@ -1,0 +1,1 @@
+"""A pool that is used from other processes."""

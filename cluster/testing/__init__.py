@@ -1,0 +1,1 @@
+"""What `samplepool.testing` offers: a tiny model, local Ray nodes and faults."""

@@ -1,0 +1,160 @@
+"""What a live server's timing would decide, decided here instead."""
+
+import asyncio
+import json
+import threading
+from unittest import mock
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from live_server import events, join
+
+from samplepool import InvalidParameterError, SamplingParams
+from samplepool.cluster.messages import Progress
+from samplepool.cluster.model.tokenizer import Tokenizer
+from samplepool.cluster.openai.requests import Request
+from samplepool.cluster.requests.state import Record
+from samplepool.cluster.server import bodies
+from samplepool.cluster.server.answers import whole_answer
+from samplepool.cluster.server.calls import Call
+from samplepool.cluster.server.chunks import Chunks
+from samplepool.cluster.server.errors import ApiError
+from samplepool.cluster.server.service import Service
+from samplepool.cluster.server.threads import Threads
+from samplepool.sampling.results import Logprobs
+from samplepool.workers.messages import Details
+
+TRICKY = st.text('[]{},"\\é', max_size=6)
+JSON = st.recursive(
+    st.integers() | TRICKY,
+    lambda inner: st.lists(inner, min_size=1) | st.dictionaries(TRICKY, inner, min_size=1),
+    max_leaves=12,
+)
+
+
+def depth_and_values(value):
+    if not isinstance(value, list | dict):
+        return 0, 0
+    inner = list(map(depth_and_values, value.values() if isinstance(value, dict) else value))
+    return 1 + max(depth for depth, _ in inner), len(inner) + sum(count for _, count in inner)
+
+
+@settings(max_examples=200)
+@given(JSON, st.integers(1, 40))
+def test_the_limits_on_a_body_are_exact_whatever_its_strings_hold(value, slice_size):
+    body = {"a": value}
+    raw, (depth, values) = json.dumps(body, ensure_ascii=False).encode(), depth_and_values(body)
+    with mock.patch.multiple(bodies, MAX_DEPTH=depth, MAX_VALUES=values, _SLICE=slice_size):
+        assert bodies.parse_body(raw) == body
+        for name, limit, cause in [("MAX_DEPTH", depth, "deep"), ("MAX_VALUES", values, "values")]:
+            with (
+                mock.patch.object(bodies, name, limit - 1),
+                pytest.raises(InvalidParameterError, match=cause),
+            ):
+                bodies.parse_body(raw)
+
+
+@pytest.fixture(scope="module")
+def smol():
+    from models import SMOL, tokenizer
+
+    return Tokenizer(tokenizer(SMOL))
+
+
+def test_the_servers_limits_on_a_chat_do_not_bind_pools_and_jobs(smol):
+    expected = smol.render([{"role": "user", "content": "a\nb"}], {})
+    parts = [{"type": None, "text": "a"}, {"type": "caption", "text": "b"}]
+    variables = {f"v{number}": 1 for number in range(2000)}
+    assert smol.render([{"role": "user", "content": parts}], variables) == expected
+
+
+def scored(token_id):
+    return Logprobs(-token_id / 1000, 2, [7], [-0.001], [1])
+
+
+TEXTS = st.lists(st.sampled_from([" the", " then", " end", "🐝", "é", "<|im_start|>"]), min_size=1)
+
+
+@settings(max_examples=200)
+@given(st.tuples(TEXTS, TEXTS), st.booleans(), st.randoms())
+def test_chunks_join_to_the_answer_in_any_order_and_grouping(smol, texts, echo, random):
+    prompt = smol.encode("Café 🐝", 99)
+    params = SamplingParams(n=2, logprobs=1, prompt_logprobs=1, stop=[" the end", "é🐝"])
+    outputs = [[*smol.encode("".join(text), 9999), 0] for text in texts]
+
+    def start():
+        record = Record("r", "Café 🐝", prompt, params, 1, 9999, frozenset([0]), smol, "", 0.0)
+        record.arrival_time = 0.0
+        for choice in record.choices:
+            choice.admit(choice.index, 0)
+        return record
+
+    def advance(choice):
+        at, token_id = len(choice.token_ids), outputs[choice.index][len(choice.token_ids)]
+        scores = [] if at or choice.index else list(map(scored, prompt[1:]))
+        details = [Details(scored(token_id), None, None)]
+        progress = Progress(0, at, [token_id], details=details, prompt_logprobs=scores)
+        choice.accept(0, progress._replace(prompt_index=1))
+
+    whole, streamed = start(), start()
+    call = Call(Request("Café 🐝", {}, echo, True), [streamed], True, True, False)
+    chunks, text, news = Chunks("r", "m", call, smol), b"", []
+    while going := [choice for choice in streamed.choices if not choice.finish_reason]:
+        choice = random.choice(going)
+        advance(choice)
+        advance(whole.choices[choice.index])
+        news.append((0, streamed.output([choice])))
+        if random.random() < 0.5:
+            text, news = text + chunks.events(news, is_large=True), []
+    text += chunks.events(news, is_large=False) + chunks.ending()
+    expected = whole_answer("r", "m", call, [whole.output(whole.choices)], smol)
+    assert join(events(text.decode())) == expected
+
+
+def test_work_beyond_a_queues_length_is_refused_and_cancelled_work_never_starts():
+    threads, release, done = Threads("things", 1, most_waiting=2), threading.Event(), []
+
+    async def main():
+        first = asyncio.create_task(threads.run(release.wait))
+        second = asyncio.create_task(threads.run(done.append, "second"))
+        await asyncio.sleep(0)
+        with pytest.raises(ApiError) as refused:
+            await threads.run(done.append, "third")
+        assert refused.value.status == 429
+        second.cancel()
+        await asyncio.wait([second])
+        release.set()
+        await first
+        await threads.run(done.append, "fourth")
+
+    try:
+        asyncio.run(main())
+    finally:
+        release.set()
+    assert done == ["fourth"]
+
+
+def test_large_bodies_with_grammars_are_bounded_too_and_delay_no_plain_request():
+    service, release = Service("m", {}), threading.Event()
+    large = json.dumps({"prompt": "a" * 2**16, "response_format": {"type": "json_object"}}).encode()
+    small = b'{"structured_outputs": {"regex": "a"}}'
+
+    async def main():
+        held = []
+        for raw in [small] * 32 + [large] * 256:
+            held.append(asyncio.create_task(service.read(raw, lambda _: release.wait())))
+            await asyncio.sleep(0)
+            await service.read(b"{}" + b" " * 2**16, len)  # The parsers keep up.
+        async with asyncio.timeout(10):
+            assert await service.read(b'{"response_format": {"type": "text"}}', len) == 1
+            await asyncio.sleep(0.1)  # The last of them may still be with the other parser.
+            with pytest.raises(ApiError, match="256 large requests"):
+                await service.read(large, len)
+        release.set()
+        await asyncio.gather(*held)
+
+    try:
+        asyncio.run(main())
+    finally:
+        release.set()

@@ -1,0 +1,54 @@
+"""How the shards of one host exchange data: through memory that they all map."""
+
+import mmap
+import os
+
+import numpy as np
+from numpy.typing import NDArray
+
+from samplepool.workers.cpu.sync import COUNTER_STRIDE, WAITED, meet
+from samplepool.workers.transport.collective import ByteCollective
+
+_MAILBOX_BYTES = 1 << 19
+
+
+def create_region() -> str:
+    """An empty region, and the path by which this user's processes can open it.
+
+    It has no name, so it cannot clash or outlive its users, and no /dev/shm limit applies.
+    """
+    return f"/proc/{os.getpid()}/fd/{os.memfd_create('samplepool')}"
+
+
+class SharedMemory(ByteCollective):
+    """One shard's view of a region. All shards make the same calls in the same order."""
+
+    def __init__(self, path: str, rank: int, shards: int) -> None:
+        self.rank, self.size = rank, shards
+        self._path = path
+        self._end = 0
+        self.arrivals = self.allocate(shards * COUNTER_STRIDE * 8).view(np.int64)
+        # Two sets take turns, since a fast shard may write while a slow one still reads.
+        self._mailboxes = self.allocate(2 * shards * _MAILBOX_BYTES).reshape(2, shards, -1)
+        self._turn = 0
+
+    def allocate(self, size: int) -> NDArray[np.uint8]:
+        """Zeroed bytes that are the same memory on every shard."""
+        offset, self._end = self._end, self._end + -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+        with open(self._path, "r+b") as file:
+            os.posix_fallocate(file.fileno(), offset, size)  # Unlike truncate, it never shrinks.
+            return np.frombuffer(mmap.mmap(file.fileno(), size, offset=offset), np.uint8)
+
+    def waited(self) -> float:
+        return int(self.arrivals[self.rank * COUNTER_STRIDE + WAITED]) / 1e9
+
+    def _exchange(self, own: NDArray[np.uint8], collected: NDArray[np.uint8]) -> None:
+        """A large array takes several turns."""
+        senders = len(collected)
+        for start in range(0, len(own), _MAILBOX_BYTES):
+            part, self._turn = own[start : start + _MAILBOX_BYTES], self._turn ^ 1
+            mailboxes = self._mailboxes[self._turn, :senders, : len(part)]
+            if self.rank < senders:
+                mailboxes[self.rank] = part
+            meet(self.arrivals, self.rank)
+            collected[:, start : start + len(part)] = mailboxes

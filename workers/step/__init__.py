@@ -1,0 +1,1 @@
+"""One step on one shard: apply the batch's changes, run the model and sample."""

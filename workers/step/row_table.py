@@ -1,0 +1,38 @@
+"""The rows that a shard holds, with their block tables. Every stage of a pipeline has one."""
+
+import heapq
+from collections.abc import Callable
+
+import numpy as np
+
+from samplepool.workers.backend import FlatBatch
+from samplepool.workers.messages import Join, ShardSpec, Step
+from samplepool.workers.step.layout import Layout, Row, Tokens
+
+
+class RowTable:
+    def __init__(self, spec: ShardSpec, block_size: int) -> None:
+        self.rows: dict[int, Row] = {}  # In the order in which they joined.
+        width = -(-spec.max_model_len // block_size)
+        self._block_tables = np.zeros((spec.max_num_seqs, width), np.int32)
+        self._free_slots = list(range(spec.max_num_seqs))
+
+    def apply(self, step: Step, tokens_of: Callable[[Join], Tokens]) -> tuple[Layout, FlatBatch]:
+        for row in step.left:
+            slot = self.rows.pop(row).slot
+            self._block_tables[slot] = 0
+            heapq.heappush(self._free_slots, slot)
+        for join in step.joined:
+            slot = heapq.heappop(self._free_slots)
+            self.rows[join.row] = Row(
+                slot, tokens_of(join), join.computed, join.scored, join.samples
+            )
+        for row, blocks in step.new_blocks.items():
+            state = self.rows[row]
+            self._block_tables[state.slot, state.blocks : state.blocks + len(blocks)] = blocks
+            state.blocks += len(blocks)
+
+        layout = Layout()
+        for index, (row, state) in enumerate(self.rows.items()):
+            layout.add(row, index, state, step.chunks.get(row, 1), step.drafts.get(row, ()))
+        return layout, layout.flat(self._block_tables)

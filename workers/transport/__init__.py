@@ -1,0 +1,1 @@
+"""How a replica's processes exchange data without Ray."""

@@ -1,0 +1,1 @@
+"""Where weights come from, and how a shard holds them."""
