@@ -29,7 +29,15 @@ TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 
 
 def our_shard(target, model, checkpoint, most, context):
-    spec = ShardSpec("", None, "", 1, 1, context, most, most, most * context, device="cuda")
+    spec = ShardSpec(
+        model="",
+        folder="",
+        device="cuda",
+        max_model_len=context,
+        max_num_seqs=most,
+        max_num_batched_tokens=most,
+        kv_cache_tokens=most * context,
+    )
     backend = CudaBackend(spec, target, model, checkpoint, None, range(model.shape.layers))
     backend.allocate_cache()
     if not INTERPRETED:

@@ -17,14 +17,15 @@ from samplepool import SamplingParams
 from samplepool.cluster import waiting
 from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.driver.loop import Driver
-from samplepool.cluster.driver.scheduler import Limits, Scheduler
+from samplepool.cluster.driver.scheduler import Scheduler, SchedulerLimits
 from samplepool.cluster.metrics import Metrics
-from samplepool.cluster.model.description import Model
-from samplepool.cluster.replicas.manager import Fleet
+from samplepool.cluster.model.description import ModelDescription
+from samplepool.cluster.model.fingerprints import Fingerprints
+from samplepool.cluster.replicas.manager import ReplicaManager
 from samplepool.cluster.requests.admission import Admission
-from samplepool.cluster.routing.dispatcher import Policy
+from samplepool.cluster.routing.dispatcher import DispatchPolicy
 from samplepool.cluster.routing.engine import Engine
-from samplepool.cluster.routing.groups import Group, Offers
+from samplepool.cluster.routing.groups import Group
 from samplepool.workers.messages import StepResult
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -43,8 +44,15 @@ class StandIn:
         self.full_steps = []
         self._queue, self._running = deque(), {}
 
-    def begin(self, epoch):
-        limits = Limits(self.rows, self.rows * PROMPT, 32, self.kv_blocks, True, self.rows)
+    def begin(self, epoch, control):
+        limits = SchedulerLimits(
+            max_rows=self.rows,
+            max_tokens=self.rows * PROMPT,
+            max_logits=self.rows,
+            block_size=32,
+            num_blocks=self.kv_blocks,
+            prefix_caching=True,
+        )
         self._driver = Driver(Scheduler(limits, epoch), self, 2)
 
     def step(self, commands):
@@ -67,12 +75,14 @@ class StandIn:
         self._running |= dict.fromkeys(join.row for join in step.joined)
         size = len(self.text)
         tokens = {row: [self.text[(row * 7 + step.number) % size]] for row in self._running}
-        reply = pickle.dumps(StepResult(step.epoch, step.number, tokens, {}, {"forward": 0.0}))
+        reply = pickle.dumps(
+            StepResult(step.epoch, step.number, tokens=tokens, seconds={"forward": 0.0})
+        )
         time.sleep(STEP_SECONDS)
         self._shard_seconds += time.thread_time() - started
         return pickle.loads(reply)
 
-    def start(self, least_cache_tokens): ...
+    def start(self, min_cache_tokens): ...
 
     def check(self): ...
 
@@ -83,33 +93,46 @@ def measure(model, replicas, rows, streaming):
     config = PoolConfig(data_parallel_size=replicas, max_num_seqs=rows)
     text = model.tokenizer.encode(argparse.__doc__, 8192)
     metrics, made = Metrics(MODEL, "default"), []
-    engine = Engine(metrics, Policy(1 << 20, 3, 3))
-    groups = [Group("0", config, lambda _: made.append(x := StandIn(rows, text)) or x)]
-    fleet = Fleet(MODEL, config, engine, metrics, groups)
-    fleet.start(model.max_model_len)
-    admission = Admission(model, model.max_model_len, Offers(groups, str), 0)
+    engine = Engine(metrics, DispatchPolicy(1 << 20, 3, 3), model.weights_digest)
+
+    def make_replica(group, stop):
+        made.append(stand_in := StandIn(rows, text))
+        return stand_in
+
+    manager = ReplicaManager(
+        model=MODEL,
+        config=config,
+        engine=engine,
+        metrics=metrics,
+        groups=[Group("0", config)],
+        make_replica=make_replica,
+    )
+    manager.start(model.max_model_len)
+    admission = Admission(
+        model, model.max_model_len, Fingerprints([(StandIn.device_kind, config)], str), 0
+    )
     params = SamplingParams(max_tokens=OUTPUT, ignore_eos=True)
     prompts = np.random.default_rng(0).integers(1000, 40_000, (replicas * rows, PROMPT)).tolist()
 
     started, done = time.process_time(), threading.Semaphore(0)
-    records = [admission.record({"prompt_token_ids": ids}, params, None) for ids in prompts]
+    requests = [admission.admit({"prompt_token_ids": ids}, params, None) for ids in prompts]
     if streaming:
-        for record in records:
-            record.streaming, record.listener = True, lambda x: x.finished and done.release()
-        engine.submit(records)
-        for _ in records:
+        for request in requests:
+            request.streaming, request.listener = True, lambda x: x.finished and done.release()
+        engine.submit(requests)
+        for _ in requests:
             done.acquire()
     else:
-        waiting.together(engine, records)
+        waiting.run_all(engine, requests)
     front = time.process_time() - started - sum(x.elsewhere_seconds for x in made)
-    fleet.close()
-    tokens = len(records) * OUTPUT
+    manager.close()
+    tokens = len(requests) * OUTPUT
     step = statistics.median(seconds for x in made for seconds in x.full_steps)
     return step * 1e3, sum(x.driver_seconds for x in made) / tokens * 1e6, front / tokens * 1e6
 
 
 def main():
-    model = Model(MODEL, PoolConfig())
+    model = ModelDescription(MODEL, PoolConfig())
     print("| Replicas x rows | Results | Driver step, ms | Driver, µs a token ", end="")
     print("| Front end, µs a token | Front end's limit, tokens a second |\n" + "|---" * 6 + "|")
     for replicas, rows in ((1, 512), (8, 64), (8, 512)):

@@ -2,27 +2,38 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.validation import NAMED, Integer, Options, Real, at_most, unknown_name
+from samplepool.workers.registry import backend_names, canonical_name, matching_backends
 
 MAX_REPLICAS = 1024
 MAX_GROUPS = 16
 
 _CHOICES = {
     "device": ("auto", "cpu", "cuda", "tpu"),
-    "backend": ("auto", "torch", "jax", "vllm"),
+    "backend": ("auto", *backend_names()),
     "dtype": ("auto", "float32", "bfloat16", "float16"),
     "generation_config": ("auto", "none"),
 }
-_DEVICES_OF = {"torch": ("cpu", "cuda"), "jax": ("cpu", "tpu"), "vllm": ("cpu", "cuda")}
+_RAYS_OWN_RESOURCES = frozenset(["CPU", "memory", "object_store_memory", "bundle"])
 # What may differ between the groups of one pool.
-_OF_A_GROUP = (
-    *("device", "backend", "dtype", "data_parallel_size", "min_replicas"),
-    *("tensor_parallel_size", "pipeline_parallel_size"),
-    *("devices_per_shard", "cpus_per_shard", "resources_per_shard"),
-    *("max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens", "gpu_memory_utilization"),
+_GROUP_OPTIONS = (
+    "device",
+    "backend",
+    "dtype",
+    "data_parallel_size",
+    "min_replicas",
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+    "devices_per_shard",
+    "cpus_per_shard",
+    "resources_per_shard",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "kv_cache_tokens",
+    "gpu_memory_utilization",
 )
 
 
@@ -40,7 +51,8 @@ class SpeculativeConfig(Options):
         """A bound that is given alone never clashes with the other one's default."""
         if not isinstance(values, dict):
             return values
-        least, most = (values.get(f"prompt_lookup_{end}") for end in ("min", "max"))
+        least = values.get("prompt_lookup_min")
+        most = values.get("prompt_lookup_max")
         if least is None and isinstance(most, int) and most >= 1:
             least = min(most, cls.model_fields["prompt_lookup_min"].default)
             return {**values, "prompt_lookup_min": least}
@@ -57,6 +69,8 @@ class SpeculativeConfig(Options):
 
 
 class PoolConfig(Options):
+    """Raises InvalidParameterError, which names the option, for any that cannot work."""
+
     tensor_parallel_size: Integer = Field(1, ge=1, description="Devices that split each layer.")
     pipeline_parallel_size: Integer = Field(
         1, ge=1, description="Stages that divide the layers, and may be on different nodes."
@@ -69,7 +83,7 @@ class PoolConfig(Options):
     )
     device: str = Field("auto", description="cpu, cuda or tpu; auto takes what the cluster has.")
     backend: str = Field(
-        "auto", description="torch (samplepool's own kernels), jax or vllm; auto takes what fits."
+        "auto", description=f"{', '.join(backend_names())}; auto takes the first that fits."
     )
     dtype: str = Field(
         "auto", description="float32, bfloat16 or float16; auto is float32 on a CPU, else bfloat16."
@@ -165,11 +179,11 @@ class PoolConfig(Options):
         groups: dict[str, Self] = {}
         for index, given in enumerate(self.replica_groups):
             own = {key.replace("-", "_"): value for key, value in given.items()}
-            name = own.pop("name", str(index))
             try:
-                if len(own) + ("name" in given) < len(given):
+                if len(own) < len(given):  # One was spelled both with dashes and without.
                     raise InvalidParameterError("options", "should each be given once")
-                config = self._group(own)
+                name = own.pop("name", str(index))
+                config = self._with_group_options(own)
                 if not isinstance(name, str) or not name or name in groups:
                     raise InvalidParameterError("name", "should be text that no other group has")
             except InvalidParameterError as error:
@@ -177,12 +191,17 @@ class PoolConfig(Options):
             groups[name] = config
         return groups
 
-    def _group(self, own: dict[str, Any]) -> Self:
-        for key in own.keys() - {*_OF_A_GROUP}:
+    def _with_group_options(self, own: dict[str, Any]) -> Self:
+        for key in own.keys() - set(_GROUP_OPTIONS):
             if key in type(self).model_fields:
                 raise InvalidParameterError(key, "is the whole pool's, and cannot differ by group")
-            raise unknown_name(key, (*_OF_A_GROUP, "name"))
+            raise unknown_name(key, (*_GROUP_OPTIONS, "name"))
         return self.model_copy(update={**own, "replica_groups": None})
+
+    @field_validator("backend")
+    @classmethod
+    def _resolve_alias(cls, name: str) -> str:
+        return canonical_name(name)
 
     @model_validator(mode="after")
     def _refuse_unsupported(self) -> Self:
@@ -196,23 +215,12 @@ class PoolConfig(Options):
             return self
         if (self.min_replicas or 0) > self.data_parallel_size:
             raise InvalidParameterError("min_replicas", "is more than data_parallel_size")
-        if {"CPU", "memory", "object_store_memory", "bundle"} & {*(self.resources_per_shard or ())}:
+        if not _RAYS_OWN_RESOURCES.isdisjoint(self.resources_per_shard or ()):
             problem = "takes GPU, TPU and custom resources; for CPUs use cpus_per_shard"
             raise InvalidParameterError("resources_per_shard", problem)
-        self._refuse_mismatch()
-        return self
-
-    def _refuse_mismatch(self) -> None:
-        device, backend = self.device, self.backend
-        if backend != "auto" and device not in ("auto", *_DEVICES_OF[backend]):
-            problem = f"{backend} runs on {' or '.join(_DEVICES_OF[backend])}, and not on {device}"
-            raise InvalidParameterError("backend", problem)
-        if (device, backend) == ("cpu", "torch") and self.dtype not in ("auto", "float32"):
-            problem = f"samplepool's CPU kernels compute in float32, and not in {self.dtype}"
-            raise InvalidParameterError("dtype", f"{problem}; other back ends have 16 bits")
-        if (backend == "jax" or device == "tpu") and self.dtype == "float16":
-            raise InvalidParameterError("dtype", "the jax back end has bfloat16, and no float16")
-        if (self.devices_per_shard or 1) > 1 and (backend in ("torch", "vllm") or device == "cuda"):
-            raise InvalidParameterError("devices_per_shard", "can exceed 1 only with backend jax")
-        if self.tensor_parallel_size % (self.devices_per_shard or 1):
+        per_shard = self.devices_per_shard or 1
+        # It raises if no back end can take these together.
+        matching_backends(self.backend, self.device, dtype=self.dtype, devices_per_shard=per_shard)
+        if self.tensor_parallel_size % per_shard:
             raise InvalidParameterError("devices_per_shard", "should divide tensor_parallel_size")
+        return self

@@ -1,5 +1,10 @@
 """The errors of a pool that cannot do its work."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from samplepool.sampling.errors import InvalidParameterError
+
 
 class PoolError(RuntimeError):
     """The pool could not start, cannot restart its workers, or is closed."""
@@ -14,4 +19,18 @@ class NoRoomError(PoolError):
 
 
 class RayGoneError(RuntimeError):
-    """Unlike a PoolError, it is nothing that restarting a replica could mend."""
+    """Ray was shut down under the pool. Unlike with a PoolError, no restart could mend that."""
+
+
+@contextmanager
+def naming_group(name: str, num_groups: int) -> Iterator[None]:
+    """Add the group's name to an error that is raised inside, if the pool has several groups."""
+    suffix = f" (in the group {name!r})"
+    try:
+        yield
+    except (InvalidParameterError, PoolError) as error:
+        if num_groups == 1:
+            raise
+        if isinstance(error, PoolError):
+            raise type(error)(f"{error}{suffix}") from error
+        raise InvalidParameterError(error.field, error.problem + suffix) from None

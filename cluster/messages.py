@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from samplepool.sampling.batch import SamplingRequest
 from samplepool.sampling.results import Failure, Logprobs
-from samplepool.workers.messages import Details
+from samplepool.workers.messages import Control, TokenDetails
 
 
 @dataclass(frozen=True)
@@ -15,36 +15,43 @@ class Admit:
 
     row: int
     request: SamplingRequest
-    max_tokens: int  # counting the output that it already has
+    max_tokens: int  # It counts the output that the choice already has.
     end_token_ids: frozenset[int]
-    scored: int | None = None  # The first token of the prompt that still needs its logprob.
+    score_from: int | None = None  # The first token of the prompt that still needs its logprob.
 
 
 @dataclass(frozen=True)
 class Release:
+    """Stop running a row, and free its KV blocks."""
+
     row: int
+
+
+Command = Admit | Release | Control
 
 
 class Progress(NamedTuple):
-    """A row's output from `index` on, and perhaps the reason why it has no more."""
+    """What one step has produced for a row."""
 
     row: int
-    index: int  # type: ignore[assignment]
+    index: int  # type: ignore[assignment]  # The place of the first new token in the output.
     token_ids: Sequence[int] = ()
-    error: Failure | None = None
-    details: Sequence[Details] = ()  # One for each token, or none.
+    error: Failure | None = None  # Why the row has no tokens after these.
+    details: Sequence[TokenDetails] = ()  # One for each token, or none at all.
     prompt_index: int = 0
     prompt_logprobs: Sequence[Logprobs] = ()  # For the prompt's tokens from `prompt_index` on.
     prompt_done: bool = True
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Load:
+    """How busy a replica is."""
+
     running: int = 0
     waiting: int = 0
     blocks_in_use: int = 0
     blocks: int = 1
-    # Totals since the driver started.
+    # The rest are totals since the driver started.
     preemptions: int = 0
     prefix_queries: int = 0
     prefix_hits: int = 0
@@ -53,21 +60,24 @@ class Load:
     compilations: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Report:
+    """A driver's answer to a list of commands. It covers at most one step."""
+
     epoch: int
     progress: Sequence[Progress]
     waited: Mapping[int, float]  # Seconds in the driver's queue, for rows that have just started.
     seconds: Mapping[str, float]  # The step's time, by phase.
+    tokens: int  # How many the step ran.
     load: Load
-    busy: bool
-    tokens: int = 0  # How many the step ran.
+    busy: bool  # Whether the driver has work to do without further commands.
+    acknowledged: int  # The number of the last `Control` that every shard has taken on.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Plain tuples pickle ten times as fast as named ones, and there is one for every row."""
-        rest = self.waited, self.seconds, self.load, self.busy, self.tokens
-        return _report, (self.epoch, list(map(tuple, self.progress)), *rest)
+        # Plain tuples pickle ten times as fast as named ones, and there is one for every row.
+        return _unpickle_report, (vars(self) | {"progress": list(map(tuple, self.progress))},)
 
 
-def _report(epoch: int, progress: list[tuple[Any, ...]], *rest: Any) -> Report:
-    return Report(epoch, list(map(Progress._make, progress)), *rest)
+def _unpickle_report(fields: dict[str, Any]) -> Report:
+    fields["progress"] = list(map(Progress._make, fields["progress"]))
+    return Report(**fields)

@@ -10,6 +10,7 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, start_http_server
 from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
@@ -27,8 +28,9 @@ _FAILURES = (
     "pool_closed",
     "no_replica",
     Failure.code,
-    *(x.code for x in Failure.__subclasses__()),
+    *(kind.code for kind in Failure.__subclasses__()),
 )
+# The fields of `Load` that only grow.
 _TOTALS = ("preemptions", "prefix_queries", "prefix_hits", "drafted", "accepted", "compilations")
 _BY_REPLICA = {
     "running": (Gauge, "num_requests_running", "Choices in the batch."),
@@ -51,34 +53,40 @@ class Metrics:
         self.port: int | None = None
         self._labels = {"model_name": model_name, "pool": pool}
 
-        self.prompt_tokens = self._one(Counter, "prompt_tokens", "Prompt tokens processed.")
-        self.generation_tokens = self._one(Counter, "generation_tokens", "Tokens generated.")
-        self.healthy = self._one(Gauge, "healthy_replicas", "Replicas that can serve.")
-        self.wanted = self._one(Gauge, "wanted_replicas", "Replicas that should be running.")
-        self.ttft = self._one(Histogram, "time_to_first_token_seconds", "Arrival to first token.")
+        self.prompt_tokens = self._series(Counter, "prompt_tokens", "Prompt tokens processed.")
+        self.generation_tokens = self._series(Counter, "generation_tokens", "Tokens generated.")
+        self.healthy = self._series(Gauge, "healthy_replicas", "Replicas that can serve.")
+        self.wanted = self._series(Gauge, "wanted_replicas", "Replicas that should be running.")
+        self.ttft = self._series(
+            Histogram, "time_to_first_token_seconds", "Arrival to first token."
+        )
         self.inter_token = BulkHistogram(
             "inter_token_latency_seconds", "Token to token.", self._labels
         )
         self.registry.register(self.inter_token)
-        self.per_token = self._one(
+        self.per_token = self._series(
             Histogram, "request_time_per_output_token_seconds", "A choice's mean time a token."
         )
-        self.queue_time = self._one(Histogram, "request_queue_time_seconds", "Arrival to prefill.")
-        self.latency = self._one(Histogram, "e2e_request_latency_seconds", "Arrival to the end.")
-        self.waiting = self._one(Gauge, "num_requests_waiting", "Choices that are queued.")
-        self.oldest_age = self._one(
+        self.queue_time = self._series(
+            Histogram, "request_queue_time_seconds", "Arrival to prefill."
+        )
+        self.latency = self._series(Histogram, "e2e_request_latency_seconds", "Arrival to the end.")
+        self.waiting = self._series(Gauge, "num_requests_waiting", "Choices that are queued.")
+        self.oldest_age = self._series(
             Gauge, "oldest_waiting_request_age_seconds", "Of those that have yet to start."
         )
-        self.migrations = self._one(Counter, "migrated_requests", "Choices that lost a replica.")
+        self.migrations = self._series(Counter, "migrated_requests", "Choices that lost a replica.")
         self._by_replica = {
-            key: self._many(kind, name, meaning, "replica", "device")
+            key: self._family(kind, name, meaning, "replica", "device")
             for key, (kind, name, meaning) in _BY_REPLICA.items()
         }
-        self._refused = self._many(Counter, "request_refusals", "Requests turned away.", "reason")
-        self._success = self._many(Counter, "request_success", "Choices ended.", "finished_reason")
-        self._failed = self._many(Counter, "request_failures", "Requests that failed.", "reason")
-        self._job = self._many(Gauge, "job_requests", "A job's progress.", "state")
-        self._step = self._many(Histogram, "step_time_seconds", "A step's time.", "phase")
+        self._refused = self._family(Counter, "request_refusals", "Requests turned away.", "reason")
+        self._success = self._family(
+            Counter, "request_success", "Choices ended.", "finished_reason"
+        )
+        self._failed = self._family(Counter, "request_failures", "Requests that failed.", "reason")
+        self._job = self._family(Gauge, "job_requests", "A job's progress.", "state")
+        self._step = self._family(Histogram, "step_time_seconds", "A step's time.", "phase")
         # A series that first appears at 1 shows Prometheus no increase.
         for counter, reasons in {
             self._success: ("stop", "length", "abort"),
@@ -86,8 +94,8 @@ class Metrics:
             self._failed: _FAILURES,
         }.items():
             for reason in reasons:
-                counter.labels(*self._labels.values(), reason)
-        self._phases = {x: self._step.labels(*self._labels.values(), x) for x in _PHASES}
+                self._labelled(counter, reason)
+        self._phases = {phase: self._labelled(self._step, phase) for phase in _PHASES}
 
     def serve(self, host: str, port: int, cleanup: ExitStack) -> None:
         try:
@@ -99,32 +107,45 @@ class Metrics:
         cleanup.callback(server.shutdown)
         self.port = server.server_port
 
+    def render(self, accept: str) -> tuple[bytes, str]:
+        """The page and its content type, in the format that an HTTP Accept header asks for."""
+        encode, content_type = choose_encoder(accept)
+        return encode(self.registry), content_type
+
     def count_success(self, finish_reason: str) -> None:
-        self._success.labels(*self._labels.values(), finish_reason).inc()
+        self._labelled(self._success, finish_reason).inc()
 
     def count_failure(self, code: str) -> None:
-        self._failed.labels(*self._labels.values(), code).inc()
+        self._labelled(self._failed, code).inc()
 
     def count_refusal(self, reason: str) -> None:
-        self._refused.labels(*self._labels.values(), reason).inc()
+        self._labelled(self._refused, reason).inc()
 
     def observe_job(self, expected: int, done: int, failed: int) -> None:
         """`done` includes `failed` and what earlier runs did."""
         for state, count in {"expected": expected, "done": done, "failed": failed}.items():
-            self._job.labels(*self._labels.values(), state).set(count)
+            self._labelled(self._job, state).set(count)
 
     def observe_step(self, seconds: Mapping[str, float]) -> None:
         for phase, duration in seconds.items():
             self._phases[phase].observe(duration)
 
     def of_replica(self, number: int, device: str) -> "ReplicaMetrics":
-        labels = *self._labels.values(), str(number), device
-        return ReplicaMetrics(self, {key: x.labels(*labels) for key, x in self._by_replica.items()})
+        series = {
+            key: self._labelled(family, str(number), device)
+            for key, family in self._by_replica.items()
+        }
+        return ReplicaMetrics(self, series)
 
-    def _one(self, kind: Any, name: str, meaning: str) -> Any:
-        return self._many(kind, name, meaning).labels(**self._labels)
+    def _labelled(self, family: Any, *values: str) -> Any:
+        return family.labels(*self._labels.values(), *values)
 
-    def _many(self, kind: Any, name: str, meaning: str, *labels: str) -> Any:
+    def _series(self, kind: Any, name: str, meaning: str) -> Any:
+        """A metric that has only the pool's own labels."""
+        return self._family(kind, name, meaning).labels(**self._labels)
+
+    def _family(self, kind: Any, name: str, meaning: str, *labels: str) -> Any:
+        """A metric with further `labels`. `_labelled` picks one of its series."""
         options = {"buckets": _BUCKETS} if kind is Histogram else {}
         names = [*self._labels, *labels]
         return kind(f"samplepool:{name}", meaning, names, registry=self.registry, **options)
@@ -135,7 +156,8 @@ class ReplicaMetrics:
 
     def __init__(self, pool: Metrics, series: Mapping[str, Any]) -> None:
         self.restarts = series["restarts"]
-        self._pool, self._series = pool, series
+        self._pool = pool
+        self._series = series
         self._last = Load()
 
     def observe(self, seconds: Mapping[str, float], load: Load) -> None:
@@ -148,6 +170,7 @@ class ReplicaMetrics:
         self._last = load
 
     def reset(self) -> None:
+        """Its driver has gone, and the next one counts from 0."""
         self._last = Load()
         self.observe({}, self._last)
 
@@ -156,8 +179,11 @@ class BulkHistogram(Collector):
     """Takes a value with its count. The library's own takes microseconds for every single token."""
 
     def __init__(self, name: str, meaning: str, labels: Mapping[str, str]) -> None:
-        self._name, self._meaning, self._labels = f"samplepool:{name}", meaning, labels
-        self._counts, self._sum = [0] * (len(_BUCKETS) + 1), 0.0
+        self._name = f"samplepool:{name}"
+        self._meaning = meaning
+        self._labels = labels
+        self._counts = [0] * (len(_BUCKETS) + 1)
+        self._sum = 0.0
         self._created = time.time()
 
     def observe_all(self, counts: Mapping[float, int]) -> None:

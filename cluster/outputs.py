@@ -43,9 +43,11 @@ class CompletionOutput:
 
 @dataclass(frozen=True)
 class RequestError:
+    """Why a request failed as it ran. docs/python.md lists the codes."""
+
     code: str
     message: str
-    retryable: bool
+    retryable: bool  # Whether the same request may succeed if it is sent again.
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ class RequestMetrics:
 
 @dataclass(frozen=True)
 class RequestOutput:
+    """A request's result, or one chunk of its stream. `outputs` has a choice for each of `n`."""
+
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
@@ -67,7 +71,7 @@ class RequestOutput:
     finished: bool
     params: "SamplingParams"  # With the seed filled in, so it replays the request as it stands.
     seed: int
-    system_fingerprint: str
+    system_fingerprint: str  # Pools with the same one give this request the same bits.
     metrics: RequestMetrics
     error: RequestError | None = None
     prompt_logprobs: list[TokenLogprobs | None] | None = None  # The first token has none.
@@ -75,7 +79,7 @@ class RequestOutput:
 
 @dataclass(frozen=True)
 class ShardStatus:
-    rank: int
+    rank: int  # Within its stage.
     pid: int
     threads: int
     weight_bytes: int
@@ -103,6 +107,8 @@ class ReplicaStatus:
 
 @dataclass(frozen=True)
 class PoolStatus:
+    """What `Pool.status` returns. The counts are summed over the replicas."""
+
     model: str
     error: str | None  # Why the pool cannot serve, if it cannot.
     driver_pid: int  # These two are the first running replica's, or else 0 and empty.
@@ -117,3 +123,4 @@ class PoolStatus:
     name: str
     ready: bool  # Some replica takes requests now.
     replicas: list[ReplicaStatus]
+    paused: bool = False  # Requests are taken, and wait for `resume`.

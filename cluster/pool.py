@@ -1,4 +1,4 @@
-"""The pool: a model on Ray, and the calls that sample from it."""
+"""The public `Pool`: the calls that users make, over a `PoolClient`."""
 
 import asyncio
 import atexit
@@ -7,28 +7,18 @@ import os
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import ExitStack, aclosing
-from functools import partial
+from contextlib import aclosing
 from typing import Any, Self
 
 from samplepool.cluster import waiting
+from samplepool.cluster.client import PoolClient
 from samplepool.cluster.config import PoolConfig
-from samplepool.cluster.metrics import Metrics
-from samplepool.cluster.model.description import Model
+from samplepool.cluster.local_client import LocalClient
+from samplepool.cluster.model.prompts import Chat, Prompt
 from samplepool.cluster.model.tokenizer import Conversation
 from samplepool.cluster.outputs import PoolStatus, RequestOutput
-from samplepool.cluster.replicas.hardware import settle
-from samplepool.cluster.replicas.manager import Fleet
-from samplepool.cluster.replicas.placement import Bookings, Placer
-from samplepool.cluster.replicas.ray_replica import Replica
-from samplepool.cluster.requests.admission import Admission, Chat, Prompt
-from samplepool.cluster.requests.state import Record
-from samplepool.cluster.routing.dispatcher import Policy
-from samplepool.cluster.routing.engine import Engine
-from samplepool.cluster.routing.groups import Group, Offers, blaming
-from samplepool.cluster.runtime.session import SESSION
-from samplepool.cluster.sharing.connected_client import Link, find
-from samplepool.cluster.sharing.host import Host
+from samplepool.cluster.requests.state import RequestState
+from samplepool.cluster.sharing.connected_client import ConnectedClient
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
 
@@ -36,81 +26,62 @@ Prompts = Prompt | Iterable[Prompt]
 Params = SamplingParams | Iterable[SamplingParams | None] | None
 Ids = Iterable[str] | None
 
+_BATCHES_AHEAD = 8  # Results leave in order, so this many must be under way to keep batches full.
 _MISSING: Any = object()
 
 
 class Pool:
-    """Runs `model`, a hub name or a folder. docs/python.md lists the options.
+    """A language model on Ray, which gives the same tokens for the same seeded request.
 
-    Every method may be called from any thread. Calls that overlap share a batch.
+    `model` is a hub name or a folder, and docs/python.md lists the `options`. The constructor
+    returns when the replicas are ready. It raises InvalidParameterError for a model or an option
+    that cannot work, and PoolError if Ray does not start or has no room.
+
+    Any thread may call any method, and calls that overlap share a batch. A call raises
+    InvalidParameterError for a bad request, before it starts any work, and PoolError once the pool
+    is closed or has failed. A request that fails while it runs has that in its result's `error`.
     """
 
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        if not isinstance(model, str | os.PathLike):
+    def __init__(self, model: str | os.PathLike[str] | ConnectedClient, **options: Any) -> None:
+        self._client: PoolClient
+        if isinstance(model, ConnectedClient):  # From `connect`.
+            self._client = model
+        elif isinstance(model, str | os.PathLike):
+            self._client = LocalClient(os.fspath(model), PoolConfig(**options))
+        else:
             raise InvalidParameterError("model", "should be a hub name or a folder")
-        config, self.model = PoolConfig(**options), os.fspath(model)
-        with ExitStack() as cleanup:
-            metrics = Metrics(self.model, config.name)
-            self._metrics = metrics  # A pool from `connect` has none.
-            if config.metrics_port is not None:
-                metrics.serve(config.metrics_host, config.metrics_port, cleanup)
-            SESSION.acquire(config.address)
-            cleanup.callback(SESSION.release)
-            description = Model(self.model, config)
-            self._vocab_size = description.vocab_size
-            own_ray = SESSION.connect(config.address)
-            groups = _groups(description, own_ray)
-            engine = Engine(metrics, _policy(config, groups))
-            fleet = Fleet(self.model, config, engine, metrics, groups)
-            cleanup.callback(fleet.close)
-            fleet.start(description.max_model_len)
-            offers = Offers(groups, description.fingerprint)
-            admission = Admission(description, fleet.max_model_len, offers, config.seed)
-            cleanup.callback(admission.close)
-            if not own_ray or "name" in config.model_fields_set:
-                cleanup.callback(Host(config.name, admission, fleet).close)
-            max_num_seqs = max(group.config.max_num_seqs for group in groups)
-            self._open(admission, engine, fleet, max_num_seqs, cleanup)
+        self.model = self._client.info.model
+        self._finalizer = weakref.finalize(self, _close_from_any_thread, self._client)
+        atexit.register(self._finalizer)  # Registered after Ray's own, so that it runs before it.
 
     @classmethod
     def connect(cls, name: str = "default", *, address: str | None = None) -> Self:
-        """Use a pool that another process on the same Ray cluster runs. `close` leaves it be."""
-        pool = cls.__new__(cls)
-        with ExitStack() as cleanup:
-            cleanup.enter_context(SESSION.joined(address))
-            link = Link(find(name))
-            cleanup.callback(link.close)
-            pool.model = link.status().model
-            pool._open(link, link, link, PoolConfig.model_fields["max_num_seqs"].default, cleanup)
-        return pool
+        """Use the pool `name` that another process runs on the Ray cluster at `address`.
 
-    def _open(
-        self,
-        admission: Admission | Link,
-        engine: waiting.Engine,
-        fleet: Fleet | Link,
-        max_num_seqs: int,
-        cleanup: ExitStack,
-    ) -> None:
-        self._admission, self._engine, self._fleet = admission, engine, fleet
-        self._max_num_seqs = max_num_seqs
-        self._release = weakref.finalize(self, _close_from_any_thread, cleanup.pop_all())
-        atexit.register(self._release)  # Registered after Ray's own, so that it runs before it.
+        `close` then only disconnects. Raises InvalidParameterError unless exactly one pool has that
+        name, and PoolError if the cluster or the pool does not answer.
+        """
+        return cls(ConnectedClient.by_name(name, address))
 
     def generate(
         self, prompts: Prompts, params: Params = None, *, request_ids: Ids = None
     ) -> list[RequestOutput]:
-        """A result for each prompt, in order. All are validated before any starts."""
-        return waiting.together(self._engine, list(self._records(prompts, params, request_ids)))
+        """A result for each prompt, in order. All are checked before any starts.
+
+        A prompt is text or `{"prompt_token_ids": [...]}`. `params` is one for all prompts, or one
+        for each.
+        """
+        requests = list(self._admit_each(prompts, params, request_ids))
+        return waiting.run_all(self._client, requests)
 
     def generate_iter(
         self, prompts: Prompts, params: Params = None, *, request_ids: Ids = None
     ) -> Generator[RequestOutput]:
         """Like `generate`, but lazy: it reads a bounded way ahead in any iterable."""
-        # Results leave in order, so this many must be under way to keep the batches full.
-        read_ahead = 8 * self._max_num_seqs * max(len(self.status().replicas), 1)
-        records = self._records(prompts, params, request_ids)
-        yield from waiting.in_order(self._engine, records, read_ahead)
+        replicas = max(len(self.status().replicas), 1)
+        window = _BATCHES_AHEAD * self._client.info.max_num_seqs * replicas
+        requests = self._admit_each(prompts, params, request_ids)
+        yield from waiting.run_lazily(self._client, requests, window)
 
     def chat(
         self,
@@ -120,20 +91,24 @@ class Pool:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         request_ids: Ids = None,
     ) -> list[RequestOutput]:
-        """A result for one conversation, or for each of several."""
-        records = self._records(_chats(messages, chat_template_kwargs), params, request_ids)
-        return waiting.together(self._engine, list(records))
+        """A result for one conversation, or for each of several, through the chat template."""
+        chats = _chats(messages, chat_template_kwargs)
+        return waiting.run_all(self._client, list(self._admit_each(chats, params, request_ids)))
 
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None, *, request_id: str | None = None
     ) -> Generator[RequestOutput]:
-        """Chunks with the new text and tokens. Closing the generator aborts the request."""
-        return self._stream(self._admission.record(prompt, params, request_id))
+        """Chunks with the new text and tokens. Closing the generator aborts the request.
+
+        If the queue is full, reading the first chunk raises PoolBusyError.
+        """
+        return self._stream(self._client.admit(prompt, params, request_id))
 
     async def generate_async(
         self, prompts: Prompts, params: Params = None, *, request_ids: Ids = None
     ) -> list[RequestOutput]:
-        return await self._await(self._records(prompts, params, request_ids))
+        """`generate` for asyncio. Cancelling it aborts its requests."""
+        return await self._run_async(self._admit_each(prompts, params, request_ids))
 
     async def chat_async(
         self,
@@ -143,40 +118,74 @@ class Pool:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         request_ids: Ids = None,
     ) -> list[RequestOutput]:
+        """`chat` for asyncio. Cancelling it aborts its requests."""
         chats = _chats(messages, chat_template_kwargs)
-        return await self._await(self._records(chats, params, request_ids))
+        return await self._run_async(self._admit_each(chats, params, request_ids))
 
     async def stream_async(
         self, prompt: Prompt, params: SamplingParams | None = None, *, request_id: str | None = None
     ) -> AsyncGenerator[RequestOutput]:
-        record = await asyncio.to_thread(self._admission.record, prompt, params, request_id)
-        async with aclosing(waiting.streamed_async(self._engine, record)) as chunks:
+        """`stream` for asyncio."""
+        request = await asyncio.to_thread(self._client.admit, prompt, params, request_id)
+        async with aclosing(waiting.stream_async(self._client, request)) as chunks:
             async for chunk in chunks:
                 yield chunk
 
     def sampling_params(self, /, **fields: Any) -> SamplingParams:
         """These fields, over the defaults in the model's generation_config.json."""
-        return self._admission.params(**fields)
+        return self._client.sampling_params(**fields)
 
     def abort(self, request_id: str) -> bool:
         """End a request with what it has so far. Returns whether it was still running."""
-        return self._engine.abort(request_id)
+        return self._client.abort(request_id)
 
     def status(self) -> PoolStatus:
-        return self._fleet.status()
+        """The replicas and their load, and why the pool cannot serve if it cannot."""
+        return self._client.status()
 
     def scale(self, replicas: int, *, wait: bool = True, group: str | None = None) -> None:
         """Have this many replicas in `group`. One that goes finishes its requests first.
 
         Requests that have not begun fail with `no_replica` if they are tied to a kind that is gone.
-        With `wait`, a new one that fails to start raises PoolError, and goes on trying.
+        With `wait`, a new replica that fails to start raises PoolError, and goes on trying.
         """
-        self._fleet.scale(replicas, wait, group)
+        self._client.scale(replicas, wait, group)
+
+    def pause(self) -> None:
+        """Stop sampling. When this returns, no shard runs a step until `resume`.
+
+        Running requests keep their place and their KV blocks, and new ones wait in the queue.
+        """
+        self._client.set_paused(True)
+
+    def resume(self) -> None:
+        """Go on after `pause`. Every request gets the tokens that it would have had without it."""
+        self._client.set_paused(False)
+
+    def reset_prefix_cache(self) -> bool:
+        """Forget every cached prefix, on every replica. Running requests are not disturbed.
+
+        It always succeeds, and returns True as vLLM's does then.
+        """
+        self._client.reset_prefix_cache()
+        return True
+
+    async def pause_async(self) -> None:
+        """`pause` for asyncio."""
+        await asyncio.to_thread(self.pause)
+
+    async def resume_async(self) -> None:
+        """`resume` for asyncio."""
+        await asyncio.to_thread(self.resume)
+
+    async def reset_prefix_cache_async(self) -> bool:
+        """`reset_prefix_cache` for asyncio."""
+        return await asyncio.to_thread(self.reset_prefix_cache)
 
     def close(self) -> None:
         """Fail what is unfinished, and release the actors, their CPUs and a Ray that we started."""
-        atexit.unregister(self._release)
-        self._release()
+        atexit.unregister(self._finalizer)
+        self._finalizer()
 
     def __enter__(self) -> Self:
         return self
@@ -184,63 +193,47 @@ class Pool:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _records(
+    def _admit_each(
         self, prompts: Prompts | Iterable[Chat], params: Params, request_ids: Ids
-    ) -> Iterator[Record]:
+    ) -> Iterator[RequestState]:
         if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
             prompts = [prompts]
-        ids = [request_ids] if isinstance(request_ids, str) else request_ids
-        requests = _beside(_beside(prompts, params, "params"), ids, "request_ids")
-        for index, ((prompt, own_params), request_id) in enumerate(requests):
+        if isinstance(request_ids, str):
+            request_ids = [request_ids]
+        with_params = _paired(prompts, params, "params")
+        with_ids = _paired(with_params, request_ids, "request_ids")
+        for index, ((prompt, own_params), request_id) in enumerate(with_ids):
             try:
-                yield self._admission.record(prompt, own_params, request_id)
+                yield self._client.admit(prompt, own_params, request_id)
             except InvalidParameterError as error:
                 if isinstance(prompts, Sized) and len(prompts) == 1:
                     raise
                 problem = f"{error.problem} (in the request at index {index})"
                 raise InvalidParameterError(error.field, problem) from None
 
-    def _stream(self, record: Record) -> Generator[RequestOutput]:
+    def _stream(self, request: RequestState) -> Generator[RequestOutput]:
         # A generator of our own holds the pool, which would otherwise be collected and close.
-        yield from waiting.streamed(self._engine, record)
+        yield from waiting.stream(self._client, request)
 
-    async def _await(self, records: Iterator[Record]) -> list[RequestOutput]:
-        return await waiting.together_async(self._engine, await asyncio.to_thread(list, records))
-
-
-def _groups(model: Model, own_ray: bool) -> list[Group]:
-    configs = {}
-    for name, config in model.groups.items():
-        with blaming(name, len(model.groups)):
-            configs[name] = settle(config, own_ray)
-    bookings = Bookings(list(configs.values()))
-    groups = []
-    for name, config in configs.items():
-        placer = Placer(config, own_ray, bookings)
-        make = partial(Replica, model, config, placer, timed=len(configs) > 1)
-        groups.append(Group(name, config, make))
-    return groups
+    async def _run_async(self, requests: Iterator[RequestState]) -> list[RequestOutput]:
+        admitted = await asyncio.to_thread(list, requests)  # Tokenizing would block the loop.
+        return await waiting.run_all_async(self._client, admitted)
 
 
-def _policy(config: PoolConfig, groups: Sequence[Group]) -> Policy:
-    in_flight = max(group.config.steps_in_flight for group in groups)
-    drafts = config.speculative_config.num_speculative_tokens if config.speculative_config else 0
-    return Policy(
-        max_queued=config.max_queued_requests,
-        max_retries=config.max_request_retries,
-        unreported=(in_flight + 1) * (1 + drafts),
-    )
+def client_of(pool: Pool) -> PoolClient:
+    """For the server, jobs and benchmarks. It works for as long as the caller holds `pool`."""
+    return pool._client
 
 
-def _close_from_any_thread(cleanup: ExitStack) -> None:
-    """The garbage collector may run on one of the threads that closing waits for."""
+def _close_from_any_thread(client: PoolClient) -> None:
+    # The garbage collector may run this on one of the threads that closing waits for.
     if threading.current_thread().name.startswith("samplepool"):
-        threading.Thread(target=cleanup.close).start()
+        threading.Thread(target=client.close).start()
     else:
-        cleanup.close()
+        client.close()
 
 
-def _beside(items: Iterable[Any], values: object, name: str) -> Iterator[tuple[Any, Any]]:
+def _paired(items: Iterable[Any], values: object, name: str) -> Iterator[tuple[Any, Any]]:
     """Each item with its own value, or with the one value that serves them all."""
     if isinstance(values, SamplingParams | Mapping | str) or not isinstance(values, Iterable):
         yield from zip(items, itertools.repeat(values))
@@ -252,7 +245,8 @@ def _beside(items: Iterable[Any], values: object, name: str) -> Iterator[tuple[A
 
 
 def _chats(messages: Any, variables: Mapping[str, Any] | None) -> list[Chat]:
-    several = isinstance(messages, list | tuple) and all(
+    is_several = isinstance(messages, list | tuple) and all(
         isinstance(item, list | tuple) for item in messages
     )
-    return [Chat(one, variables or {}) for one in (messages if several else [messages])]
+    conversations = messages if is_several else [messages]
+    return [Chat(conversation, variables or {}) for conversation in conversations]

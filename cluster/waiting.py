@@ -1,113 +1,112 @@
-"""The ways to wait for results. A caller that stops waiting aborts what it had started."""
+"""Submit requests and wait for their results. A caller that stops waiting aborts its requests."""
 
 import asyncio
 import contextlib
 from collections import deque
 from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
 from queue import SimpleQueue
-from typing import Protocol
 
+from samplepool.cluster.client import PoolClient
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.outputs import RequestOutput
-from samplepool.cluster.requests.state import Listener, Record
-
-Delivery = RequestOutput | PoolError
-Inbox = SimpleQueue[Delivery]
+from samplepool.cluster.requests.state import Delivery, Listener, RequestState
 
 
-class Engine(Protocol):
-    """`engine.Engine`, or a link to one in another process."""
-
-    def submit(self, records: Sequence[Record], wait: bool = True) -> None: ...
-
-    def abandon(self, records: Iterable[Record]) -> None: ...
-
-    def abort(self, request_id: str) -> bool: ...
+def run_all(client: PoolClient, requests: Sequence[RequestState]) -> list[RequestOutput]:
+    """A result for each request, in order."""
+    queues = [SimpleQueue[Delivery]() for _ in requests]
+    with _submitted(client, requests, [queue.put for queue in queues]):
+        return [_output_of(queue.get()) for queue in queues]
 
 
-def in_order(engine: Engine, records: Iterable[Record], window: int) -> Generator[RequestOutput]:
-    """A result for each record, with at most `window` under way.
+async def run_all_async(
+    client: PoolClient, requests: Sequence[RequestState]
+) -> list[RequestOutput]:
+    queues = [asyncio.Queue[Delivery]() for _ in requests]
+    with _submitted(client, requests, [_put_from_any_thread(queue) for queue in queues]):
+        return [_output_of(await queue.get()) for queue in queues]
 
-    If `records` raises, the results of the earlier ones still come first.
+
+def run_lazily(
+    client: PoolClient, requests: Iterable[RequestState], window: int
+) -> Generator[RequestOutput]:
+    """A result for each request, in order, with at most `window` of them under way.
+
+    If `requests` raises, the results of the earlier ones still come first.
     """
-    started: deque[tuple[Record, Inbox]] = deque()
+    started: deque[tuple[RequestState, SimpleQueue[Delivery]]] = deque()
 
-    def oldest() -> RequestOutput:
+    def oldest_is_ready() -> bool:
+        return bool(started) and not started[0][1].empty()
+
+    def take_oldest() -> RequestOutput:
         delivery = started[0][1].get()
-        started.popleft()
-        return _raising(delivery)
+        started.popleft()  # Only now, so that an interrupted wait aborts this request too.
+        return _output_of(delivery)
 
     try:
         try:
-            for record in records:
-                inbox = Inbox()
-                record.listener = inbox.put
-                engine.submit([record])
-                started.append((record, inbox))
-                while len(started) >= window or (started and not started[0][1].empty()):
-                    yield oldest()
+            for request in requests:
+                queue = SimpleQueue[Delivery]()
+                request.listener = queue.put
+                client.submit([request])
+                started.append((request, queue))
+                while len(started) >= window or oldest_is_ready():
+                    yield take_oldest()
         except Exception:
             while started:
-                yield oldest()
+                yield take_oldest()
             raise
         while started:
-            yield oldest()
+            yield take_oldest()
     finally:
-        engine.abandon(record for record, _ in started)
+        client.abandon(request for request, _ in started)
 
 
-def together(engine: Engine, records: Sequence[Record]) -> list[RequestOutput]:
-    inboxes = [Inbox() for _ in records]
-    with _running(engine, records, [inbox.put for inbox in inboxes]):
-        return [_raising(inbox.get()) for inbox in inboxes]
-
-
-async def together_async(engine: Engine, records: Sequence[Record]) -> list[RequestOutput]:
-    inboxes = [asyncio.Queue[Delivery]() for _ in records]
-    with _running(engine, records, [_from_any_thread(inbox) for inbox in inboxes]):
-        return [_raising(await inbox.get()) for inbox in inboxes]
-
-
-def streamed(engine: Engine, record: Record) -> Generator[RequestOutput]:
-    inbox, record.streaming = Inbox(), True
-    with _running(engine, [record], [inbox.put]):
-        while not (chunk := _raising(inbox.get())).finished:
+def stream(client: PoolClient, request: RequestState) -> Generator[RequestOutput]:
+    """One request's chunks, as they come."""
+    queue = SimpleQueue[Delivery]()
+    request.streaming = True
+    with _submitted(client, [request], [queue.put]):
+        while not (chunk := _output_of(queue.get())).finished:
             yield chunk
     yield chunk
 
 
-async def streamed_async(engine: Engine, record: Record) -> AsyncGenerator[RequestOutput]:
-    inbox, record.streaming = asyncio.Queue[Delivery](), True
-    with _running(engine, [record], [_from_any_thread(inbox)]):
-        while not (chunk := _raising(await inbox.get())).finished:
+async def stream_async(client: PoolClient, request: RequestState) -> AsyncGenerator[RequestOutput]:
+    queue = asyncio.Queue[Delivery]()
+    request.streaming = True
+    with _submitted(client, [request], [_put_from_any_thread(queue)]):
+        while not (chunk := _output_of(await queue.get())).finished:
             yield chunk
     yield chunk
 
 
 @contextlib.contextmanager
-def _running(
-    engine: Engine, records: Sequence[Record], listeners: Sequence[Listener]
+def _submitted(
+    client: PoolClient, requests: Sequence[RequestState], listeners: Sequence[Listener]
 ) -> Generator[None]:
-    for record, listener in zip(records, listeners, strict=True):
-        record.listener = listener
+    for request, listener in zip(requests, listeners, strict=True):
+        request.listener = listener
     try:
-        engine.submit(records, wait=not any(record.streaming for record in records))
+        # Someone is watching a stream, and would rather be refused than kept waiting for room.
+        client.submit(requests, wait=not any(request.streaming for request in requests))
         yield
     finally:
-        engine.abandon(records)
+        client.abandon(requests)
 
 
-def _from_any_thread(inbox: asyncio.Queue[Delivery]) -> Listener:
+def _put_from_any_thread(queue: asyncio.Queue[Delivery]) -> Listener:
     loop = asyncio.get_running_loop()
 
-    def deliver(output: Delivery) -> None:
+    def put(delivery: Delivery) -> None:
         with contextlib.suppress(RuntimeError):  # The caller's loop has closed.
-            loop.call_soon_threadsafe(inbox.put_nowait, output)
+            loop.call_soon_threadsafe(queue.put_nowait, delivery)
 
-    return deliver
+    return put
 
 
-def _raising(delivery: Delivery) -> RequestOutput:
+def _output_of(delivery: Delivery) -> RequestOutput:
     if isinstance(delivery, PoolError):
         raise delivery
     return delivery

@@ -3,33 +3,45 @@
 from typing import Any
 
 from samplepool.sampling.results import Tensor
-from samplepool.workers.messages import ShardInfo, ShardSpec, Step
-from samplepool.workers.transport.rpc import Door, answer_calls
-from samplepool.workers.transport.sockets import Address, Mesh, Sockets, listen_on
+from samplepool.workers.messages import Control, ShardInfo, ShardSpec, Step
+from samplepool.workers.registry import load_shard
+from samplepool.workers.transport.rpc import Endpoint, serve_calls
+from samplepool.workers.transport.sockets import Address, PeerAddresses, SocketCollective, listen_on
 
 
 class ShardActor:
-    """Numba is imported inside the methods, since the pool's process imports this module too."""
+    """The pool calls `create_region` or `listen`, then `load`. The driver calls the rest."""
 
     def create_region(self) -> str:
+        """The path of new memory, for a stage's shards to share."""
+        # It imports Numba, which the pool's process has no use for.
         from samplepool.workers.cpu.shared_memory import create_region
 
         return create_region()
 
     def listen(self, host: str) -> Address:
+        """Open a port for the other shards of the stage."""
         self._listener = listen_on(host)
         return host, self._listener.getsockname()[1]
 
-    def load(self, spec: ShardSpec, rank: int, meeting: str | Mesh | None, stage: int) -> ShardInfo:
-        from samplepool.workers.registry import load_shard
+    def load(
+        self, spec: ShardSpec, *, stage: int, rank: int, peers: str | PeerAddresses | None
+    ) -> ShardInfo:
+        """`peers` is a region's path, or where the stage's shards listen, or None for one shard."""
+        if isinstance(peers, PeerAddresses):
+            link = SocketCollective(self._listener, peers, rank)
+            self._runner = load_shard(spec, rank, link, stage)
+        else:
+            self._runner = load_shard(spec, rank, peers, stage)
+        return self._runner.info
 
-        link = Sockets(self._listener, meeting, rank) if isinstance(meeting, Mesh) else meeting
-        self._shard = load_shard(spec, rank, link, stage)
-        return self._shard.info
-
-    def open_door(self) -> Door:
-        return answer_calls(self._shard.step)
+    def open_endpoint(self) -> Endpoint:
+        """Also take steps over a Unix socket, which costs far less than a Ray call."""
+        return serve_calls(self._runner.step)
 
     def step(self, step: Step, hidden: Tensor | None) -> Any:
-        """The last stage gives a `StepResult`, and the others what `Relay.step` does."""
-        return self._shard.step(step, hidden)
+        """The last stage gives a `StepResult`, and the others what `StageRunner.step` does."""
+        return self._runner.step(step, hidden)
+
+    def control(self, control: Control) -> int:
+        return self._runner.control(control)

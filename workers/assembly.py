@@ -14,10 +14,10 @@ from samplepool.workers.messages import ShardSpec
 from samplepool.workers.models import architecture_for
 from samplepool.workers.models.architecture import Architecture
 from samplepool.workers.models.split import Split
-from samplepool.workers.step.meter import Gauges
+from samplepool.workers.step.meter import StepMeter
 from samplepool.workers.step.runner import Runner
-from samplepool.workers.step.stage_runner import Relay
-from samplepool.workers.transport.sockets import Address, Sockets, listen_on
+from samplepool.workers.step.stage_runner import StageRunner
+from samplepool.workers.transport.sockets import Address, SocketCollective, listen_on
 from samplepool.workers.weights.checkpoint import Checkpoint, locate_weights, read_json
 from samplepool.workers.weights.digests import refuse_changed
 
@@ -34,7 +34,7 @@ def open_model(folder: Path, split: Split) -> tuple[Architecture, Checkpoint]:
     return architecture_for(config)(config, checkpoint.names, split), checkpoint
 
 
-def rendezvous(link: Sockets) -> Address:
+def rendezvous(link: SocketCollective) -> Address:
     """A free port on the first shard's node, for a framework's own collectives. All call this."""
     with listen_on(link.host) as listener:
         own = f"{link.host} {listener.getsockname()[1]}".encode().ljust(_ADDRESS_BYTES)
@@ -48,13 +48,13 @@ def assemble(
     vocab_size: int,
     backend: Backend,
     make_sampler: Callable[[], Sampler],
-    make_gauges: Callable[[], Gauges],
-) -> Runner | Relay:
-    """Only a last stage has a sampler. Gauges are made after it, and so miss its warm-up."""
-    if spec.stamps:  # After loading, so that a change meanwhile is caught too.
-        refuse_changed(model_folder(spec), spec.stamps)
+    make_meter: Callable[[], StepMeter],
+) -> Runner | StageRunner:
+    """Only a last stage has a sampler. The meter is made after it, and so misses its warm-up."""
+    if spec.file_digests:  # After loading, so that a change meanwhile is caught too.
+        refuse_changed(model_folder(spec), spec.file_digests)
     if stage < spec.stages - 1:
-        return Relay(spec, backend, make_gauges())
+        return StageRunner(spec, backend, make_meter())
     plugins = pickle.loads(spec.plugins) if spec.plugins else Plugins()
     vocabulary = spec.vocabulary or Vocabulary(vocab_size, vocab_size)
-    return Runner(spec, vocabulary, plugins, backend, make_sampler(), make_gauges())
+    return Runner(spec, vocabulary, plugins, backend, make_sampler(), make_meter())

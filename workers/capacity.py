@@ -11,7 +11,7 @@ def blocks_in_room(spec: ShardSpec, block_size: int, room: int, share: float = 1
     """Block 0 included. Unless kv_cache_tokens is set, the cache takes at most `share` of it."""
     if spec.kv_cache_tokens is None:
         all_rows = spec.max_num_seqs * -(-spec.max_model_len // block_size)
-        promised = min(-(-spec.least_cache_tokens // block_size), int(room * share * _LEEWAY))
+        promised = min(-(-spec.min_cache_tokens // block_size), int(room * share * _LEEWAY))
         return 1 + max(min(all_rows, int(room * share)), promised, 1)
     if spec.kv_cache_tokens > room * block_size:
         problem = f"{spec.kv_cache_tokens} is more than the {room * block_size} that fit in memory"

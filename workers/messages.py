@@ -1,7 +1,7 @@
 """Everything that passes between a replica's driver and its shards."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from samplepool.sampling.batch import SamplingRequest
@@ -10,35 +10,38 @@ from samplepool.sampling.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from samplepool.sampling.structured import StructuredOutputsParams
-    from samplepool.workers.weights.digests import Stamp
+    from samplepool.workers.weights.digests import FileDigest
 
 _SPARE_LOGITS = 128
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ShardSpec:
     """What every shard of a replica loads, and the limits that size its buffers."""
 
     model: str
-    revision: str | None
-    folder: str  # Where the pool found the files. A node without it fetches `model`.
-    shards: int
-    threads: int
+    revision: str | None = None
+    folder: str  # Where the pool found the files. A node without that folder fetches `model`.
+    # By file name. A shard whose files have other digests refuses to start.
+    file_digests: Mapping[str, "FileDigest"] | None = None
+    vocabulary: Vocabulary | None = None
+    plugins: bytes | None = None  # The pool's own `Plugins`, pickled.
+
+    device: str = "cpu"
+    backend: str = "native"
+    dtype: str = "auto"
+    stages: int = 1  # Each stage has a range of the layers.
+    shards: int = 1  # In each stage.
+    devices: int = 1  # How many each shard drives, as a JAX mesh.
+    threads: int = 1
+
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
-    kv_cache_tokens: int | None
-    vocabulary: Vocabulary | None = None
-    plugins: bytes | None = None  # The pool's own `Plugins`, pickled.
-    stages: int = 1  # Each has `shards` shards, and a range of the layers.
-    crowd: int = 1  # How many stages are expected to share a node's memory.
-    stamps: Mapping[str, "Stamp"] | None = None
-    device: str = "cpu"
-    backend: str = "torch"
-    dtype: str = "auto"
-    devices: int = 1  # How many each shard drives, as a JAX mesh.
+    kv_cache_tokens: int | None = None
+    min_cache_tokens: int = 0  # The longest request that the pool has agreed to take.
+    stages_per_node: int = 1  # How many stages are expected to share a node's memory.
     gpu_memory_utilization: float = 0.9
-    least_cache_tokens: int = 0  # The longest request that the pool has agreed to take.
 
     @property
     def max_logits(self) -> int:
@@ -46,52 +49,65 @@ class ShardSpec:
         return self.max_num_seqs + _SPARE_LOGITS
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ShardInfo:
     """What a loaded shard reports about itself."""
 
     device_kind: str  # Shards of one kind compute the same bits.
     block_size: int
     num_blocks: int  # Block 0 is among them, and is kept for padding.
-    vocabulary: range
+    vocabulary: range  # The token ids whose logits this shard computes.
     weight_bytes: int
-    buckets: tuple[int, ...] = ()  # The batch sizes to pad to, if shapes must be fixed.
-    abilities: frozenset[str] = frozenset()
     unread: frozenset[str] = frozenset()  # The checkpoint's tensors that it left to other stages.
     warnings: tuple[str, ...] = ()  # For the pool to log, since its user sees no worker's log.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class Control:
+    """The state that the pool wants of every replica.
+
+    It holds the whole state and not a change, so the latest one is all that a new replica needs.
+    A driver passes it on between two steps, and every shard answers with its `number`.
+    """
+
+    number: int = 0  # Each change has a higher one.
+    paused: bool = False
+    # The first KV block's hash starts from this, so blocks from under another salt never match.
+    cache_salt: bytes = b""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Join:
-    """A row enters the batch with its history, of which `computed` tokens are already cached."""
+    """A row enters the batch with its history: the prompt, and any output that it has."""
 
     row: int
     request: SamplingRequest
-    computed: int = 0
-    scored: int | None = None  # The first token of the prompt that still needs its logprob.
-    samples: bool = True
+    computed: int = 0  # How many tokens of the history are in the KV cache already.
+    score_from: int | None = None  # The first token of the prompt that still needs its logprob.
+    samples: bool = True  # False for a row that only scores its prompt.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Step:
-    """The changes since the last step. A row runs one token unless `chunks` gives another count."""
+    """The changes since the last step. Every mapping is keyed by row."""
 
     epoch: int
     number: int
     left: Sequence[int] = ()
     joined: Sequence[Join] = ()
     new_blocks: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    # How many tokens a row runs. A row that is not listed runs one.
     chunks: Mapping[int, int] = field(default_factory=dict)
     drafts: Mapping[int, Sequence[int]] = field(default_factory=dict)  # They run after the chunk.
-    # Grammars to compile in the background before their rows join, and rows done with theirs.
-    compile: Mapping[int, "StructuredOutputsParams"] = field(default_factory=dict)
-    discard: Sequence[int] = ()
-    # The tokens that have come back, for the stages that do not draw them.
+    # Shards compile these in the background, and the rows join once all shards have done so.
+    new_grammars: Mapping[int, "StructuredOutputsParams"] = field(default_factory=dict)
+    dropped_grammars: Sequence[int] = ()  # Rows that have ended, and need theirs no more.
+    # The tokens that have come back, for the stages of a pipeline that do not draw them.
     drawn: Mapping[int, Sequence[int]] = field(default_factory=dict)
 
 
-class Details(NamedTuple):
-    """What a row asked to be told along with a token."""
+class TokenDetails(NamedTuple):
+    """What a request asked to be told along with each token."""
 
     logprobs: Logprobs | None
     sampling_mask: Survivors | None
@@ -107,30 +123,41 @@ class StepResult:
 
     epoch: int
     number: int
-    tokens: Mapping[int, Sequence[int]]
-    errors: Mapping[int, Failure]
-    seconds: Mapping[str, float] = field(default_factory=dict)  # by phase
-    details: Mapping[int, Sequence[Details]] = field(default_factory=dict)
+    _: KW_ONLY
+    tokens: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    errors: Mapping[int, Failure] = field(default_factory=dict)
+    details: Mapping[int, Sequence[TokenDetails]] = field(default_factory=dict)
     prompt_logprobs: Mapping[int, Sequence[Logprobs]] = field(default_factory=dict)
-    # Rows that have yet to join and whose grammar is finished, with the reason if it is unusable.
-    compiled: Mapping[int, Failure | None] = field(default_factory=dict)
-    compilations: int = 0  # Of kernels, which warming up should have left none of.
+    # Rows that have yet to join and whose grammar is compiled: None, or why it is unusable.
+    compiled_grammars: Mapping[int, Failure | None] = field(default_factory=dict)
+    seconds: Mapping[str, float] = field(default_factory=dict)  # By phase.
+    compilations: int = 0  # Of kernels. Warming up should have left none to compile.
 
 
-def agreed(results: Sequence[StepResult]) -> StepResult:
-    """One result from those of all shards. A grammar is finished once it is so on each."""
+def merge_results(results: Sequence[StepResult]) -> StepResult:
+    """One result from those of a stage's shards, which have all drawn the same tokens."""
     first = results[0]
-    compiled = {
-        row: next(filter(None, (result.compiled[row] for result in results)), None)
-        for row in first.compiled
-        if all(row in result.compiled for result in results)
-    }
-    # A shard that only hears of a row's failure reports broken logits.
-    errors = {
-        row: next((x.errors[row] for x in results if x.errors[row] != NOT_FINITE), error)
-        for row, error in first.errors.items()
-    }
     compilations = sum(result.compilations for result in results)
-    if not (first.compiled or errors or compilations):
+    if not (first.compiled_grammars or first.errors or compilations):
         return first
-    return replace(first, compiled=compiled, errors=errors, compilations=compilations)
+    return replace(
+        first,
+        errors={row: _cause_of_failure(row, results) for row in first.errors},
+        compiled_grammars=_compiled_on_every_shard(results),
+        compilations=compilations,
+    )
+
+
+def _cause_of_failure(row: int, results: Sequence[StepResult]) -> Failure:
+    """A shard that only hears of a row's failure reports broken logits. Another knows better."""
+    failures = [result.errors[row] for result in results]
+    return next((failure for failure in failures if failure != NOT_FINITE), failures[0])
+
+
+def _compiled_on_every_shard(results: Sequence[StepResult]) -> dict[int, Failure | None]:
+    compiled = {}
+    for row in results[0].compiled_grammars:
+        if all(row in result.compiled_grammars for result in results):
+            failures = (result.compiled_grammars[row] for result in results)
+            compiled[row] = next(filter(None, failures), None)
+    return compiled

@@ -1,29 +1,31 @@
-"""What `serving.measure` can send to: a pool in this process, or any OpenAI server."""
+"""What `serving.measure` can send to: a pool, or any OpenAI server."""
 
+import asyncio
 import json
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, Any
+from contextlib import aclosing, asynccontextmanager
+from typing import Any
 
 import aiohttp
 
+from samplepool.cluster import waiting
 from samplepool.cluster.bench.serving import Chunk, Stream
+from samplepool.cluster.client import PoolClient
 from samplepool.cluster.errors import PoolError
-
-if TYPE_CHECKING:
-    from samplepool.cluster.pool import Pool
 
 _PATIENCE = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=3600)
 
 
 @asynccontextmanager
-async def of_pool(pool: "Pool") -> AsyncIterator[Stream]:
+async def of_pool(pool: PoolClient) -> AsyncIterator[Stream]:
     async def stream(prompt: list[int], fields: dict[str, Any]) -> AsyncIterator[Chunk]:
         params = pool.sampling_params(**fields)
-        async for chunk in pool.stream_async({"prompt_token_ids": prompt}, params):
-            if chunk.error:
-                raise PoolError(chunk.error.message)
-            yield Chunk(sum(len(output.token_ids) for output in chunk.outputs))
+        request = await asyncio.to_thread(pool.admit, {"prompt_token_ids": prompt}, params, None)
+        async with aclosing(waiting.stream_async(pool, request)) as chunks:
+            async for chunk in chunks:
+                if chunk.error:
+                    raise PoolError(chunk.error.message)
+                yield Chunk(sum(len(output.token_ids) for output in chunk.outputs))
 
     yield stream
 

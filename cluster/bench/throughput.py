@@ -4,12 +4,13 @@ import statistics
 import time
 from typing import Any
 
+from samplepool.cluster import waiting
 from samplepool.cluster.bench.workloads import Workload
+from samplepool.cluster.client import PoolClient
 from samplepool.cluster.errors import PoolError
-from samplepool.cluster.pool import Pool
 
 
-def measure(pool: Pool, workload: Workload, runs: int) -> dict[str, Any]:
+def measure(pool: PoolClient, workload: Workload, runs: int) -> dict[str, Any]:
     """The median run, after one that warms up. Prefill is included."""
     timed = [_run(pool, workload, run) for run in range(runs + 1)][1:]
     seconds, written = statistics.median_low(timed)
@@ -26,11 +27,12 @@ def measure(pool: Pool, workload: Workload, runs: int) -> dict[str, Any]:
     }
 
 
-def _run(pool: Pool, workload: Workload, run: int) -> tuple[float, int]:
-    prompts = [{"prompt_token_ids": ids} for ids in workload.prompts(pool._vocab_size, run)]
+def _run(pool: PoolClient, workload: Workload, run: int) -> tuple[float, int]:
+    prompts = [{"prompt_token_ids": ids} for ids in workload.prompts(pool.info.vocab_size, run)]
     params = [pool.sampling_params(**fields) for fields in workload.fields()]
     started = time.perf_counter()
-    results = pool.generate(prompts, params)
+    requests = [pool.admit(prompt, own, None) for prompt, own in zip(prompts, params, strict=True)]
+    results = waiting.run_all(pool, requests)
     seconds = time.perf_counter() - started
     for result in results:
         if result.error:

@@ -1,143 +1,147 @@
 """Check the samplers and the model kernels of this machine, or of every node of a cluster."""
 
 import logging
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, cast
 
 import ray
-from ray._private.state import available_resources_per_node
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from samplepool.cluster.checks.findings import Finding, Findings
 from samplepool.cluster.checks.shard import check_shard, shard_spec
-from samplepool.cluster.replicas.hardware import RESOURCES, count_chips, obstacle
+from samplepool.cluster.replicas.hardware import RAY_RESOURCES, probe_here
+from samplepool.cluster.replicas.nodes import Node, alive_nodes
+from samplepool.cluster.runtime.calls import Reply, last_line
+from samplepool.cluster.runtime.ray_internals import count_accelerators, free_resources_by_node
 from samplepool.cluster.runtime.session import SESSION
 from samplepool.sampling.conformance import suite
-from samplepool.sampling.conformance.suite import Verdict
 from samplepool.sampling.devices import create_sampler
-from samplepool.sampling.errors import InvalidParameterError, needing_extra
+from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.sampler import Sampler
-from samplepool.sampling.split import SplitSampler, even_cuts
+from samplepool.workers.registry import BACKENDS, REFERENCE
 
 logger = logging.getLogger("samplepool")
 
-Findings = dict[str, list[Verdict]]  # By the description of what was checked.
-
-_DEVICES = ("auto", "cpu", "cuda", "tpu", "xla", "reference")
-_SLICES = 3
-_HOST_DEVICES = 2  # For JAX on a CPU.
+# What `--device` takes, beside `auto` and `reference`, and the back end that each stands for.
+_TARGETS = {target: backend for backend in BACKENDS for target in backend.checked_as}
+_CPU_MESH_DEVICES = 2  # For a back end that drives several devices, when it runs on a CPU.
 
 
-def check_here(device: str) -> Findings:
-    """`auto` is the CPU, and the chips that a pool would use."""
-    _refuse_unknown(device)
-    if device == "auto":
+def check_here(target: str) -> Findings:
+    """`auto` is the CPU, and the accelerators that a pool would use."""
+    _refuse_unknown(target)
+    if target == "auto":
         findings = check_here("cpu")
-        for chips in RESOURCES:
-            findings |= _check_if_usable(chips)
+        for device in RAY_RESOURCES:
+            findings |= _check_if_usable(device)
         return findings
-    if device in ("tpu", "xla"):
-        return _check_jax(device)
-    samplers = {device: create_sampler(device)}
-    if device == "cpu":
-        from samplepool.sampling.cpu.sampler import CpuSampler
+    if target == "reference":
+        return _check_samplers({target: create_sampler("reference")})
 
-        samplers[f"cpu in {_SLICES} slices"] = SplitSampler(CpuSampler.of_slice, even_cuts(_SLICES))
-    if device != "cuda":
-        return _conformance(samplers)
-
-    from samplepool.sampling.cuda.sampler import CudaSampler
-
-    samplers[f"cuda in {_SLICES} slices"] = CudaSampler.in_slices(_SLICES)
-    return _conformance(samplers) | {"cuda model": check_shard(shard_spec("cuda", "torch"))}
+    backend = _TARGETS[target]
+    device = backend.checked_as[target]
+    spec = shard_spec(
+        device, backend.name, _mesh_size(device) if backend.drives_many_devices else 1
+    )
+    findings = _check_samplers(backend.samplers_to_check(spec))
+    if backend is not REFERENCE:
+        findings[f"{target} model"] = check_shard(spec)
+    return findings
 
 
-def check_cluster(address: str, device: str) -> Iterator[tuple[str, Findings]]:
+def check_cluster(address: str, target: str) -> Iterator[tuple[str, Findings]]:
     """Each node's name and findings. The nodes work at the same time."""
-    _refuse_unknown(device)
+    _refuse_unknown(target)
     with SESSION.joined(address):
-        nodes = [node for node in ray.nodes() if node["Alive"]]
-        if resource := RESOURCES.get(device):
+        nodes = list(alive_nodes().values())
+        if resource := RAY_RESOURCES.get(target):
             nodes = [node for node in nodes if node["Resources"].get(resource)]
             if not nodes:
                 raise InvalidParameterError("device", f"no node of the cluster has a {resource}")
-        replies = {_name(node): _start_checks(node, device) for node in nodes}
-        for name, own in replies.items():
+        started = {_name(node): _start_checks(node, target) for node in nodes}
+        for name, replies in started.items():
             findings: Findings = {}
-            for checked, reply in own.items():
-                findings |= _await(checked, reply)
+            for checked, reply in replies.items():
+                findings |= _await_findings(checked, reply)
             yield name, findings
 
 
-def _refuse_unknown(device: str) -> None:
-    if device not in _DEVICES:
-        problem = f"{device!r} is unknown; choose {' or '.join(_DEVICES)}"
-        raise InvalidParameterError("device", problem)
+def _refuse_unknown(target: str) -> None:
+    known = ("auto", *_TARGETS, "reference")
+    if target not in known:
+        raise InvalidParameterError("device", f"{target!r} is unknown; choose {' or '.join(known)}")
 
 
-def _conformance(samplers: dict[str, Sampler]) -> Findings:
-    return {name: list(suite.check(sampler)) for name, sampler in samplers.items()}
+def _check_samplers(samplers: Mapping[str, Sampler]) -> Findings:
+    return {
+        name: [Finding(verdict.case, verdict.problem) for verdict in suite.check(sampler)]
+        for name, sampler in samplers.items()
+    }
 
 
 def _check_if_usable(device: str) -> Findings:
-    if not count_chips(device):
-        return {}
-    if problem := obstacle(device):
-        logger.warning("Not checking the %ss: %s", RESOURCES[device], problem)
-        return {}
-    return check_here(device)
+    probe = probe_here(device)
+    if probe.problem:
+        logger.warning("Not checking the %ss: %s", RAY_RESOURCES[device], probe.problem)
+    return check_here(device) if probe.is_present and not probe.problem else {}
 
 
-def _check_jax(device: str) -> Findings:
-    with needing_extra("device", "tpu" if device == "tpu" else "jax", "jax", "jaxlib"):
-        from samplepool.sampling.xla.sampler import XlaSampler
-        from samplepool.workers.xla.devices import open_mesh
-
-    if device == "xla":
-        spec = shard_spec("cpu", "jax", _HOST_DEVICES)
-    elif chips := count_chips("tpu"):
-        spec = shard_spec("tpu", "jax", chips)
-    else:
-        raise InvalidParameterError("device", "this machine has no TPU; xla checks JAX on its CPU")
-    name = f"{device} on {spec.devices} device{'s' if spec.devices > 1 else ''}"
-    findings = _conformance({name: XlaSampler(open_mesh(spec, None))})
-    return findings | {f"{device} model": check_shard(spec)}
+def _mesh_size(device: str) -> int:
+    if device == "cpu":
+        return _CPU_MESH_DEVICES
+    if chips := count_accelerators(device):
+        return chips
+    problem = f"this machine has no {RAY_RESOURCES[device]}; xla checks JAX on its CPU"
+    raise InvalidParameterError("device", problem)
 
 
-def _name(node: dict[str, Any]) -> str:
+def _name(node: Node) -> str:
     return f"{node['NodeManagerAddress']} ({node['NodeID'][:8]})"
 
 
-def _start_checks(node: dict[str, Any], device: str) -> dict[str, Any]:
-    """A reply for each device, or None for chips that were asked for and are taken."""
-    has, free = node["Resources"], available_resources_per_node().get(node["NodeID"], {})
-    chips = [name for name, resource in RESOURCES.items() if has.get(resource)]
-    replies: dict[str, Any] = {}
-    for checked in ["cpu", *chips] if device == "auto" else [device]:
-        wanted = {"cuda": {"GPU": 1}, "tpu": {"TPU": has.get("TPU")}}.get(checked, {})
-        if any(free.get(resource, 0) < count for resource, count in wanted.items()):
-            if device == "auto":
-                logger.warning("Not checking %s on %s: it is in use", checked, _name(node))
-            else:
-                replies[checked] = None
-            continue
-        check = _check_if_usable if wanted and device == "auto" else check_here
-        task: Any = ray.remote(max_calls=1)(check)  # The worker ends, and lets the chips go.
-        replies[checked] = task.options(
-            num_cpus=0,  # A node that is fully booked is checked too.
-            num_gpus=wanted.pop("GPU", 0),
-            resources=wanted,
-            max_retries=0,
-            scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
-        ).remote(checked)
+def _start_checks(node: Node, asked: str) -> dict[str, Reply | None]:
+    """A reply for each target, or None for accelerators that were asked for and are in use."""
+    present = [device for device, name in RAY_RESOURCES.items() if node["Resources"].get(name)]
+    targets = ["cpu", *present] if asked == "auto" else [asked]
+    free = free_resources_by_node().get(node["NodeID"], {})
+    replies: dict[str, Reply | None] = {}
+    for target in targets:
+        resources = _resources_for(target, node)
+        if all(free.get(name, 0) >= amount for name, amount in resources.items()):
+            check = _check_if_usable if resources and asked == "auto" else check_here
+            replies[target] = _start_task(check, target, node, resources)
+        elif asked == "auto":
+            logger.warning("Not checking %s on %s: it is in use", target, _name(node))
+        else:
+            replies[target] = None
     return replies
 
 
-def _await(device: str, reply: Any) -> Findings:
+def _resources_for(target: str, node: Node) -> dict[str, float]:
+    """One GPU, or all of a host's TPU chips."""
+    if target == "cuda":
+        return {"GPU": 1}
+    if target == "tpu":
+        return {"TPU": node["Resources"]["TPU"]}
+    return {}
+
+
+def _start_task(check: Any, target: str, node: Node, resources: dict[str, float]) -> Reply:
+    task: Any = ray.remote(max_calls=1)(check)  # The worker ends, and lets the accelerators go.
+    return task.options(
+        num_cpus=0,  # A node that is fully booked is checked too.
+        num_gpus=resources.get("GPU", 0),
+        resources={name: amount for name, amount in resources.items() if name != "GPU"},
+        max_retries=0,
+        scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
+    ).remote(target)
+
+
+def _await_findings(target: str, reply: Reply | None) -> Findings:
     if reply is None:
-        return {device: [Verdict("start", f"the node's {RESOURCES[device]}s are in use")]}
+        return {target: [Finding("start", f"the node's {RAY_RESOURCES[target]}s are in use")]}
     try:
-        findings: Findings = ray.get(reply)
+        return cast(Findings, ray.get(reply))
     except RayError as error:
-        return {device: [Verdict("start", str(error).strip().splitlines()[-1])]}
-    return findings
+        return {target: [Finding("start", last_line(error))]}

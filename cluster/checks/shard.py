@@ -1,30 +1,34 @@
 """Try a device's model kernels on a small random Llama, in this process and with no Ray."""
 
-import os
+import itertools
 import tempfile
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from samplepool.cluster.checks.findings import Finding
 from samplepool.cluster.driver.loop import Driver
-from samplepool.cluster.driver.scheduler import Limits, Scheduler
-from samplepool.cluster.messages import Admit
+from samplepool.cluster.driver.scheduler import Scheduler, SchedulerLimits
+from samplepool.cluster.messages import Admit, Progress
 from samplepool.cluster.testing.tiny_model import write_llama
 from samplepool.sampling.batch import SamplingRequest
-from samplepool.sampling.conformance.suite import Verdict
 from samplepool.sampling.params import SamplingParams
-from samplepool.workers.messages import ShardSpec, Step, StepResult
-from samplepool.workers.registry import load_shard
+from samplepool.workers.messages import Control, ShardSpec, Step, StepResult
+from samplepool.workers.registry import REFERENCE, find_backend, load_shard
 from samplepool.workers.step.runner import Runner
 
 _HIDDEN = 512  # Heads of 128, for which real models take the devices' fastest kernels.
-_NEW_TOKENS, _ROWS = 4, 8
+_NEW_TOKENS = 4
+_MAX_ROWS = 8
 _LONGEST_SCORED = 1000  # A prompt with logprobs runs in small chunks, so the longest has none.
 _TOLERANCE = 0.08  # On the mean error of a logprob. bfloat16 leaves under half of this.
+
+_EMULATED_SUMS = "the interpreter adds in one fixed order, and the real device may not"
+_EMULATED_COMPILER = "the interpreter compiles nothing"
 
 
 class _Sizes(NamedTuple):
@@ -33,27 +37,55 @@ class _Sizes(NamedTuple):
     step_tokens: int
 
 
-_FULL = _Sizes((3, 37, 150, 700, 1500), 2048, 4096)  # They reach every tile, and split attention.
-_INTERPRETED = _Sizes((3, 37, 150), 256, 64)
+# They reach every size of matrix tile, and a context so long that attention is split.
+_FULL = _Sizes(prompts=(3, 37, 150, 700, 1500), model_len=2048, step_tokens=4096)
+_EMULATED = _Sizes(prompts=(3, 37, 150), model_len=256, step_tokens=64)
 
 
-class _Trace(NamedTuple):
-    prompt_logprobs: list[float]
-    drawn: list[tuple[int, float]]  # Each token and its logprob.
+@dataclass
+class _Output:
+    prompt_logprobs: list[float] = field(default_factory=list)
+    drawn: list[tuple[int, float]] = field(default_factory=list)  # Each token and its logprob.
+
+    def add(self, progress: Progress) -> None:
+        if progress.error:
+            raise ArithmeticError(str(progress.error))
+        logprobs = [details.logprobs.logprob for details in progress.details if details.logprobs]
+        self.drawn.extend(zip(progress.token_ids, logprobs, strict=True))
+        self.prompt_logprobs.extend(scored.logprob for scored in progress.prompt_logprobs)
 
 
-class _Shard:
-    """See `driver.Shards`."""
+class _LocalShard:
+    """One shard under the real driver. See `driver.loop.Shards` for the driver's four calls."""
 
     def __init__(self, spec: ShardSpec) -> None:
         runner = load_shard(spec)
         assert isinstance(runner, Runner)
-        self.compilations, self.warnings = 0, runner.info.warnings
-        self._runner, self._results = runner, deque[StepResult]()
-        sizes = spec.max_num_seqs, spec.max_num_batched_tokens
-        blocks = runner.info.block_size, runner.info.num_blocks
-        self._driver = Driver(Scheduler(Limits(*sizes, *blocks, False, spec.max_logits)), self, 1)
-        self._rows = 0
+        self.compilations = 0
+        self.warnings = runner.info.warnings
+        self._runner = runner
+        self._results = deque[StepResult]()
+        self._row_numbers = itertools.count()
+        limits = SchedulerLimits(
+            max_rows=spec.max_num_seqs,
+            max_tokens=spec.max_num_batched_tokens,
+            max_logits=spec.max_logits,
+            block_size=runner.info.block_size,
+            num_blocks=runner.info.num_blocks,
+        )
+        self._driver = Driver(Scheduler(limits), self, max_steps_in_flight=1)
+
+    def run(self, requests: Sequence[SamplingRequest]) -> list[_Output]:
+        """Run them in one batch, to their ends."""
+        commands = [_admit(next(self._row_numbers), request) for request in requests]
+        outputs = {command.row: _Output() for command in commands}
+        while True:
+            report = self._driver.step(commands)
+            commands = []
+            for progress in report.progress:
+                outputs[progress.row].add(progress)
+            if not report.busy:
+                return list(outputs.values())
 
     def submit(self, step: Step) -> None:
         self._results.append(self._runner.step(step))
@@ -62,80 +94,100 @@ class _Shard:
         self.compilations += self._results[0].compilations
         return self._results.popleft()
 
+    def control(self, control: Control) -> None:
+        self._runner.control(control)
+
     def check(self) -> None:
         """It cannot die by itself."""
 
-    def run(self, requests: Sequence[SamplingRequest]) -> list[_Trace]:
-        rows = range(self._rows, self._rows + len(requests))
-        self._rows = rows.stop
-        traces = defaultdict[int, _Trace](lambda: _Trace([], []))
-        report = self._driver.step(list(map(_admission, rows, requests)))
-        while True:
-            for news in report.progress:
-                if news.error:
-                    raise ArithmeticError(str(news.error))
-                logprobs = [x.logprobs.logprob for x in news.details if x.logprobs]
-                traces[news.row].drawn.extend(zip(news.token_ids, logprobs, strict=True))
-                traces[news.row].prompt_logprobs.extend(x.logprob for x in news.prompt_logprobs)
-            if not report.busy:
-                return [traces[row] for row in rows]
-            report = self._driver.step([])
-
-
-def _admission(row: int, request: SamplingRequest) -> Admit:
-    scored = None if request.params.prompt_logprobs is None else 1
-    return Admit(row, request, _NEW_TOKENS, frozenset(), scored)
-
 
 def shard_spec(device: str, backend: str, devices: int = 1) -> ShardSpec:
-    sizes = _sizes(device)
-    limits = sizes.model_len, _ROWS, sizes.step_tokens, 2 * sizes.model_len
-    return ShardSpec("", None, "", 1, 1, *limits, device=device, backend=backend, devices=devices)
-
-
-def check_shard(spec: ShardSpec) -> list[Verdict]:
-    try:
-        return _compare(spec)
-    except Exception as error:  # On new hardware anything may fail.
-        return [Verdict("runs", repr(error))]
-
-
-def _compare(spec: ShardSpec) -> list[Verdict]:
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = str(write_llama(Path(temporary), 0, _HIDDEN, layers=2))
-        ours = _Shard(replace(spec, folder=folder))
-        theirs = _Shard(replace(shard_spec("cpu", "torch"), folder=folder))
-    requests = _requests(_sizes(spec.device).prompts)
-    together, alone = ours.run(requests), [ours.run([request])[0] for request in requests]
-    unequal = next(iter(ours.warnings), alone != together and "the bits differ")
-    [resumed] = ours.run([_before_last_token(requests[-1], alone[-1])])
-    found, expected = (
-        np.concatenate([trace.prompt_logprobs for trace in traces])
-        for traces in (together, theirs.run(requests))
+    """The shard to check. `check_shard` supplies its model."""
+    sizes = _sizes(device, backend)
+    return ShardSpec(
+        model="",
+        folder="",
+        device=device,
+        backend=backend,
+        devices=devices,
+        max_model_len=sizes.model_len,
+        max_num_seqs=_MAX_ROWS,
+        max_num_batched_tokens=sizes.step_tokens,
+        kv_cache_tokens=2 * sizes.model_len,
     )
-    error = float(np.abs(found - expected).mean())
-    problems = {
-        "agrees with the CPU": not error <= _TOLERANCE and f"logprobs are off by {error:.3g}",
-        "the same alone and in a batch": unequal,
-        "the same after a restart": resumed.drawn != alone[-1].drawn[-1:] and "the bits differ",
-        "compiles nothing after warm-up": ours.compilations and f"compiled {ours.compilations}",
-    }
-    return [Verdict(case, problem or None) for case, problem in problems.items()]
 
 
-def _sizes(device: str) -> _Sizes:
-    return _INTERPRETED if device == "cuda" and os.environ.get("TRITON_INTERPRET") == "1" else _FULL
+def check_shard(spec: ShardSpec) -> list[Finding]:
+    try:
+        return _run_cases(spec)
+    except Exception as error:  # On new hardware anything may fail.
+        return [Finding("runs", problem=repr(error))]
+
+
+def _run_cases(spec: ShardSpec) -> list[Finding]:
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = str(write_llama(Path(temporary), seed=0, hidden=_HIDDEN, layers=2))
+        checked = _LocalShard(replace(spec, folder=folder))
+        reference = _LocalShard(replace(shard_spec("cpu", REFERENCE.name), folder=folder))
+    requests = _requests(_sizes(spec.device, spec.backend).prompts)
+    together = checked.run(requests)
+    alone = [checked.run([request])[0] for request in requests]
+    [resumed] = checked.run([_before_last_token(requests[-1], alone[-1])])
+
+    # A shard warns at its start if it has seen its bits depend on the batch.
+    batch_problem = checked.warnings[0] if checked.warnings else _bits_problem(alone, together)
+    restart_problem = _bits_problem(resumed.drawn, alone[-1].drawn[-1:])
+    compile_problem = f"compiled {checked.compilations}" if checked.compilations else None
+    is_emulated = find_backend(spec.backend, spec.device).emulates_device()
+
+    def on_real_device(case: str, problem: str | None, reason: str) -> Finding:
+        """Under an interpreter a failure still shows a bug, but a pass shows nothing."""
+        return Finding(case, problem, skipped=reason if is_emulated and not problem else None)
+
+    return [
+        Finding("agrees with the CPU", _accuracy_problem(together, reference.run(requests))),
+        on_real_device("the same alone and in a batch", batch_problem, _EMULATED_SUMS),
+        on_real_device("the same after a restart", restart_problem, _EMULATED_SUMS),
+        on_real_device("compiles nothing after warm-up", compile_problem, _EMULATED_COMPILER),
+    ]
+
+
+def _bits_problem(found: object, expected: object) -> str | None:
+    return None if found == expected else "the bits differ"
+
+
+def _accuracy_problem(found: list[_Output], expected: list[_Output]) -> str | None:
+    """It goes by the prompts' logprobs, since two devices may well draw different tokens."""
+    ours = np.concatenate([output.prompt_logprobs for output in found])
+    theirs = np.concatenate([output.prompt_logprobs for output in expected])
+    error = float(np.abs(ours - theirs).mean())
+    return None if error <= _TOLERANCE else f"logprobs are off by {error:.3g}"
+
+
+def _sizes(device: str, backend: str) -> _Sizes:
+    return _EMULATED if find_backend(backend, device).emulates_device() else _FULL
 
 
 def _requests(lengths: Sequence[int]) -> list[SamplingRequest]:
-    rng, requests = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    requests = []
     for length in lengths:
-        scored = 0 if length <= _LONGEST_SCORED else None
-        params = SamplingParams(seed=length, top_p=0.9, logprobs=0, prompt_logprobs=scored)
+        prompt_logprobs = 0 if length <= _LONGEST_SCORED else None
+        params = SamplingParams(seed=length, top_p=0.9, logprobs=0, prompt_logprobs=prompt_logprobs)
         requests.append(SamplingRequest(params, rng.integers(256, size=length).tolist()))
     return requests
 
 
-def _before_last_token(request: SamplingRequest, trace: _Trace) -> SamplingRequest:
+def _admit(row: int, request: SamplingRequest) -> Admit:
+    return Admit(
+        row=row,
+        request=request,
+        max_tokens=_NEW_TOKENS,
+        end_token_ids=frozenset(),
+        score_from=None if request.params.prompt_logprobs is None else 1,
+    )
+
+
+def _before_last_token(request: SamplingRequest, output: _Output) -> SamplingRequest:
     """What was decoded is now prefilled, as it is after recovery."""
-    return replace(request, output_token_ids=[token for token, _ in trace.drawn[:-1]])
+    return replace(request, output_token_ids=[token for token, _ in output.drawn[:-1]])

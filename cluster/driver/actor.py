@@ -2,48 +2,70 @@
 
 from collections.abc import Sequence
 
-from samplepool.cluster.driver.loop import Driver
-from samplepool.cluster.driver.scheduler import Limits, Scheduler
-from samplepool.cluster.driver.shard_calls import NearShards, RemoteShards
-from samplepool.cluster.messages import Admit, Release, Report
+from samplepool._integers import ceil_div
+from samplepool.cluster.driver.loop import Driver, Shards
+from samplepool.cluster.driver.scheduler import Scheduler, SchedulerLimits
+from samplepool.cluster.driver.shard_calls import RayShards, SocketShards
+from samplepool.cluster.messages import Command, Report
 from samplepool.cluster.runtime.calls import Actor
 from samplepool.sampling.batch import SamplingRequest
 from samplepool.sampling.params import SamplingParams
-from samplepool.workers.messages import Join, Step
-from samplepool.workers.transport.rpc import Door, answer_calls
+from samplepool.workers.messages import Control, Join, Step
+from samplepool.workers.transport.rpc import Endpoint, serve_calls
 
-_TIMED_TOKENS, _TIMINGS = 64, 3
+_TRIAL = -1  # The epoch and the row of a trial step. No real one is negative.
+_LARGE_TRIAL_TOKENS = 64
+_TIMINGS = 3
 
 
 class DriverActor:
+    """The pool calls `start`, then `begin`, and then `step` for as long as the replica lives."""
+
     def start(
-        self, stages: Sequence[Sequence[Actor]], limits: Limits, timeout: float, near: bool
+        self,
+        stages: Sequence[Sequence[Actor]],
+        limits: SchedulerLimits,
+        *,
+        step_timeout: float,
+        use_sockets: bool,
     ) -> None:
-        self._limits, self._shards = limits, (NearShards if near else RemoteShards)(stages, timeout)
+        self._limits = limits
+        self._shards: Shards = (SocketShards if use_sockets else RayShards)(stages, step_timeout)
         # A replica that cannot run even one token should fail its start, and not someone's request.
-        self._try(1)
+        self._trial_step(tokens=1)
 
     def time_steps(self, most_tokens: int) -> list[tuple[int, float]]:
         """The tokens and seconds of a small step and a large one, to route a first burst by."""
         limits = self._limits
-        room = (limits.num_blocks - 1) * limits.block_size - 1
-        sizes = 1, min(_TIMED_TOKENS, most_tokens, limits.max_tokens, room)
-        return [(size, min(self._try(size) for _ in range(_TIMINGS))) for size in sizes]
+        cache_tokens = (limits.num_blocks - 1) * limits.block_size
+        large = min(_LARGE_TRIAL_TOKENS, most_tokens, limits.max_tokens, cache_tokens - 1)
+        return [(size, min(self._trial_step(size) for _ in range(_TIMINGS))) for size in (1, large)]
 
-    def begin(self, epoch: int, in_flight: int) -> None:
-        self._driver = Driver(Scheduler(self._limits, epoch), self._shards, in_flight)
+    def begin(self, *, epoch: int, control: Control, steps_in_flight: int) -> None:
+        """Take on the state that the pool wants, before the first request comes."""
+        self._driver = Driver(Scheduler(self._limits, epoch), self._shards, steps_in_flight)
+        self._driver.step([control])
 
-    def open_door(self) -> Door:
-        return answer_calls(self.step)
+    def open_endpoint(self) -> Endpoint:
+        """Also take `step` calls over a Unix socket, which costs far less than a Ray call."""
+        return serve_calls(self.step)
 
-    def step(self, commands: Sequence[Admit | Release]) -> Report:
+    def step(self, commands: Sequence[Command]) -> Report:
         return self._driver.step(commands)
 
-    def _try(self, tokens: int) -> float:
-        trial = Join(-1, SamplingRequest(SamplingParams.model_validate({}), [0] * tokens))
-        blocks = range(1, 2 + (tokens - 1) // self._limits.block_size)
-        self._shards.submit(Step(-1, 0, (), [trial], {-1: list(blocks)}, {-1: tokens}))
+    def _trial_step(self, tokens: int) -> float:
+        """Prefill one row of this many tokens, and remove it again. Returns the seconds."""
+        request = SamplingRequest(SamplingParams.model_validate({}), [0] * tokens)
+        blocks = list(range(1, 1 + ceil_div(tokens, self._limits.block_size)))
+        prefill = Step(
+            epoch=_TRIAL,
+            number=0,
+            joined=[Join(row=_TRIAL, request=request)],
+            new_blocks={_TRIAL: blocks},
+            chunks={_TRIAL: tokens},
+        )
+        self._shards.submit(prefill)
         seconds = self._shards.collect().seconds
-        self._shards.submit(Step(-1, 1, left=[-1]))
+        self._shards.submit(Step(epoch=_TRIAL, number=1, left=[_TRIAL]))
         self._shards.collect()
         return sum(seconds.values())

@@ -1,71 +1,75 @@
-"""Who holds which KV blocks, and which finished ones are worth keeping."""
+"""The KV cache's blocks by number: which are in use, which are cached, and which are free."""
 
-import hashlib
-from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
-def chain_hash(parent: bytes, token_ids: Sequence[int]) -> bytes:
-    """Names a block by its tokens and all before them. A collision would change someone's text."""
-    return hashlib.sha256(parent + array("i", token_ids).tobytes()).digest()
-
-
 class BlockPool:
+    """A cached block that no row uses stays cached until its space is needed."""
+
     def __init__(self, num_blocks: int) -> None:
         self.capacity = num_blocks - 1  # Block 0 is kept for padding.
-        self._holders: dict[int, int] = {}
-        self._blank = list(range(num_blocks - 1, 0, -1))  # A stack, so warm memory goes first.
-        self._idle: OrderedDict[int, None] = OrderedDict()  # Cached and unheld, oldest first.
+        self._references: dict[int, int] = {}  # How many rows use each block, if any do.
+        self._free = list(range(num_blocks - 1, 0, -1))  # A stack, so warm memory goes first.
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # Cached and unused, oldest first.
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
     @property
     def in_use(self) -> int:
-        return len(self._holders)
+        return len(self._references)
 
-    def cached(self, hashes: Iterable[bytes]) -> list[int]:
-        """The blocks of the longest cached prefix."""
+    def longest_prefix(self, hashes: Iterable[bytes]) -> list[int]:
+        """The cached blocks that have these hashes, up to the first that is missing."""
         found = []
-        for digest in hashes:
-            if digest not in self._block_of:
+        for block_hash in hashes:
+            if block_hash not in self._block_of:
                 break
-            found.append(self._block_of[digest])
+            found.append(self._block_of[block_hash])
         return found
 
-    def take(self, fresh: int, cached: Sequence[int] = ()) -> list[int] | None:
-        """Hold the `cached` blocks and `fresh` more, or return None and hold nothing."""
-        if fresh + sum(block in self._idle for block in cached) > self.capacity - self.in_use:
+    def take(self, count: int, shared: Sequence[int] = ()) -> list[int] | None:
+        """Use the `shared` blocks and `count` new ones. If there are too few, take none."""
+        newly_used = count + sum(block in self._evictable for block in shared)
+        if newly_used > self.capacity - self.in_use:
             return None
-        for block in cached:
-            self._idle.pop(block, None)
-        blocks = [*cached, *(self._claim() for _ in range(fresh))]
+        for block in shared:
+            self._evictable.pop(block, None)
+        blocks = [*shared, *(self._new_block() for _ in range(count))]
         for block in blocks:
-            self._holders[block] = self._holders.get(block, 0) + 1
+            self._references[block] = self._references.get(block, 0) + 1
         return blocks
 
     def release(self, blocks: Sequence[int]) -> None:
         # A prefix's end is evicted first, since it is useless without its start.
         for block in reversed(blocks):
-            self._holders[block] -= 1
-            if not self._holders[block]:
-                del self._holders[block]
-                if block in self._hash_of:
-                    self._idle[block] = None
-                else:
-                    self._blank.append(block)
+            self._references[block] -= 1
+            if self._references[block]:
+                continue
+            del self._references[block]
+            if block in self._hash_of:
+                self._evictable[block] = None
+            else:
+                self._free.append(block)
 
-    def remember(self, block: int, digest: bytes) -> None:
-        if digest not in self._block_of:
-            self._block_of[digest], self._hash_of[block] = block, digest
+    def cache(self, block: int, block_hash: bytes) -> None:
+        if block_hash not in self._block_of:
+            self._block_of[block_hash] = block
+            self._hash_of[block] = block_hash
 
-    def forget(self, block: int) -> None:
+    def uncache(self, block: int) -> None:
         if block in self._hash_of:
             del self._block_of[self._hash_of.pop(block)]
 
-    def _claim(self) -> int:
-        if self._blank:
-            return self._blank.pop()
-        block, _ = self._idle.popitem(last=False)
-        self.forget(block)
+    def uncache_all(self) -> None:
+        self._free.extend(self._evictable)
+        self._evictable.clear()
+        self._block_of.clear()
+        self._hash_of.clear()
+
+    def _new_block(self) -> int:
+        if self._free:
+            return self._free.pop()
+        block, _ = self._evictable.popitem(last=False)
+        self.uncache(block)
         return block

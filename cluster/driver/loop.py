@@ -5,19 +5,24 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from samplepool.cluster.driver.scheduler import Scheduler
-from samplepool.cluster.messages import Admit, Progress, Release, Report
-from samplepool.workers.messages import Step, StepResult
+from samplepool.cluster.messages import Admit, Command, Progress, Release, Report
+from samplepool.workers.messages import Control, Step, StepResult
 
 
 class Shards(Protocol):
-    """A replica's shards. A method raises PoolError if one of them is dead."""
+    """A replica's shards, of all its stages. A method raises PoolError if one of them is dead."""
 
-    def submit(self, step: Step) -> None: ...
+    def submit(self, step: Step) -> None:
+        """Start a step. It runs after those that are in flight already."""
 
     def collect(self) -> StepResult:
         """Wait for the oldest step in flight."""
 
-    def check(self) -> None: ...
+    def control(self, control: Control) -> None:
+        """Wait until every shard has acknowledged `control`. No step may be in flight."""
+
+    def check(self) -> None:
+        """Make sure that the shards are alive, while there is no step to show it."""
 
 
 class Driver:
@@ -25,45 +30,79 @@ class Driver:
         self._scheduler = scheduler
         self._shards = shards
         self._max_steps_in_flight = max_steps_in_flight
-        self._queued_at: dict[int, float] = {}
+        self._queued_at: dict[int, float] = {}  # By row, until it first runs.
+        self._control = Control()  # The one that the shards have acknowledged.
+        self._next_control: Control | None = None  # It waits for the steps in flight to return.
 
-    def step(self, commands: Sequence[Admit | Release]) -> Report:
-        """The shards go on with the later steps while the pool reads this one's report."""
-        scheduler, started = self._scheduler, time.perf_counter()
+    def step(self, commands: Sequence[Command]) -> Report:
+        """Obey the commands, and report on the oldest step in flight.
+
+        The shards go on with the later steps while the pool reads the report.
+        """
+        scheduler = self._scheduler
+        started = time.perf_counter()
         for command in commands:
             self._obey(command, started)
-
-        waited = self._fill(self._max_steps_in_flight)
-        scheduling = time.perf_counter() - started
+        waited = self._submit_steps(self._max_steps_in_flight)
+        scheduling_seconds = time.perf_counter() - started
 
         progress: list[Progress] = []
-        seconds, tokens = {}, scheduler.oldest_step_tokens
+        seconds = {}
+        tokens = scheduler.oldest_step_tokens
         if scheduler.steps_in_flight:
-            result, collected = self._shards.collect(), time.perf_counter()
+            result = self._shards.collect()
+            collected = time.perf_counter()
             progress = scheduler.update(result)
             # Steps that had to wait for these tokens need not wait for the pool as well.
-            waited |= self._fill(self._max_steps_in_flight - 1)
-            scheduling += time.perf_counter() - collected
-            seconds = {"schedule": scheduling, **result.seconds} if result.seconds else {}
+            waited |= self._submit_steps(self._max_steps_in_flight - 1)
+            scheduling_seconds += time.perf_counter() - collected
+            if result.seconds:
+                seconds = {"schedule": scheduling_seconds, **result.seconds}
         else:
             self._shards.check()
-        state = scheduler.load, scheduler.busy
-        return Report(scheduler.epoch, progress, waited, seconds, *state, tokens)
 
-    def _fill(self, steps: int) -> dict[int, float]:
-        """Have this many steps in flight. Returns how long the rows that start have waited."""
-        waited = {}
-        while self._scheduler.steps_in_flight < steps and (step := self._scheduler.schedule()):
+        return Report(
+            epoch=scheduler.epoch,
+            progress=progress,
+            waited=waited,
+            seconds=seconds,
+            tokens=tokens,
+            load=scheduler.load,
+            busy=scheduler.busy and not self._control.paused,
+            acknowledged=self._control.number,
+        )
+
+    def _obey(self, command: Command, now: float) -> None:
+        if isinstance(command, Admit):
+            self._scheduler.add(command)
+            self._queued_at[command.row] = now
+        elif isinstance(command, Release):
+            self._scheduler.remove(command.row)
+            self._queued_at.pop(command.row, None)
+        else:
+            self._next_control = command  # It holds the whole state, so it replaces an earlier one.
+
+    def _submit_steps(self, most_in_flight: int) -> dict[int, float]:
+        """Submit as many steps as there is room for. Returns how long each new row has waited."""
+        self._apply_control()
+        waited: dict[int, float] = {}
+        if self._next_control or self._control.paused:
+            return waited
+        while self._scheduler.steps_in_flight < most_in_flight:
+            step = self._scheduler.schedule()
+            if step is None:
+                break
             self._shards.submit(step)
             for join in step.joined:
                 if join.row in self._queued_at:
                     waited[join.row] = time.perf_counter() - self._queued_at.pop(join.row)
         return waited
 
-    def _obey(self, command: Admit | Release, now: float) -> None:
-        if isinstance(command, Admit):
-            self._scheduler.add(command)
-            self._queued_at[command.row] = now
-        else:
-            self._scheduler.remove(command.row)
-            self._queued_at.pop(command.row, None)
+    def _apply_control(self) -> None:
+        """It takes effect between two steps, and so at the same point on every shard."""
+        if self._next_control is None or self._scheduler.steps_in_flight:
+            return
+        self._shards.control(self._next_control)
+        self._scheduler.set_cache_salt(self._next_control.cache_salt)
+        self._control = self._next_control
+        self._next_control = None

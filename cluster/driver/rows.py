@@ -1,61 +1,62 @@
-"""What the scheduler knows of one row, and what it may still spend in a step."""
+"""What the scheduler knows of one row: a choice of a request, while it is on this replica."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
 from samplepool.cluster.driver.speculation import Drafter
 from samplepool.cluster.messages import Admit
 
 
-@dataclass(eq=False, slots=True)
 class Row:
-    admit: Admit
-    tokens: list[int]  # The prompt, and the output that has come back.
-    prompt_length: int
-    scored: int  # The first token of the prompt that no step has been asked to score.
-    drafter: Drafter | None
-    scheduled: int = 0  # Tokens whose keys and values are cached, or will be by a step in flight.
-    awaited: int = 0  # Tokens that steps in flight are sure to sample.
-    drafted: int = 0  # Drafts in flight, each of which may bring one more.
-    steps_in_flight: int = 0
-    blocks: list[int] = field(default_factory=list)
-    hashes: list[bytes] = field(default_factory=list)
-    remembered: int = 0  # Leading blocks that the prefix cache has been told of.
-    id: int = field(init=False)
-    final_length: int = field(init=False)
+    """Steps are planned ahead, so some counts include what steps in flight have yet to do."""
 
-    def __post_init__(self) -> None:
-        self.id, self.final_length = self.admit.row, self.prompt_length + self.admit.max_tokens
+    def __init__(self, admit: Admit, drafter: Drafter | None) -> None:
+        prompt = admit.request.prompt_token_ids
+        self.id = admit.row
+        self.admit = admit
+        self.drafter = drafter
+        self.prompt_length = len(prompt)
+        self.final_length = len(prompt) + admit.max_tokens
+        self.tokens = [*prompt, *admit.request.output_token_ids]  # Those that have come back.
+        # The first token of the prompt that no step has been asked to score.
+        self.score_from = admit.score_from or len(prompt)
+
+        # Tokens whose keys and values are in the KV cache, or will be after the steps in flight.
+        self.scheduled = 0
+        self.steps_in_flight = 0
+        self.tokens_in_flight = 0  # Those steps are sure to sample this many.
+        self.drafts_in_flight = 0  # Each draft may bring one more.
+
+        self.blocks: list[int] = []
+        self.cached_blocks = 0  # How many of them, from the first, the prefix cache knows of.
+        self.block_hashes: list[bytes] = []
+        self.cache_salt = b""  # The salt that those hashes start from.
 
     @property
     def length(self) -> int:
-        return len(self.tokens) + self.awaited
+        """Prompt plus output, once the steps in flight have returned."""
+        return len(self.tokens) + self.tokens_in_flight
 
     @property
     def is_scoring(self) -> bool:
-        return self.scored < self.prompt_length
+        """Whether some of its prompt still needs logprobs."""
+        return self.score_from < self.prompt_length
 
     @property
     def skippable(self) -> int:
         """How many leading tokens need no logits, and so may come from the prefix cache."""
-        return (self.scored if self.is_scoring else len(self.tokens)) - 1
+        first_predicted = self.score_from if self.is_scoring else len(self.tokens)
+        return first_predicted - 1
 
-    def guesses(self) -> list[int]:
+    def append_until_end(self, drawn: Sequence[int]) -> bool:
+        """Take the drawn tokens, up to one that ends the row. Returns whether one did."""
+        for token in drawn:
+            self.tokens.append(token)
+            if token in self.admit.end_token_ids or len(self.tokens) == self.final_length:
+                return True
+        return False
+
+    def propose_drafts(self) -> list[int]:
         room = self.final_length - self.length - 1
-        return self.drafter.propose(self.tokens)[:room] if self.drafter and room > 0 else []
-
-
-@dataclass
-class Budget:
-    tokens: int
-    logits: int
-
-    def __bool__(self) -> bool:
-        return self.tokens > 0 and self.logits > 0
-
-    def chunk_for(self, row: Row) -> int:
-        most = min(self.tokens, self.logits) if row.is_scoring else self.tokens
-        return min(row.length - row.scheduled, most) if self else 0
-
-    def spend(self, row: Row, count: int) -> None:
-        self.tokens -= count
-        self.logits -= count if row.is_scoring else 1
+        if self.drafter is None or room <= 0:
+            return []
+        return self.drafter.propose(self.tokens)[:room]

@@ -6,66 +6,50 @@ of a pipeline cannot do that, so there a row waits for its token, and the rows t
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import TYPE_CHECKING, NamedTuple
 
-from samplepool.cluster.driver.kv_cache import Holdings
-from samplepool.cluster.driver.rows import Budget, Row
-from samplepool.cluster.driver.speculation import Drafter, Lookup
+from samplepool._integers import ceil_div
+from samplepool.cluster.driver.kv_cache import KVCacheManager
+from samplepool.cluster.driver.plan import PendingChanges, RowInFlight, StepInFlight, StepPlan
+from samplepool.cluster.driver.rows import Row
+from samplepool.cluster.driver.speculation import Drafter, PromptLookup
 from samplepool.cluster.messages import Admit, Load, Progress
 from samplepool.workers.messages import Join, Step, StepResult
 
-if TYPE_CHECKING:
-    from samplepool.sampling.structured import StructuredOutputsParams
 
-
-@dataclass(frozen=True)
-class Limits:
-    max_rows: int
+@dataclass(frozen=True, kw_only=True)
+class SchedulerLimits:
+    max_rows: int  # These three are for one step.
     max_tokens: int
+    max_logits: int
     block_size: int
     num_blocks: int
-    prefix_caching: bool
-    max_logits: int
-    lookup: Lookup | None = None
+    prefix_caching: bool = False
+    speculation: PromptLookup | None = None
     stages: int = 1
 
 
-class _Run(NamedTuple):
-    row: Row
-    end: int
-    scored: int
-    samples: bool
-
-
-class _Flight(NamedTuple):
-    """A step in flight. Most rows only decode a token inside a block, and take a shorter path."""
-
-    number: int
-    runs: list[_Run]
-    decoding: list[Row]
-    tokens: int
-
-
 class Scheduler:
-    def __init__(self, limits: Limits, epoch: int = 0) -> None:
+    """Call `schedule` for each step, and `update` with each step's result, oldest first."""
+
+    def __init__(self, limits: SchedulerLimits, epoch: int = 0) -> None:
         self.epoch = epoch
         self._limits = limits
-        self._holdings = Holdings(limits.num_blocks, limits.block_size, limits.prefix_caching)
+        self._is_pipeline = limits.stages > 1
+        self._kv_cache = KVCacheManager(limits.num_blocks, limits.block_size, limits.prefix_caching)
         self._rows: dict[int, Row] = {}  # All that are unfinished.
-        self._waiting: OrderedDict[int, Row] = OrderedDict()
         self._compiling: dict[int, Row] = {}  # They start to wait once their grammar is ready.
+        self._waiting: OrderedDict[int, Row] = OrderedDict()
         self._running: dict[int, Row] = {}  # Oldest first.
-        self._draining: set[Row] = set()  # Gone from the batch, with blocks in a step in flight.
-        self._left: list[int] = []
-        self._to_compile: dict[int, StructuredOutputsParams] = {}
-        self._to_discard: list[int] = []
-        self._drawn: dict[int, Sequence[int]] = {}
-        self._in_flight: deque[_Flight] = deque()
-        self._steps = self._preemptions = 0
-        self._drafted = self._accepted = self._compilations = 0
+        self._leaving: set[Row] = set()  # Out of the batch, with blocks that a step still uses.
+        self._changes = PendingChanges()
+        self._in_flight: deque[StepInFlight] = deque()
+        self._next_step_number = 0
+        self._preemptions = 0
+        self._drafted = 0
+        self._accepted = 0
+        self._compilations = 0
 
     @property
     def steps_in_flight(self) -> int:
@@ -85,23 +69,23 @@ class Scheduler:
         return Load(
             running=len(self._rows) - waiting,
             waiting=waiting,
-            blocks_in_use=self._holdings.pool.in_use,
-            blocks=self._holdings.pool.capacity,
+            blocks_in_use=self._kv_cache.blocks.in_use,
+            blocks=self._kv_cache.blocks.capacity,
             preemptions=self._preemptions,
-            prefix_queries=self._holdings.queries,
-            prefix_hits=self._holdings.hits,
+            prefix_queries=self._kv_cache.queries,
+            prefix_hits=self._kv_cache.hits,
             drafted=self._drafted,
             accepted=self._accepted,
             compilations=self._compilations,
         )
 
     def add(self, admit: Admit) -> None:
-        prompt, output = admit.request.prompt_token_ids, admit.request.output_token_ids
-        drafter = Drafter(self._limits.lookup) if self._limits.lookup else None
-        row = Row(admit, [*prompt, *output], len(prompt), admit.scored or len(prompt), drafter)
+        speculation = self._limits.speculation
+        row = Row(admit, Drafter(speculation) if speculation else None)
         self._rows[row.id] = row
-        if spec := admit.request.params.structured_outputs:
-            self._compiling[row.id], self._to_compile[row.id] = row, spec
+        if grammar := admit.request.params.structured_outputs:
+            self._compiling[row.id] = row
+            self._changes.new_grammars[row.id] = grammar
         else:
             self._waiting[row.id] = row
 
@@ -109,227 +93,303 @@ class Scheduler:
         row = self._rows.pop(row_id, None)
         if row is None:
             return
-        for queue in (self._waiting, self._compiling):
-            queue.pop(row_id, None)
-        if row.admit.request.params.structured_outputs and not self._to_compile.pop(row_id, None):
-            self._to_discard.append(row_id)
+        self._waiting.pop(row_id, None)
+        self._compiling.pop(row_id, None)
+        if row_id in self._changes.new_grammars:  # The shards have not heard of it yet.
+            del self._changes.new_grammars[row_id]
+        elif row.admit.request.params.structured_outputs:
+            self._changes.dropped_grammars.append(row_id)
         if row_id in self._running:
-            self._leave(row)
+            self._leave_batch(row)
+
+    def set_cache_salt(self, salt: bytes) -> None:
+        self._kv_cache.set_salt(salt)
 
     def schedule(self) -> Step | None:
         """The next step, or None if nothing can run before one in flight returns."""
-        limits = self._limits
-        if self._in_flight and limits.stages == 1 and self._speculating():
+        if self._must_wait_for_drafts():
             return None
-        most_rows = -(-min(len(self._rows), limits.max_rows) // limits.stages)
-        decoding, others = self._sort_out(min(most_rows, limits.max_tokens))
-        most_rows -= len(decoding)
-        counts: dict[int, int] = {}
-        new_blocks: dict[int, list[int]] = {}
-        budget = Budget(limits.max_tokens - len(decoding), limits.max_logits - len(decoding))
-        starved, preemptions = False, self._preemptions
-        for row in others:
-            if limits.stages > 1 and (row.awaited or len(counts) >= most_rows):
-                continue
-            count = budget.chunk_for(row)
-            grown = self._grow(row, count) if row.id in self._running and count else None
-            if grown is None:
-                starved = True
-                continue
-            counts[row.id] = count
-            budget.spend(row, count)
-            if grown:
-                new_blocks[row.id] = grown
-        if self._preemptions > preemptions:
-            decoding = [row for row in decoding if row.id in self._running]
-
-        joined, admissions = [], self._admit()
-        while (
-            budget and not starved and len(counts) < most_rows and (join := next(admissions, None))
-        ):
-            row = self._running[join.row]
-            joined.append(join)
-            new_blocks[row.id] = list(row.blocks)
-            counts[row.id] = budget.chunk_for(row)
-            budget.spend(row, counts[row.id])
-        # An empty step still asks the shards which grammars are ready.
-        if not (counts or decoding) and (self._in_flight or not self._compiling):
+        plan = self._plan_decodes()
+        self._plan_other_running_rows(plan)
+        self._plan_waiting_rows(plan)
+        # With nothing else to do, an empty step still asks the shards which grammars are ready.
+        polls_grammars = self._compiling and not self._in_flight
+        if not (plan.decoding or plan.chunks or polls_grammars):
             return None
-
-        drafts = self._draft(counts, budget, new_blocks) if self._limits.lookup else {}
-        chunks = {row.id: 0 for row in others if row.id in self._running} | counts
-        chunks = {row: count for row, count in chunks.items() if count != 1}
-        notes = self._to_compile, self._to_discard, self._drawn
-        step = Step(self.epoch, self._steps, self._left, joined, new_blocks, chunks, drafts, *notes)
-        self._steps, self._left = self._steps + 1, []
-        self._to_compile, self._to_discard, self._drawn = {}, [], {}
-        runs = [self._launch(self._running[row], count) for row, count in counts.items()]
-        for row in decoding:
-            row.scheduled += 1
-            row.awaited += 1
-            row.steps_in_flight += 1
-        tokens = len(decoding) + sum(counts.values())
-        self._in_flight.append(_Flight(step.number, runs, decoding, tokens))
-        return step
+        self._plan_drafts(plan)
+        return self._launch(plan)
 
     def update(self, result: StepResult) -> list[Progress]:
         """Take in the oldest step's result. Tokens of rows that have ended since are dropped."""
         oldest = self._in_flight[0].number if self._in_flight else None
         if (result.epoch, result.number) != (self.epoch, oldest):
             return []
-        _, runs, decoding, _ = self._in_flight.popleft()
+        step = self._in_flight.popleft()
         self._compilations += result.compilations
-        progress = self._take_plain_tokens(decoding, result, runs)
-        for run in runs:
-            row = run.row
-            if self._rows.get(row.id) is row and (news := self._advance(run, result)):
-                progress.append(news)
-            row.steps_in_flight -= 1
-            if not row.steps_in_flight and row in self._draining:
-                self._draining.remove(row)
-                self._holdings.release(row)
-        for row_id, failure in result.compiled.items():
-            if row_id in self._compiling and failure:
-                self.remove(row_id)
-                progress.append(Progress(row_id, 0, error=failure))
-            elif row_id in self._compiling:
-                self._waiting[row_id] = self._compiling.pop(row_id)
+        progress, not_plain = self._update_decodes(step.decoding, result)
+        progress += self._update_other_rows(step.others + not_plain, result)
+        progress += self._update_grammars(result)
         return progress
 
-    def _sort_out(self, most: int) -> tuple[list[Row], list[Row]]:
-        """Up to `most` rows that only need one more token in the same block; and the rest."""
-        size, piped = self._limits.block_size, self._limits.stages > 1
+    # Planning a step.
+
+    def _must_wait_for_drafts(self) -> bool:
+        """Drafts continue a row's very last token, so steps that have them go one at a time."""
+        if not (self._limits.speculation and self._in_flight) or self._is_pipeline:
+            return False
+        return any(
+            row.drafts_in_flight or (row.tokens_in_flight and row.propose_drafts())
+            for row in self._running.values()
+        )
+
+    def _plan_decodes(self) -> StepPlan:
+        """Begin with the rows that need one more token and nothing else. See `StepPlan`."""
+        limits = self._limits
+        block_size = limits.block_size
+        is_pipeline = self._is_pipeline
+        # In a pipeline each stage works on another share of the rows.
+        max_rows = ceil_div(min(len(self._rows), limits.max_rows), limits.stages)
+        max_decodes = min(max_rows, limits.max_tokens)
         decoding: list[Row] = []
         others: list[Row] = []
         for row in self._running.values():
-            length = len(row.tokens) + row.awaited
+            length = len(row.tokens) + row.tokens_in_flight
             is_plain = (
+                # It is past its prompt, one token behind, and not about to end.
                 row.prompt_length <= row.scheduled == length - 1 < row.final_length - 2
-                and length % size > 1
-                and not (row.drafter or (piped and row.awaited))
+                and length % block_size > 1  # It neither fills a block nor starts one.
+                and not row.drafter
+                and not (is_pipeline and row.tokens_in_flight)
             )
-            (decoding if is_plain and len(decoding) < most else others).append(row)
-        return decoding, others
+            if is_plain and len(decoding) < max_decodes:
+                decoding.append(row)
+            else:
+                others.append(row)
+        return StepPlan(
+            decoding=decoding,
+            others=others,
+            rows_left=max_rows - len(decoding),
+            tokens_left=limits.max_tokens - len(decoding),
+            logits_left=limits.max_logits - len(decoding),
+        )
 
-    def _take_plain_tokens(
-        self, decoding: list[Row], result: StepResult, runs: list[_Run]
-    ) -> list[Progress]:
-        """Rows for which anything else has happened are added to `runs`."""
-        progress, running, piped = [], self._running, self._limits.stages > 1
-        for row in decoding:
-            drawn, tokens = result.tokens.get(row.id), row.tokens
-            if not drawn or row.id not in running or drawn[0] in row.admit.end_token_ids:
-                runs.append(_Run(row, len(tokens), row.scored, samples=True))
+    def _plan_other_running_rows(self, plan: StepPlan) -> None:
+        """Oldest first, each gets a chunk of what is left, and the blocks for that."""
+        preemptions_before = self._preemptions
+        for row in plan.others:
+            if self._is_pipeline and (row.tokens_in_flight or plan.rows_left <= 0):
                 continue
-            details = result.details.get(row.id, ())
-            progress.append(Progress(row.id, len(tokens) - row.prompt_length, drawn, None, details))
-            tokens += drawn
-            row.awaited -= 1
-            row.steps_in_flight -= 1
-            if piped:
-                self._drawn[row.id] = drawn
-        return progress
+            # An older row may have preempted this one just now.
+            count = plan.chunk_for(row) if row.id in self._running else 0
+            blocks = self._extend_or_preempt(row, count) if count else None
+            if blocks is None:
+                plan.is_starved = True
+            else:
+                plan.add_chunk(row, count, blocks)
+        if self._preemptions > preemptions_before:
+            plan.decoding = [row for row in plan.decoding if row.id in self._running]
 
-    def _speculating(self) -> bool:
-        """Drafts continue a row's very last token, so steps with them go one at a time."""
-        rows = self._running.values() if self._limits.lookup else ()
-        return any(row.drafted or (row.awaited and row.guesses()) for row in rows)
+    def _plan_waiting_rows(self, plan: StepPlan) -> None:
+        """Start waiting rows in order, for as long as there are blocks for a whole history."""
+        if plan.is_starved:
+            return
+        free_places = self._limits.max_rows - len(self._running)
+        for row in list(islice(self._waiting.values(), free_places)):
+            if not plan.has_budget or plan.rows_left <= 0:
+                return
+            if self._kv_cache.is_prefix_pending(row):
+                continue  # Later rows may pass it, but it keeps its claim to a place.
+            if row in self._leaving or not self._kv_cache.allocate(row):
+                return
+            self._running[row.id] = self._waiting.pop(row.id)
+            plan.joined.append(_join_message(row))
+            plan.add_chunk(row, plan.chunk_for(row), row.blocks)
 
-    def _draft(
-        self, counts: dict[int, int], budget: Budget, new_blocks: dict[int, list[int]]
-    ) -> dict[int, list[int]]:
-        """Guesses for the rows that sample. They take only what is left over."""
-        drafts = {}
-        for row_id, count in counts.items():
+    def _plan_drafts(self, plan: StepPlan) -> None:
+        """Drafts for the rows that sample. They take only what is left, and preempt nobody."""
+        if not self._limits.speculation:
+            return
+        for row_id, count in plan.chunks.items():
             row = self._running[row_id]
-            if row.steps_in_flight or not budget or row.scheduled + count < row.length:
+            if row.steps_in_flight or not plan.has_budget or row.scheduled + count < row.length:
                 continue
-            guesses = row.guesses()[: min(budget.tokens, budget.logits)]
-            blocks = self._holdings.extend(row, row.length + len(guesses))
-            if guesses and blocks is not None:
-                if blocks:
-                    new_blocks[row_id] = new_blocks.get(row_id, []) + blocks
-                drafts[row_id], row.drafted = guesses, len(guesses)
-                budget.tokens -= len(guesses)
-                budget.logits -= len(guesses)
-        return drafts
+            drafts = row.propose_drafts()[: min(plan.tokens_left, plan.logits_left)]
+            blocks = self._kv_cache.extend(row, row.length + len(drafts))
+            if drafts and blocks is not None:
+                row.drafts_in_flight = len(drafts)
+                plan.add_drafts(row, drafts, blocks)
 
-    def _grow(self, row: Row, count: int) -> list[int] | None:
-        """Blocks for `count` more tokens, preempting the newest rows. None if `row` has to wait."""
-        while (blocks := self._holdings.extend(row, row.scheduled + count)) is None:
-            if self._draining:
+    def _launch(self, plan: StepPlan) -> Step:
+        """Write the plan as a message, and count its work as in flight."""
+        # Shards run one token of any row that is not listed, so those that sit out get a 0.
+        chunks = {row.id: 0 for row in plan.others if row.id in self._running} | plan.chunks
+        step = Step(
+            epoch=self.epoch,
+            number=self._next_step_number,
+            left=self._changes.left,
+            joined=plan.joined,
+            new_blocks=plan.new_blocks,
+            chunks={row_id: count for row_id, count in chunks.items() if count != 1},
+            drafts=plan.drafts,
+            new_grammars=self._changes.new_grammars,
+            dropped_grammars=self._changes.dropped_grammars,
+            drawn=self._changes.drawn,
+        )
+        self._next_step_number += 1
+        self._changes = PendingChanges()
+
+        for row in plan.decoding:
+            row.scheduled += 1
+            row.tokens_in_flight += 1
+            row.steps_in_flight += 1
+        others = [self._launch_row(row_id, count) for row_id, count in plan.chunks.items()]
+        tokens = len(plan.decoding) + sum(plan.chunks.values())
+        self._in_flight.append(
+            StepInFlight(number=step.number, decoding=plan.decoding, others=others, tokens=tokens)
+        )
+        return step
+
+    def _launch_row(self, row_id: int, count: int) -> RowInFlight:
+        row = self._running[row_id]
+        row.scheduled += count
+        reaches_end = row.scheduled == row.length
+        samples = reaches_end and row.length < row.final_length
+        part = RowInFlight(row=row, end=row.scheduled, score_from=row.score_from, samples=samples)
+        row.score_from = max(row.score_from, min(row.scheduled + 1, row.prompt_length))
+        row.steps_in_flight += 1
+        if samples:
+            row.tokens_in_flight += 1
+        if reaches_end and row.length == row.final_length:  # This is its last step.
+            self._leave_batch(row)
+        return part
+
+    def _extend_or_preempt(self, row: Row, count: int) -> list[int] | None:
+        """Blocks for `count` more tokens, if need be from the newest rows. None if it must wait."""
+        while (blocks := self._kv_cache.extend(row, row.scheduled + count)) is None:
+            if self._leaving:  # Blocks are about to come free.
                 return None
             newest = next(reversed(self._running.values()))
-            self._leave(newest)
-            self._waiting[newest.id] = newest
-            self._waiting.move_to_end(newest.id, last=False)
-            self._preemptions += 1
+            self._preempt(newest)
             if newest is row:
                 return None
         return blocks
 
-    def _admit(self) -> Iterator[Join]:
-        """Start waiting rows in order, for as long as a whole history fits.
+    def _preempt(self, row: Row) -> None:
+        self._leave_batch(row)
+        self._waiting[row.id] = row
+        self._waiting.move_to_end(row.id, last=False)
+        self._preemptions += 1
 
-        A row that waits for another's prefill is passed over, and keeps its claim to a place.
-        """
-        room = self._limits.max_rows - len(self._running)
-        for row in list(islice(self._waiting.values(), room)):
-            if self._holdings.awaits_another(row):
-                continue
-            if row in self._draining or not self._holdings.seat(row):
-                return
-            self._running[row.id] = self._waiting.pop(row.id)
-            request = replace(row.admit.request, output_token_ids=row.tokens[row.prompt_length :])
-            scored = row.scored if row.is_scoring else None
-            yield Join(row.id, request, row.scheduled, scored, samples=row.admit.max_tokens > 0)
-
-    def _launch(self, row: Row, count: int) -> _Run:
-        row.scheduled += count
-        at_end = row.scheduled == row.length
-        run = _Run(row, row.scheduled, row.scored, at_end and row.length < row.final_length)
-        row.scored = max(row.scored, min(row.scheduled + 1, row.prompt_length))
-        row.steps_in_flight += 1
-        row.awaited += run.samples
-        if at_end and row.length == row.final_length:
-            self._leave(row)
-        return run
-
-    def _advance(self, run: _Run, result: StepResult) -> Progress | None:
-        row, drawn = run.row, result.tokens.get(run.row.id, ())
-        error, before, ended = result.errors.get(row.id), len(row.tokens), False
-        for token in drawn:
-            row.tokens.append(token)
-            if ended := token in row.admit.end_token_ids or len(row.tokens) == row.final_length:
-                error = None
-                break
-        row.awaited -= run.samples
-        accepted = max(len(row.tokens) - before - 1, 0)
-        if row.drafter and row.drafted and run.samples:
-            row.drafter.learn(row.drafted, accepted)
-            self._drafted, self._accepted = self._drafted + row.drafted, self._accepted + accepted
-            row.scheduled, row.drafted = row.scheduled + accepted, 0
-        self._holdings.remember(row, run.end + accepted)
-        if error:
-            self._holdings.forget(row)
-
-        prompt_done = run.end >= row.prompt_length
-        ended = ended or (prompt_done and not row.admit.max_tokens)
-        if error or ended:
-            self.remove(row.id)
-        scores = result.prompt_logprobs.get(row.id, ())
-        if not (drawn or error or ended or scores):
-            return None
-        index, details = before - row.prompt_length, result.details.get(row.id, ())
-        output = row.tokens[before:]
-        if output and self._limits.stages > 1 and row.id in self._running:
-            self._drawn[row.id] = output
-        return Progress(row.id, index, output, error, details, run.scored, scores, prompt_done)
-
-    def _leave(self, row: Row) -> None:
+    def _leave_batch(self, row: Row) -> None:
         del self._running[row.id]
-        self._left.append(row.id)
+        self._changes.left.append(row.id)
         if row.steps_in_flight:
-            self._draining.add(row)
+            self._leaving.add(row)
         else:
-            self._holdings.release(row)
+            self._kv_cache.free(row)
+
+    # Taking in a step's result.
+
+    def _update_decodes(
+        self, rows: list[Row], result: StepResult
+    ) -> tuple[list[Progress], list[RowInFlight]]:
+        """The progress of the rows that simply got a token, and the rows that did not."""
+        progress = []
+        not_plain = []
+        running = self._running
+        for row in rows:
+            drawn = result.tokens.get(row.id)
+            length = len(row.tokens)
+            if not drawn or row.id not in running or drawn[0] in row.admit.end_token_ids:
+                part = RowInFlight(row=row, end=length, score_from=row.score_from, samples=True)
+                not_plain.append(part)
+                continue
+            details = result.details.get(row.id, ())
+            progress.append(Progress(row.id, length - row.prompt_length, drawn, details=details))
+            row.tokens += drawn
+            row.tokens_in_flight -= 1
+            row.steps_in_flight -= 1
+            if self._is_pipeline:
+                self._changes.drawn[row.id] = drawn
+        return progress, not_plain
+
+    def _update_other_rows(self, parts: list[RowInFlight], result: StepResult) -> list[Progress]:
+        progress = []
+        for part in parts:
+            row = part.row
+            is_unfinished = self._rows.get(row.id) is row
+            if is_unfinished and (news := self._update_row(part, result)):
+                progress.append(news)
+            row.steps_in_flight -= 1
+            if not row.steps_in_flight and row in self._leaving:
+                self._leaving.remove(row)
+                self._kv_cache.free(row)
+        return progress
+
+    def _update_row(self, part: RowInFlight, result: StepResult) -> Progress | None:
+        row = part.row
+        length_before = len(row.tokens)
+        has_ended = row.append_until_end(result.tokens.get(row.id, ()))
+        new_tokens = row.tokens[length_before:]
+        # An error can only be about a later draft if the row has ended before it.
+        error = None if has_ended else result.errors.get(row.id)
+        accepted = max(len(new_tokens) - 1, 0)  # All but the last new token were drafts.
+        if part.samples:
+            row.tokens_in_flight -= 1
+            self._settle_drafts(row, accepted)
+        self._kv_cache.cache_full_blocks(row, part.end + accepted)
+        if error:  # Its keys and values may hold NaN.
+            self._kv_cache.uncache(row)
+
+        prompt_done = part.end >= row.prompt_length
+        if prompt_done and not row.admit.max_tokens:  # It only scores its prompt.
+            has_ended = True
+        if error or has_ended:
+            self.remove(row.id)
+        prompt_logprobs = result.prompt_logprobs.get(row.id, ())
+        if not (new_tokens or error or has_ended or prompt_logprobs):
+            return None
+        if new_tokens and self._is_pipeline and row.id in self._running:
+            self._changes.drawn[row.id] = new_tokens
+        return Progress(
+            row=row.id,
+            index=length_before - row.prompt_length,
+            token_ids=new_tokens,
+            error=error,
+            details=result.details.get(row.id, ()),
+            prompt_index=part.score_from,
+            prompt_logprobs=prompt_logprobs,
+            prompt_done=prompt_done,
+        )
+
+    def _settle_drafts(self, row: Row, accepted: int) -> None:
+        if not (row.drafter and row.drafts_in_flight):
+            return
+        row.drafter.learn(row.drafts_in_flight, accepted)
+        self._drafted += row.drafts_in_flight
+        self._accepted += accepted
+        row.scheduled += accepted  # Accepted drafts are in the KV cache already.
+        row.drafts_in_flight = 0
+
+    def _update_grammars(self, result: StepResult) -> list[Progress]:
+        """Rows whose grammar is ready start to wait. Returns the errors of unusable ones."""
+        errors = []
+        for row_id, failure in result.compiled_grammars.items():
+            if row_id not in self._compiling:
+                continue
+            if failure:
+                self.remove(row_id)
+                errors.append(Progress(row=row_id, index=0, error=failure))
+            else:
+                self._waiting[row_id] = self._compiling.pop(row_id)
+        return errors
+
+
+def _join_message(row: Row) -> Join:
+    return Join(
+        row=row.id,
+        request=replace(row.admit.request, output_token_ids=row.tokens[row.prompt_length :]),
+        computed=row.scheduled,
+        score_from=row.score_from if row.is_scoring else None,
+        samples=row.admit.max_tokens > 0,
+    )

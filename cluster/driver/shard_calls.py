@@ -1,69 +1,98 @@
-"""A driver's two ways to its shards. See `driver.Shards`."""
+"""A driver's two ways to its shards. See `loop.Shards` for the methods."""
 
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 
 from samplepool.cluster.errors import PoolError
-from samplepool.cluster.runtime.calls import Actor, Reply, await_replies, await_wires, call_wires
-from samplepool.workers.messages import Step, StepResult, agreed
-from samplepool.workers.transport.rpc import Wire
+from samplepool.cluster.runtime.calls import (
+    Actor,
+    Reply,
+    await_replies,
+    await_rpc_replies,
+    call_all,
+)
+from samplepool.workers.messages import Control, Step, StepResult, merge_results
+from samplepool.workers.transport.rpc import RpcClient
 
 
-def named(stages: Sequence[Sequence[Actor]]) -> dict[str, Actor]:
-    """Shards are numbered through the stages."""
-    return {f"shard {n}": actor for n, actor in enumerate(x for stage in stages for x in stage)}
+def name_shards(stages: Sequence[Sequence[Actor]]) -> dict[str, Actor]:
+    """Each shard by the name that errors give it. They are numbered through the stages."""
+    return {f"shard {number}": actor for number, actor in enumerate(chain.from_iterable(stages))}
 
 
-class RemoteShards:
-    """Over Ray. Each stage's activations go to the next as Ray objects."""
+class _ShardActors:
+    """The calls that are rare enough to go over Ray wherever the shards are."""
 
     def __init__(self, stages: Sequence[Sequence[Actor]], timeout: float) -> None:
-        self._stages, self._named = stages, named(stages)
+        self._actors = name_shards(stages)
         self._timeout = timeout
-        self._in_flight: deque[list[Reply]] = deque()
 
-    def submit(self, step: Step) -> None:
-        replies: list[Reply] = []
-        hidden: Sequence[Reply] = [None] * len(self._stages[0])
-        for stage in self._stages[:-1]:
-            pairs = zip(stage, hidden, strict=True)
-            calls = (actor.step.options(num_returns=2).remote(step, x) for actor, x in pairs)
-            hidden, figures = zip(*calls, strict=True)
-            replies += figures
-        replies += [a.step.remote(step, x) for a, x in zip(self._stages[-1], hidden, strict=True)]
-        self._in_flight.append(replies)
-
-    def collect(self) -> StepResult:
-        replies, width = self._in_flight.popleft(), len(self._stages[0])
-        values = await_replies(dict(zip(replies, self._named, strict=True)), self._timeout)
-        result = _unanimous(values[-width:])
-        if len(self._stages) == 1:
-            return result
-        stages = [value.seconds for value in values[::width]]
-        seconds = {phase: sum(x.get(phase, 0) for x in stages) for phase in result.seconds}
-        return replace(result, seconds=seconds, compilations=sum(x.compilations for x in values))
+    def control(self, control: Control) -> None:
+        calls = {actor.control.remote(control): name for name, actor in self._actors.items()}
+        numbers = await_replies(calls, self._timeout)
+        if set(numbers) != {control.number}:
+            raise PoolError(f"the shards answered control message {control.number} with {numbers}")
 
     def check(self) -> None:
-        await_replies({a.pid.remote(): name for name, a in self._named.items()}, self._timeout)
+        pings = {actor.pid.remote(): name for name, actor in self._actors.items()}
+        await_replies(pings, self._timeout)
 
 
-class NearShards(RemoteShards):
-    """Over wires, for a single stage that is all on the driver's node."""
+class RayShards(_ShardActors):
+    """Steps go over Ray. Each stage's activations reach the next stage as Ray objects."""
 
     def __init__(self, stages: Sequence[Sequence[Actor]], timeout: float) -> None:
         super().__init__(stages, timeout)
-        doors = await_replies({a.open_door.remote(): name for name, a in self._named.items()})
-        self._wires = dict(zip(self._named, map(Wire, doors), strict=True))
+        self._stages = stages
+        self._in_flight: deque[list[Reply]] = deque()  # Each step's reply from every shard.
 
     def submit(self, step: Step) -> None:
-        call_wires(self._wires.values(), step)
+        *earlier_stages, last_stage = self._stages
+        replies: list[Reply] = []
+        hidden: list[Reply] = [None] * len(last_stage)  # By rank.
+        for stage in earlier_stages:
+            for rank, actor in enumerate(stage):
+                hidden[rank], result = actor.step.options(num_returns=2).remote(step, hidden[rank])
+                replies.append(result)
+        for rank, actor in enumerate(last_stage):
+            replies.append(actor.step.remote(step, hidden[rank]))
+        self._in_flight.append(replies)
 
     def collect(self) -> StepResult:
-        return _unanimous(await_wires(self._wires, self._named, self._timeout))
+        replies = dict(zip(self._in_flight.popleft(), self._actors, strict=True))
+        results: list[StepResult] = await_replies(replies, self._timeout)
+        shards_per_stage = len(self._stages[0])
+        merged = _merge_checked(results[-shards_per_stage:])
+        if len(self._stages) == 1:
+            return merged
+        # A pipeline's step takes as long as all its stages together.
+        by_stage = [result.seconds for result in results[::shards_per_stage]]
+        return replace(
+            merged,
+            seconds={phase: sum(own.get(phase, 0) for own in by_stage) for phase in merged.seconds},
+            compilations=sum(result.compilations for result in results),
+        )
 
 
-def _unanimous(results: Sequence[StepResult]) -> StepResult:
+class SocketShards(_ShardActors):
+    """Steps go over Unix sockets. That takes a single stage, which is all on the driver's node."""
+
+    def __init__(self, stages: Sequence[Sequence[Actor]], timeout: float) -> None:
+        super().__init__(stages, timeout)
+        calls = {actor.open_endpoint.remote(): name for name, actor in self._actors.items()}
+        clients = map(RpcClient, await_replies(calls))
+        self._clients = dict(zip(self._actors, clients, strict=True))
+
+    def submit(self, step: Step) -> None:
+        call_all(self._clients.values(), step)
+
+    def collect(self) -> StepResult:
+        return _merge_checked(await_rpc_replies(self._clients, self._actors, self._timeout))
+
+
+def _merge_checked(results: Sequence[StepResult]) -> StepResult:
     if any(other.tokens != results[0].tokens for other in results[1:]):
         raise PoolError("the shards drew different tokens")
-    return agreed(results)
+    return merge_results(results)

@@ -3,11 +3,11 @@
 from collections.abc import Generator, Iterable, Iterator
 from queue import Empty, SimpleQueue
 
+from samplepool.cluster.client import PoolClient
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.jobs.lines import Line
 from samplepool.cluster.outputs import RequestOutput
-from samplepool.cluster.pool import Pool
-from samplepool.cluster.requests.state import Record
+from samplepool.cluster.requests.state import RequestState
 
 Landing = tuple[Line, RequestOutput | Exception]
 
@@ -16,12 +16,12 @@ _TICK_SECONDS = 0.2
 
 
 def as_finished(
-    pool: Pool, requests: Iterable[tuple[Line, Record | Exception]]
+    pool: PoolClient, requests: Iterable[tuple[Line, RequestState | Exception]]
 ) -> Generator[Landing | None]:
     """In no order, so that a long request holds up no other. None marks a quiet moment."""
-    window = _BATCHES_AHEAD * pool._max_num_seqs * max(len(pool.status().replicas), 1)
+    window = _BATCHES_AHEAD * pool.info.max_num_seqs * max(len(pool.status().replicas), 1)
     inbox = SimpleQueue[Landing]()
-    flying: dict[Line, Record] = {}
+    flying: dict[Line, RequestState] = {}
     choices = 0
 
     def land(until_at_most: int) -> Iterator[Landing | None]:
@@ -35,16 +35,16 @@ def as_finished(
                 choices -= len(flying.pop(line).choices)
                 yield line, result
 
-    def launch(line: Line, record: Record) -> None:
+    def launch(line: Line, record: RequestState) -> None:
         nonlocal choices
         record.listener = lambda result: inbox.put((line, result))
-        pool._engine.submit([record])
+        pool.submit([record])
         flying[line] = record
         choices += len(record.choices)
 
     try:
         for line, request in requests:
-            if isinstance(request, Record):
+            if isinstance(request, RequestState):
                 launch(line, request)
             else:
                 yield line, request
@@ -54,4 +54,4 @@ def as_finished(
         yield from land(until_at_most=choices)  # What has ended already is worth keeping.
         raise
     finally:
-        pool._engine.abandon(flying.values())
+        pool.abandon(flying.values())

@@ -4,8 +4,9 @@ import os
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
+from samplepool.cluster.client import PoolClient
 from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.jobs import lines as job_lines
@@ -17,10 +18,11 @@ from samplepool.cluster.jobs.requests import admitted
 from samplepool.cluster.jobs.source import Input, Source
 from samplepool.cluster.jobs.tally import Tally
 from samplepool.cluster.outputs import RequestOutput
-from samplepool.cluster.pool import Pool
-from samplepool.cluster.requests.grammar_validator import GrammarTrial
+from samplepool.cluster.requests.grammar_validator import grammar_library
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.noise import random_seed
+
+Opened = TypeVar("Opened")
 
 PART_BYTES = 4 << 20
 # Between these, a part for each hundredth of the time so far: a long job makes few files.
@@ -62,7 +64,9 @@ class Job:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    def open_pool(self, options: dict[str, Any], opener: Callable[[dict[str, Any]], Pool]) -> Pool:
+    def open_pool(
+        self, options: dict[str, Any], opener: Callable[[dict[str, Any]], Opened]
+    ) -> Opened:
         """By default max_model_len and the device follow the cluster, so a job keeps its first."""
         if not (stored := self._ledger.manifest):
             return opener(options)
@@ -80,12 +84,12 @@ class Job:
             origin = f"the job in {self._ledger.name} began with {stored.model} at this length"
             raise InvalidParameterError(error.field, f"{error.problem} ({origin})") from None
 
-    def run(self, pool: Pool, on_progress: Callable[[Tally], None]) -> Tally:
+    def run(self, pool: PoolClient, on_progress: Callable[[Tally], None]) -> Tally:
         """Do what is missing. The output appears only when every request has its line."""
         manifest = self._agree_with(pool)
 
         def report() -> None:
-            pool._metrics.observe_job(self.source.total, self.tally.done, self.tally.failed)
+            pool.observe_job(self.source.total, self.tally.done, self.tally.failed)
             on_progress(self.tally)
 
         report()
@@ -96,23 +100,23 @@ class Job:
         self._ledger.publish(self.source.total)
         return self.tally
 
-    def _agree_with(self, pool: Pool) -> Manifest:
+    def _agree_with(self, pool: PoolClient) -> Manifest:
         now = settings.pool_settings(pool)
         if stored := self._ledger.manifest:
             self._refuse_changed(stored.pool_settings, now)
             # A grammar library's release shows only in the lines that used it.
             plain = now["model"].split(" and ")
-            with_grammar = [f"{fingerprint}-{GrammarTrial.version()}" for fingerprint in plain]
+            with_grammar = [f"{fingerprint}-{grammar_library()}" for fingerprint in plain]
             for other in self._fingerprints - {None, *plain, *with_grammar}:
                 self._refuse_changed({"llguidance": other}, {"llguidance": with_grammar[0]})
             return stored
         seed = random_seed() if self._seed is None else self._seed
-        self._ledger.begin(manifest := Manifest(seed, pool.model, self._settings, now))
+        self._ledger.begin(manifest := Manifest(seed, pool.info.model, self._settings, now))
         return manifest
 
-    def _new_lines(self, pool: Pool, manifest: Manifest) -> Generator[bytes | None]:
+    def _new_lines(self, pool: PoolClient, manifest: Manifest) -> Generator[bytes | None]:
         """A request that failed for a passing reason gets none, so the next run takes it up."""
-        tally, tokenizer, passing = self.tally, pool._admission.tokenizer, None
+        tally, tokenizer, passing = self.tally, pool.tokenizer, None
         requests = admitted(self.source.rows(), tally, pool, self._defaults, manifest.seed)
         try:
             with closing(requests), closing(as_finished(pool, requests)) as landings:

@@ -1,25 +1,16 @@
 """All that decides a job's responses. It is a stored format, which docs/jobs.md describes."""
 
-import hashlib
-import inspect
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
+from samplepool.cluster.client import PoolClient
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
 
-if TYPE_CHECKING:
-    from samplepool.cluster.pool import Pool
-
 FORMAT, VERSION = "samplepool-job", 1
 Settings = dict[str, Any]
-
-_TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json"]
-_TOKENIZER_FILES += ["merges.txt", "added_tokens.json", "special_tokens_map.json"]
 
 
 @dataclass(frozen=True)
@@ -67,25 +58,20 @@ def request_settings(identity: Mapping[str, Any], defaults: Mapping[str, Any]) -
     return {**identity, **params.model_dump(mode="json", include={*defaults}, exclude_unset=True)}
 
 
-def pool_settings(pool: "Pool") -> Settings:
+def pool_settings(pool: PoolClient) -> Settings:
     """Shards, replicas, batch limits, caches and speculation change no token, and are left out."""
-    from samplepool.cluster.requests.admission import Admission
-
-    admission = pool._admission
-    assert isinstance(admission, Admission), "a job runs on a pool of its own"
-    model = admission._model
-    plugins = {
-        f"register_{kind}": {name: _source_digest(registered[name]) for name in sorted(registered)}
-        for kind, registered in vars(model.plugins).items()
-        if registered
+    identity = pool.identity()
+    settings: Settings = {
+        "model": " and ".join(identity.fingerprints),
+        "tokenizer": identity.tokenizer,
+        "generation_config": identity.sampling_defaults,
+        "max_model_len": pool.info.max_model_len,
     }
-    return {
-        "model": " and ".join(sorted(admission.offers.all.values())),
-        "tokenizer": model.tokenizer and _tokenizer_digest(model.tokenizer.pretrained),
-        "generation_config": dict(sorted(model.defaults.items())),
-        "max_model_len": pool.status().max_model_len,
-        **plugins,
-    }
+    if identity.logits_processors:
+        settings["register_logits_processors"] = identity.logits_processors
+    if identity.observers:
+        settings["register_observers"] = identity.observers
+    return settings
 
 
 def refuse_changed(before: Settings, now: Settings, folder: str) -> None:
@@ -99,20 +85,3 @@ def refuse_changed(before: Settings, now: Settings, folder: str) -> None:
         others = f" ({', '.join(changed[1:])} changed too)" if changed[1:] else ""
         problem = f"the job in {folder} began with {old}, and now has {new}{others}"
         raise InvalidParameterError(changed[0], f"{problem}; restore it, or choose a new output")
-
-
-def _tokenizer_digest(pretrained: Any) -> str:
-    """Of its files, since what a library makes of them may be spelled anew in each release."""
-    digest = hashlib.sha256(json.dumps(pretrained.chat_template, sort_keys=True).encode())
-    for path in (Path(pretrained.name_or_path, name) for name in _TOKENIZER_FILES):
-        digest.update(hashlib.sha256(path.read_bytes() if path.exists() else b"").digest())
-    return f"sha256:{digest.hexdigest()}"
-
-
-def _source_digest(plugin: Any) -> str:
-    """Its name and the file that defines it. A pickle would hold paths, which differ by cluster."""
-    inner = inspect.unwrap(plugin.func if isinstance(plugin, partial) else plugin)
-    code = getattr(inner, "__code__", None) or getattr(inner.__call__, "__code__", None)
-    path = Path(code.co_filename if code else "")
-    digest = hashlib.sha256(path.read_bytes() if path.is_file() else b"").hexdigest()
-    return f"{getattr(inner, '__qualname__', type(inner).__qualname__)} sha256:{digest}"

@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from samplepool.cluster.client import PoolClient
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.jobs import lines as job_lines
 from samplepool.cluster.jobs.lines import Line
@@ -12,9 +13,8 @@ from samplepool.cluster.jobs.rows import Row
 from samplepool.cluster.jobs.scratch import name_set
 from samplepool.cluster.jobs.tally import Tally
 from samplepool.cluster.openai.requests import Request, load_object, read_request
-from samplepool.cluster.pool import Pool
 from samplepool.cluster.requests.admission import derive_seed
-from samplepool.cluster.requests.state import Record
+from samplepool.cluster.requests.state import RequestState
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
 
@@ -22,13 +22,13 @@ logger = logging.getLogger("samplepool")
 
 
 def admitted(
-    rows: Iterable[Row], done: Tally, pool: Pool, defaults: Mapping[str, Any], seed: int
-) -> Generator[tuple[Line, Record | Exception]]:
+    rows: Iterable[Row], done: Tally, pool: PoolClient, defaults: Mapping[str, Any], seed: int
+) -> Generator[tuple[Line, RequestState | Exception]]:
     """Rows that are done are read too, since a later one may repeat their custom_id."""
     with name_set() as names:
         for row in rows:
             line = Line(row.number, row.place, str(row.number))
-            outcome: Record | Exception
+            outcome: RequestState | Exception
             try:
                 entry = _entry_of(row)
                 is_named = entry.get("custom_id") is not None

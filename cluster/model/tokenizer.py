@@ -27,18 +27,24 @@ _BYTE_OF |= {chr(n): byte for n, byte in enumerate(sorted({*range(256)} - {*_VIS
 
 
 class Tokenizer:
+    """Wraps a fast tokenizer of transformers. Any thread may use it."""
+
     def __init__(self, pretrained: Any) -> None:
         self.pretrained = pretrained
         self._backend = pretrained.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
         vocabulary = self._backend.get_vocab()
-        self.limit: int = max(vocabulary.values()) + 1
+        self.limit: int = max(vocabulary.values()) + 1  # A model may pad its vocabulary past it.
         self.eos_token_id: int | None = pretrained.eos_token_id
         self._most_characters = _NORMALIZER_SHRINKAGE * max(map(len, vocabulary))
+        # Any ordinary token, to decode another one after.
         self._anchor = self._backend.encode("a", add_special_tokens=False).ids
         self.text_alone = functools.cache(functools.partial(_text_alone, self._backend))
         self._texts: dict[int, str] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tokenizer, (self.pretrained,)  # The caches cannot be pickled.
 
     def encode(self, text: str, max_tokens: int, add_special_tokens: bool = True) -> list[int]:
         """Text that cannot come to `max_tokens` or fewer is refused without being tokenized."""
@@ -68,7 +74,8 @@ class Tokenizer:
 
     def token_bytes(self, token_id: int) -> bytes:
         """A token may hold part of a character, which its text cannot show."""
-        text, piece = self.token_text(token_id), self._backend.id_to_token(token_id)
+        text = self.token_text(token_id)
+        piece = self._backend.id_to_token(token_id)
         if "\ufffd" in text and (byte := re.fullmatch("<0x([0-9A-F]{2})>", piece)):
             return bytes.fromhex(byte[1])
         if "\ufffd" in text and _BYTE_OF.keys() >= set(piece):
@@ -76,6 +83,7 @@ class Tokenizer:
         return text.encode()
 
     def render(self, messages: Conversation, variables: Mapping[str, Any]) -> str:
+        """A conversation as the model's chat template writes it."""
         if not self.pretrained.chat_template:
             raise InvalidParameterError("messages", "this model has no chat template")
         if not isinstance(messages, list | tuple) or not messages:
@@ -83,7 +91,7 @@ class Tokenizer:
         if not isinstance(variables, Mapping) or not _RESERVED.isdisjoint(variables):
             problem = f"should be a mapping without {', '.join(sorted(_RESERVED))}"
             raise InvalidParameterError("chat_template_kwargs", problem)
-        plain = [_as_text(message) for message in messages]
+        plain = [_with_text_content(message) for message in messages]
         options = {
             "add_generation_prompt": not variables.get("continue_final_message"),
             **variables,
@@ -101,7 +109,7 @@ def _text_alone(backend: Any, token_id: int) -> str | None:
     return text if text and "\ufffd" not in text else None
 
 
-def _as_text(message: object) -> dict[str, Any]:
+def _with_text_content(message: object) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InvalidParameterError("messages", "each should have a role and a content")
     # A template writes any role as it stands, so a near miss would quietly change the prompt.

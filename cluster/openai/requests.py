@@ -3,15 +3,13 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from samplepool.cluster.requests.admission import Chat, Prompt, Text
-from samplepool.cluster.requests.state import Record
+from samplepool.cluster.client import PoolClient
+from samplepool.cluster.model.prompts import AnyPrompt, Chat, Text
+from samplepool.cluster.requests.state import RequestState
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
-
-if TYPE_CHECKING:
-    from samplepool.cluster.pool import Pool
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 # OpenAI's fields that we do not apply, each with the values that ask for nothing.
@@ -47,7 +45,7 @@ _MANY_CHARACTERS = 2**16
 
 @dataclass(frozen=True)
 class Request:
-    prompt: Prompt | Chat | Text
+    prompt: AnyPrompt
     fields: dict[str, Any]  # For SamplingParams.
     echo: bool
     return_token_ids: bool = False
@@ -56,14 +54,14 @@ class Request:
     def is_chat(self) -> bool:
         return isinstance(self.prompt, Chat)
 
-    def params(self, pool: "Pool") -> SamplingParams:
+    def params(self, pool: PoolClient) -> SamplingParams:
         fields = self.fields
         if self.is_chat and "max_tokens" not in pool.sampling_params().model_fields_set:
             fields = {"max_tokens": None, **fields}  # As in OpenAI's API.
         return pool.sampling_params(**fields)
 
-    def admit(self, pool: "Pool", request_id: str | None) -> Record:
-        return pool._admission.record(self.prompt, self.params(pool), request_id)
+    def admit(self, pool: PoolClient, request_id: str | None) -> RequestState:
+        return pool.admit(self.prompt, self.params(pool), request_id)
 
 
 def load_object(text: str, name: str) -> dict[str, Any]:
@@ -120,7 +118,7 @@ def take_switch(fields: dict[str, Any], name: str, default: bool = False) -> boo
     return bool(value)
 
 
-def take_prompt(fields: dict[str, Any]) -> Prompt | Chat | Text:
+def take_prompt(fields: dict[str, Any]) -> AnyPrompt:
     if sum(name in fields for name in ("prompt", "prompt_token_ids", "messages")) != 1:
         raise InvalidParameterError("prompt", "give either a prompt or messages")
     if "messages" in fields:

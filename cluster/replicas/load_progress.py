@@ -11,16 +11,20 @@ from samplepool.cluster.runtime.calls import Actor, Reply
 logger = logging.getLogger("samplepool.progress")
 
 
-class Progress:
+class LoadProgress:
     def __init__(self, shard: Actor) -> None:
-        self._shard, self._said = shard, ""
+        self._shard = shard
+        self._last_logged = ""
         self._reply: Reply = shard.progress.remote()
 
     def log(self) -> None:
-        """It never waits."""
-        if ray.wait([self._reply], timeout=0)[0]:
-            with contextlib.suppress(RayError):  # The load itself tells why a shard died.
-                if (text := str(ray.get(self._reply))) != self._said:
-                    logger.info("%s", text)
-                    self._said = text
-            self._reply = self._shard.progress.remote()
+        """Log the shard's answer if it has come and is new, and ask again. It never waits."""
+        ready, _ = ray.wait([self._reply], timeout=0)
+        if not ready:
+            return
+        with contextlib.suppress(RayError):  # The load itself tells why a shard died.
+            text = str(ray.get(self._reply))
+            if text != self._last_logged:
+                logger.info("%s", text)
+                self._last_logged = text
+        self._reply = self._shard.progress.remote()

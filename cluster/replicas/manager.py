@@ -4,83 +4,79 @@ import contextlib
 import itertools
 import logging
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from samplepool.cluster.config import MAX_REPLICAS, PoolConfig
-from samplepool.cluster.errors import PoolError, RayGoneError
+from samplepool.cluster.errors import PoolError, RayGoneError, naming_group
 from samplepool.cluster.metrics import Metrics
-from samplepool.cluster.outputs import PoolStatus, RequestError
-from samplepool.cluster.replicas.supervisor import Keeper, Replica
+from samplepool.cluster.outputs import PoolStatus, ReplicaStatus, RequestError
+from samplepool.cluster.replicas.supervisor import Replica, ReplicaFactory, ReplicaSupervisor
 from samplepool.cluster.routing.engine import CLOSED, Engine
-from samplepool.cluster.routing.groups import Group, blaming
+from samplepool.cluster.routing.groups import Group
 from samplepool.sampling.errors import InvalidParameterError
 
 logger = logging.getLogger("samplepool")
 
 
-class Fleet:
+class ReplicaManager:
+    """It has a supervisor for each replica. Its lock is always taken before the engine's."""
+
     def __init__(
         self,
+        *,
         model: str,
         config: PoolConfig,
         engine: Engine,
         metrics: Metrics,
         groups: Sequence[Group],
+        make_replica: ReplicaFactory,
     ) -> None:
-        self.engine, self.metrics = engine, metrics
-        self.max_model_len = 0  # The first replicas settle it, and later ones have to hold it.
-        self._model, self._config = model, config
-        self._wanted = dict.fromkeys(groups, 0)
+        self.engine = engine
+        self.metrics = metrics
+        self.make_replica = make_replica
+        # It is 0 until the first replicas have settled it. Later ones have to hold that much.
+        self.max_model_len = 0
+        self._model = model
+        self._config = config
+        self._wanted = dict.fromkeys(groups, 0)  # How many replicas each group should have.
         self._lock = threading.Condition()
-        self._keepers: list[Keeper] = []
+        self._supervisors: list[ReplicaSupervisor] = []
 
     def start(self, model_len: int) -> None:
         """Wait for each group's `min_replicas`. The others go on trying."""
-        config = self._config
         with self._lock:
+            needed = {}
             for group in self._wanted:
                 self._resize(group, group.config.data_parallel_size)
-            keepers = list(self._keepers)
-            needed = {x: x.config.min_replicas or count for x, count in self._wanted.items()}
-            self._await(keepers, needed)
-            # A request must always fit in the cache alone, or it could never finish.
-            rooms = {keeper.replica.cache_tokens: keeper for keeper in keepers if keeper.replica}
-            room = min(rooms)
-            if (config.max_model_len or 0) > room:
-                problem = f"{model_len} is more than the KV cache's {room} tokens"
-                group = rooms[room].group
-                with blaming(group.name, len(self._wanted)):
-                    raise InvalidParameterError("max_model_len", f"{problem}; {_more_room(group)}")
-            self.max_model_len = min(model_len, room)
+                needed[group] = group.config.min_replicas or group.config.data_parallel_size
+            self._wait_until_running(list(self._supervisors), needed)
+            self.max_model_len = self._fit_in_caches(model_len)
 
-    def scale(self, replicas: int, wait: bool, name: str | None = None) -> None:
-        group = self._named(name)
+    def scale(self, replicas: int, wait: bool, group_name: str | None = None) -> None:
+        group = self._find_group(group_name)
         if type(replicas) is not int or not 0 <= replicas <= MAX_REPLICAS:
-            raise InvalidParameterError(
-                "replicas", f"should be an integer from 0 to {MAX_REPLICAS}"
-            )
+            problem = f"should be an integer from 0 to {MAX_REPLICAS}"
+            raise InvalidParameterError("replicas", problem)
         with self._lock:
-            if self.engine.failure:
-                raise PoolError(self.engine.failure.message)
-            keepers = self._resize(group, replicas)
-            if wait:
-                leaving = [x for x in self._keepers if x.retired and x.group is group]
-                self._await(keepers, {group: len(keepers)})
-                while any(keeper.state not in ("gone", "failed") for keeper in leaving):
-                    self._lock.wait()
+            self.engine.raise_if_failed()
+            staying = self._resize(group, replicas)
+            if not wait:
+                return
+            leaving = [one for one in self._members(group) if one.retired]
+            self._wait_until_running(staying, {group: len(staying)})
+            while any(one.state not in ("gone", "failed") for one in leaving):
+                self._lock.wait()
 
     def status(self) -> PoolStatus:
         with self._lock:
-            replicas = [keeper.status() for keeper in self._keepers]
-        serving = [replica for replica in replicas if replica.driver_pid]
-        failure, errors = self.engine.failure, [x.error for x in replicas if x.error]
-        why_not = failure.message if failure else next(iter(errors), "no replica is running")
-        ready = not failure and any(replica.state == "healthy" for replica in replicas)
+            replicas = [supervisor.status() for supervisor in self._supervisors]
+        first = next((replica for replica in replicas if replica.driver_pid), None)
+        error = self._why_not_ready(replicas)
         return PoolStatus(
             model=self._model,
-            error=None if ready else why_not,
-            driver_pid=serving[0].driver_pid or 0 if serving else 0,
-            shards=serving[0].shards if serving else [],
+            error=error,
+            driver_pid=first.driver_pid if first and first.driver_pid else 0,
+            shards=first.shards if first else [],
             max_model_len=self.max_model_len,
             running=sum(replica.running for replica in replicas),
             waiting=self.engine.waiting,
@@ -89,113 +85,148 @@ class Fleet:
             preemptions=sum(replica.preemptions for replica in replicas),
             metrics_port=self.metrics.port,
             name=self._config.name,
-            ready=ready,
+            ready=error is None,
             replicas=replicas,
+            paused=self.engine.paused,
         )
 
     def close(self) -> None:
         self._stop(CLOSED)
-        for keeper in list(self._keepers):
-            keeper.thread.join()
+        for supervisor in list(self._supervisors):
+            supervisor.thread.join()
 
-    def abort(self, error: BaseException) -> None:
-        """For what no restart can mend."""
-        if not self.engine.failure:
-            expected = isinstance(error, PoolError | RayGoneError)
-            logger.error("The pool has failed: %s", error, exc_info=None if expected else error)
-            self._stop(RequestError("worker_died", str(error) if expected else repr(error), True))
+    def fail_pool(self, error: BaseException) -> None:
+        """End every request and replica, for an error that no restart can mend."""
+        if self.engine.failure:
+            return
+        is_expected = isinstance(error, PoolError | RayGoneError)
+        logger.error("The pool has failed: %s", error, exc_info=None if is_expected else error)
+        message = str(error) if is_expected else repr(error)
+        self._stop(RequestError("worker_died", message, retryable=True))
 
-    def check_fit(self, replica: Replica, group: Group) -> None:
+    def check_compatible(self, replica: Replica, group: Group) -> None:
         """Requests move between replicas, so each must hold any of them and give the same bits."""
         group.kind = group.kind or replica.device_kind
         if replica.device_kind != group.kind:
-            kinds = f"{replica.device_kind}, and those of its group are {group.kind}"
-            remedy = (
+            raise PoolError(
+                f"its kernels are {replica.device_kind}, and those of its group are {group.kind}; "
                 "install the same samplepool on every node, and give unlike devices a group each"
             )
-            raise PoolError(f"its kernels are {kinds}; {remedy}")
         if replica.cache_tokens < self.max_model_len:
-            sizes = f"{replica.cache_tokens} tokens, and max_model_len is {self.max_model_len}"
-            raise PoolError(f"its node has memory for a KV cache of {sizes}")
+            raise PoolError(
+                f"its node has memory for a KV cache of {replica.cache_tokens} tokens, "
+                f"and max_model_len is {self.max_model_len}"
+            )
 
     @contextlib.contextmanager
-    def changing(self) -> Iterator[None]:
-        """Keepers change their state inside this."""
+    def changing_state(self) -> Iterator[None]:
+        """Supervisors change their state inside this, so that the pool can act on the change."""
         with self._lock:
             try:
                 yield
             finally:
-                keepers = self._keepers = [x for x in self._keepers if x.state != "gone"]
-                self.metrics.healthy.set(sum(keeper.state == "healthy" for keeper in keepers))
+                self._supervisors = [one for one in self._supervisors if one.state != "gone"]
+                self.metrics.healthy.set(sum(one.state == "healthy" for one in self._supervisors))
                 self._lock.notify_all()
-            if self.max_model_len and keepers and all(x.state == "failed" for x in keepers):
-                self.abort(PoolError(f"no replica can be restarted: {keepers[-1].error}"))
-            if self.max_model_len:
-                self._note_lost_kinds()
+            if self.max_model_len:  # Until then, `start` reports failures.
+                self._act_on_failed_replicas()
 
-    def _note_lost_kinds(self) -> None:
-        alive = {keeper.group.kind for keeper in self._keepers if keeper.state != "failed"}
+    def _act_on_failed_replicas(self) -> None:
+        alive = {one.group.kind for one in self._supervisors if one.state != "failed"}
+        if self._supervisors and not alive:
+            self.fail_pool(PoolError(f"no replica can be restarted: {self._supervisors[-1].error}"))
         # A pool that is scaled to nothing at all keeps its requests for later.
-        lost = {group.kind for group in self._wanted} - alive if alive else ()
-        self.engine.lose_kinds(frozenset(lost))
+        lost = {group.kind for group in self._wanted} - alive if alive else set()
+        self.engine.set_lost_kinds(frozenset(lost))
 
-    def _named(self, name: str | None) -> Group:
+    def _why_not_ready(self, replicas: list[ReplicaStatus]) -> str | None:
+        if failure := self.engine.failure:
+            return failure.message
+        if any(replica.state == "healthy" for replica in replicas):
+            return None
+        errors = (replica.error for replica in replicas if replica.error)
+        return next(errors, "no replica is running")
+
+    def _fit_in_caches(self, model_len: int) -> int:
+        """A request must fit in every replica's KV cache alone, or it could never finish."""
+        groups = {one.replica.cache_tokens: one.group for one in self._supervisors if one.replica}
+        smallest = min(groups)
+        if (self._config.max_model_len or 0) > smallest:
+            group = groups[smallest]
+            problem = f"{model_len} is more than the KV cache's {smallest} tokens"
+            with naming_group(group.name, len(self._wanted)):
+                raise InvalidParameterError("max_model_len", f"{problem}; {_cache_advice(group)}")
+        return min(model_len, smallest)
+
+    def _find_group(self, name: str | None) -> Group:
         found = [group for group in self._wanted if name in (None, group.name)]
         if len(found) != 1:
             names = " or ".join(repr(group.name) for group in self._wanted)
             raise InvalidParameterError("group", f"should be {names}")
         return found[0]
 
-    def _resize(self, group: Group, replicas: int) -> list[Keeper]:
-        """Returns the keepers that stay. New ones take the place of any that have given up."""
+    def _members(self, group: Group) -> list[ReplicaSupervisor]:
+        return [supervisor for supervisor in self._supervisors if supervisor.group is group]
+
+    def _resize(self, group: Group, replicas: int) -> list[ReplicaSupervisor]:
+        """Returns the supervisors that stay. New ones take the place of any that have given up."""
         self._wanted[group] = replicas
         self.metrics.wanted.set(sum(self._wanted.values()))
-        with self.changing():
-            self._keepers = [x for x in self._keepers if (x.group, x.state) != (group, "failed")]
-            staying = [x for x in self._keepers if x.group is group and not x.retired]
-            staying.sort(key=lambda keeper: (keeper.state != "healthy", keeper.number))
-            for keeper in staying[replicas:]:
-                keeper.retire()
-            taken = {keeper.number for keeper in self._keepers}
-            free = (number for number in itertools.count() if number not in taken)
-            added = [
-                Keeper(number, self, group)
-                for number in itertools.islice(free, max(replicas - len(staying), 0))
-            ]
-            for keeper in added:
-                self._keepers.append(keeper)
-                keeper.thread.start()
-        return staying[:replicas] + added
+        with self.changing_state():
+            for supervisor in self._members(group):
+                if supervisor.state == "failed":
+                    self._supervisors.remove(supervisor)
+            present = [one for one in self._members(group) if not one.retired]
+            present.sort(key=lambda one: (one.state != "healthy", one.number))
+            for supervisor in present[replicas:]:
+                supervisor.retire()
+            staying = present[:replicas]
+            while len(staying) < replicas:
+                staying.append(self._add_supervisor(group))
+        return staying
 
-    def _await(self, keepers: list[Keeper], needed: dict[Group, int]) -> None:
-        """Raises the first error once too many have failed a start for `needed` to be healthy."""
-        before = {keeper: keeper.failed_starts for keeper in keepers}
-        members = {group: [x for x in keepers if x.group is group] for group in needed}
-        while short := [
-            group
-            for group, count in needed.items()
-            if sum(bool(x.replica or x.retired) for x in members[group]) < count
-        ]:
-            if self.engine.failure:
-                raise PoolError(self.engine.failure.message)
-            for group in short:
-                own = members[group]
-                failing = [x for x in own if x.failed_starts > before[x] or x.state == "failed"]
-                errors = [keeper.error for keeper in failing if keeper.error and not keeper.retired]
-                if len(errors) > len(own) - needed[group]:
-                    with blaming(group.name, len(self._wanted)):
-                        raise errors[0]
+    def _add_supervisor(self, group: Group) -> ReplicaSupervisor:
+        taken = {supervisor.number for supervisor in self._supervisors}
+        number = next(number for number in itertools.count() if number not in taken)
+        supervisor = ReplicaSupervisor(number, group, self)
+        self._supervisors.append(supervisor)
+        supervisor.thread.start()
+        return supervisor
+
+    def _wait_until_running(
+        self, supervisors: list[ReplicaSupervisor], needed: Mapping[Group, int]
+    ) -> None:
+        """Raises the first error once so many starts have failed that `needed` cannot be met."""
+        failed_before = {supervisor: supervisor.failed_starts for supervisor in supervisors}
+
+        def has_failed(one: ReplicaSupervisor) -> bool:
+            return one.failed_starts > failed_before[one] or one.state == "failed"
+
+        def has_enough(group: Group) -> bool:
+            members = [one for one in supervisors if one.group is group]
+            # One that a later `scale` has retired meanwhile is not waited for.
+            if sum(bool(one.replica or one.retired) for one in members) >= needed[group]:
+                return True
+            self.engine.raise_if_failed()
+            errors = [x.error for x in members if has_failed(x) and x.error and not x.retired]
+            if len(members) - len(errors) < needed[group]:
+                with naming_group(group.name, len(self._wanted)):
+                    raise errors[0]
+            return False
+
+        # A list, so that a later group's error does not wait for an earlier group's start.
+        while not all([has_enough(group) for group in needed]):  # noqa: C419
             self._lock.wait()
 
     def _stop(self, failure: RequestError) -> None:
         self.engine.shut_down(failure)
         with self._lock:
-            for keeper in self._keepers:
-                keeper.stop.set()
+            for supervisor in self._supervisors:
+                supervisor.stop.set()
             self._lock.notify_all()
 
 
-def _more_room(group: Group) -> str:
+def _cache_advice(group: Group) -> str:
     if group.config.kv_cache_tokens or group.config.device not in ("cuda", "tpu"):
         return "raise kv_cache_tokens"
     return "lower it, or raise gpu_memory_utilization or tensor_parallel_size"

@@ -4,28 +4,35 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing
-from typing import TYPE_CHECKING, Protocol
+from contextlib import AbstractContextManager, closing
+from typing import Literal, Protocol
 
 from samplepool.cluster.errors import NoRoomError, PoolError
-from samplepool.cluster.messages import Admit, Load, Release, Report
+from samplepool.cluster.messages import Command, Load, Report
+from samplepool.cluster.metrics import Metrics
 from samplepool.cluster.outputs import ReplicaStatus, ShardStatus
-from samplepool.cluster.routing.dispatcher import Lane
-from samplepool.cluster.routing.engine import CLOSED
+from samplepool.cluster.routing.channel import ReplicaChannel
+from samplepool.cluster.routing.engine import CLOSED, Engine
 from samplepool.cluster.routing.groups import Group
 from samplepool.sampling.errors import InvalidParameterError
-
-if TYPE_CHECKING:
-    from samplepool.cluster.replicas.manager import Fleet
+from samplepool.workers.messages import Control
 
 logger = logging.getLogger("samplepool")
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30
-_SETTLED_SECONDS = 60  # A replica that lives this long is restarted with no pause.
+_FIRST_BACKOFF_SECONDS = 0.5
+_LONGEST_BACKOFF_SECONDS = 30
+_MAX_DOUBLINGS = 20
+_STABLE_SECONDS = 60  # A replica that has lived this long is restarted with no backoff.
+
+State = Literal["starting", "healthy", "restarting", "draining", "failed", "gone"]
 
 
 class Replica(Protocol):
-    """A method raises PoolError when a worker is lost, or once the keeper's `stop` is set."""
+    """One life of a replica. ray_replica.py has the real one.
+
+    A method raises PoolError when a worker is lost, or once the supervisor's `stop` is set. The
+    attributes are known after `start`.
+    """
 
     device_kind: str
     cache_tokens: int
@@ -34,51 +41,72 @@ class Replica(Protocol):
     shards: list[ShardStatus]
     timings: Sequence[tuple[int, float]]  # The tokens and seconds of trial steps.
 
-    def start(self, least_cache_tokens: int) -> None: ...
+    def start(self, min_cache_tokens: int) -> None:
+        """Find room, and load the model. Raises NoRoomError if the cluster has none."""
 
-    def begin(self, epoch: int) -> None: ...
+    def begin(self, epoch: int, control: Control) -> None:
+        """Get ready for `step`, in the state that the pool wants."""
 
-    def step(self, commands: Sequence[Admit | Release]) -> Report: ...
+    def step(self, commands: Sequence[Command]) -> Report: ...
 
-    def lost_a_node(self) -> bool: ...
+    def lost_a_node(self) -> bool:
+        """After a failure: whether one of its nodes is dead or cut off."""
 
     def close(self) -> None: ...
 
 
-MakeReplica = Callable[[threading.Event], Replica]
+ReplicaFactory = Callable[[Group, threading.Event], Replica]
 
 
-class Keeper:
-    """`state` is starting, healthy, restarting, draining, failed or gone."""
+class Manager(Protocol):
+    """What a supervisor needs of `manager.ReplicaManager`."""
 
-    def __init__(self, number: int, fleet: "Fleet", group: Group) -> None:
-        self.number, self.group = number, group
-        self.state = "starting"
+    engine: Engine
+    metrics: Metrics
+    make_replica: ReplicaFactory
+    max_model_len: int
+
+    def changing_state(self) -> AbstractContextManager[None]: ...
+
+    def check_compatible(self, replica: Replica, group: Group) -> None: ...
+
+    def fail_pool(self, error: BaseException) -> None: ...
+
+
+class ReplicaSupervisor:
+    """Keeps replica `number` of `group` running, from `thread.start()` until `retire` or `stop`."""
+
+    def __init__(self, number: int, group: Group, manager: Manager) -> None:
+        self.number = number
+        self.group = group
+        self.state: State = "starting"
         self.error: Exception | None = None  # Why it is not healthy.
         self.replica: Replica | None = None  # While it serves.
         self.failed_starts = 0
         self.retired = False
         self.stop = threading.Event()
         self.thread = threading.Thread(target=self._run, name="samplepool-replica", daemon=True)
-        self._fleet, self._engine = fleet, fleet.engine
-        self._metrics = fleet.metrics.of_replica(number, group.config.device)
-        self._max_restarts = group.config.max_restarts
-        self._lane: Lane | None = None
-        self._restarts = self._failures = 0  # The latter are failed starts in a row.
-        self._crashes = 0  # Since it last did some work.
-        self._past_preemptions = 0
+        self._manager = manager
+        self._engine = manager.engine
+        self._metrics = manager.metrics.of_replica(number, group.config.device)
+        self._channel: ReplicaChannel | None = None
+        self._restarts = 0
+        self._failed_starts_in_a_row = 0
+        self._crashes_without_work = 0
+        self._past_preemptions = 0  # Those of its earlier lives.
 
     def retire(self) -> None:
-        """Finish what it has, and go. The fleet's lock is held."""
+        """Have it finish its requests and go. The manager's lock is held."""
         self.retired = True
-        if self._lane:
+        if self._channel:
             self.state = "draining"
-            self._engine.drain(self._lane)
+            self._engine.drain(self._channel)
         else:
             self.stop.set()
 
     def status(self) -> ReplicaStatus:
-        replica, load = self.replica, self._lane.load if self._lane else Load()
+        replica = self.replica
+        load = self._channel.load if self._channel else Load()
         return ReplicaStatus(
             number=self.number,
             state=self.state,
@@ -98,74 +126,119 @@ class Keeper:
     def _run(self) -> None:
         try:
             while not (self.retired or self.stop.is_set() or self._engine.failure):
-                with closing(self.group.make(self.stop)) as replica:
-                    self._live(replica)
-                if self._failures > self._max_restarts:
+                with closing(self._manager.make_replica(self.group, self.stop)) as replica:
+                    self._run_one_life(replica)
+                if self._failed_starts_in_a_row > self.group.config.max_restarts:
                     break
-                if setbacks := min(self._failures + max(self._crashes - 1, 0), 20):
-                    self.stop.wait(min(_FIRST_PAUSE * 2 ** (setbacks - 1), _LONGEST_PAUSE))
+                self.stop.wait(self._backoff_seconds())
         except BaseException as error:  # Whatever happened, no caller may be left waiting.
-            self._fleet.abort(error)
+            self._manager.fail_pool(error)
         finally:
-            with self._fleet.changing():
-                self.state = "gone" if self.retired or self._engine.failure is CLOSED else "failed"
+            with self._manager.changing_state():
+                is_wanted = not (self.retired or self._engine.failure is CLOSED)
+                self.state = "failed" if is_wanted else "gone"
 
-    def _live(self, replica: Replica) -> None:
-        started, lane = time.monotonic(), None
+    def _backoff_seconds(self) -> float:
+        """None after a single crash, and then twice as long after each further setback."""
+        setbacks = self._failed_starts_in_a_row + max(self._crashes_without_work - 1, 0)
+        if not setbacks:
+            return 0.0
+        doublings = min(setbacks - 1, _MAX_DOUBLINGS)
+        return min(_FIRST_BACKOFF_SECONDS * 2.0**doublings, _LONGEST_BACKOFF_SECONDS)
+
+    def _run_one_life(self, replica: Replica) -> None:
+        started_at = time.monotonic()
         try:
-            replica.start(self._fleet.max_model_len)
-            with self._fleet.changing():
-                if self.retired:
-                    return
-                self._fleet.check_fit(replica, self.group)
-                lane = self._engine.open_lane(
-                    self.number, self.group, replica.cache_tokens, replica.timings
-                )
-                self._lane = lane
-                self.replica, self.state, self.error = replica, "healthy", None
-            replica.begin(lane.epoch)
-            self._serve(replica, lane)
-            self._leave(None)
-            self._engine.close_lane(lane)
+            replica.start(self._manager.max_model_len)
+            channel = self._join_pool(replica)
         except (PoolError, InvalidParameterError) as error:
-            loss = self._engine.close_lane(lane) if lane else None
-            self._leave(error)
-            if self._engine.failure or (self.stop.is_set() and not loss):
-                return
-            if self._fleet.max_model_len:  # Until the pool has started, its caller is told instead.
-                event = "is lost" if lane else "cannot start"
-                logger.warning("Replica %d %s: %s", self.number, event, error)
-            if isinstance(error, NoRoomError):
-                return
-            node_lost = isinstance(error, PoolError) and replica.lost_a_node()
-            if loss:
-                self._engine.judge(loss, str(error), node_lost)
-                # It had started well. Crashes are bounded by the retries of those who cause them.
-                settled = node_lost or time.monotonic() - started > _SETTLED_SECONDS
-                self._crashes = 0 if settled else self._crashes + 1
-                self._failures = int(not self._max_restarts)
-            elif not node_lost:
-                self._failures += 1
+            self._handle_failed_start(replica, error)
+            return
+        if channel is None:
+            return
+        try:
+            self._serve(replica, channel)
+        except (PoolError, InvalidParameterError) as error:
+            self._handle_loss(replica, channel, error, started_at)
+        else:
+            self._leave_pool(None)
+            self._engine.close_channel(channel)
 
-    def _serve(self, replica: Replica, lane: Lane) -> None:
+    def _join_pool(self, replica: Replica) -> ReplicaChannel | None:
+        """None if it was retired while it started."""
+        with self._manager.changing_state():
+            if self.retired:
+                return None
+            self._manager.check_compatible(replica, self.group)
+            self._channel = self._engine.open_channel(
+                self.number, self.group, replica.cache_tokens, replica.timings
+            )
+            self.replica = replica
+            self.state = "healthy"
+            self.error = None
+            return self._channel
+
+    def _serve(self, replica: Replica, channel: ReplicaChannel) -> None:
+        """Carry commands and reports, until the replica has drained or the pool has ended."""
+        replica.begin(channel.epoch, channel.first_control)
         busy = False
-        while (commands := self._engine.commands(lane, busy)) is not None:
+        while (commands := self._engine.next_commands(channel, busy)) is not None:
             report = replica.step(commands)
             self._metrics.observe(report.seconds, report.load)
             if report.load.compilations and self.group.config.check_recompilation:
                 problem = f"replica {self.number} compiled after warm-up"
-                self._fleet.abort(PoolError(f"{problem}, and check_recompilation is on"))
-            self._engine.absorb(lane, report)
-            busy, self._crashes = report.busy, 0 if report.progress else self._crashes
+                self._manager.fail_pool(PoolError(f"{problem}, and check_recompilation is on"))
+            self._engine.accept_report(channel, report)
+            busy = report.busy
+            if report.progress:
+                self._crashes_without_work = 0
 
-    def _leave(self, error: Exception | None) -> None:
-        with self._fleet.changing():
-            if self._lane:
-                self._past_preemptions += self._lane.load.preemptions
-                if error and not (self.retired or self.stop.is_set()):
-                    self.state, self._restarts = "restarting", self._restarts + 1
-                    self._metrics.restarts.inc()
-            else:
-                self.failed_starts += 1
-            self._lane, self.replica, self.error = None, None, error
+    def _handle_failed_start(self, replica: Replica, error: Exception) -> None:
+        with self._manager.changing_state():
+            self.failed_starts += 1
+            self.error = error
+        if self._engine.failure or self.stop.is_set():
+            return
+        self._warn("cannot start", error)
+        # Nodes come and go on spot machines, so a lack of them never makes a replica give up.
+        if not (isinstance(error, NoRoomError) or _was_node_lost(replica, error)):
+            self._failed_starts_in_a_row += 1
+
+    def _handle_loss(
+        self, replica: Replica, channel: ReplicaChannel, error: Exception, started_at: float
+    ) -> None:
+        lost = self._engine.close_channel(channel)  # First, so that its requests move at once.
+        self._leave_pool(error)
+        if self._engine.failure:
+            return
+        self._warn("is lost", error)
+        node_lost = _was_node_lost(replica, error)
+        self._engine.settle_loss(lost, str(error), node_lost)
+        if node_lost or time.monotonic() - started_at > _STABLE_SECONDS:
+            self._crashes_without_work = 0
+        else:
+            self._crashes_without_work += 1
+        # It had started well, and crashes are bounded by the retries of the requests that cause
+        # them. So a loss counts against the replica only if it may not restart at all.
+        self._failed_starts_in_a_row = 0 if self.group.config.max_restarts else 1
+
+    def _leave_pool(self, error: Exception | None) -> None:
+        with self._manager.changing_state():
+            assert self._channel
+            self._past_preemptions += self._channel.load.preemptions
+            if error and not (self.retired or self.stop.is_set()):
+                self.state = "restarting"
+                self._restarts += 1
+                self._metrics.restarts.inc()
+            self._channel = None
+            self.replica = None
+            self.error = error
             self._metrics.reset()
+
+    def _warn(self, event: str, error: Exception) -> None:
+        if self._manager.max_model_len:  # Until the pool has started, its caller is told instead.
+            logger.warning("Replica %d %s: %s", self.number, event, error)
+
+
+def _was_node_lost(replica: Replica, error: Exception) -> bool:
+    return isinstance(error, PoolError) and replica.lost_a_node()

@@ -6,14 +6,11 @@ from samplepool.cluster.model.tokenizer import Tokenizer
 from samplepool.cluster.outputs import Logprob, SamplingMask, TokenLogprobs
 from samplepool.sampling.params import SamplingParams
 from samplepool.sampling.results import Logprobs
-from samplepool.workers.messages import Details
-
-Taken = tuple[
-    list[TokenLogprobs] | None, float | None, SamplingMask | None, dict[str, list[Any]] | None
-]
+from samplepool.workers.messages import TokenDetails
 
 
-def by_token(token_id: int, found: Logprobs, tokenizer: Tokenizer | None) -> TokenLogprobs:
+def token_logprobs(token_id: int, found: Logprobs, tokenizer: Tokenizer | None) -> TokenLogprobs:
+    """One position of a result: the token itself, and then its alternatives."""
     alternatives = zip(found.top_token_ids, found.top_logprobs, found.top_ranks, strict=True)
     return {
         token: Logprob(logprob, rank, tokenizer.token_text(token) if tokenizer else None)
@@ -21,39 +18,41 @@ def by_token(token_id: int, found: Logprobs, tokenizer: Tokenizer | None) -> Tok
     }
 
 
-class DetailLog:
-    """One choice's details that have not been reported yet."""
+class DetailBuffer:
+    """One choice's logprobs, sampling masks and observations, until they are reported."""
 
     def __init__(self, params: SamplingParams, tokenizer: Tokenizer | None) -> None:
-        self._params, self._tokenizer = params, tokenizer
-        self._cumulative = 0.0
+        self._params = params
+        self._tokenizer = tokenizer
+        self._cumulative_logprob = 0.0
         self._clear()
 
-    def add(self, token_id: int, details: Details) -> None:
+    def add(self, token_id: int, details: TokenDetails) -> None:
         if details.logprobs:
-            self._logprobs.append(by_token(token_id, details.logprobs, self._tokenizer))
-            self._cumulative += details.logprobs.logprob
+            self._logprobs.append(token_logprobs(token_id, details.logprobs, self._tokenizer))
+            self._cumulative_logprob += details.logprobs.logprob
         if details.sampling_mask:
             self._masks.token_ids.append(details.sampling_mask.token_ids)
             self._masks.truncated.append(details.sampling_mask.truncated)
         for name, value in (details.observations or {}).items():
             self._observations[name].append(value)
 
-    def take(self) -> Taken:
-        """The last four fields of a `CompletionOutput`."""
-        asked = self._params.logprobs is not None
-        if not (asked or self._params.return_sampling_mask or self._observations):
-            return None, None, None, None
-        taken = (
-            self._logprobs if asked else None,
-            self._cumulative if asked else None,
-            self._masks if self._params.return_sampling_mask else None,
-            self._observations or None,
-        )
-        self._clear()
-        return taken
+    def take(self) -> dict[str, Any]:
+        """The fields of a `CompletionOutput` that the request has asked for."""
+        fields: dict[str, Any] = {}
+        if self._params.logprobs is not None:
+            fields["logprobs"] = self._logprobs
+            fields["cumulative_logprob"] = self._cumulative_logprob
+        if self._params.return_sampling_mask:
+            fields["sampling_mask"] = self._masks
+        if self._observations:
+            fields["observations"] = self._observations
+        if fields:
+            self._clear()
+        return fields
 
     def _clear(self) -> None:
         self._logprobs: list[TokenLogprobs] = []
-        self._masks = SamplingMask([], [])
-        self._observations: dict[str, list[Any]] = {c.name: [] for c in self._params.observers}
+        self._masks = SamplingMask(token_ids=[], truncated=[])
+        observers = self._params.observers
+        self._observations: dict[str, list[Any]] = {call.name: [] for call in observers}

@@ -30,21 +30,24 @@ _MOST_AT_ONCE = 8
 Helper = subprocess.Popen[bytes]
 
 
-class GrammarTrial:
+@functools.cache
+def grammar_library() -> str:
+    """The library and its version, as a fingerprint spells them."""
+    return f"llguidance{importlib.metadata.version('llguidance')}"
+
+
+class GrammarValidator:
+    """Keeps a few helper processes, each of which runs `serve`, and the latest verdicts."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._idle: list[Helper] = []
         self._closed = False
-        self._turns = threading.Semaphore(_MOST_AT_ONCE)
+        self._free_helpers = threading.Semaphore(_MOST_AT_ONCE)
         self._problem_with = functools.lru_cache(128)(self._try)
 
-    @staticmethod
-    @functools.cache
-    def version() -> str:
-        return f"llguidance{importlib.metadata.version('llguidance')}"
-
     def check(self, spec: StructuredOutputsParams) -> None:
-        """Only the calling thread waits."""
+        """Raises InvalidParameterError if it is unusable. Only the calling thread waits."""
         self._vocabulary.require_grammars()
         if problem := self._problem_with(pickle.dumps(spec)):
             raise InvalidParameterError("structured_outputs", problem)
@@ -56,12 +59,12 @@ class GrammarTrial:
                 _stop(self._idle.pop())
 
     def _try(self, spec: bytes) -> str | None:
-        with self._turns:
-            helper, greeting = self._take_helper()
+        with self._free_helpers:
+            helper, preamble = self._take_helper()
             assert helper.stdin
             assert helper.stdout
             try:
-                helper.stdin.write(greeting + spec)
+                helper.stdin.write(preamble + spec)
                 helper.stdin.flush()
                 problem: str | None = pickle.load(helper.stdout)
             except (EOFError, BrokenPipeError):
@@ -75,18 +78,16 @@ class GrammarTrial:
             return problem
 
     def _take_helper(self) -> tuple[Helper, bytes]:
+        """An idle helper or a new one, and what it has to be sent before its next grammar."""
         with suppress(IndexError):
             while (helper := self._idle.pop()).poll() is not None:
                 _stop(helper)
             return helper, b""
+        path = list(map(str, sys.path))
+        program = f"import sys; sys.path = {path!a}; from {__name__} import serve; serve()"
         # Its own session keeps Ctrl-C from it. It ends when its input closes.
         helper = subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-c",
-                f"import sys; sys.path = {list(map(str, sys.path))!a}; {_SERVE}",
-            ],
+            [sys.executable, "-P", "-c", program],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -110,12 +111,10 @@ def _cause_of_death(helper: Helper) -> str:
     raise PoolError(f"the process that checks grammars ended with status {status}")
 
 
-_SERVE = f"from {__name__} import serve; serve()"
-
-
 def serve() -> None:
+    """A helper's life: read a vocabulary, then answer each grammar with its problem or None."""
     vocabulary: Vocabulary = pickle.load(sys.stdin.buffer)
-    with suppress(InvalidParameterError):  # Every trial then reports it.
+    with suppress(InvalidParameterError):  # Each grammar then gets that as its answer.
         _ = vocabulary.grammars
     room = psutil.Process().memory_info().vms + MEMORY_BYTES
     for kind, limit in ((resource.RLIMIT_AS, room), (resource.RLIMIT_CORE, 0)):

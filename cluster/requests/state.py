@@ -1,6 +1,5 @@
-"""A request's record. It lives in the pool and is all that is needed to go on somewhere else."""
+"""A request's state. It lives in the pool, and is all that is needed to go on somewhere else."""
 
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,80 +14,75 @@ from samplepool.cluster.outputs import (
     RequestOutput,
     TokenLogprobs,
 )
-from samplepool.cluster.requests.details import DetailLog, by_token
+from samplepool.cluster.requests.details import DetailBuffer, token_logprobs
 from samplepool.cluster.requests.text import Detokenizer, StopMatcher
 from samplepool.sampling.batch import SamplingRequest
 from samplepool.sampling.params import SamplingParams
 
-Listener = Callable[[RequestOutput | PoolError], object]  # The error is a remote pool's refusal.
-Kinds = frozenset[str] | None  # The device kinds that will do, or None for any.
+Delivery = RequestOutput | PoolError  # The error is a connected pool's refusal of the request.
+Listener = Callable[[Delivery], object]  # It runs on a replica's thread, and must not block.
+Kinds = frozenset[str] | None  # The device kinds that a request may run on, or None for any.
 
 
-@dataclass(eq=False)
-class Record:
+@dataclass(eq=False, kw_only=True)
+class RequestState:
+    """An admitted request. `Admission` makes it, and the engine changes it under its lock."""
+
     request_id: str
-    prompt: str | None
+    prompt: str | None = None
     prompt_token_ids: list[int]
     params: SamplingParams
+    shard_params: SamplingParams | None = None  # `params` for shards, which do not tokenize.
     seed: int
     max_tokens: int
-    end_token_ids: frozenset[int]
-    tokenizer: Tokenizer | None
-    fingerprint: str
-    arrived: float  # This and the other times are time.perf_counter()'s.
-    worker_params: SamplingParams | None = None  # `params` for shards, which do not tokenize.
-    offers: Mapping[str, str] | None = None  # In a mixed pool, each allowed kind's fingerprint.
+    end_token_ids: frozenset[int] = frozenset()
+    tokenizer: Tokenizer | None = None
+    fingerprint: str = ""
+    fingerprint_by_kind: Mapping[str, str] | None = None  # Only in a mixed pool.
     listener: Listener = field(init=False)
-    streaming: bool = False
-    queue_time: float | None = None
-    first_token_at: float | None = None
-    finished_at: float | None = None
+    streaming: bool = False  # Whether the listener gets each token, or only the end.
     error: RequestError | None = None
 
+    arrival_time: float = 0.0  # Unix time.
+    arrived: float = 0.0  # This and the later moments are by time.perf_counter().
+    first_token_at: float | None = None
+    finished_at: float | None = None
+    queue_time: float | None = None  # Seconds from its arrival to its first step.
+
     def __post_init__(self) -> None:
-        self.arrival_time = time.time() - (time.perf_counter() - self.arrived)
-        self.kinds: Kinds = frozenset(self.offers) if self.offers else None
-        self.bound = False
-        self._metrics: RequestMetrics | None = None
         self.choices = [Choice(self, index) for index in range(self.params.n)]
         self.unfinished = len(self.choices)
-        # The first choice scores the prompt for all. This is None once it has been reported.
+        self.kinds: Kinds = frozenset(self.fingerprint_by_kind or ()) or None
+        self.is_pinned = False
+        # The first choice scores the prompt for all. This is None again once it has been reported.
         self.prompt_logprobs: list[TokenLogprobs | None] | None = None
         if self.params.prompt_logprobs is not None:
             self.prompt_logprobs = [None]
+        self._metrics: RequestMetrics | None = None
 
-    def bind(self, kind: str) -> None:
-        """Logits differ between kinds, so all of a request runs on the one where it begins."""
-        if self.offers and not self.bound:
-            self.bound, self.kinds, self.fingerprint = True, frozenset([kind]), self.offers[kind]
+    def pin(self, kind: str) -> None:
+        """Logits differ between device kinds, so a request stays on the one where it began."""
+        if self.fingerprint_by_kind and not self.is_pinned:
+            self.is_pinned = True
+            self.kinds = frozenset([kind])
+            self.fingerprint = self.fingerprint_by_kind[kind]
             self.params = self.params._replace(device_kind=kind)
 
-    def unbind(self) -> None:
+    def unpin_if_unstarted(self) -> None:
         """A request that has produced nothing yet may begin again on any kind."""
-        silent = len(self.choices) == 1 and not self.choices[0].token_ids
-        if self.offers and silent and self.params.prompt_logprobs is None:
-            self.bound, self.kinds = False, frozenset(self.offers)
+        has_no_output = len(self.choices) == 1 and not self.choices[0].token_ids
+        if self.fingerprint_by_kind and has_no_output and self.params.prompt_logprobs is None:
+            self.is_pinned = False
+            self.kinds = frozenset(self.fingerprint_by_kind)
 
-    def accept_scores(self, progress: Progress) -> None:
-        scores, prompt = self.prompt_logprobs, self.prompt_token_ids
+    def accept_prompt_logprobs(self, progress: Progress) -> None:
+        known = self.prompt_logprobs
         for index, logprobs in enumerate(progress.prompt_logprobs, progress.prompt_index):
-            if scores is not None and index == len(scores):
-                scores.append(by_token(prompt[index], logprobs, self.tokenizer))
+            if known is not None and index == len(known):
+                known.append(token_logprobs(self.prompt_token_ids[index], logprobs, self.tokenizer))
 
-    def output(self, choices: list["Choice"]) -> RequestOutput:
+    def take_output(self, choices: list["Choice"]) -> RequestOutput:
         """What these choices have produced since they were last reported."""
-        if self._metrics is None or not self.unfinished:  # In between, they stay the same.
-            to_first_token, latency = (
-                None if moment is None else moment - self.arrived
-                for moment in (self.first_token_at, self.finished_at)
-            )
-            metrics = RequestMetrics(self.arrival_time, self.queue_time, to_first_token, latency)
-            self._metrics = metrics if self.first_token_at else None
-        else:
-            metrics = self._metrics
-        scores = None
-        if len(self.prompt_logprobs or ()) == len(self.prompt_token_ids):
-            scores, self.prompt_logprobs = self.prompt_logprobs, None
         return RequestOutput(
             request_id=self.request_id,
             prompt=self.prompt,
@@ -98,89 +92,142 @@ class Record:
             params=self.params,
             seed=self.seed,
             system_fingerprint=self.fingerprint,
-            metrics=metrics,
+            metrics=self._current_metrics(),
             error=self.error,
-            prompt_logprobs=scores,
+            prompt_logprobs=self._take_prompt_logprobs(),
         )
+
+    def _current_metrics(self) -> RequestMetrics:
+        # They stay the same from the first token until the end, so a stream's chunks share them.
+        if self._metrics and self.unfinished:
+            return self._metrics
+        metrics = RequestMetrics(
+            arrival_time=self.arrival_time,
+            queue_time=self.queue_time,
+            time_to_first_token=self._since_arrival(self.first_token_at),
+            latency=self._since_arrival(self.finished_at),
+        )
+        if self.first_token_at:
+            self._metrics = metrics
+        return metrics
+
+    def _since_arrival(self, moment: float | None) -> float | None:
+        return None if moment is None else moment - self.arrived
+
+    def _take_prompt_logprobs(self) -> list[TokenLogprobs | None] | None:
+        """They are reported once, when they are complete."""
+        logprobs = self.prompt_logprobs
+        if logprobs is None or len(logprobs) < len(self.prompt_token_ids):
+            return None
+        self.prompt_logprobs = None
+        return logprobs
 
 
 class Choice:
-    def __init__(self, record: Record, index: int) -> None:
-        self.record = record
+    """One of a request's `n` outputs. On a replica it is a row of the batch."""
+
+    def __init__(self, request: RequestState, index: int) -> None:
+        self.request = request
         self.index = index
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None
         self.stop_reason: str | int | None = None
         self.row = -1
         self.epoch: int | None = None
-        self.sent_at = self.first_token_at = self.last_token_at = 0.0
-        self._reported = 0
-        self._details = DetailLog(record.params, record.tokenizer)
-        self._new_text: list[str] = []
+        self.sent_at = 0.0
+        self.first_token_at = 0.0
+        self.last_token_at = 0.0
+        self._reported_tokens = 0
+        self._unreported_text: list[str] = []
+        self._details = DetailBuffer(request.params, request.tokenizer)
         self._detokenizer: Detokenizer | None = None
-        self._stops = StopMatcher(record.params.stop, record.params.include_stop_str_in_output)
+        self._stops = StopMatcher(request.params.stop, request.params.include_stop_str_in_output)
 
-    def admit(self, row: int, epoch: int) -> Admit:
-        """Hand the choice to a driver. From now on only tokens of this epoch count."""
-        record, self.row, self.epoch = self.record, row, epoch
-        if record.tokenizer and not self._detokenizer:
-            skip = record.params.skip_special_tokens
-            decode = partial(record.tokenizer.decode, skip_special_tokens=skip)
-            self._detokenizer = Detokenizer(
-                decode, record.prompt_token_ids, record.tokenizer.text_alone
-            )
-        history = record.prompt_token_ids, list(self.token_ids)
-        request = SamplingRequest(record.worker_params or record.params, *history, self.index)
-        scored = len(record.prompt_logprobs) if record.prompt_logprobs and not self.index else None
-        return Admit(row, request, record.max_tokens, record.end_token_ids, scored)
+    def start_on(self, row: int, epoch: int) -> Admit:
+        """The command that hands it to a driver. From here on only tokens of this epoch count."""
+        request = self.request
+        self.row = row
+        self.epoch = epoch
+        if (tokenizer := request.tokenizer) and not self._detokenizer:
+            skip_special_tokens = request.params.skip_special_tokens
+            decode = partial(tokenizer.decode, skip_special_tokens=skip_special_tokens)
+            self._detokenizer = Detokenizer(decode, request.prompt_token_ids, tokenizer.text_alone)
+        score_from = None
+        if self.index == 0 and request.prompt_logprobs:
+            score_from = len(request.prompt_logprobs)
+        return Admit(
+            row=row,
+            request=SamplingRequest(
+                params=request.shard_params or request.params,
+                prompt_token_ids=request.prompt_token_ids,
+                output_token_ids=list(self.token_ids),
+                choice=self.index,
+            ),
+            max_tokens=request.max_tokens,
+            end_token_ids=request.end_token_ids,
+            score_from=score_from,
+        )
 
     def accept(self, epoch: int, progress: Progress) -> int:
         """Take the tokens that come next, and count them. A stale or repeated one does nothing."""
         if epoch != self.epoch or self.finish_reason:
             return 0
-        before = len(self.token_ids)
+        length_before = len(self.token_ids)
         if progress.prompt_logprobs:
-            self.record.accept_scores(progress)
+            self.request.accept_prompt_logprobs(progress)
         for offset, token_id in enumerate(progress.token_ids):
             if progress.index + offset == len(self.token_ids) and not self.finish_reason:
                 if progress.details:
                     self._details.add(token_id, progress.details[offset])
                 self._append(token_id)
-        if not self.record.max_tokens and progress.prompt_done and not progress.error:
+        if not self.request.max_tokens and progress.prompt_done and not progress.error:
             self.finish("length")
-        return len(self.token_ids) - before
+        return len(self.token_ids) - length_before
 
     def finish(self, reason: str, stop_reason: str | int | None = None) -> None:
         if self._detokenizer and not self._stops.matched:
-            self._new_text += self._visible(self._detokenizer.flush()), self._stops.flush()
-        self.finish_reason, self.stop_reason = reason, stop_reason
+            self._unreported_text.append(self._before_stop(self._detokenizer.flush()))
+            self._unreported_text.append(self._stops.flush())
+        # The flushed text may have completed a stop string.
         if self._stops.matched and reason != "error":
-            self.finish_reason, self.stop_reason = "stop", self._stops.matched
+            reason = "stop"
+            stop_reason = self._stops.matched
+        self.finish_reason = reason
+        self.stop_reason = stop_reason
 
     def fail(self, error: RequestError) -> None:
         """The other choices go on, since where they had got to would depend on the schedule."""
-        if not any(other.finish_reason == "error" for other in self.record.choices[: self.index]):
-            self.record.error = error
+        # The request shows the error of its lowest choice, whichever of them failed first.
+        lower_choices = self.request.choices[: self.index]
+        if not any(other.finish_reason == "error" for other in lower_choices):
+            self.request.error = error
         self.finish("error")
 
     def take_output(self) -> CompletionOutput:
-        text, token_ids = "".join(self._new_text), self.token_ids[self._reported :]
-        self._new_text, self._reported = [], len(self.token_ids)
-        return CompletionOutput(
-            self.index, text, token_ids, self.finish_reason, self.stop_reason, *self._details.take()
+        output = CompletionOutput(
+            index=self.index,
+            text="".join(self._unreported_text),
+            token_ids=self.token_ids[self._reported_tokens :],
+            finish_reason=self.finish_reason,
+            stop_reason=self.stop_reason,
+            **self._details.take(),
         )
+        self._unreported_text = []
+        self._reported_tokens = len(self.token_ids)
+        return output
 
-    def _visible(self, text: str) -> str:
-        return self._stops.add(text, may_stop=len(self.token_ids) > self.record.params.min_tokens)
+    def _before_stop(self, text: str) -> str:
+        return self._stops.add(text, may_stop=len(self.token_ids) > self.request.params.min_tokens)
 
     def _append(self, token_id: int) -> None:
-        record, params = self.record, self.record.params
+        request = self.request
+        params = request.params
         self.token_ids.append(token_id)
-        ends = token_id in record.end_token_ids
-        if self._detokenizer and (params.include_stop_str_in_output or not ends):
+        is_end_token = token_id in request.end_token_ids
+        if self._detokenizer and (params.include_stop_str_in_output or not is_end_token):
             text = self._detokenizer.add(token_id)
-            self._new_text.append(self._visible(text) if params.stop else text)
-        if ends or self._stops.matched:
+            self._unreported_text.append(self._before_stop(text) if params.stop else text)
+        if is_end_token or self._stops.matched:
             self.finish("stop", token_id if token_id in params.stop_token_ids else None)
-        elif len(self.token_ids) == record.max_tokens:
+        elif len(self.token_ids) == request.max_tokens:
             self.finish("length")

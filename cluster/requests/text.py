@@ -8,15 +8,21 @@ _MOST_PENDING = 64  # Bounds the cost of a token in a long run of invalid bytes.
 
 
 class Detokenizer:
-    """`alone` gives the text of a token that reads the same after any other, or else None."""
+    """Gives the text that each new token adds after `prompt`.
+
+    A token's text depends on its neighbours: it may hold part of a character, or lose its leading
+    space at the start. So new tokens are decoded after a few earlier ones, the context. As a
+    shortcut, `text_alone` gives the text of a token that reads the same anywhere, or else None.
+    """
 
     def __init__(
         self,
         decode: Callable[[Sequence[int]], str],
         prompt: Sequence[int],
-        alone: Callable[[int], str | None] = lambda _: None,
+        text_alone: Callable[[int], str | None] = lambda _: None,
     ) -> None:
-        self._decode, self._alone = decode, alone
+        self._decode = decode
+        self._text_alone = text_alone
         start, stop = _clean_window(decode, prompt)
         self._set_context(list(prompt[start:stop]))
         self._pending = list(prompt[stop:])  # Tokens whose text may end inside a character.
@@ -24,7 +30,7 @@ class Detokenizer:
         self._from_prompt = self._decode_pending()  # The text of a prompt's unfinished end.
 
     def add(self, token_id: int) -> str:
-        if not self._pending and (text := self._alone(token_id)):
+        if not self._pending and (text := self._text_alone(token_id)):
             self._context_text = ""
             self._context.clear()
             return text
@@ -33,7 +39,8 @@ class Detokenizer:
         if not text.endswith(_REPLACEMENT) or len(self._pending) >= _MOST_PENDING:
             return self._settle(text)
         whole = self._past_prompt(text).rstrip(_REPLACEMENT)
-        new, self._given = whole[self._given :], max(self._given, len(whole))
+        new = whole[self._given :]
+        self._given = max(self._given, len(whole))
         return new
 
     def flush(self) -> str:
@@ -41,16 +48,20 @@ class Detokenizer:
         return self._settle(self._decode_pending()) if self._pending else ""
 
     def _settle(self, text: str) -> str:
+        """The pending tokens come to `text`, and become the context. Returns its new part."""
         new = self._past_prompt(text)[self._given :]
         if text:
             self._set_context(self._pending)
         elif not self._context_text:
             self._set_context((self._context + self._pending)[-_CONTEXT:])
-        self._pending, self._given, self._from_prompt = [], 0, ""
+        self._pending = []
+        self._given = 0
+        self._from_prompt = ""
         return new
 
     def _set_context(self, token_ids: list[int]) -> None:
-        self._context, self._context_text = token_ids, self._decode(token_ids)
+        self._context = token_ids
+        self._context_text = self._decode(token_ids)
 
     def _past_prompt(self, text: str) -> str:
         if text.startswith(self._from_prompt):
@@ -60,8 +71,8 @@ class Detokenizer:
     def _decode_pending(self) -> str:
         text = self._decode(self._context + self._pending)
         # With byte fallback, one bad byte spoils its whole run, across the context's end too.
-        glued = self._context_text.endswith(_REPLACEMENT) and text.endswith(_REPLACEMENT)
-        if glued or not text.startswith(self._context_text):
+        is_spoiled = self._context_text.endswith(_REPLACEMENT) and text.endswith(_REPLACEMENT)
+        if is_spoiled or not text.startswith(self._context_text):
             return self._decode(self._pending)
         return text[len(self._context_text) :]
 
@@ -88,12 +99,17 @@ class StopMatcher:
         """The text that is now safe to give out. After a match, that is all up to the stop."""
         if not self._stops:
             return new
-        text, given = self._tail + new, len(self._tail) if self._include_stop else 0
+        text = self._tail + new
+        # When the stop string is part of the output, nothing is held back.
+        given = len(self._tail) if self._include_stop else 0
         # A stop that lies wholly in the tail was let pass when it came.
-        starts = {s: text.find(s, max(len(self._tail) - len(s) + 1, 0)) for s in self._stops}
+        starts = {
+            stop: text.find(stop, max(len(self._tail) - len(stop) + 1, 0)) for stop in self._stops
+        }
         ends = {stop: start + len(stop) for stop, start in starts.items() if start >= 0}
         if ends and may_stop:
-            self.matched, self._tail = min(ends, key=ends.__getitem__), ""
+            self.matched = min(ends, key=ends.__getitem__)
+            self._tail = ""
             end = ends[self.matched]
             return text[given : end if self._include_stop else end - len(self.matched)]
         start = min(_start_of_prefix(text, stop) for stop in self._stops)
@@ -105,6 +121,7 @@ class StopMatcher:
 
 
 def _start_of_prefix(text: str, stop: str) -> int:
+    """Where the longest end of `text` starts that `stop` could grow from, or else its length."""
     start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

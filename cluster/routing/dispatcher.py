@@ -1,194 +1,248 @@
 """Where each unfinished choice is: in a queue, or on a replica. No Ray and no threads.
 
-A crash is a strike against every choice that was there. Strikes are wiped once a choice gets past
-the place where it was, which one that causes the crash never does. With several strikes it has to
-do that alone on a replica, so only a choice that crashes by itself is ever failed.
+It also finds the request that crashes replicas. A crash counts against every choice that was on
+the replica. A choice's count is cleared once it gets past the token where it was, which the one
+that causes the crash never does. When it has one retry left, a choice is isolated: it runs alone on
+a replica. So only a choice that crashes a replica by itself is ever failed.
 """
 
 import itertools
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from samplepool.cluster.messages import Admit, Load, Release
-from samplepool.cluster.requests.state import Choice, Record
+from samplepool.cluster.messages import Release
+from samplepool.cluster.requests.state import Choice, RequestState
+from samplepool.cluster.routing.channel import ReplicaChannel
 from samplepool.cluster.routing.groups import Group
 from samplepool.cluster.routing.router import Router, prefix_keys
-from samplepool.cluster.routing.wait_queue import Backlog, Queue
+from samplepool.cluster.routing.wait_queue import OrderedChoices, WaitQueue
+from samplepool.workers.messages import Control
 
 
-class Policy(NamedTuple):
+class DispatchPolicy(NamedTuple):
     max_queued: int
     max_retries: int
-    unreported: int  # The most tokens of a row that a replica may have drawn and not reported.
+    max_unreported: int  # The most tokens of a row that a replica may have drawn and not reported.
 
 
-@dataclass(eq=False)
-class Lane:
-    """One life of a replica. Its epoch is never used again."""
+class LostWork(NamedTuple):
+    """The choices that were on a replica when it was lost."""
 
-    replica: int
-    group: Group
-    epoch: int
-    sent: dict[int, Choice] = field(default_factory=dict)  # by row
-    outbox: list[Admit | Release] = field(default_factory=list)
-    load: Load = field(default_factory=Load)
-    draining: bool = False
-    on_trial: Choice | None = None
-
-    def suits(self, choice: Choice) -> bool:
-        return choice.record.kinds is None or self.group.kind in choice.record.kinds
+    interrupted: list[Choice]
+    out_of_retries: list[Choice]  # They are in no queue, and fail unless a lost node was the cause.
 
 
 @dataclass
-class _Strikes:
+class _CrashHistory:
     count: int = 0
-    wiped_at: int = 0  # The length of output that shows the choice to be harmless.
-    tried_on: int | None = None  # The replica that it last crashed alone, which may be the bad one.
-
-
-class Loss(NamedTuple):
-    victims: list[Choice]
-    accused: list[Choice]  # They are out of retries, and wait to hear whether the node was lost.
+    cleared_at: int = 0  # The length of output that shows the choice to be harmless.
+    crashed_alone_on: int | None = None  # That replica may be the one at fault.
 
 
 class Dispatcher:
-    def __init__(self, policy: Policy) -> None:
-        self.lanes: list[Lane] = []
+    def __init__(self, policy: DispatchPolicy) -> None:
+        self.channels: list[ReplicaChannel] = []
         self._policy = policy
-        self._router = Router[Lane]()
-        self._epochs, self._rows = itertools.count(), itertools.count()
-        self._backlog, self._suspects = Backlog(policy.max_queued), Queue()
-        self._lane_of: dict[Choice, Lane] = {}
-        self._strikes: dict[Choice, _Strikes] = {}
+        self._router = Router[ReplicaChannel]()
+        self._epochs = itertools.count()
+        self._row_numbers = itertools.count()
+        self._queue = WaitQueue(policy.max_queued)
+        self._to_isolate = OrderedChoices()  # They wait for a replica to themselves.
+        self._channel_of: dict[Choice, ReplicaChannel] = {}
+        self._crashes: dict[Choice, _CrashHistory] = {}
 
     @property
     def queued(self) -> int:
-        return len(self._backlog) + len(self._suspects)
+        return len(self._queue) + len(self._to_isolate)
 
-    def enqueue(self, records: Iterable[Record], wait: bool) -> None:
-        self._backlog.add([choice for record in records for choice in record.choices], wait)
+    def enqueue(self, requests: Iterable[RequestState], wait: bool) -> None:
+        self._queue.add([choice for request in requests for choice in request.choices], wait)
 
-    def open_lane(self, replica: int, group: Group, cache_tokens: int) -> Lane:
-        self.lanes.append(Lane(replica, group, next(self._epochs)))
-        self._router.add(self.lanes[-1], cache_tokens)
-        return self.lanes[-1]
+    def remove(self, choice: Choice) -> None:
+        """Take it out of its queue, or tell its replica to release it."""
+        self._crashes.pop(choice, None)
+        if channel := self._channel_of.pop(choice, None):
+            del channel.assigned[choice.row]
+            channel.commands.append(Release(choice.row))
+            if channel.isolated is choice:
+                channel.isolated = None
+        else:
+            self._queue.discard(choice)
+            self._to_isolate.pop(choice, None)
 
     def assign(self) -> bool:
-        """Move what can go into the lanes' outboxes. Returns whether anything moved."""
-        lanes, placed = [lane for lane in self.lanes if not lane.on_trial], len(self._lane_of)
-        if self._suspects and len(lanes) == len(self.lanes):
-            self._try_a_suspect(lanes)
-        record, keys = None, []
-        while found := self._next_move(lanes):
-            choice, rows = found
-            if choice.record is not record:
-                record, keys = choice.record, prefix_keys(choice.record.prompt_token_ids)
-            self._backlog.discard(choice)
-            self._send(choice, self._router.choose(keys, rows))
-            for group in {x.group for x in lanes} - {x.group for x in lanes if x.sent}:
-                group.pace.note_passed_over()
-        return len(self._lane_of) > placed
+        """Hand waiting choices to the replicas that have room. Returns whether any moved."""
+        assigned_before = len(self._channel_of)
+        available = [channel for channel in self.channels if not channel.isolated]
+        if self._to_isolate and len(available) == len(self.channels):  # One at a time.
+            self._isolate_next(available)
 
-    def owes(self, lane: Lane) -> bool:
-        """Whether a draining lane is the last that can finish a request which has begun."""
-        waiting = [*self._suspects, *(choice for choice, _ in self._backlog.heads())]
-        return any(lane in self._open_to(choice, self.lanes) for choice in waiting)
+        last_request = None
+        keys: list[int] = []
+        while found := self._next_assignment(available):
+            choice, rows_by_channel = found
+            if choice.request is not last_request:  # A request's choices share their keys.
+                last_request = choice.request
+                keys = prefix_keys(choice.request.prompt_token_ids)
+            self._queue.discard(choice)
+            self._send(choice, self._router.choose(keys, rows_by_channel))
+            busy_groups = {channel.group for channel in available if channel.assigned}
+            for group in {channel.group for channel in available} - busy_groups:
+                group.step_times.note_passed_over()
+        return len(self._channel_of) > assigned_before
 
-    def note_progress(self) -> None:
-        """Wipe the strikes of the choices that have got far enough."""
-        for choice in [c for c, s in self._strikes.items() if len(c.token_ids) >= s.wiped_at]:
-            del self._strikes[choice]
-            if (lane := self._lane_of.get(choice)) and lane.on_trial is choice:
-                lane.on_trial = None
-                if self._suspects:  # It makes way for the next. Its blocks stay in the cache.
+    def forget_prefixes(self) -> None:
+        self._router.forget_prefixes()
+
+    def is_still_needed(self, channel: ReplicaChannel) -> bool:
+        """Whether a draining replica is the last that can finish a request which has begun."""
+        waiting = [*self._to_isolate, *(choice for choice, _ in self._queue.heads())]
+        return any(channel in self._eligible(choice, self.channels) for choice in waiting)
+
+    def open_channel(
+        self, replica: int, group: Group, cache_tokens: int, control: Control
+    ) -> ReplicaChannel:
+        channel = ReplicaChannel(
+            replica=replica,
+            group=group,
+            epoch=next(self._epochs),
+            first_control=control,
+            acknowledged=control.number,
+        )
+        self.channels.append(channel)
+        self._router.add(channel, cache_tokens)
+        return channel
+
+    def close_channel(self, channel: ReplicaChannel) -> LostWork:
+        """Its choices go back to the head of the queue at once, before the cause is known."""
+        self.channels.remove(channel)
+        self._router.remove(channel)
+        interrupted = list(channel.assigned.values())
+        out_of_retries = []
+        to_retry = []
+        for choice in interrupted:
+            del self._channel_of[choice]
+            choice.request.unpin_if_unstarted()
+            if self._count_crash(choice, channel):
+                to_retry.append(choice)
+            else:
+                out_of_retries.append(choice)
+        self._requeue(to_retry)
+        return LostWork(interrupted, out_of_retries)
+
+    def discount_crash(self, lost: LostWork) -> None:
+        """The replica went with its node, which is no request's fault."""
+        for choice in lost.interrupted:
+            if choice in self._crashes:
+                self._crashes[choice].count -= 1
+        held_back = [choice for choice in lost.interrupted if choice in self._to_isolate]
+        held_back += lost.out_of_retries
+        for choice in held_back:
+            self._to_isolate.pop(choice, None)
+        self._requeue([choice for choice in held_back if not choice.finish_reason])
+
+    def clear_survived_crashes(self) -> None:
+        """Forget the crashes of the choices that have since got further."""
+        for choice, history in list(self._crashes.items()):
+            if len(choice.token_ids) < history.cleared_at:
+                continue
+            del self._crashes[choice]
+            channel = self._channel_of.get(choice)
+            if channel and channel.isolated is choice:
+                channel.isolated = None
+                if self._to_isolate:  # It makes way for the next. Its blocks stay in the cache.
                     self.remove(choice)
                     self._requeue([choice])
 
-    def remove(self, choice: Choice) -> None:
-        self._strikes.pop(choice, None)
-        if lane := self._lane_of.pop(choice, None):
-            del lane.sent[choice.row]
-            lane.outbox.append(Release(choice.row))
-            lane.on_trial = None if lane.on_trial is choice else lane.on_trial
-        else:
-            self._backlog.discard(choice)
-            self._suspects.pop(choice, None)
-
-    def close_lane(self, lane: Lane) -> Loss:
-        """Its choices go back to the head of the queue at once, before the cause is known."""
-        self.lanes.remove(lane)
-        self._router.remove(lane)
-        victims, accused = list(lane.sent.values()), []
-        for choice in victims:
-            del self._lane_of[choice]
-            choice.record.unbind()
-            strikes = self._strikes.setdefault(choice, _Strikes())
-            strikes.count += 1
-            strikes.wiped_at = len(choice.token_ids) + self._policy.unreported + 1
-            strikes.tried_on = lane.replica if lane.on_trial is choice else strikes.tried_on
-            tried = lane.on_trial is choice or not self._policy.max_retries
-            if tried and strikes.count > self._policy.max_retries:
-                accused.append(choice)
-        self._requeue(sorted({*victims} - {*accused}, key=lambda choice: choice.row))
-        return Loss(victims, accused)
-
-    def forgive(self, loss: Loss) -> None:
-        """The node was lost, which is no request's fault."""
-        for choice in loss.victims:
-            if choice in self._strikes:
-                self._strikes[choice].count -= 1
-        waiting = [choice for choice in loss.victims if choice in self._suspects] + loss.accused
-        for choice in waiting:
-            self._suspects.pop(choice, None)
-        self._requeue([choice for choice in waiting if not choice.finish_reason])
-
-    def _open_to(self, choice: Choice, lanes: Sequence[Lane]) -> list[Lane]:
-        suited = [lane for lane in lanes if lane.suits(choice)]
-        staying = [lane for lane in suited if not lane.draining]
-        return staying or (suited if choice.record.bound else [])
-
-    def _try_a_suspect(self, lanes: list[Lane]) -> None:
-        for suspect in self._suspects:
-            if courts := self._open_to(suspect, lanes):
-                shunned = self._strikes.get(suspect, _Strikes()).tried_on
-                court = min(courts, key=lambda lane: (lane.replica == shunned, len(lane.sent)))
-                lanes.remove(court)  # It takes nothing new, and so it empties.
-                if not court.sent:
-                    del self._suspects[suspect]
-                    self._send(suspect, court)
-                    court.on_trial = suspect
-                return
-
-    def _next_move(self, lanes: Sequence[Lane]) -> tuple[Choice, dict[Lane, int]] | None:
-        """The oldest choice that should go now, and the rows on each lane that it may go to."""
-        for choice, in_line in self._backlog.heads():
-            suited = self._open_to(choice, lanes)
-            groups = {lane.group: None for lane in suited}
-            if len(groups) > 1:
-                rows_of = {x: [len(y.sent) for y in suited if y.group is x] for x in groups}
-                best = min(groups, key=lambda group: group.delay(rows_of[group], in_line))
-                suited = [lane for lane in suited if lane.group is best]
-            if rows := {x: len(x.sent) for x in suited if len(x.sent) < x.group.window}:
-                return choice, rows
-        return None
+    def _count_crash(self, choice: Choice, channel: ReplicaChannel) -> bool:
+        """Returns whether the choice may be tried again."""
+        history = self._crashes.setdefault(choice, _CrashHistory())
+        history.count += 1
+        history.cleared_at = len(choice.token_ids) + self._policy.max_unreported + 1
+        if channel.isolated is choice:
+            history.crashed_alone_on = channel.replica
+        elif self._policy.max_retries:
+            return True  # Any of its neighbours may have been the cause.
+        return history.count <= self._policy.max_retries
 
     def _requeue(self, choices: list[Choice]) -> None:
+        """Put them first, in this order."""
+        isolate_from = max(self._policy.max_retries - 1, 1)
         for choice in reversed(choices):
-            strikes = self._strikes.get(choice, _Strikes()).count
-            if strikes >= max(self._policy.max_retries - 1, 1):
-                self._suspects[choice] = None
-                self._suspects.move_to_end(choice, last=False)
+            if self._crashes.get(choice, _CrashHistory()).count >= isolate_from:
+                self._to_isolate[choice] = None
+                self._to_isolate.move_to_end(choice, last=False)
             else:
-                self._backlog.put_first(choice)
+                self._queue.put_first(choice)
 
-    def _send(self, choice: Choice, lane: Lane) -> None:
-        record, row = choice.record, next(self._rows)
-        if record.offers and not record.bound:
-            record.bind(lane.group.kind)
-            for sibling in reversed(record.choices):  # They move to the line of that kind.
-                if self._backlog.discard(sibling):
-                    self._backlog.put_first(sibling)
-        choice.sent_at, lane.sent[row], self._lane_of[choice] = time.perf_counter(), choice, lane
-        lane.outbox.append(choice.admit(row, lane.epoch))
+    def _isolate_next(self, available: list[ReplicaChannel]) -> None:
+        """Take one replica out of `available`, so that it empties. Then give it the choice."""
+        for choice in self._to_isolate:
+            if eligible := self._eligible(choice, available):
+                channel = self._replica_for_isolation(choice, eligible)
+                available.remove(channel)
+                if not channel.assigned:
+                    del self._to_isolate[choice]
+                    self._send(choice, channel)
+                    channel.isolated = choice
+                return
+
+    def _replica_for_isolation(
+        self, choice: Choice, eligible: list[ReplicaChannel]
+    ) -> ReplicaChannel:
+        """The one that will be empty soonest, but if possible not the one that it last crashed."""
+        avoided = self._crashes.get(choice, _CrashHistory()).crashed_alone_on
+        return min(eligible, key=lambda one: (one.replica == avoided, len(one.assigned)))
+
+    def _eligible(self, choice: Choice, channels: Sequence[ReplicaChannel]) -> list[ReplicaChannel]:
+        """A draining replica counts only for a pinned request whose kind has no other."""
+        able = [channel for channel in channels if channel.can_run(choice)]
+        staying = [channel for channel in able if not channel.draining]
+        if staying or not choice.request.is_pinned:
+            return staying
+        return able
+
+    def _next_assignment(
+        self, channels: Sequence[ReplicaChannel]
+    ) -> tuple[Choice, dict[ReplicaChannel, int]] | None:
+        """The oldest choice that can go now, and the rows on each replica that it may go to."""
+        for choice, queued in self._queue.heads():
+            rows_by_channel = {
+                channel: len(channel.assigned)
+                for channel in _in_fastest_group(self._eligible(choice, channels), queued)
+                if len(channel.assigned) < channel.group.max_assigned
+            }
+            if rows_by_channel:
+                return choice, rows_by_channel
+        return None
+
+    def _send(self, choice: Choice, channel: ReplicaChannel) -> None:
+        request = choice.request
+        if request.fingerprint_by_kind and not request.is_pinned:
+            request.pin(channel.group.kind)
+            for sibling in reversed(request.choices):  # They move to the queue of that kind.
+                if self._queue.discard(sibling):
+                    self._queue.put_first(sibling)
+        row = next(self._row_numbers)
+        choice.sent_at = time.perf_counter()
+        self._channel_of[choice] = channel
+        channel.assigned[row] = choice
+        channel.commands.append(choice.start_on(row, channel.epoch))
+
+
+def _in_fastest_group(channels: list[ReplicaChannel], queued: int) -> list[ReplicaChannel]:
+    """Those of the group where one more choice would get its tokens soonest."""
+    rows_by_group: dict[Group, list[int]] = {}
+    for channel in channels:
+        rows_by_group.setdefault(channel.group, []).append(len(channel.assigned))
+    if len(rows_by_group) <= 1:
+        return channels
+
+    def cost(group: Group) -> tuple[float, int]:
+        rows = rows_by_group[group]
+        return group.seconds_per_token(rows, queued), min(rows)
+
+    fastest = min(rows_by_group, key=cost)
+    return [channel for channel in channels if channel.group is fastest]

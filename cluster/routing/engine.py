@@ -1,19 +1,23 @@
-"""The pool's front end. Each replica's thread comes here for commands, and brings back tokens."""
+"""The pool's front end, where callers' threads meet the replicas' threads under one lock.
+
+Callers submit requests. Each replica's thread comes for commands, and brings back reports.
+"""
 
 import logging
 import threading
 import time
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
-from itertools import chain
 
 from samplepool.cluster.errors import PoolBusyError, PoolError
-from samplepool.cluster.messages import Admit, Progress, Release, Report
+from samplepool.cluster.messages import Command, Progress, Report
 from samplepool.cluster.metrics import Metrics
 from samplepool.cluster.outputs import RequestError
-from samplepool.cluster.requests.state import Choice, Record
-from samplepool.cluster.routing.dispatcher import Dispatcher, Lane, Loss, Policy
+from samplepool.cluster.requests.state import Choice, RequestState
+from samplepool.cluster.routing.channel import ReplicaChannel
+from samplepool.cluster.routing.dispatcher import Dispatcher, DispatchPolicy, LostWork
 from samplepool.cluster.routing.groups import Group
+from samplepool.cluster.routing.wanted_state import WantedState
 
 logger = logging.getLogger("samplepool")
 
@@ -22,217 +26,294 @@ _IDLE_SECONDS = 1.0  # How often an idle replica is checked on.
 
 
 class Engine:
-    def __init__(self, metrics: Metrics, policy: Policy) -> None:
-        self.failure: RequestError | None = None
+    def __init__(self, metrics: Metrics, policy: DispatchPolicy, weights_digest: str) -> None:
+        self.failure: RequestError | None = None  # Once it is set, the engine takes no more work.
         self._metrics = metrics
         self._lock = threading.Condition()
         self._dispatcher = Dispatcher(policy)
-        self._records: dict[str, list[Record]] = {}  # The unfinished ones, by request id.
+        self._wanted = WantedState(weights_digest)
+        self._requests: dict[str, list[RequestState]] = {}  # The unfinished ones, by their id.
+        self._abandoned: deque[RequestState] = deque()
         self._lost_kinds = frozenset[str]()
-        self._abandoned: deque[Record] = deque()
-        self._gaps = Counter[float]()  # Between tokens. Most rows of a step have the same one.
+        # How often each gap between two tokens was seen. Most rows of a step have the same one.
+        self._token_gaps = Counter[float]()
         metrics.waiting.set_function(lambda: self.waiting)
         metrics.oldest_age.set_function(self._oldest_age)
 
+    # For callers. `client.PoolClient` describes these.
+
     @property
     def waiting(self) -> int:
+        """How many choices are not running, in the pool's queue and in the drivers'."""
         with self._lock:
             self._end_abandoned()
-            dispatcher = self._dispatcher
-            return dispatcher.queued + sum(lane.load.waiting for lane in dispatcher.lanes)
+            in_drivers = sum(channel.load.waiting for channel in self._dispatcher.channels)
+            return self._dispatcher.queued + in_drivers
 
-    def submit(self, records: Sequence[Record], wait: bool = True) -> None:
-        """Without `wait`, a full queue refuses them."""
+    @property
+    def paused(self) -> bool:
+        return self._wanted.control.paused
+
+    def submit(self, requests: Sequence[RequestState], wait: bool = True) -> None:
         with self._lock:
-            if self.failure:
-                raise PoolError(self.failure.message)
+            self.raise_if_failed()
             self._end_abandoned()
             try:
-                self._dispatcher.enqueue(records, wait)
+                self._dispatcher.enqueue(requests, wait)
             except PoolBusyError:
                 self._metrics.count_refusal("queue_full")
                 raise
-            for record in records:
-                self._records.setdefault(record.request_id, []).append(record)
-            self._fail_stranded(records)
+            for request in requests:
+                self._requests.setdefault(request.request_id, []).append(request)
+            self._fail_those_without_replica(requests)
             self._lock.notify_all()
 
     def abort(self, request_id: str) -> bool:
         with self._lock:
-            records = list(self._records.get(request_id, ()))
-            for record in records:
-                self._end(record, "abort")
-            return bool(records)
+            requests = list(self._requests.get(request_id, ()))
+            for request in requests:
+                self._end(request, "abort")
+            return bool(requests)
 
-    def abandon(self, records: Iterable[Record]) -> None:
-        """Abort these before the next step.
+    def abandon(self, requests: Iterable[RequestState]) -> None:
+        # It only takes a note, because the garbage collector may close a forgotten stream on any
+        # thread, even on a replica's own in the middle of a report.
+        self._abandoned.extend([request for request in requests if request.unfinished])
 
-        It only takes a note, because the garbage collector may close a forgotten stream on any
-        thread, even on a replica's own in the middle of an update.
+    def set_paused(self, paused: bool) -> None:
+        with self._lock:
+            self.raise_if_failed()
+            self._wanted.set_paused(paused)
+            self._send_control()
+
+    def reset_prefix_cache(self) -> None:
+        with self._lock:
+            self.raise_if_failed()
+            self._wanted.reset_prefix_cache()
+            self._dispatcher.forget_prefixes()
+            self._send_control()
+
+    def raise_if_failed(self) -> None:
+        if self.failure:
+            raise PoolError(self.failure.message)
+
+    # For the replicas' manager and supervisors.
+
+    def open_channel(
+        self, replica: int, group: Group, cache_tokens: int, timings: Iterable[tuple[int, float]]
+    ) -> ReplicaChannel:
+        """A replica is ready. `timings` has the tokens and seconds of its trial steps."""
+        with self._lock:
+            for tokens, seconds in timings:
+                group.step_times.observe(tokens, seconds)
+            return self._dispatcher.open_channel(replica, group, cache_tokens, self._wanted.control)
+
+    def next_commands(self, channel: ReplicaChannel, busy: bool) -> list[Command] | None:
+        """What the replica's driver has to hear next, or None if it has no more to do, ever.
+
+        Unless the driver is `busy`, this waits for a command, or until it is time to check on it.
         """
-        self._abandoned.extend([record for record in records if record.unfinished])
+        with self._lock:
+            deadline = time.monotonic() + _IDLE_SECONDS
+            while not (self.failure or self._has_drained(channel)):
+                self._end_abandoned()
+                if not self.paused and self._dispatcher.assign():
+                    self._lock.notify_all()
+                if busy or channel.commands or not self._lock.wait(deadline - time.monotonic()):
+                    commands = channel.commands
+                    channel.commands = []
+                    return commands
+            return None
+
+    def accept_report(self, channel: ReplicaChannel, report: Report) -> None:
+        with self._lock:
+            channel.load = report.load
+            if report.tokens and report.seconds:
+                channel.group.step_times.observe(report.tokens, sum(report.seconds.values()))
+            self._observe_queue_times(channel, report)
+            # The counters come first, so that whoever has a result finds it counted.
+            for choice, progress in self._accept_tokens(channel, report):
+                self._deliver_progress(choice, progress)
+            self._dispatcher.clear_survived_crashes()
+            if report.acknowledged > channel.acknowledged:
+                channel.acknowledged = report.acknowledged
+                self._lock.notify_all()
+
+    def drain(self, channel: ReplicaChannel) -> None:
+        with self._lock:
+            channel.draining = True
+            self._lock.notify_all()
+
+    def close_channel(self, channel: ReplicaChannel) -> LostWork:
+        """Its choices go on elsewhere. If any were left, follow this with `settle_loss`."""
+        with self._lock:
+            lost = self._dispatcher.close_channel(channel)
+            self._metrics.migrations.inc(len(lost.interrupted))
+            self._lock.notify_all()
+            return lost
+
+    def settle_loss(self, lost: LostWork, cause: str, node_lost: bool) -> None:
+        """Fail the requests that are out of retries, unless the loss of a node was the cause."""
+        with self._lock:
+            if node_lost:
+                self._dispatcher.discount_crash(lost)
+                self._lock.notify_all()
+                return
+            message = f"its workers keep dying, and it has no retries left: {cause}"
+            for choice in lost.out_of_retries:
+                if not choice.finish_reason:
+                    error = RequestError("worker_died", message, retryable=False)
+                    self._fail(choice.request, error)
+
+    def set_lost_kinds(self, kinds: frozenset[str]) -> None:
+        """These have no replica, running or on its way. Requests that need one of them fail."""
+        with self._lock:
+            if kinds != self._lost_kinds:
+                self._lost_kinds = kinds
+                self._fail_those_without_replica(self._unfinished())
 
     def shut_down(self, failure: RequestError) -> None:
         with self._lock:
             if self.failure:
                 return
             self.failure = failure
-            for record in [record for records in self._records.values() for record in records]:
-                self._end(record, "error", failure)
+            for request in self._unfinished():
+                self._end(request, "error", failure)
             self._lock.notify_all()
 
-    def open_lane(
-        self, replica: int, group: Group, cache_tokens: int, timings: Iterable[tuple[int, float]]
-    ) -> Lane:
-        with self._lock:
-            for tokens, seconds in timings:
-                group.pace.observe(tokens, seconds)
-            return self._dispatcher.open_lane(replica, group, cache_tokens)
+    # The rest run with the lock held.
 
-    def lose_kinds(self, kinds: frozenset[str]) -> None:
-        """These have no replica, running or on its way. Requests that need one of them fail."""
-        with self._lock:
-            if kinds != self._lost_kinds:
-                self._lost_kinds = kinds
-                self._fail_stranded([*chain.from_iterable(self._records.values())])
+    def _send_control(self) -> None:
+        """Tell every replica the wanted state, and wait until each has it or is gone.
 
-    def drain(self, lane: Lane) -> None:
-        with self._lock:
-            lane.draining = True
-            self._lock.notify_all()
+        A replica that starts meanwhile is given that state before its first step.
+        """
+        control = self._wanted.control
+        channels = self._dispatcher.channels
+        for channel in channels:
+            channel.commands.append(control)
+        self._lock.notify_all()
+        while any(channel.acknowledged < control.number for channel in channels):
+            self.raise_if_failed()
+            self._lock.wait()
+        self.raise_if_failed()
 
-    def commands(self, lane: Lane, busy: bool) -> list[Admit | Release] | None:
-        """What the lane's driver has to hear next, or None if it has no more to do, ever."""
-        with self._lock:
-            deadline = time.monotonic() + _IDLE_SECONDS
-            while not self.failure and (
-                lane.sent or not lane.draining or self._dispatcher.owes(lane)
-            ):
-                self._end_abandoned()
-                if self._dispatcher.assign():
-                    self._lock.notify_all()
-                if busy or lane.outbox or not self._lock.wait(deadline - time.monotonic()):
-                    commands, lane.outbox = lane.outbox, []
-                    return commands
-            return None
+    def _has_drained(self, channel: ReplicaChannel) -> bool:
+        if channel.assigned or not channel.draining:
+            return False
+        return not self._dispatcher.is_still_needed(channel)
 
-    def absorb(self, lane: Lane, report: Report) -> None:
-        with self._lock:
-            now, lane.load, tokens = time.perf_counter(), report.load, 0
-            if report.tokens and report.seconds:
-                lane.group.pace.observe(report.tokens, sum(report.seconds.values()))
-            for row, waited in report.waited.items():
-                if (choice := lane.sent.get(row)) and choice.record.queue_time is None:
-                    choice.record.queue_time = choice.sent_at - choice.record.arrived + waited
-                    self._metrics.queue_time.observe(choice.record.queue_time)
-            news: list[tuple[Choice, Progress]] = []
-            for progress in report.progress:
-                if (choice := lane.sent.get(progress.row)) and report.epoch == choice.epoch:
-                    tokens += (count := choice.accept(report.epoch, progress))
-                    if count:
-                        self._time_tokens(choice, count, now)
-                    if (
-                        choice.finish_reason
-                        or progress.error
-                        or (count and choice.record.streaming)
-                    ):
-                        news.append((choice, progress))
-            # The counters come first, so that whoever has a result finds it counted.
-            self._metrics.generation_tokens.inc(tokens)
-            self._metrics.inter_token.observe_all(self._gaps)
-            self._gaps.clear()
-            for choice, progress in news:
-                self._announce(choice, progress)
-            self._dispatcher.note_progress()
-
-    def close_lane(self, lane: Lane) -> Loss:
-        with self._lock:
-            loss = self._dispatcher.close_lane(lane)
-            self._metrics.migrations.inc(len(loss.victims))
-            self._lock.notify_all()
-            return loss
-
-    def judge(self, loss: Loss, cause: str, node_lost: bool) -> None:
-        with self._lock:
-            if node_lost:
-                self._dispatcher.forgive(loss)
-                self._lock.notify_all()
-                return
-            for record in {
-                choice.record: None for choice in loss.accused if not choice.finish_reason
-            }:
-                message = f"its workers keep dying, and it has no retries left: {cause}"
-                logger.warning("Request %r failed: %r", record.request_id, message)
-                self._end(record, "error", RequestError("worker_died", message, retryable=False))
+    def _unfinished(self) -> list[RequestState]:
+        return [request for same_id in self._requests.values() for request in same_id]
 
     def _oldest_age(self) -> float:
         with self._lock:
             self._end_abandoned()
-            now, unfinished = time.perf_counter(), chain.from_iterable(self._records.values())
-            return now - min((x.arrived for x in unfinished if x.queue_time is None), default=now)
+            now = time.perf_counter()
+            unstarted = [request for request in self._unfinished() if request.queue_time is None]
+            return now - min((request.arrived for request in unstarted), default=now)
 
-    def _announce(self, choice: Choice, progress: Progress) -> None:
-        record = choice.record
-        if choice.finish_reason and not (choice.token_ids or choice.index):  # It only scored.
-            self._metrics.prompt_tokens.inc(len(record.prompt_token_ids))
-        if (failure := progress.error) and not choice.finish_reason:
-            logger.warning("Request %r failed: %r", record.request_id, str(failure))
-            if not record.error:
-                self._metrics.count_failure(failure.code)
-            choice.fail(RequestError(failure.code, str(failure), retryable=False))
-        self._publish(record, [choice])
+    def _observe_queue_times(self, channel: ReplicaChannel, report: Report) -> None:
+        for row, seconds_in_driver in report.waited.items():
+            choice = channel.assigned.get(row)
+            if choice and choice.request.queue_time is None:
+                request = choice.request
+                request.queue_time = choice.sent_at - request.arrived + seconds_in_driver
+                self._metrics.queue_time.observe(request.queue_time)
 
-    def _time_tokens(self, choice: Choice, count: int, now: float) -> None:
+    def _accept_tokens(
+        self, channel: ReplicaChannel, report: Report
+    ) -> list[tuple[Choice, Progress]]:
+        """Give each choice its tokens, and count them. Returns what callers have to be told."""
+        now = time.perf_counter()
+        total = 0
+        to_deliver = []
+        for progress in report.progress:
+            choice = channel.assigned.get(progress.row)
+            if choice is None or choice.epoch != report.epoch:
+                continue
+            count = choice.accept(report.epoch, progress)
+            if count:
+                total += count
+                self._observe_token_times(choice, count, now)
+            if choice.finish_reason or progress.error or (count and choice.request.streaming):
+                to_deliver.append((choice, progress))
+        self._metrics.generation_tokens.inc(total)
+        self._metrics.inter_token.observe_all(self._token_gaps)
+        self._token_gaps.clear()
+        return to_deliver
+
+    def _observe_token_times(self, choice: Choice, count: int, now: float) -> None:
+        request = choice.request
         if len(choice.token_ids) > count:
-            self._gaps[now - choice.last_token_at] += 1
+            self._token_gaps[now - choice.last_token_at] += 1
             if choice.finish_reason:
                 elapsed = now - choice.first_token_at
                 self._metrics.per_token.observe(elapsed / (len(choice.token_ids) - 1))
         else:
-            choice.first_token_at, record = now, choice.record
-            if record.first_token_at is None:
-                record.first_token_at = now
-                self._metrics.ttft.observe(now - record.arrived)
-                self._metrics.prompt_tokens.inc(len(record.prompt_token_ids))
+            choice.first_token_at = now
+            if request.first_token_at is None:
+                request.first_token_at = now
+                self._metrics.ttft.observe(now - request.arrived)
+                self._metrics.prompt_tokens.inc(len(request.prompt_token_ids))
         choice.last_token_at = now
 
-    def _fail_stranded(self, records: Sequence[Record]) -> None:
-        for record in records if self._lost_kinds else ():
-            if record.kinds and record.kinds <= self._lost_kinds:
-                message = (
-                    f"the pool has no replica left that is {' or '.join(sorted(record.kinds))}"
-                )
-                logger.warning("Request %r failed: %r", record.request_id, message)
-                self._end(record, "error", RequestError("no_replica", message, retryable=True))
+    def _deliver_progress(self, choice: Choice, progress: Progress) -> None:
+        request = choice.request
+        # A request that only scores its prompt has no first token to count the prompt at.
+        if choice.finish_reason and choice.index == 0 and not choice.token_ids:
+            self._metrics.prompt_tokens.inc(len(request.prompt_token_ids))
+        if (failure := progress.error) and not choice.finish_reason:
+            logger.warning("Request %r failed: %r", request.request_id, str(failure))
+            if not request.error:
+                self._metrics.count_failure(failure.code)
+            choice.fail(RequestError(failure.code, str(failure), retryable=False))
+        self._deliver(request, [choice])
+
+    def _fail_those_without_replica(self, requests: Sequence[RequestState]) -> None:
+        if not self._lost_kinds:
+            return
+        for request in requests:
+            if request.kinds and request.kinds <= self._lost_kinds:
+                kinds = " or ".join(sorted(request.kinds))
+                message = f"the pool has no replica left that is {kinds}"
+                self._fail(request, RequestError("no_replica", message, retryable=True))
 
     def _end_abandoned(self) -> None:
         while self._abandoned:
-            record = self._abandoned.popleft()
-            if record in self._records.get(record.request_id, ()):
-                self._end(record, "abort")
+            request = self._abandoned.popleft()
+            if request in self._requests.get(request.request_id, ()):
+                self._end(request, "abort")
 
-    def _end(self, record: Record, reason: str, error: RequestError | None = None) -> None:
+    def _fail(self, request: RequestState, error: RequestError) -> None:
+        logger.warning("Request %r failed: %r", request.request_id, error.message)
+        self._end(request, "error", error)
+
+    def _end(self, request: RequestState, reason: str, error: RequestError | None = None) -> None:
         """Cut short every choice that is still going."""
-        record.error = error or record.error
-        going = [choice for choice in record.choices if not choice.finish_reason]
-        for choice in going:
+        unfinished = [choice for choice in request.choices if not choice.finish_reason]
+        for choice in unfinished:
             choice.finish(reason)
         if error:
+            request.error = error
             self._metrics.count_failure(error.code)
-        self._publish(record, going)
+        self._deliver(request, unfinished)
 
-    def _publish(self, record: Record, changed: list[Choice]) -> None:
+    def _deliver(self, request: RequestState, changed: list[Choice]) -> None:
+        """Let go of what has finished. A stream's listener hears at once, others at the end."""
         for choice in changed:
             if choice.finish_reason:
-                record.unfinished -= 1
+                request.unfinished -= 1
                 self._dispatcher.remove(choice)
                 if choice.finish_reason != "error":
                     self._metrics.count_success(choice.finish_reason)
-        if not record.unfinished:
-            record.finished_at = time.perf_counter()
-            self._metrics.latency.observe(record.finished_at - record.arrived)
-            self._records[record.request_id].remove(record)
-            if not self._records[record.request_id]:
-                del self._records[record.request_id]
-        if record.streaming or not record.unfinished:
-            record.listener(record.output(changed if record.streaming else record.choices))
+        if not request.unfinished:
+            request.finished_at = time.perf_counter()
+            self._metrics.latency.observe(request.finished_at - request.arrived)
+            self._requests[request.request_id].remove(request)
+            if not self._requests[request.request_id]:
+                del self._requests[request.request_id]
+        if request.streaming:
+            request.listener(request.take_output(changed))
+        elif not request.unfinished:
+            request.listener(request.take_output(request.choices))

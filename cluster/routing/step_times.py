@@ -1,45 +1,58 @@
 """How long a group's steps take, by their number of tokens. No Ray and no clock."""
 
 import bisect
+from typing import NamedTuple
 
-_MOST_RISE = 1.1  # A step can be slow by chance, but not fast.
-_PATIENCE = 20  # Choices that may go elsewhere before an idle group gets another chance.
+_MAX_RISE = 1.1  # A step can be slow by chance, but not fast.
+_RETRY_AFTER = 20  # Choices that may go elsewhere before an idle group gets another chance.
 
 
-class Pace:
-    """A rate would not do: a GPU takes about as long for 50 rows as for one, and a CPU does not."""
+class _Timing(NamedTuple):
+    tokens: int
+    seconds: float
+
+
+class StepTimes:
+    """Keeps a timing for each power of two of tokens, and interpolates between them.
+
+    A rate would not do: a GPU takes about as long for 50 rows as for one, and a CPU does not.
+    """
 
     def __init__(self) -> None:
-        self._latest: dict[int, tuple[int, float]] = {}  # One for each power of two.
-        self._best: dict[int, tuple[int, float]] = {}
+        self._latest: dict[int, _Timing] = {}
+        self._best: dict[int, _Timing] = {}
         self._passed_over = 0
 
     def observe(self, tokens: int, seconds: float) -> None:
-        if tokens.bit_length() in self._latest:
-            seconds = min(seconds, self.seconds(tokens) * _MOST_RISE)
-        if tokens.bit_length() not in self._best or seconds < _between(self._best, tokens):
-            self._best[tokens.bit_length()] = tokens, seconds
-        self._latest[tokens.bit_length()], self._passed_over = (tokens, seconds), 0
+        size_class = tokens.bit_length()
+        if size_class in self._latest:
+            seconds = min(seconds, self.predict(tokens) * _MAX_RISE)
+        if size_class not in self._best or seconds < _interpolate(self._best, tokens):
+            self._best[size_class] = _Timing(tokens, seconds)
+        self._latest[size_class] = _Timing(tokens, seconds)
+        self._passed_over = 0
 
     def note_passed_over(self) -> None:
         """Only a group with work is timed, so one slow spell could keep it idle for good."""
         self._passed_over += 1
-        if self._passed_over == _PATIENCE:
+        if self._passed_over == _RETRY_AFTER:
             self._latest = dict(self._best)
 
-    def seconds(self, tokens: int) -> float:
-        """0 until something has been measured."""
-        return _between(self._latest, tokens)
+    def predict(self, tokens: int) -> float:
+        """The seconds of a step of this size, or 0 until something has been measured."""
+        return _interpolate(self._latest, tokens)
 
 
-def _between(measured: dict[int, tuple[int, float]], tokens: int) -> float:
-    points = sorted(measured.values())
-    if not points:
+def _interpolate(measured: dict[int, _Timing], tokens: int) -> float:
+    timings = sorted(measured.values())
+    if not timings:
         return 0.0
-    if tokens >= points[-1][0]:
-        return points[-1][1] * tokens / points[-1][0]
-    above = bisect.bisect_left(points, (tokens, 0.0))
-    if not above:
-        return points[0][1]
-    (few, short), (many, long) = points[above - 1 : above + 1]
-    return short + (long - short) * (tokens - few) / (many - few)
+    largest = timings[-1]
+    if tokens >= largest.tokens:
+        return largest.seconds * tokens / largest.tokens
+    index = bisect.bisect_left(timings, (tokens, 0.0))
+    if index == 0:
+        return timings[0].seconds
+    below, above = timings[index - 1 : index + 1]
+    rise = (above.seconds - below.seconds) * (tokens - below.tokens)
+    return below.seconds + rise / (above.tokens - below.tokens)

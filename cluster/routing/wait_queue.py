@@ -1,4 +1,4 @@
-"""The choices that wait for a replica, in one line for each set of device kinds that will do."""
+"""The choices that wait in the pool for a replica."""
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
@@ -6,62 +6,74 @@ from collections.abc import Sequence
 from samplepool.cluster.errors import PoolBusyError
 from samplepool.cluster.requests.state import Choice, Kinds
 
-Queue = OrderedDict[Choice, None]
+OrderedChoices = OrderedDict[Choice, None]  # An ordered set.
 
 
-class Line:
+class _KindQueue:
+    """The choices that may run on one set of device kinds."""
+
     def __init__(self) -> None:
-        self.queue = Queue()
-        self.patient = Queue()  # Choices whose callers wait for room in the queue.
+        self.queued = OrderedChoices()
+        self.overflow = OrderedChoices()  # Their callers wait for room in `queued`.
 
     def __len__(self) -> int:
-        return len(self.queue) + len(self.patient)
+        return len(self.queued) + len(self.overflow)
 
 
-class Backlog:
-    """A kind that is slow or down holds up no request that does not need it."""
+class WaitQueue:
+    """It has a queue for each set of kinds, so a slow kind holds up only those that need it."""
 
     def __init__(self, max_queued: int) -> None:
         self._max_queued = max_queued
-        self._lines: dict[Kinds, Line] = defaultdict(Line)
+        self._queues: dict[Kinds, _KindQueue] = defaultdict(_KindQueue)
 
     def __len__(self) -> int:
-        return sum(map(len, self._lines.values()))
+        return sum(map(len, self._queues.values()))
 
     def add(self, choices: Sequence[Choice], wait: bool) -> None:
-        """Without `wait`, all are refused if any line would overflow."""
-        for kinds in () if wait else {choice.record.kinds for choice in choices}:
-            line = self._lines[kinds]
-            if line.queue and len(line.queue) + len(choices) > self._max_queued:
-                limit = f"max_queued_requests is {self._max_queued}"
-                raise PoolBusyError(f"the pool is busy: {len(line.queue)} are waiting, and {limit}")
-            self._let_in(line)
+        """Without `wait`, all are refused with PoolBusyError if any queue would overflow."""
+        if not wait:
+            for kinds in {choice.request.kinds for choice in choices}:
+                self._require_room(self._queues[kinds], len(choices))
         for choice in choices:
-            line = self._lines[choice.record.kinds]
-            (line.patient if wait else line.queue)[choice] = None
+            queue = self._queues[choice.request.kinds]
+            if wait:
+                queue.overflow[choice] = None
+            else:
+                queue.queued[choice] = None
 
     def put_first(self, choice: Choice) -> None:
-        queue = self._lines[choice.record.kinds].queue
-        queue[choice] = None
-        queue.move_to_end(choice, last=False)
+        queued = self._queues[choice.request.kinds].queued
+        queued[choice] = None
+        queued.move_to_end(choice, last=False)
 
     def heads(self) -> list[tuple[Choice, int]]:
-        """Each line's first choice and its length, oldest first."""
-        lines = [line for line in self._lines.values() if line.queue or self._let_in(line)]
-        heads = [(next(iter(line.queue)), len(line)) for line in lines]
-        return sorted(heads, key=lambda head: head[0].record.arrived)
+        """Each queue's first choice and its length, with the oldest choice first."""
+        heads = []
+        for queue in self._queues.values():
+            if not queue.queued:
+                self._take_overflow(queue)
+            if queue.queued:
+                heads.append((next(iter(queue.queued)), len(queue)))
+        return sorted(heads, key=lambda head: head[0].request.arrived)
 
     def discard(self, choice: Choice) -> bool:
         """Returns whether it was waiting."""
-        for line in self._lines.values():
-            for queue in (line.queue, line.patient):
-                if choice in queue:
-                    del queue[choice]
+        for queue in self._queues.values():
+            for choices in (queue.queued, queue.overflow):
+                if choice in choices:
+                    del choices[choice]
                     return True
         return False
 
-    def _let_in(self, line: Line) -> bool:
+    def _require_room(self, queue: _KindQueue, count: int) -> None:
+        if queue.queued and len(queue.queued) + count > self._max_queued:
+            limit = f"max_queued_requests is {self._max_queued}"
+            raise PoolBusyError(f"the pool is busy: {len(queue.queued)} are waiting, and {limit}")
+        self._take_overflow(queue)  # They came earlier than the new ones.
+
+    def _take_overflow(self, queue: _KindQueue) -> None:
         """Callers that can wait fill only half of the queue, which leaves room for the others."""
-        while line.patient and len(line.queue) < max(self._max_queued // 2, 1):
-            line.queue[line.patient.popitem(last=False)[0]] = None
-        return bool(line.queue)
+        while queue.overflow and len(queue.queued) < max(self._max_queued // 2, 1):
+            choice, _ = queue.overflow.popitem(last=False)
+            queue.queued[choice] = None

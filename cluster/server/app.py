@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
 
 from samplepool.cluster.openai.requests import CHAT, COMPLETIONS
@@ -45,7 +44,7 @@ def _add_api(app: FastAPI, service: Service) -> None:
 
     def card() -> dict[str, Any]:
         openai = {"id": service.model_name, "object": "model", "created": created}
-        vllm = {"root": service.pool.model, "max_model_len": service.max_model_len}
+        vllm = {"root": service.pool.info.model, "max_model_len": service.pool.info.max_model_len}
         return {**openai, "owned_by": "samplepool", **vllm}
 
     @app.post(COMPLETIONS)
@@ -69,12 +68,12 @@ def _add_api(app: FastAPI, service: Service) -> None:
     async def tokenize(request: Request) -> Response:
         if len(raw := request.scope["exchange"].take_body()) > tokens.MAX_TOKENIZED_BYTES:
             raise too_large(tokens.MAX_TOKENIZED_BYTES)
-        work = partial(tokens.tokenize, service.reader.admission, service.max_model_len)
+        work = partial(tokens.tokenize, service.pool)
         return await convert(raw, work)
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        work = partial(tokens.detokenize, service.reader.admission)
+        work = partial(tokens.detokenize, service.pool)
         return await convert(request.scope["exchange"].take_body(), work)
 
 
@@ -95,8 +94,8 @@ def _add_probes(app: FastAPI, service: Service) -> None:
 
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:
-        write, content_type = choose_encoder(request.headers.get("accept", ""))
-        page = await asyncio.to_thread(write, service.pool._metrics.registry)
+        accept = request.headers.get("accept", "")
+        page, content_type = await asyncio.to_thread(service.pool.render_metrics, accept)
         return Response(page, headers={"Content-Type": content_type})
 
 

@@ -2,19 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from samplepool.cluster.client import PoolClient
 from samplepool.cluster.openai.requests import Request, read_request, take_prompt, take_switch
-from samplepool.cluster.requests.admission import Admission
-from samplepool.cluster.requests.state import Record
+from samplepool.cluster.requests.state import RequestState
 from samplepool.cluster.server.chats import check_chat
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
 from samplepool.sampling.results import MAX_MASK_TOKENS
 from samplepool.sampling.validation import unknown_name
-
-if TYPE_CHECKING:
-    from samplepool.cluster.pool import Pool
 
 MAX_CHOICES = 4096  # Over all of a call's prompts.
 MAX_PROMPT_TOKENS = 2**21  # The same.
@@ -35,7 +32,7 @@ _SOURCES = {
 @dataclass(frozen=True)
 class Call:
     request: Request  # The first prompt's. The others differ only in that.
-    records: list[Record]
+    records: list[RequestState]
     stream: bool
     include_usage: bool
     continuous_usage: bool
@@ -67,8 +64,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Reader:
-    pool: "Pool"
-    admission: Admission
+    pool: PoolClient
     defaults: Mapping[str, Any]
 
     def read(self, body: dict[str, Any], is_chat: bool, given_id: str | None, at: float) -> Call:
@@ -99,7 +95,7 @@ class Reader:
             own_id = f"{given_id}-{index}" if given_id and others else given_id
             try:
                 read = take_prompt({**body, "prompt": prompt}) if index else request.prompt
-                records.append(self.admission.record(read, params, own_id, at))
+                records.append(self.pool.admit(read, params, own_id, at))
             except InvalidParameterError as error:
                 where = f" (in the prompt at index {index})" * bool(others)
                 raise InvalidParameterError(error.field, error.problem + where) from None

@@ -27,8 +27,8 @@ class Completion(Response):
     def __init__(self, service: Service, exchange: Exchange, call: Call) -> None:
         super().__init__()
         self._service, self._exchange, self._call = service, exchange, call
-        self._tokenizer, self._per_token = service.reader.admission.tokenizer, call.per_token
-        self._inbox = Inbox(service.pool._engine, call.records, self._per_token)
+        self._tokenizer, self._per_token = service.pool.tokenizer, call.per_token
+        self._inbox = Inbox(service.pool, call.records, self._per_token)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         records, name = self._call.records, self._exchange.request_id
@@ -41,8 +41,12 @@ class Completion(Response):
                 else:
                     await (await self._whole())(scope, receive, send)
         finally:
-            written = sum(len(choice.token_ids) for record in records for choice in record.choices)
-            self._exchange.note = f"{self._call.prompt_tokens} + {written} tokens"
+            self._exchange.note = f"{self._call.prompt_tokens} + {self._tokens_drawn()} tokens"
+
+    def _tokens_drawn(self) -> int:
+        """A connected pool does not fill in our requests, so there only what came counts."""
+        choices = [choice for record in self._call.records for choice in record.choices]
+        return max(sum(len(choice.token_ids) for choice in choices), self._inbox.tokens_received)
 
     async def _whole(self) -> Response:
         results: dict[int, RequestOutput] = {}

@@ -8,7 +8,8 @@ from fastapi import FastAPI
 from ray import serve
 
 from samplepool.cluster.errors import PoolError
-from samplepool.cluster.pool import Pool
+from samplepool.cluster.pool import Pool, client_of
+from samplepool.cluster.runtime.ray_internals import head_node_resource
 from samplepool.cluster.server.app import make_app
 from samplepool.cluster.server.service import Service
 from samplepool.cluster.server.settings import API_KEY_VARIABLE, Settings
@@ -29,7 +30,7 @@ class Server:
         )
         self._service = Service(settings.name, defaults)
         self._pool = Pool(settings.model, **options)
-        self._service.open(self._pool)
+        self._service.open(client_of(self._pool))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return make_app(self._service, self._settings.api_key, echo_id=False)
@@ -51,7 +52,7 @@ def application(
         serve.ingress()(Server),
         name="samplepool",
         # Requests outlive any node but this process's own, and no cluster outlives its head.
-        ray_actor_options={"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}},
+        ray_actor_options={"num_cpus": 0, "resources": {head_node_resource(): 0.001}},
         max_ongoing_requests=2**20,  # The pool has its own queue, and answers 429 when it is full.
         graceful_shutdown_timeout_s=settings.drain_timeout,
     )

@@ -6,11 +6,11 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from samplepool.cluster.client import PoolClient
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.outputs import RequestOutput
-from samplepool.cluster.requests.state import Record
+from samplepool.cluster.requests.state import Delivery, RequestState
 from samplepool.cluster.server.errors import ApiError
-from samplepool.cluster.waiting import Delivery, Engine
 
 Numbered = tuple[int, RequestOutput]  # With its prompt's place in the request.
 
@@ -43,9 +43,10 @@ class Courier:
 class Inbox:
     """The results of one HTTP request. `per_token` is how many values each token brings along."""
 
-    def __init__(self, engine: Engine, records: Sequence[Record], per_token: int) -> None:
+    def __init__(self, pool: PoolClient, records: Sequence[RequestState], per_token: int) -> None:
         self.unfinished = len(records)
-        self._engine, self._records, self._weight = engine, records, _TOKEN_WEIGHT + per_token
+        self.tokens_received = 0
+        self._pool, self._records, self._weight = pool, records, _TOKEN_WEIGHT + per_token
         self._results: list[Numbered] = []
         self._error: Exception | None = None
         self._unread: int | None = None  # What has come during the present write.
@@ -57,7 +58,7 @@ class Inbox:
         for number, record in enumerate(self._records):
             record.listener = partial(courier.post, self, number)
         try:
-            self._engine.submit(self._records, wait=False)
+            self._pool.submit(self._records, wait=False)
             yield
         finally:
             self._stop(PoolError("the request has ended"))
@@ -85,13 +86,15 @@ class Inbox:
             return
         self._results.append((number, delivery))
         self._news.set()
+        tokens = sum(len(output.token_ids) for output in delivery.outputs)
+        self.tokens_received += tokens
         if self._unread is not None:
-            self._unread += self._weight * sum(len(x.token_ids) for x in delivery.outputs)
+            self._unread += self._weight * tokens
             if self._unread > MAX_UNREAD:
                 problem = "the stream was read too slowly, and too much of it was waiting"
                 self._stop(ApiError(408, "slow_reader", problem))
 
     def _stop(self, error: Exception) -> None:
-        self._engine.abandon(self._records)
+        self._pool.abandon(self._records)
         self._error, self._results, self._records = error, [], ()
         self._news.set()

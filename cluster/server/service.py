@@ -2,19 +2,15 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from samplepool.cluster.requests.admission import Admission
-from samplepool.cluster.routing.engine import Engine
+from samplepool.cluster.client import PoolClient
 from samplepool.cluster.server.bodies import parse_body
 from samplepool.cluster.server.calls import Reader
 from samplepool.cluster.server.errors import RETRY_SOON, ApiError
 from samplepool.cluster.server.inbox import Courier
 from samplepool.cluster.server.threads import Result, Threads
 from samplepool.sampling.errors import InvalidParameterError
-
-if TYPE_CHECKING:
-    from samplepool.cluster.pool import Pool
 
 _LARGE_BYTES = 2**16
 _MOST_FIELDS = 256
@@ -27,7 +23,6 @@ class Service:
         self.model_name = model_name
         self.draining = False
         self.in_flight = 0
-        self.max_model_len = 0
         self._defaults = defaults
         self._reader: Reader | None = None
         self._small = Threads("requests", 4, most_waiting=8192)
@@ -36,13 +31,12 @@ class Service:
         self._large_grammars = Threads("large requests", 2, most_waiting=256)
         self._answers, self._large_answers = Threads("answers", 2), Threads("large answers", 2)
 
-    def open(self, pool: "Pool") -> None:
-        assert isinstance(pool._admission, Admission)  # The pool is this process's own.
+    def open(self, pool: PoolClient) -> None:
         # A default that does not suit the model is the operator's mistake, and no client's.
         defaults = pool.sampling_params(**{"max_tokens": None, **self._defaults})
-        pool._admission.record({"prompt_token_ids": [0]}, defaults, "never submitted")
-        self.max_model_len = pool.status().max_model_len
-        self._reader = Reader(pool, pool._admission, self._defaults)
+        pool.admit({"prompt_token_ids": [0]}, defaults, "never submitted")
+        _ = pool.tokenizer  # A connected pool sends it on first use, which would block the loop.
+        self._reader = Reader(pool, self._defaults)
 
     @property
     def reader(self) -> Reader:
@@ -51,7 +45,7 @@ class Service:
         return self._reader
 
     @property
-    def pool(self) -> "Pool":
+    def pool(self) -> PoolClient:
         return self.reader.pool
 
     @functools.cached_property
@@ -61,8 +55,7 @@ class Service:
     @property
     def failure(self) -> str | None:
         """Why the pool will never serve again, unless that is because we are closing it."""
-        engine = self._reader and self.pool._engine
-        failure = engine.failure if isinstance(engine, Engine) and not self.draining else None
+        failure = self.pool.failure if self._reader and not self.draining else None
         return failure.message if failure else None
 
     def check_open(self) -> None:
@@ -73,7 +66,7 @@ class Service:
 
     def count_refusal(self, reason: str) -> None:
         if self._reader:
-            self.pool._metrics.count_refusal(reason)
+            self.pool.count_refusal(reason)
 
     def check_model(self, name: object) -> None:
         if name != self.model_name:

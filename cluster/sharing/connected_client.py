@@ -1,150 +1,216 @@
-"""A link to a named pool that runs in another process. host.py is the other end."""
+"""The client of a pool that runs in another process. host.py is the other end."""
 
+import functools
 import itertools
 import pickle
 import threading
+import time
 import uuid
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
-from functools import partial
-from typing import Any
+from contextlib import ExitStack
+from typing import Any, Self, cast
 
 import ray
 
+from samplepool.cluster.client import PoolInfo
 from samplepool.cluster.errors import PoolError
-from samplepool.cluster.outputs import PoolStatus, RequestError
-from samplepool.cluster.requests.admission import Chat, Prompt, Text
-from samplepool.cluster.requests.state import Record
-from samplepool.cluster.sharing.broker import NAMESPACE, OWNER, PROTOCOL, Letter, Post, published
+from samplepool.cluster.model.identity import ModelIdentity
+from samplepool.cluster.model.prompts import AnyPrompt
+from samplepool.cluster.model.tokenizer import Tokenizer
+from samplepool.cluster.outputs import PoolStatus, RequestError, RequestOutput
+from samplepool.cluster.requests.state import RequestState
+from samplepool.cluster.runtime.session import SESSION
+from samplepool.cluster.sharing.broker import (
+    NAMESPACE,
+    OWNER,
+    Message,
+    published_pools,
+    speaks_our_protocol,
+)
+from samplepool.cluster.sharing.connection import Connection
 from samplepool.cluster.sharing.host import portable
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
 
-_GONE = RequestError("pool_closed", "the pool is closed, or out of reach", retryable=True)
-_PROMPT_SECONDS = 15  # For the calls that take the pool no time.
+_OUT_OF_REACH = RequestError("pool_closed", "the pool is closed, or out of reach", retryable=True)
+_QUICK_CALL_SECONDS = 15  # The timeout of the calls that take the pool no time.
 
 
-def find(name: str) -> str:
-    pools = published()
-    boxes = [box for box, pool in pools.items() if pool == name]
-    if len(boxes) != 1:
-        known = ", ".join(map(repr, pools.values())) or "none"
-        count = "several pools have" if boxes else "no pool has"
-        raise InvalidParameterError("name", f"{count} the name {name!r}; running: {known}")
-    return boxes[0]
+class ConnectedClient:
+    """Connects to the broker of that name. See `client.PoolClient` for the methods.
 
+    Each becomes a message, and the pool's process makes the same call on its own client.
+    """
 
-class Link:
-    """Stands in for the admission, the engine and the fleet of a pool in another process."""
-
-    tokenizer = None
-
-    def __init__(self, box: str) -> None:
-        self._numbers = itertools.count()
-        self._lock = threading.Lock()
-        self._closed = False
-        self._answers: dict[int, Future[Any]] = {}
-        self._records: dict[int, Record] = {}
-        self._number_of: dict[Record, int] = {}
+    def __init__(self, broker_name: str) -> None:
+        if not speaks_our_protocol(broker_name):
+            raise PoolError("the pool runs another release of samplepool; install the same one")
         try:
-            mailbox = ray.get_actor(box, NAMESPACE)
+            broker = ray.get_actor(broker_name, NAMESPACE)
         except ValueError:
-            raise PoolError(_GONE.message) from None
-        self._post = Post(mailbox, uuid.uuid4().hex, self._read, self._fail_all)
-        self._post.start()
+            raise PoolError(_OUT_OF_REACH.message) from None
+        self.failure: RequestError | None = None
+        self._lock = threading.Lock()
+        self._numbers = itertools.count()  # For calls and requests alike.
+        self._answers: dict[int, Future[Any]] = {}
+        self._requests: dict[int, RequestState] = {}  # The unfinished ones.
+        self._number_of: dict[RequestState, int] = {}
+        self._session = ExitStack()
+        self._connection = Connection(
+            broker, uuid.uuid4().hex, on_message=self._handle, on_end=self._fail_all
+        )
+        self._connection.start()
         try:
-            if self._ask("greet", timeout=_PROMPT_SECONDS) != PROTOCOL:
-                raise PoolError("the pool runs another release of samplepool; install the same one")
+            self.info: PoolInfo = self._call("info", timeout=_QUICK_CALL_SECONDS)
         except BaseException:
             self.close()
             raise
 
-    def record(
-        self, prompt: Prompt | Chat | Text, params: object, request_id: str | None
-    ) -> Record:
-        ours = None if params is None else SamplingParams.coerce(params)
-        return Record(**self._ask("record", prompt, ours, request_id))
+    @classmethod
+    def by_name(cls, name: str, address: str | None) -> Self:
+        """Join the cluster until `close`, and connect to its one pool of that name."""
+        with ExitStack() as session:
+            session.enter_context(SESSION.joined(address))
+            client = cls(_find_broker(name))
+            client._session = session.pop_all()
+        return client
 
-    def params(self, /, **fields: Any) -> SamplingParams:
-        params: SamplingParams = self._ask("params", fields)
-        return params
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        return cast(Tokenizer | None, pickle.loads(self._call("tokenizer")))
 
-    def submit(self, records: Sequence[Record], wait: bool = True) -> None:
-        numbered = {next(self._numbers): record for record in records}
-        self._records.update(numbered)
-        self._number_of.update({record: number for number, record in numbered.items()})
-        # It does not wait, since it may be on an event loop. A refusal goes to the listeners.
-        fields = {number: portable(record) for number, record in numbered.items()}
-        self._send("submit", fields, wait).add_done_callback(partial(self._refuse, numbered))
+    def identity(self) -> ModelIdentity:
+        return cast(ModelIdentity, self._call("identity"))
 
-    def _refuse(self, numbers: Iterable[int], answer: Future[Any]) -> None:
-        if isinstance(error := answer.result(), PoolError):
-            for record in filter(None, map(self._forget, numbers)):
-                record.listener(error)
+    def sampling_params(self, /, **fields: Any) -> SamplingParams:
+        return cast(SamplingParams, self._call("sampling_params", fields))
 
-    def abandon(self, records: Iterable[Record]) -> None:
-        if numbers := [n for record in records if (n := self._number_of.get(record)) is not None]:
-            self._post.send(OWNER, "abandon", body=numbers)
+    def admit(
+        self,
+        prompt: AnyPrompt,
+        params: object,
+        request_id: str | None,
+        arrived: float | None = None,
+    ) -> RequestState:
+        own_params = None if params is None else SamplingParams.coerce(params)
+        age = time.perf_counter() - arrived if arrived else 0.0
+        return RequestState(**self._call("admit", prompt, own_params, request_id, age))
+
+    def submit(self, requests: Sequence[RequestState], wait: bool = True) -> None:
+        numbered = {next(self._numbers): request for request in requests}
+        self._requests.update(numbered)
+        self._number_of.update({request: number for number, request in numbered.items()})
+        portables = {number: portable(request) for number, request in numbered.items()}
+        answer = self._start_call("submit", portables, wait)
+        answer.add_done_callback(functools.partial(self._pass_on_refusal, numbered))
+
+    def abandon(self, requests: Iterable[RequestState]) -> None:
+        numbers = [number for number in map(self._number_of.get, requests) if number is not None]
+        if numbers:
+            self._connection.send(OWNER, "abandon", body=numbers)
 
     def abort(self, request_id: str) -> bool:
-        return bool(self._ask("abort", request_id))
+        return bool(self._call("abort", request_id))
 
     def status(self) -> PoolStatus:
-        status: PoolStatus = self._ask("status", timeout=_PROMPT_SECONDS)
-        return status
+        return cast(PoolStatus, self._call("status", timeout=_QUICK_CALL_SECONDS))
 
-    def scale(self, replicas: int, wait: bool, name: str | None) -> None:
-        self._ask("scale", replicas, wait, name)
+    def scale(self, replicas: int, wait: bool, group: str | None) -> None:
+        self._call("scale", replicas, wait, group)
+
+    def set_paused(self, paused: bool) -> None:
+        self._call("set_paused", paused)
+
+    def reset_prefix_cache(self) -> None:
+        self._call("reset_prefix_cache")
+
+    def render_metrics(self, accept: str) -> tuple[bytes, str]:
+        return cast(tuple[bytes, str], self._call("render_metrics", accept))
+
+    def count_refusal(self, reason: str) -> None:
+        self._notify("count_refusal", reason)
+
+    def observe_job(self, expected: int, done: int, failed: int) -> None:
+        self._notify("observe_job", expected, done, failed)
 
     def close(self) -> None:
-        self._post.send(OWNER, "leave")
-        self._post.close()
+        """Disconnect. The pool goes on, and aborts this client's requests."""
+        with self._session:
+            self._connection.send(OWNER, "leave")
+            self._connection.close()
 
-    def _ask(self, subject: str, *arguments: object, timeout: float | None = None) -> Any:
+    def _call(self, method: str, *arguments: object, timeout: float | None = None) -> Any:
         try:
-            value = self._send(subject, *arguments).result(timeout)
+            answer = self._start_call(method, *arguments).result(timeout)
         except TimeoutError:
             raise PoolError(f"the pool has not answered for {timeout} s") from None
-        if isinstance(value, Exception):
-            raise value
-        return value
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
 
-    def _send(self, subject: str, *arguments: object) -> Future[Any]:
+    def _start_call(self, method: str, *arguments: object) -> Future[Any]:
         try:  # As bytes, so that what one side cannot pack or unpack fails this call alone.
             body = pickle.dumps(arguments)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise InvalidParameterError("request", f"should be plain data: {error}") from None
-        number, answer = next(self._numbers), Future[Any]()
+        number = next(self._numbers)
+        answer = Future[Any]()
         with self._lock:
-            if self._closed:
-                raise PoolError(_GONE.message)
+            if self.failure:
+                raise PoolError(self.failure.message)
             self._answers[number] = answer
-        self._post.send(OWNER, subject, number, body)
+        self._connection.send(OWNER, method, number, body)
         return answer
 
-    def _read(self, letter: Letter) -> None:
-        if letter.subject == "dismissed":
-            self._fail_all()
-            self._post.close()
-        elif letter.subject == "answer":
-            if answer := self._answers.pop(letter.number, None):
-                answer.set_result(letter.body)
-        elif record := (self._forget if letter.body.finished else self._records.get)(letter.number):
-            record.listener(letter.body)
+    def _notify(self, method: str, *arguments: object) -> None:
+        """A call whose answer nobody waits for."""
+        self._connection.send(OWNER, method, next(self._numbers), pickle.dumps(arguments))
 
-    def _forget(self, number: int) -> Record | None:
-        if record := self._records.pop(number, None):
-            self._number_of.pop(record, None)
-        return record
+    def _handle(self, message: Message) -> None:
+        if message.subject == "disconnected":
+            self._fail_all()
+            self._connection.close()
+        elif message.subject == "answer":
+            if answer := self._answers.pop(message.number, None):
+                answer.set_result(message.body)
+        else:
+            self._deliver(message.number, message.body)
+
+    def _deliver(self, number: int, output: RequestOutput) -> None:
+        request = self._forget(number) if output.finished else self._requests.get(number)
+        if request:
+            request.listener(output)
+
+    def _pass_on_refusal(self, numbers: Iterable[int], answer: Future[Any]) -> None:
+        if isinstance(error := answer.result(), PoolError):
+            for request in filter(None, map(self._forget, numbers)):
+                request.listener(error)
+
+    def _forget(self, number: int) -> RequestState | None:
+        if request := self._requests.pop(number, None):
+            self._number_of.pop(request, None)
+        return request
 
     def _fail_all(self) -> None:
         with self._lock:
-            self._closed = True
+            self.failure = _OUT_OF_REACH
         for number in list(self._answers):
             if answer := self._answers.pop(number, None):
-                answer.set_result(PoolError(_GONE.message))
-        for record in filter(None, map(self._forget, list(self._records))):
-            record.error, record.unfinished = _GONE, 0
-            for choice in record.choices:
+                answer.set_result(PoolError(_OUT_OF_REACH.message))
+        for request in filter(None, map(self._forget, list(self._requests))):
+            request.error = _OUT_OF_REACH
+            request.unfinished = 0
+            for choice in request.choices:
                 choice.finish("error")
-            record.listener(record.output(record.choices))
+            request.listener(request.take_output(request.choices))
+
+
+def _find_broker(pool_name: str) -> str:
+    pools = published_pools()
+    brokers = [broker for broker, name in pools.items() if name == pool_name]
+    if len(brokers) != 1:
+        known = ", ".join(map(repr, pools.values())) or "none"
+        count = "several pools have" if brokers else "no pool has"
+        raise InvalidParameterError("name", f"{count} the name {pool_name!r}; running: {known}")
+    return brokers[0]

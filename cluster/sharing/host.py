@@ -1,12 +1,13 @@
-"""Serves a named pool to other processes on its Ray cluster. link.py is their end."""
+"""Offers a named pool to other processes on its Ray cluster. connected_client.py is their end."""
 
 import contextlib
 import dataclasses
 import logging
 import pickle
 import threading
-import uuid
+import time
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -14,117 +15,152 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from samplepool.cluster.client import PoolClient
 from samplepool.cluster.errors import PoolError
-from samplepool.cluster.outputs import RequestOutput
-from samplepool.cluster.replicas.manager import Fleet
-from samplepool.cluster.requests.admission import Admission
-from samplepool.cluster.requests.state import Record
+from samplepool.cluster.model.prompts import AnyPrompt
+from samplepool.cluster.requests.state import Delivery, RequestState
 from samplepool.cluster.runtime.calls import Actor
 from samplepool.cluster.runtime.session import while_connected
 from samplepool.cluster.sharing.broker import (
     NAMESPACE,
     OWNER,
-    PROTOCOL,
-    Letter,
-    Mailbox,
-    Post,
-    published,
+    Broker,
+    Message,
+    new_broker_name,
+    published_pools,
 )
+from samplepool.cluster.sharing.connection import Connection
 from samplepool.sampling.errors import InvalidParameterError
 
 logger = logging.getLogger("samplepool")
 
 _CALLS_AT_ONCE = 32
+_RESTART_SECONDS = 1
+# These never block, and their order matters: an `abandon` may follow a `submit`, for one.
+_ANSWERED_IN_ORDER = ("submit", "count_refusal", "observe_job")
+
+PortableRequest = dict[str, Any]
 
 
-def portable(record: Record) -> dict[str, Any]:
-    names = (field.name for field in dataclasses.fields(record) if field.init)
-    return {name: getattr(record, name) for name in names} | {"tokenizer": None}
+def portable(request: RequestState) -> PortableRequest:
+    """The arguments that make the request again in another process, less its tokenizer."""
+    names = [field.name for field in dataclasses.fields(request) if field.init]
+    return {name: getattr(request, name) for name in names} | {"tokenizer": None}
 
 
-class Host:
-    def __init__(self, name: str, admission: Admission, fleet: Fleet) -> None:
-        self._admission, self._fleet, self._engine = admission, fleet, fleet.engine
-        self._running: dict[str, dict[int, Record]] = defaultdict(dict)  # by client and number
-        self._calls = ThreadPoolExecutor(_CALLS_AT_ONCE, "samplepool-host")
-        self._name, self._lock, self._closing = name, threading.Lock(), threading.Event()
-        if name != "default" and name in published().values():
+class PoolHost:
+    """Publishes `pool` under `name`, and makes on it the calls that connected clients send."""
+
+    def __init__(self, name: str, pool: PoolClient) -> None:
+        self._name = name
+        self._pool = pool
+        # The unfinished requests, by their client and the number that it gave them.
+        self._running: dict[str, dict[int, RequestState]] = defaultdict(dict)
+        self._threads = ThreadPoolExecutor(_CALLS_AT_ONCE, "samplepool-host")
+        self._lock = threading.Lock()
+        self._closing = threading.Event()
+        if name != "default" and name in published_pools().values():
             logger.warning("Another pool has the name %r, so Pool.connect can reach neither", name)
-        self._publish()
+        self._start_broker()
 
     def close(self) -> None:
         with self._lock:
             self._closing.set()
-        self._calls.shutdown(wait=False, cancel_futures=True)
-        while_connected(ray.kill, self._mailbox)
-        self._post.close()
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        while_connected(ray.kill, self._broker)
+        self._connection.close()
 
-    def _publish(self) -> None:
+    def _start_broker(self) -> None:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        remote: Any = ray.remote(Mailbox)
-        self._mailbox = mailbox = remote.options(
-            name=f"{uuid.uuid4().hex}/{self._name}",
+        broker_class: Any = ray.remote(Broker)
+        self._broker = broker_class.options(
+            name=new_broker_name(self._name),
             namespace=NAMESPACE,
             num_cpus=0,
             enable_task_events=False,
             scheduling_strategy=here,
         ).remote()
-        self._post = Post(mailbox, OWNER, self._read, partial(self._replace, mailbox))
-        self._post.start()
+        on_end = partial(self._replace_broker, self._broker)
+        self._connection = Connection(self._broker, OWNER, on_message=self._handle, on_end=on_end)
+        self._connection.start()
 
-    def _replace(self, lost: Actor) -> None:
+    def _replace_broker(self, lost: Actor) -> None:
         """Its clients have been told that the pool is out of reach, and may connect again."""
-        self._closing.wait(1)
+        self._closing.wait(_RESTART_SECONDS)
         with self._lock:
-            if lost is self._mailbox and not self._closing.is_set() and ray.is_initialized():
-                logger.warning(
-                    "The actor that connects clients to this pool is lost; restarting it"
-                )
-                running, self._running = self._running, defaultdict(dict)
-                for records in list(running.values()):
-                    self._engine.abandon(list(records.values()))
-                ray.kill(lost)
-                self._publish()
+            if lost is not self._broker or self._closing.is_set() or not ray.is_initialized():
+                return
+            logger.warning("The actor that connects clients to this pool is lost; restarting it")
+            for client in list(self._running):
+                self._abandon_all_of(client)
+            ray.kill(lost)
+            self._start_broker()
 
-    def _read(self, letter: Letter) -> None:
-        if letter.subject == "leave":
-            self._engine.abandon(list(self._running.pop(letter.sender, {}).values()))
-        elif letter.subject == "abandon":
-            self._engine.abandon(filter(None, map(self._running[letter.sender].get, letter.body)))
-        elif letter.subject == "submit":  # In order, since an `abandon` may follow.
-            self._answer(letter)
+    def _handle(self, message: Message) -> None:
+        if message.subject == "leave":
+            self._abandon_all_of(message.sender)
+        elif message.subject == "abandon":
+            running = self._running[message.sender]
+            self._pool.abandon(filter(None, map(running.get, message.body)))
+        elif message.subject in _ANSWERED_IN_ORDER:
+            self._answer(message)
         else:
             with contextlib.suppress(RuntimeError):  # The pool is closing.
-                self._calls.submit(self._answer, letter)
+                self._threads.submit(self._answer, message)
 
-    def _answer(self, letter: Letter) -> None:
-        actions: dict[str, Any] = {
-            "greet": lambda: PROTOCOL,
-            "record": lambda *asked: portable(self._admission.record(*asked)),
-            "params": lambda fields: self._admission.params(**fields),
-            "submit": partial(self._submit, letter.sender),
-            "abort": self._engine.abort,
-            "status": self._fleet.status,
-            "scale": self._fleet.scale,
-        }
+    def _abandon_all_of(self, client: str) -> None:
+        self._pool.abandon(list(self._running.pop(client, {}).values()))
+
+    def _answer(self, call: Message) -> None:
         try:
-            answer = actions[letter.subject](*pickle.loads(letter.body))
+            answer = self._method(call)(*pickle.loads(call.body))
+        except (InvalidParameterError, PoolError) as error:
+            answer = error
         except Exception as error:
-            known = isinstance(error, InvalidParameterError | PoolError)
-            answer = error if known else PoolError(f"the pool could not answer: {error!r}")
-        self._post.send(letter.sender, "answer", letter.number, answer)
+            answer = PoolError(f"the pool could not answer: {error!r}")
+        self._connection.send(call.sender, "answer", call.number, answer)
 
-    def _submit(self, client: str, numbered: dict[int, dict[str, Any]], wait: bool) -> None:
-        records, running = {}, self._running[client]
+    def _method(self, call: Message) -> Callable[..., object]:
+        pool = self._pool
+        methods: dict[str, Callable[..., object]] = {
+            "info": lambda: pool.info,
+            # As bytes, so that the client loads transformers on the thread that asked.
+            "tokenizer": lambda: pickle.dumps(pool.tokenizer),
+            "identity": pool.identity,
+            "sampling_params": lambda fields: pool.sampling_params(**fields),
+            "admit": self._admit,
+            "submit": partial(self._submit, call.sender),
+            "abort": pool.abort,
+            "status": pool.status,
+            "scale": pool.scale,
+            "set_paused": pool.set_paused,
+            "reset_prefix_cache": pool.reset_prefix_cache,
+            "render_metrics": pool.render_metrics,
+            "count_refusal": pool.count_refusal,
+            "observe_job": pool.observe_job,
+        }
+        return methods[call.subject]
 
-        def forward(number: int, output: RequestOutput | PoolError) -> None:
-            self._post.send(client, "output", number, output)
-            if isinstance(output, PoolError) or output.finished:
+    def _admit(
+        self, prompt: AnyPrompt, params: object, request_id: str | None, age: float
+    ) -> PortableRequest:
+        """`age` is in seconds, since the client's clock may be another machine's."""
+        return portable(self._pool.admit(prompt, params, request_id, time.perf_counter() - age))
+
+    def _submit(self, client: str, numbered: dict[int, PortableRequest], wait: bool) -> None:
+        running = self._running[client]
+
+        def forward(number: int, delivery: Delivery) -> None:
+            self._connection.send(client, "output", number, delivery)
+            if isinstance(delivery, PoolError) or delivery.finished:
                 running.pop(number, None)
 
+        requests = {}
         for number, fields in numbered.items():
-            fields["tokenizer"] = self._admission.tokenizer
-            records[number] = Record(**fields)
-            records[number].listener = partial(forward, number)
-        self._engine.submit(list(records.values()), wait)
-        running.update({number: x for number, x in records.items() if x.unfinished})
+            fields["tokenizer"] = self._pool.tokenizer
+            requests[number] = RequestState(**fields)
+            requests[number].listener = partial(forward, number)
+        self._pool.submit(list(requests.values()), wait)
+        for number, request in requests.items():
+            if request.unfinished:
+                running[number] = request

@@ -4,40 +4,51 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from samplepool.cluster.errors import PoolError
-from samplepool.cluster.outputs import PoolStatus
+from samplepool.cluster.outputs import PoolStatus, ReplicaStatus
 from samplepool.cluster.runtime.session import SESSION
-from samplepool.cluster.sharing.broker import published
-from samplepool.cluster.sharing.connected_client import Link
+from samplepool.cluster.sharing.broker import published_pools
+from samplepool.cluster.sharing.connected_client import ConnectedClient
 
 
 def statuses(name: str | None, address: str | None) -> Iterator[tuple[str, PoolStatus | PoolError]]:
-    """Each pool's name and its status, or why it gives none."""
+    """Each pool's name and its status, or why it gives none. Without a `name`, of all pools."""
     with SESSION.joined(address):
-        pools = {box: pool for box, pool in published().items() if name in (None, pool)}
+        pools = {broker: pool for broker, pool in published_pools().items() if name in (None, pool)}
         if not pools:
-            raise PoolError(f"no pool{'' if name is None else f' named {name!r}'} runs there")
-        for box, pool in pools.items():
+            named = "" if name is None else f" named {name!r}"
+            raise PoolError(f"no pool{named} runs there")
+        for broker, pool in pools.items():
             try:
-                with closing(Link(box)) as link:
-                    yield pool, link.status()
+                with closing(ConnectedClient(broker)) as client:
+                    yield pool, client.status()
             except PoolError as error:
                 yield pool, error
 
 
 def describe(pool: PoolStatus) -> Iterator[str]:
+    """A line for the pool, and one for each replica and shard."""
     state = "ready" if pool.ready else f"not ready ({pool.error})"
+    if pool.paused:
+        state += ", paused"
     yield f"{pool.name}: {pool.model}, {state}, {pool.running} running, {pool.waiting} waiting"
-    grouped = any(replica.group != "0" for replica in pool.replicas)
+    has_groups = any(replica.group != "0" for replica in pool.replicas)
     for replica in pool.replicas:
-        name = f"replica {replica.number}{f' of group {replica.group}' * grouped}"
-        load = (
-            f"{replica.running} running, {replica.kv_blocks_in_use} of {replica.kv_blocks} blocks"
+        yield from _describe_replica(replica, has_groups)
+
+
+def _describe_replica(replica: ReplicaStatus, show_group: bool) -> Iterator[str]:
+    name = f"replica {replica.number}"
+    if show_group:
+        name += f" of group {replica.group}"
+    if replica.shards:
+        blocks = f"{replica.kv_blocks_in_use} of {replica.kv_blocks} blocks"
+        detail = f"{replica.device_kind}, {replica.running} running, {blocks}"
+    else:
+        detail = replica.error or "loading"
+    yield f"  {name}: {replica.state}, {replica.restarts} restarts, {detail}"
+    for number, shard in enumerate(replica.shards):
+        node = f"{shard.host} ({shard.node_id[:8]})"
+        yield (
+            f"    shard {number}: stage {shard.stage}, node {node}, pid {shard.pid}, "
+            f"{shard.threads} threads, {shard.weight_bytes / 2**20:.0f} MiB of weights"
         )
-        detail = f"{replica.device_kind}, {load}" if replica.shards else replica.error or "loading"
-        yield f"  {name}: {replica.state}, {replica.restarts} restarts, {detail}"
-        for number, shard in enumerate(replica.shards):
-            node = f"{shard.host} ({shard.node_id[:8]})"
-            yield (
-                f"    shard {number}: stage {shard.stage}, node {node}, pid {shard.pid}, "
-                f"{shard.threads} threads, {shard.weight_bytes / 2**20:.0f} MiB of weights"
-            )

@@ -1,4 +1,7 @@
-"""Break a pool's workers on purpose, to test what is built on it."""
+"""Break a pool's workers on purpose, to test what is built on it.
+
+Each function raises InvalidParameterError if that replica or shard is not running.
+"""
 
 import os
 import signal
@@ -13,20 +16,22 @@ from samplepool.sampling.errors import InvalidParameterError
 
 
 def kill_shard(pool: Pool, replica: int = 0, shard: int = 0) -> None:
+    """Send SIGKILL. Shards are numbered through the stages."""
     victim = _shard(pool, replica, shard)
-    _send(victim, victim.pid, signal.SIGKILL)
+    _send_signal(victim, victim.pid, signal.SIGKILL)
 
 
 def freeze_shard(pool: Pool, replica: int = 0, shard: int = 0) -> None:
-    """It stops answering and does not die, like a process on a stuck device."""
+    """Send SIGSTOP. It stops answering and does not die, like a process on a stuck device."""
     victim = _shard(pool, replica, shard)
-    _send(victim, victim.pid, signal.SIGSTOP)
+    _send_signal(victim, victim.pid, signal.SIGSTOP)
 
 
 def kill_driver(pool: Pool, replica: int = 0) -> None:
+    """Send SIGKILL."""
     status = _running(pool, replica)
     assert status.driver_pid
-    _send(status.shards[0], status.driver_pid, signal.SIGKILL)
+    _send_signal(status.shards[0], status.driver_pid, signal.SIGKILL)
 
 
 def _running(pool: Pool, replica: int) -> ReplicaStatus:
@@ -43,7 +48,8 @@ def _shard(pool: Pool, replica: int, shard: int) -> ShardStatus:
     return shards[shard]
 
 
-def _send(place: ShardStatus, pid: int, number: int) -> None:
+def _send_signal(place: ShardStatus, pid: int, number: int) -> None:
+    """Send a signal to the process `pid` on the node of the shard `place`."""
     if place.host.startswith("127."):
         os.kill(pid, number)
         return

@@ -3,7 +3,8 @@
 import asyncio
 import json
 import math
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -11,12 +12,12 @@ import typer
 from samplepool.cluster.bench.workloads import WORKLOADS, Workload
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.server.settings import API_KEY_VARIABLE
-from samplepool.commands.common import Config, Model, open_pool, stderr
+from samplepool.commands.common import Config, Model, open_client, stderr
 from samplepool.flags import split_options, with_option_flags
 from samplepool.sampling.errors import InvalidParameterError
 
 if TYPE_CHECKING:
-    from samplepool.cluster.pool import Pool
+    from samplepool.cluster.client import PoolClient
 
 bench = typer.Typer(help="Measure throughput and latency.", rich_markup_mode=None)
 
@@ -107,7 +108,7 @@ def serve(
             target, ids = targets.of_server(base_url, model, api_key), _REMOTE_IDS
         else:
             pool = cleanup.enter_context(_pool_for(workload, model, options))
-            target, ids = targets.of_pool(pool), pool._vocab_size
+            target, ids = targets.of_pool(pool), pool.info.vocab_size
         with stderr.status("Measuring"):
             figures = asyncio.run(measure())
     _show(figures, workload, as_json)
@@ -125,14 +126,15 @@ def _workload(name: str, sizes: tuple[int | None, ...], sampling: dict[str, Any]
     return Workload(*lengths, {**usual.sampling, **sampling})
 
 
-def _pool_for(workload: Workload, model: str, options: dict[str, Any]) -> "Pool":
-    """A pool would cut the outputs short, and so time less work than was asked for."""
-    pool, length = open_pool(model, options), workload.input_len + workload.output_len
-    if length > (most := pool.status().max_model_len):
-        pool.close()
-        problem = f"input and output come to {length} tokens, and max_model_len is {most}"
-        raise InvalidParameterError("input_len", problem)
-    return pool
+@contextmanager
+def _pool_for(workload: Workload, model: str, options: dict[str, Any]) -> Iterator["PoolClient"]:
+    with open_client(model, options) as pool:
+        # A pool would cut the outputs short, and so time less work than was asked for.
+        length = workload.input_len + workload.output_len
+        if length > (most := pool.info.max_model_len):
+            problem = f"input and output come to {length} tokens, and max_model_len is {most}"
+            raise InvalidParameterError("input_len", problem)
+        yield pool
 
 
 def _show(figures: dict[str, Any], workload: Workload, as_json: bool) -> None:

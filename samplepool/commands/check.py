@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from samplepool.cluster.checks.findings import Finding
 from samplepool.cluster.errors import PoolError
 from samplepool.commands.common import stderr
 
@@ -21,11 +22,18 @@ def check(
         nodes = dict(check_cluster(address, device)) if address else {"local": check_here(device)}
     failures = 0
     for node, findings in nodes.items():
-        for sampler, verdicts in findings.items():
-            failed = [verdict for verdict in verdicts if verdict.problem]
-            print(f"{node}, {sampler}: {len(verdicts) - len(failed)} of {len(verdicts)} cases pass")
-            for verdict in failed:
-                print(f"  FAILED {verdict.case}: {verdict.problem}")
-            failures += len(failed)
+        for checked, cases in findings.items():
+            _show(f"{node}, {checked}", cases)
+            failures += sum(bool(finding.problem) for finding in cases)
     if failures:
         raise PoolError(f"{failures} cases failed, so tokens may differ from other machines'")
+
+
+def _show(title: str, cases: list[Finding]) -> None:
+    passed = sum(not (finding.problem or finding.skipped) for finding in cases)
+    print(f"{title}: {passed} of {len(cases)} cases pass")
+    for finding in cases:
+        if finding.problem:
+            print(f"  FAILED {finding.case}: {finding.problem}")
+        elif finding.skipped:
+            print(f"  SKIPPED {finding.case}: {finding.skipped}")

@@ -10,12 +10,22 @@ import typer
 from rich.console import Console
 
 if TYPE_CHECKING:
+    from samplepool.cluster.client import PoolClient
     from samplepool.cluster.pool import Pool
 
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 Model = Annotated[str, typer.Argument(help="A hub name or a folder.")]
 Config = Annotated[Path | None, typer.Option(help="A YAML file of these options. Flags win.")]
+
+
+@contextmanager
+def open_client(model: str, options: dict[str, Any]) -> Iterator["PoolClient"]:
+    """A new pool, as the server, jobs and benchmarks see it."""
+    with open_pool(model, options) as pool:
+        from samplepool.cluster.pool import client_of
+
+        yield client_of(pool)
 
 
 def open_pool(model: str, options: dict[str, Any]) -> "Pool":

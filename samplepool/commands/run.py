@@ -45,6 +45,7 @@ def run(
     options, sampling = split_options(config, {**flags, "seed": seed}, seed_of="pool")
     from samplepool.cluster.jobs.job import Job
     from samplepool.cluster.jobs.source import Input
+    from samplepool.cluster.pool import client_of
 
     given = Input(source, input_format, input_encoding, prompt_column)
     with (
@@ -55,7 +56,7 @@ def run(
             stderr.print(printable(note))
         total, earlier, started = job.source.total, job.tally.done, time.perf_counter()
         with (_bar if stderr.is_interactive else _log)(total, earlier) as show:
-            tally = job.run(pool, show)
+            tally = job.run(client_of(pool), show)
         rate = tally.tokens / (time.perf_counter() - started)
     counts = f"{tally.done} requests, {tally.failed} failed"
     counts += f", {earlier} from earlier runs" if earlier else ""

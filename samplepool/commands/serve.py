@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from samplepool.cluster.server.settings import API_KEY_VARIABLE, DRAIN_SECONDS, Settings
-from samplepool.commands.common import Config, Model, open_pool
+from samplepool.commands.common import Config, Model, open_client
 from samplepool.flags import split_options, with_option_flags
 
 
@@ -51,7 +51,7 @@ def serve(
     # HTTP starts first and ends last, so that probes are answered and cut streams are told why.
     with (
         runner.answering(make_app(service, settings.api_key), listener),
-        open_pool(model, options) as pool,
+        open_client(model, options) as pool,
     ):
         service.open(pool)
         runner.serve_until_stopped(service, runner.url_of(listener), settings.drain_timeout)

@@ -1,16 +1,16 @@
 import pytest
-from fake_fleet import World
+from fake_pool import World
 
-from samplepool.cluster.replicas import supervisor as keeper
+from samplepool.cluster.replicas import supervisor
 
 
 @pytest.fixture
 def world(monkeypatch):
-    monkeypatch.setattr(keeper, "_FIRST_PAUSE", 0.001)
-    monkeypatch.setattr(keeper, "_LONGEST_PAUSE", 0.2)
+    monkeypatch.setattr(supervisor, "_FIRST_BACKOFF_SECONDS", 0.001)
+    monkeypatch.setattr(supervisor, "_LONGEST_BACKOFF_SECONDS", 0.2)
     made = []
     yield lambda *sizes, **options: made.append(World(*sizes, **options)) or made[-1]
     for one in made:
         one.running.set()
-        one.fleet.close()
+        one.replicas.close()
         assert one.closes == one.starts

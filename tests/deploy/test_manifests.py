@@ -20,17 +20,18 @@ from ray.serve.schema import ServeDeploySchema
 from samplepool import InvalidParameterError
 from samplepool.cli import app
 from samplepool.cluster.config import PoolConfig
-from samplepool.cluster.replicas.hardware import settle
-from samplepool.cluster.replicas.placement import plan
+from samplepool.cluster.replicas.hardware import resolve_hardware
+from samplepool.cluster.replicas.nodes import choose_nodes
+from samplepool.cluster.runtime.ray_internals import TESTED_RAY
 from samplepool.flags import split_options
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
 GUIDE = ROOT / "docs/deployment.md"
-SCHEMAS = Path(os.environ.get("KUBERAY_SCHEMAS", ROOT.parent / "shared/kuberay"))
+SCHEMAS = os.environ.get("KUBERAY_SCHEMAS")
 KINDS = ["RayCluster", "RayJob", "RayService"]
 needs_schemas = pytest.mark.skipif(
-    not SCHEMAS.is_dir(), reason="KUBERAY_SCHEMAS names no folder of KubeRay's JSON schemas"
+    not SCHEMAS, reason="set KUBERAY_SCHEMAS to a folder of KubeRay's schemas: docs/deployment.md"
 )
 
 
@@ -60,7 +61,7 @@ def closed(schema):
 
 
 def check_schema(document):
-    schema = closed(json.loads((SCHEMAS / f"{document['kind']}.json").read_text()))
+    schema = closed(json.loads(Path(SCHEMAS, f"{document['kind']}.json").read_text()))
     jsonschema.Draft4Validator(schema).validate(document)
 
 
@@ -159,10 +160,10 @@ def test_the_pool_fits_the_workers_that_the_guide_asks_for(kind, hardware, tmp_p
     listed = [{"NodeID": node, "Alive": True, "Resources": has} for node, has in nodes.items()]
     monkeypatch.setattr("ray.nodes", lambda: listed)
     pool, used = pool_of(kind, tmp_path).model_copy(update=yaml.safe_load(options)), set()
-    for group in (settle(config, own_ray=False) for config in pool.groups().values()):
+    for group in (resolve_hardware(config, own_ray=False) for config in pool.groups().values()):
         shard = {"CPU": group.cpus_per_shard, **(group.resources_per_shard or {})}
         replica = {name: size * group.shards for name, size in shard.items()}
-        used.update(plan(replica, group.data_parallel_size, nodes, {}))
+        used.update(choose_nodes(replica, group.data_parallel_size, nodes, {}))
     assert used == set(nodes)
 
 
@@ -185,7 +186,9 @@ def test_every_file_names_the_same_ray_and_image():
     text = "".join(path.read_text() for path in [GUIDE, *DEPLOY.rglob("*")] if path.is_file())
     assert set(re.findall(r"samplepool[\w-]*:(\d+\.[\d.]*\d)", text)) == {project["version"]}
     [version] = set(re.findall(r"(?:rayVersion: |RAY_VERSION=|ray==)(\d[\d.]*)", text))
-    assert f"ray>={version.removesuffix('.0')}" in project["dependencies"]
+    assert version.startswith(f"{TESTED_RAY}.")
+    assert f"ray=={TESTED_RAY}.*" in project["dependencies"]
+    assert project["optional-dependencies"]["ray"] == [f"ray[default,serve]=={TESTED_RAY}.*"]
     extras = ",".join(re.findall(r"[.)]\[([\w,]+)[]$]", text)).split(",")
     assert set(extras) <= set(project["optional-dependencies"])
 

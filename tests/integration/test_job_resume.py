@@ -18,7 +18,8 @@ from samplepool.cluster.jobs import job as job_module
 from samplepool.cluster.jobs.job import Job
 from samplepool.cluster.jobs.source import Input
 from samplepool.cluster.jobs.store import LocalStore
-from samplepool.cluster.requests.grammar_validator import GrammarTrial
+from samplepool.cluster.pool import client_of
+from samplepool.cluster.requests import admission
 from samplepool.testing import kill_shard, make_tiny_model
 
 FLAGS = {"max_tokens": 6, "ignore_eos": True}
@@ -244,7 +245,8 @@ def test_another_grammar_library_matters_only_to_a_job_that_used_one(
     defaults = {"structured_outputs": {"choice": ["yes", "no"]}}
     with pytest.raises(KeyboardInterrupt):
         run_job(pool, choices, tmp_path / "chosen", defaults, 5, at(1, press_ctrl_c))
-    monkeypatch.setattr(GrammarTrial, "version", lambda: "llguidance99")
+    for module in (admission, job_module):
+        monkeypatch.setattr(module, "grammar_library", lambda: "llguidance99")
     with pytest.raises(InvalidParameterError, match=r"^llguidance"):
         run_job(pool, choices, tmp_path / "chosen", defaults)
     assert run_job(pool, source, halfway, FLAGS).done == len(ENTRIES)
@@ -324,7 +326,7 @@ def test_runs_that_overlap_on_a_store_without_locks_agree(pool, source, expected
 def test_progress_reaches_prometheus_and_counts_earlier_runs(pool, model, source, halfway):
     def gauges():
         labels = {"model_name": str(model), "pool": "default"}
-        value, name = pool._metrics.registry.get_sample_value, "samplepool:job_requests"
+        value, name = client_of(pool)._metrics.registry.get_sample_value, "samplepool:job_requests"
         return [value(name, labels | {"state": x}) for x in ("expected", "done", "failed")]
 
     seen = []

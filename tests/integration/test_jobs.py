@@ -14,6 +14,7 @@ from samplepool.cluster.jobs import manifest
 from samplepool.cluster.jobs.job import Job
 from samplepool.cluster.jobs.rows import MAX_LINE_CHARACTERS
 from samplepool.cluster.jobs.source import Input
+from samplepool.cluster.pool import client_of
 
 HELLO = [{"role": "user", "content": "Say héllo 🐝"}]
 LINES = [
@@ -34,7 +35,7 @@ def run_job(pool, folder, content):
     folder.mkdir(exist_ok=True)
     (folder / "in").write_bytes(content)
     with Job(Input(str(folder / "in")), folder / "out", {"max_tokens": 4}) as job:
-        tally = job.run(pool, lambda _: None)
+        tally = job.run(client_of(pool), lambda _: None)
     entries = [json.loads(line) for line in (folder / "out").read_text().splitlines()]
     assert job.source.total == tally.done == len(entries)
     assert tally.failed == sum(entry["error"] is not None for entry in entries)
@@ -178,7 +179,7 @@ def test_the_run_command_shows_progress_and_reports_bad_lines(pool, tmp_path):
 
 def test_a_model_keeps_the_description_that_stored_jobs_hold(pool):
     """A change here would refuse every job that is under way."""
-    described = manifest.pool_settings(pool)
+    described = manifest.pool_settings(client_of(pool))
     assert described.pop("model").startswith("99645340af6bba64-")
     digest = hashlib.sha256(Path(user_plugins.__file__).read_bytes()).hexdigest()
     assert described.pop("register_observers") == {"row_start": f"row_start sha256:{digest}"}

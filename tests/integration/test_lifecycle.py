@@ -19,7 +19,7 @@ from processes import SAMPLEPOOL, actor_pids, alive, reserved, wait_until
 from ray._private.ray_logging import stderr_deduplicator
 
 from samplepool import InvalidParameterError, Pool, PoolError, SamplingParams
-from samplepool.cluster.runtime.session import LocalHead
+from samplepool.cluster.runtime.local_head import LocalHead
 
 pytestmark = pytest.mark.usefixtures("pool")
 

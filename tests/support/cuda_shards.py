@@ -31,7 +31,9 @@ if INTERPRETED:
 
 
 def cuda_spec(folder, shards=1, **options):
-    return ShardSpec(str(folder), None, str(folder), shards, 1, device="cuda", **LIMITS | options)
+    return ShardSpec(
+        model=str(folder), folder=str(folder), shards=shards, device="cuda", **LIMITS | options
+    )
 
 
 def flat_batch(chunks, block_tables):

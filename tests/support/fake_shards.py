@@ -9,9 +9,9 @@ from samplepool.sampling import create_sampler
 from samplepool.sampling.plugins import Plugins
 from samplepool.sampling.vocabulary import Vocabulary
 from samplepool.workers.messages import ShardInfo, ShardSpec
-from samplepool.workers.step.meter import Gauges
+from samplepool.workers.step.meter import StepMeter
 from samplepool.workers.step.runner import Runner
-from samplepool.workers.step.stage_runner import Relay
+from samplepool.workers.step.stage_runner import StageRunner
 
 VOCAB, BLOCK, POISON = 23, 4, 22
 
@@ -27,12 +27,30 @@ class FakeShards:
 
     def __init__(self, limits):
         self.limits, self.steps, self.queue = limits, [], deque()
+        self.controls = []
         self.cache = np.full((limits.num_blocks, BLOCK), -1)
-        self.info = ShardInfo("fake", BLOCK, limits.num_blocks, range(VOCAB), 0)
-        spec = ShardSpec("", None, "", 1, 1, 4000, limits.max_rows, limits.max_tokens, None)
-        self.relay = Relay(spec, self, Gauges()) if limits.stages > 1 else None
+        self.info = ShardInfo(
+            device_kind="fake",
+            block_size=BLOCK,
+            num_blocks=limits.num_blocks,
+            vocabulary=range(VOCAB),
+            weight_bytes=0,
+        )
+        spec = ShardSpec(
+            model="",
+            folder="",
+            max_model_len=4000,
+            max_num_seqs=limits.max_rows,
+            max_num_batched_tokens=limits.max_tokens,
+        )
+        self.relay = StageRunner(spec, self, StepMeter()) if limits.stages > 1 else None
         self.runner = Runner(
-            spec, Vocabulary(VOCAB, VOCAB), Plugins(), self, create_sampler("reference"), Gauges()
+            spec,
+            Vocabulary(VOCAB, VOCAB),
+            Plugins(),
+            self,
+            create_sampler("reference"),
+            StepMeter(),
         )
 
     def execute(self, batch, hidden=None):
@@ -60,6 +78,12 @@ class FakeShards:
         step = self.queue.popleft()
         hidden = self.relay.step(pickle.loads(step))[0] if self.relay else None
         return self.runner.step(pickle.loads(step), hidden)
+
+    def control(self, control):
+        assert not self.queue, "a control message has to come between steps"
+        for runner in filter(None, [self.relay, self.runner]):
+            assert runner.control(control) == control.number
+        self.controls.append(control)
 
     def check(self):
         assert not self.queue

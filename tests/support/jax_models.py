@@ -24,7 +24,7 @@ LLAMA_8B = {
 
 def jax_spec(folder="", **options):
     options = {"shards": 1, "threads": 2, "kv_cache_tokens": None, **LIMITS, **options}
-    return ShardSpec(str(folder), None, str(folder), backend="jax", **options)
+    return ShardSpec(model=str(folder), folder=str(folder), backend="jax", **options)
 
 
 class JaxModel:

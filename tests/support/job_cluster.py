@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 from processes import wait_until
 
-from samplepool.cluster.runtime.local_head import confinement, dead_end
+from samplepool.cluster.runtime.local_head import loopback_environment, refusing_port
 
 RAY = str(Path(sys.executable).with_name("ray"))
 # `ray start --address` refuses to run under the setting that keeps Ray on loopback.
@@ -28,7 +28,7 @@ signal.pause()
 
 
 def free_port():
-    with dead_end() as port:
+    with refusing_port() as port:
         return port.getsockname()[1]
 
 
@@ -56,7 +56,10 @@ class JobCluster(contextlib.ExitStack):
     def __init__(self):
         super().__init__()
         folder = self.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        self.environment = {**os.environ, **confinement(self.enter_context(dead_end()))}
+        self.environment = {
+            **os.environ,
+            **loopback_environment(self.enter_context(refusing_port())),
+        }
         self.environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         self.environment["RAY_TMPDIR"] = folder
         self.port, self.dashboard_port, self.agent_port = (free_port() for _ in range(3))

@@ -2,11 +2,12 @@ import json
 
 from samplepool.cluster.jobs.job import Job
 from samplepool.cluster.jobs.source import Input
+from samplepool.cluster.pool import client_of
 
 
 def run_job(pool, source, target, defaults=None, seed=None, on_progress=lambda _: None):
     with Job(Input(str(source)), target, defaults or {}, seed) as job:
-        return job.run(pool, on_progress)
+        return job.run(client_of(pool), on_progress)
 
 
 def write_lines(path, entries):

@@ -8,17 +8,17 @@ import numpy as np
 
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.cpu.shared_memory import create_region
-from samplepool.workers.messages import ShardSpec, agreed
+from samplepool.workers.messages import ShardSpec, merge_results
 from samplepool.workers.registry import load_shard
-from samplepool.workers.transport.sockets import Mesh, Sockets
+from samplepool.workers.transport.sockets import PeerAddresses, SocketCollective
 
 
 def connect(shards, meanwhile=lambda addresses: None):
     listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(shards)]
-    mesh = Mesh([listener.getsockname() for listener in listeners], b"secret")
+    mesh = PeerAddresses([listener.getsockname() for listener in listeners], b"secret")
     meanwhile(mesh.addresses)
     with ThreadPoolExecutor(shards) as threads:
-        return list(threads.map(Sockets, listeners, [mesh] * shards, range(shards)))
+        return list(threads.map(SocketCollective, listeners, [mesh] * shards, range(shards)))
 
 
 class LocalShards:
@@ -30,7 +30,9 @@ class LocalShards:
             "kv_cache_tokens": 2048,
             **limits,
         }
-        self.spec = ShardSpec(str(folder), None, str(folder), shards, threads, **limits)
+        self.spec = ShardSpec(
+            model=str(folder), folder=str(folder), shards=shards, threads=threads, **limits
+        )
         self._threads, self._results = ThreadPoolExecutor(shards), deque()
         *self._relays, self.runners = (self._load(x, over_tcp) for x in range(self.spec.stages))
 
@@ -54,7 +56,11 @@ class LocalShards:
     def collect(self):
         first, *others = results = self._results.popleft()
         assert all(other.tokens == first.tokens for other in others)
-        return agreed(results)
+        return merge_results(results)
+
+    def control(self, control):
+        for stage in [*self._relays, self.runners]:
+            assert [runner.control(control) for runner in stage] == [control.number] * len(stage)
 
     def check(self):
         pass

@@ -28,7 +28,7 @@ def test_a_cache_that_does_not_fit_beside_the_weights_is_refused(container):
 
 
 def test_weights_on_other_nodes_and_of_running_replicas_are_not_counted(container):
-    beside_others = LocalShards(container, kv_cache_tokens=None, crowd=4)
+    beside_others = LocalShards(container, kv_cache_tokens=None, stages_per_node=4)
     assert beside_others.runners[0].info.num_blocks == 26
     # Each has one of the two KV heads and half of the node's share, and loads half the weights.
     across_nodes = LocalShards(container, 2, over_tcp=True, kv_cache_tokens=None)

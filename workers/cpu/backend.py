@@ -18,7 +18,7 @@ from samplepool.workers.cpu.recorder import Recorder
 from samplepool.workers.cpu.shared_memory import SharedMemory
 from samplepool.workers.messages import ShardInfo, ShardSpec
 from samplepool.workers.models.architecture import Architecture
-from samplepool.workers.transport.sockets import Sockets
+from samplepool.workers.transport.sockets import SocketCollective
 from samplepool.workers.weights.checkpoint import Checkpoint, refuse_unread
 
 # Raise the number with any change to the kernels' bits. tests/workers/test_invariance.py pins them.
@@ -32,7 +32,7 @@ class CpuBackend:
         model: Architecture,
         checkpoint: Checkpoint,
         team: Team,
-        peers: SharedMemory | Sockets | None,
+        peers: SharedMemory | SocketCollective | None,
         layers: range,
     ) -> None:
         memory = peers if isinstance(peers, SharedMemory) else None
@@ -47,7 +47,7 @@ class CpuBackend:
             refuse_unread(unread)
         self._program = self._recorder.finish(result, memory.allocate if memory else None)
         self._exchanges: list[Exchange] = []
-        if isinstance(peers, Sockets):
+        if isinstance(peers, SocketCollective):
             self._exchanges = [Exchange(gather, peers) for gather in self._recorder.gathers]
         self._incoming, self._result = incoming.array if incoming else None, result.array
         self._gives_logits = layers.stop == model.shape.layers
@@ -58,7 +58,12 @@ class CpuBackend:
         self._rank = model.split.rank
         weight_bytes = self._recorder.weights.used
         self.info = ShardInfo(
-            DEVICE_KIND, BLOCK_SIZE, num_blocks, model.vocabulary, weight_bytes, unread=unread
+            device_kind=DEVICE_KIND,
+            block_size=BLOCK_SIZE,
+            num_blocks=num_blocks,
+            vocabulary=model.vocabulary,
+            weight_bytes=weight_bytes,
+            unread=unread,
         )
 
     def execute(self, batch: FlatBatch, hidden: Tensor | None = None) -> NDArray[np.float32]:

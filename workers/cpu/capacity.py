@@ -21,4 +21,4 @@ def count_blocks(spec: ShardSpec, model: Architecture, layers: int, weight_bytes
 def blocks_in_memory(spec: ShardSpec, block_size: int, block_bytes: int, weight_bytes: int) -> int:
     """The same for any back end that keeps its cache in the node's memory."""
     room = max(free_memory() - weight_bytes, 0) // spec.shards // block_bytes
-    return blocks_in_room(spec, block_size, room, _CACHE_SHARE / spec.crowd)
+    return blocks_in_room(spec, block_size, room, _CACHE_SHARE / spec.stages_per_node)

@@ -9,13 +9,15 @@ from samplepool.workers.cpu.shared_memory import SharedMemory
 from samplepool.workers.cpu.warm_up import compile_model_kernels, compile_sampler_kernels
 from samplepool.workers.messages import ShardSpec
 from samplepool.workers.models.split import Split
-from samplepool.workers.step.meter import Gauges
+from samplepool.workers.step.meter import StepMeter
 from samplepool.workers.step.runner import Runner
-from samplepool.workers.step.stage_runner import Relay
-from samplepool.workers.transport.sockets import Sockets
+from samplepool.workers.step.stage_runner import StageRunner
+from samplepool.workers.transport.sockets import SocketCollective
 
 
-def load(spec: ShardSpec, rank: int, link: str | Sockets | None, stage: int) -> Runner | Relay:
+def load(
+    spec: ShardSpec, rank: int, link: str | SocketCollective | None, stage: int
+) -> Runner | StageRunner:
     # Neighbours start at different ends, so on a first start they compile side by side.
     for compile_kernels in (compile_model_kernels, compile_sampler_kernels)[:: (-1) ** rank]:
         with compiling(compile_kernels.__name__):
@@ -32,5 +34,5 @@ def load(spec: ShardSpec, rank: int, link: str | Sockets | None, stage: int) -> 
         model.shape.vocab_size,
         backend,
         lambda: CpuSampler(team, backend.info.vocabulary, peers, owns_logits=True),
-        lambda: Gauges(peers.waited if peers else None, compiled_kernels),
+        lambda: StepMeter(peers.waited if peers else None, compiled_kernels),
     )

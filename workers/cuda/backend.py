@@ -60,9 +60,14 @@ class CudaBackend:
         unread = frozenset(name for name in left if not name.endswith(model.ignored_suffixes))
         if spec.stages == 1:
             refuse_unread(unread)
-        buckets = buckets_up_to(spec.max_num_batched_tokens)
+        self._buckets = buckets_up_to(spec.max_num_batched_tokens)
         self.info = ShardInfo(
-            target.kind, BLOCK_SIZE, 1, model.vocabulary, weights.bytes, buckets, unread=unread
+            device_kind=target.kind,
+            block_size=BLOCK_SIZE,
+            num_blocks=1,
+            vocabulary=model.vocabulary,
+            weight_bytes=weights.bytes,
+            unread=unread,
         )
 
     def compile(self) -> None:
@@ -87,7 +92,7 @@ class CudaBackend:
     def capture(self) -> None:
         self._graphs = Graphs()
         with fitting("cache"):
-            for tokens in reversed(self.info.buckets):
+            for tokens in reversed(self._buckets):
                 progress(f"capturing the CUDA graph for {tokens} tokens")
                 inputs = self._uploader.upload(probe_batch(self._probe_id, 0), tokens)
                 run = partial(self._run_body, inputs)
@@ -98,7 +103,7 @@ class CudaBackend:
     def execute(self, batch: FlatBatch, hidden: Tensor | None = None) -> Tensor:
         """Logits stay on the GPU, which may still be at work. Activations travel as host bytes."""
         tokens = len(batch.token_ids)
-        padded = next((size for size in self.info.buckets if size >= tokens), tokens)
+        padded = next((size for size in self._buckets if size >= tokens), tokens)
         if self._incoming is not None and tokens:
             self._incoming[:tokens].view(torch.uint8).copy_(torch.tensor(hidden))
         result = self._run(batch, padded)

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from samplepool.workers.cuda.target import Target
 from samplepool.workers.transport.process_group import node_gpus, start_process_group
-from samplepool.workers.transport.sockets import Sockets
+from samplepool.workers.transport.sockets import SocketCollective
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
@@ -15,7 +15,7 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 class Peers:
     """See `primitives.Collective`. Tensors cross as bytes, since NCCL lacks some of their types."""
 
-    def __init__(self, target: Target, link: Sockets) -> None:
+    def __init__(self, target: Target, link: SocketCollective) -> None:
         self.rank, self.size = link.rank, link.size
         start_process_group("nccl" if target.device.type == "cuda" else "gloo", link)
 
@@ -32,7 +32,7 @@ class Peers:
         return shared
 
 
-def reveal_neighbours(link: Sockets) -> None:
+def reveal_neighbours(link: SocketCollective) -> None:
     """Call this before CUDA starts. Ray shows a shard only its own GPU, and NCCL then may not
     reach the others over NVLink. Its own stays first, and so is the default on every thread.
     """

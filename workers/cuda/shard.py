@@ -10,13 +10,15 @@ from samplepool.workers.cuda.target import INTERPRETED, find_target
 from samplepool.workers.messages import ShardSpec
 from samplepool.workers.models.split import Split
 from samplepool.workers.progress import progress
-from samplepool.workers.step.meter import Gauges
+from samplepool.workers.step.meter import StepMeter
 from samplepool.workers.step.runner import Runner
-from samplepool.workers.step.stage_runner import Relay
-from samplepool.workers.transport.sockets import Sockets
+from samplepool.workers.step.stage_runner import StageRunner
+from samplepool.workers.transport.sockets import SocketCollective
 
 
-def load(spec: ShardSpec, rank: int, link: Sockets | None, stage: int) -> Runner | Relay:
+def load(
+    spec: ShardSpec, rank: int, link: SocketCollective | None, stage: int
+) -> Runner | StageRunner:
     if link:
         reveal_neighbours(link)
     target = find_target(spec.dtype)
@@ -40,5 +42,5 @@ def load(spec: ShardSpec, rank: int, link: Sockets | None, stage: int) -> Runner
         model.shape.vocab_size,
         backend,
         lambda: sampler,
-        lambda: Gauges(compiled=compilations),
+        lambda: StepMeter(compiled=compilations),
     )

@@ -25,15 +25,15 @@ class GrammarQueue:
             _ = vocabulary.grammars  # Built later, it would stop the steps meanwhile.
 
     def apply(self, step: Step) -> None:
-        for row, spec in step.compile.items():
+        for row, spec in step.new_grammars.items():
             key = spec.model_dump_json()
             future = self._by_spec.get(key) or self._threads.submit(
                 lambda spec: self._vocabulary.grammars.compile(spec), spec
             )
             self._held[row] = self._not_joined[row] = self._by_spec[key] = future
-        for row in step.discard:
+        for row in step.dropped_grammars:
             self._held.pop(row, None)
-        for row in (*step.discard, *(join.row for join in step.joined)):
+        for row in (*step.dropped_grammars, *(join.row for join in step.joined)):
             self._not_joined.pop(row, None)
 
     def finished(self, idle: bool) -> dict[int, Failure | None]:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 
-class Gauges:
+class StepMeter:
     """Both arguments give running totals: of seconds spent on other shards, and of compilations."""
 
     def __init__(

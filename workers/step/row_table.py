@@ -25,7 +25,7 @@ class RowTable:
         for join in step.joined:
             slot = heapq.heappop(self._free_slots)
             self.rows[join.row] = Row(
-                slot, tokens_of(join), join.computed, join.scored, join.samples
+                slot, tokens_of(join), join.computed, join.score_from, join.samples
             )
         for row, blocks in step.new_blocks.items():
             state = self.rows[row]

@@ -11,14 +11,14 @@ from samplepool.sampling.settings import MASK
 from samplepool.sampling.snapshot import Snapshot
 from samplepool.sampling.vocabulary import Vocabulary
 from samplepool.workers.backend import Backend
-from samplepool.workers.messages import Details, Join, ShardSpec, Step, StepResult
+from samplepool.workers.messages import Join, ShardSpec, Step, StepResult, TokenDetails
+from samplepool.workers.step.base import BaseRunner
 from samplepool.workers.step.grammar_queue import GrammarQueue
 from samplepool.workers.step.layout import Drawing, Scoring, Tokens
-from samplepool.workers.step.meter import Gauges
-from samplepool.workers.step.row_table import RowTable
+from samplepool.workers.step.meter import StepMeter
 
 
-class Runner:
+class Runner(BaseRunner):
     def __init__(
         self,
         spec: ShardSpec,
@@ -26,27 +26,24 @@ class Runner:
         plugins: Plugins,
         backend: Backend,
         sampler: Sampler,
-        gauges: Gauges,
+        meter: StepMeter,
     ) -> None:
-        self.info = backend.info
-        self._backend = backend
+        super().__init__(spec, backend, meter)
         self._sampler = sampler
-        self._gauges = gauges
-        self._batch = SamplingBatch.over(vocabulary, plugins)
+        self._batch = SamplingBatch.over(vocabulary, plugins)  # Its order is the row table's.
         self._grammars = GrammarQueue(vocabulary)
         self._mask_thread = ThreadPoolExecutor(1, "samplepool-masks")
-        self._table = RowTable(spec, self.info.block_size)  # Its order is the batch's.
 
     def step(self, step: Step, hidden: Tensor | None = None) -> StepResult:
         """`hidden` comes from the stage before, if there is one."""
-        self._gauges.start()
+        self._begin(step)
         if left := set(step.left):
             self._batch.filter([at for at, row in enumerate(self._table.rows) if row not in left])
         self._grammars.apply(step)
         layout, flat = self._table.apply(step, self._seat)
         if not len(flat.token_ids):
             compiled = self._grammars.finished(idle=True)
-            return StepResult(step.epoch, step.number, {}, {}, compiled=compiled)
+            return StepResult(step.epoch, step.number, compiled_grammars=compiled)
 
         drafts = [drawing.drafts for drawing in layout.drawing] if step.drafts else None
         snapshot = self._batch.snapshot([drawing.place for drawing in layout.drawing], drafts)
@@ -54,28 +51,26 @@ class Runner:
         has_grammar = snapshot.needs & MASK and any(row.grammar for row in snapshot.histories)
         masks = self._mask_thread.submit(lambda: snapshot.masks) if has_grammar else None
         logits = self._backend.execute(flat, hidden)
-        self._gauges.end_phase("forward")
+        self._meter.end_phase("forward")
         if masks:
             masks.result()
 
         errors: dict[int, Failure] = {}
         scores = self._score(logits[len(snapshot) :], layout.scoring, errors)
         tokens, details = self._draw(logits[: len(snapshot)], snapshot, layout.drawing, errors)
-        self._gauges.end_phase("sample")
+        self._meter.end_phase("sample")
         if self.info.vocabulary.start:
             details, scores = {}, {}
-        compiled = self._grammars.finished(idle=False)
-        seconds, compilations = self._gauges.seconds, self._gauges.new_compilations()
         return StepResult(
             step.epoch,
             step.number,
-            tokens,
-            errors,
-            seconds,
-            details,
-            scores,
-            compiled,
-            compilations,
+            tokens=tokens,
+            errors=errors,
+            details=details,
+            prompt_logprobs=scores,
+            compiled_grammars=self._grammars.finished(idle=False),
+            seconds=self._meter.seconds,
+            compilations=self._meter.new_compilations(),
         )
 
     def _seat(self, join: Join) -> Tokens:
@@ -101,7 +96,7 @@ class Runner:
 
     def _draw(
         self, logits: Tensor, snapshot: Snapshot, drawing: list[Drawing], errors: dict[int, Failure]
-    ) -> tuple[dict[int, list[int]], dict[int, list[Details]]]:
+    ) -> tuple[dict[int, list[int]], dict[int, list[TokenDetails]]]:
         """Each row's tokens. A draft is accepted exactly when it is the token that was drawn."""
         if not drawing:
             return {}, {}
@@ -127,6 +122,6 @@ class Runner:
         return tokens, details
 
 
-def _details(result: SampleResult, row: int) -> Details:
+def _details(result: SampleResult, row: int) -> TokenDetails:
     told = result.logprobs, result.sampling_masks, result.observations
-    return Details._make(by_row.get(row) for by_row in told)
+    return TokenDetails._make(by_row.get(row) for by_row in told)

@@ -8,13 +8,13 @@ import psutil
 import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore, HashStore, Store, TCPStore
 
-from samplepool.workers.transport.sockets import Sockets, listen_on
+from samplepool.workers.transport.sockets import SocketCollective, listen_on
 
 _LOOPBACK = "127.0.0.1"
 _TEXT_BYTES = 300
 
 
-def start_process_group(backend: str, link: Sockets | None) -> None:
+def start_process_group(backend: str, link: SocketCollective | None) -> None:
     """Make the default group, of this process alone if there is no link. All shards call this."""
     host = link.host if link else _LOOPBACK
     if interface := _interface(host):
@@ -28,13 +28,13 @@ def start_process_group(backend: str, link: Sockets | None) -> None:
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
 
 
-def gather_text(link: Sockets, text: str) -> list[str]:
+def gather_text(link: SocketCollective, text: str) -> list[str]:
     """Each shard's short text, by rank."""
     own = np.frombuffer(text.encode().ljust(_TEXT_BYTES), np.uint8)
     return [row.tobytes().decode().rstrip() for row in link.all_gather(own)]
 
 
-def node_gpus(link: Sockets) -> list[str]:
+def node_gpus(link: SocketCollective) -> list[str]:
     """The GPUs of this node's shards by rank, as CUDA_VISIBLE_DEVICES names them. All call this.
 
     Ray shows an actor its own GPU only, and an exchange over NVLink has to see both ends. The list
@@ -61,7 +61,7 @@ def _is_loopback(host: str) -> bool:
         return False
 
 
-def _store(link: Sockets) -> Store:
+def _store(link: SocketCollective) -> Store:
     hosts = gather_text(link, link.host)
     if set(hosts) == {_LOOPBACK}:
         # TCPStore would ask a name server about its peers. This file goes with its process.

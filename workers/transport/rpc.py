@@ -20,7 +20,7 @@ _READ_BYTES = 1 << 16
 _GREETING_SECONDS = 5
 
 
-class Door(NamedTuple):
+class Endpoint(NamedTuple):
     address: str
     secret: bytes
 
@@ -29,16 +29,16 @@ class Raised(NamedTuple):
     error: Exception
 
 
-def answer_calls(function: Callable[..., object]) -> Door:
+def serve_calls(function: Callable[..., object]) -> Endpoint:
     """Run the calls of one caller, in order, on a thread of their own."""
     # A name that starts with NUL has no file to leave behind.
-    door = Door(f"\0samplepool-{secrets.token_hex(16)}", secrets.token_bytes(32))
+    endpoint = Endpoint(f"\0samplepool-{secrets.token_hex(16)}", secrets.token_bytes(32))
     listener = socket.socket(socket.AF_UNIX)
-    listener.bind(door.address)
+    listener.bind(endpoint.address)
     listener.listen()
-    arguments = listener, door.secret, function
+    arguments = listener, endpoint.secret, function
     threading.Thread(target=_answer, args=arguments, name="samplepool-wire", daemon=True).start()
-    return door
+    return endpoint
 
 
 def knows_secret(peer: socket.socket, secret: bytes) -> bool:
@@ -78,15 +78,15 @@ def _frame(body: bytes) -> bytes:
     return len(body).to_bytes(_HEADER) + body
 
 
-class Wire:
+class RpcClient:
     """The caller's end. It never blocks, since the other end may be writing too, or be frozen."""
 
-    def __init__(self, door: Door) -> None:
+    def __init__(self, endpoint: Endpoint) -> None:
         self.replies: deque[Any] = deque()
-        self._outgoing, self._incoming = bytearray(door.secret), bytearray()
+        self._outgoing, self._incoming = bytearray(endpoint.secret), bytearray()
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.setblocking(False)
-        self.broken = bool(self._socket.connect_ex(door.address))
+        self.broken = bool(self._socket.connect_ex(endpoint.address))
         self._transfer(select.POLLOUT)
 
     def call(self, pickled_arguments: bytes) -> None:
@@ -117,7 +117,7 @@ class Wire:
             del buffer[:end]
 
 
-def transfer(wires: Iterable[Wire], seconds: float) -> bool:
+def transfer(wires: Iterable[RpcClient], seconds: float) -> bool:
     """Wait until some bytes can move, and move them. Returns False if none could in time."""
     poll, by_descriptor = select.poll(), {wire._socket.fileno(): wire for wire in wires}
     for descriptor, wire in by_descriptor.items():

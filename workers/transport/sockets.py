@@ -16,7 +16,7 @@ from samplepool.workers.transport.rpc import knows_secret
 Address = tuple[str, int]
 
 
-class Mesh(NamedTuple):
+class PeerAddresses(NamedTuple):
     """Where each shard listens, and what a neighbour has to know to be let in."""
 
     addresses: Sequence[Address]
@@ -28,8 +28,8 @@ def listen_on(host: str) -> socket.socket:
     return socket.create_server((host, 0), family=family)
 
 
-class Sockets(ByteCollective):
-    def __init__(self, listener: socket.socket, mesh: Mesh, rank: int) -> None:
+class SocketCollective(ByteCollective):
+    def __init__(self, listener: socket.socket, mesh: PeerAddresses, rank: int) -> None:
         self.rank, self.size = rank, len(mesh.addresses)
         self.host = mesh.addresses[rank][0]
         self._peers: dict[int, socket.socket] = {}

@@ -11,13 +11,13 @@ import numpy as np
 from samplepool.sampling.results import NO_TOKEN, NOT_FINITE, Logprobs, SampleResult, Tensor
 from samplepool.sampling.sampler import Sampler
 from samplepool.sampling.snapshot import Snapshot
-from samplepool.workers.transport.sockets import Sockets
+from samplepool.workers.transport.sockets import SocketCollective
 
 _UNREPORTED = Logprobs(0.0, 0, [], [], [])  # Only the first shard's logprobs leave the runner.
 
 
 class Leader:
-    def __init__(self, sampler: Sampler, link: Sockets) -> None:
+    def __init__(self, sampler: Sampler, link: SocketCollective) -> None:
         self._sampler, self._link = sampler, link
 
     def sample(self, logits: Tensor, batch: Snapshot) -> SampleResult:
@@ -34,7 +34,7 @@ class Leader:
 
 
 class Follower:
-    def __init__(self, link: Sockets) -> None:
+    def __init__(self, link: SocketCollective) -> None:
         self._link = link
 
     def sample(self, logits: Tensor, batch: Snapshot) -> SampleResult:

@@ -34,16 +34,6 @@ _RECURRENT_OPTION = re.compile("mamba_|ssm_|linear_attn_|linear_conv_|lru_width|
 _POOLING_CLASS = re.compile(r".*(Classification|Answering|MaskedLM|RewardModel|Retrieval|Ranking)")
 
 
-def refuse_options(device: str, stages: int, devices_per_shard: int) -> None:
-    if device not in ("cpu", "cuda"):
-        raise InvalidParameterError("device", f"backend vllm runs on cpu or cuda, not on {device}")
-    if stages > 1:
-        problem = "backend vllm has no pipeline stages; use tensor_parallel_size"
-        raise InvalidParameterError("pipeline_parallel_size", problem)
-    if devices_per_shard > 1:
-        raise InvalidParameterError("devices_per_shard", "can exceed 1 only with backend jax")
-
-
 def outline(config: Mapping[str, Any], shards: int) -> Outline:
     text = _text_part(config)
     if config.get("is_encoder_decoder") or text.get("is_encoder_decoder"):

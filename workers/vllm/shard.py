@@ -13,10 +13,10 @@ from samplepool.workers.backend import FlatBatch
 from samplepool.workers.capacity import blocks_in_room
 from samplepool.workers.messages import ShardInfo, ShardSpec
 from samplepool.workers.progress import progress
-from samplepool.workers.step.meter import Gauges
+from samplepool.workers.step.meter import StepMeter
 from samplepool.workers.step.runner import Runner
-from samplepool.workers.step.stage_runner import Relay
-from samplepool.workers.transport.sockets import Sockets
+from samplepool.workers.step.stage_runner import StageRunner
+from samplepool.workers.transport.sockets import SocketCollective
 from samplepool.workers.vllm import environment
 from samplepool.workers.vllm.agreement import Follower, Leader
 from samplepool.workers.vllm.requests import Requests
@@ -32,18 +32,20 @@ class VllmBackend:
         # vLLM sums across shards in floating point, so their number changes the bits.
         words = [*worker.kernels(), f"vllm{environment.VLLM_VERSION}", f"tp{spec.shards}"]
         self.info = ShardInfo(
-            "-".join([spec.device, *words]),
-            worker.block_size,
-            blocks,
-            range(worker.vocab_size),
-            worker.weight_bytes,
+            device_kind="-".join([spec.device, *words]),
+            block_size=worker.block_size,
+            num_blocks=blocks,
+            vocabulary=range(worker.vocab_size),
+            weight_bytes=worker.weight_bytes,
         )
 
     def execute(self, batch: FlatBatch, hidden: Tensor | None = None) -> Tensor:
         return self._worker.forward(batch, self._requests.runs(batch))
 
 
-def load(spec: ShardSpec, rank: int, link: str | Sockets | None, stage: int) -> Runner | Relay:
+def load(
+    spec: ShardSpec, rank: int, link: str | SocketCollective | None, stage: int
+) -> Runner | StageRunner:
     assert not isinstance(link, str)
     worker = _start_worker(spec, rank, link)
     # Before the cache is sized, so that the sampler's tables count as memory in use.
@@ -57,11 +59,11 @@ def load(spec: ShardSpec, rank: int, link: str | Sockets | None, stage: int) -> 
     worker.allocate(blocks)
     backend = VllmBackend(spec, worker, blocks)
     return assemble(
-        spec, stage, worker.vocab_size, backend, lambda: sampler, lambda: _gauges(spec, link)
+        spec, stage, worker.vocab_size, backend, lambda: sampler, lambda: _meter(spec, link)
     )
 
 
-def _start_worker(spec: ShardSpec, rank: int, link: Sockets | None) -> "Worker":
+def _start_worker(spec: ShardSpec, rank: int, link: SocketCollective | None) -> "Worker":
     progress("importing vLLM")
     environment.prepare(spec, link.host if link else "127.0.0.1")
     from samplepool.workers.transport.process_group import (
@@ -118,9 +120,9 @@ def _count_blocks(spec: ShardSpec, worker: "Worker") -> int:
     return blocks_in_room(spec, worker.block_size, room)
 
 
-def _gauges(spec: ShardSpec, link: Sockets | None) -> Gauges:
+def _meter(spec: ShardSpec, link: SocketCollective | None) -> StepMeter:
     if spec.device == "cuda":
         from samplepool.sampling.cuda.compiling import compilations
     else:
         from samplepool.sampling.cpu.jit import compiled_kernels as compilations
-    return Gauges(link.waited if link else None, compilations)
+    return StepMeter(link.waited if link else None, compilations)

@@ -10,25 +10,27 @@ from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.weights.checkpoint import weight_files
 
 
-class Stamp(NamedTuple):
+class FileDigest(NamedTuple):
     digest: str
     identity: tuple[int, ...]  # If a file still has this, it need not be read again.
 
 
-def stamp_model(folder: Path, known: Mapping[str, Stamp] | None = None) -> dict[str, Stamp]:
+def digest_files(
+    folder: Path, known: Mapping[str, FileDigest] | None = None
+) -> dict[str, FileDigest]:
     """By file name: the config, then the weights."""
     stamps = {}
     for path in (folder / "config.json", *weight_files(folder)):
         stat, old = path.stat(), (known or {}).get(path.name)
         identity = stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
         stamps[path.name] = (
-            old if old and old.identity == identity else Stamp(_digest(path), identity)
+            old if old and old.identity == identity else FileDigest(_digest(path), identity)
         )
     return stamps
 
 
-def refuse_changed(folder: Path, known: Mapping[str, Stamp]) -> None:
-    found = stamp_model(folder, known)
+def refuse_changed(folder: Path, known: Mapping[str, FileDigest]) -> None:
+    found = digest_files(folder, known)
     for name in sorted({*known, *found}):
         if name not in known or name not in found or found[name].digest != known[name].digest:
             problem = f"{folder / name} on this node is not the file that the pool started with"

@@ -109,12 +109,11 @@ def _describe(
         refuse_unread(unread)
     columns = spec.devices * plan.vocabulary_rows
     return ShardInfo(
-        device_kind(mesh, plan.dtype),
-        plan.block_size,
-        num_blocks,
-        EvenSplit(rank, spec.shards).part(plan.model.shape.vocab_size, columns),
-        spec.devices * plan.weight_bytes,
-        tuple(bucket.tokens for bucket in plan.buckets),
+        device_kind=device_kind(mesh, plan.dtype),
+        block_size=plan.block_size,
+        num_blocks=num_blocks,
+        vocabulary=EvenSplit(rank, spec.shards).part(plan.model.shape.vocab_size, columns),
+        weight_bytes=spec.devices * plan.weight_bytes,
         unread=unread,
     )
 

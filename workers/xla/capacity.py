@@ -27,7 +27,7 @@ def count_blocks(spec: ShardSpec, plan: Plan, devices: Sequence[Any], sampler_by
     if plan.on_tpu:
         return blocks_in_room(spec, plan.block_size, room)
     usual = -(-max(spec.max_model_len, _CPU_TOKENS) // plan.block_size)
-    blocks = blocks_in_room(spec, plan.block_size, room, _CPU_SHARE / spec.crowd)
+    blocks = blocks_in_room(spec, plan.block_size, room, _CPU_SHARE / spec.stages_per_node)
     return blocks if spec.kv_cache_tokens else min(blocks, 1 + usual)
 
 

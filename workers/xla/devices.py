@@ -18,7 +18,7 @@ from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.assembly import rendezvous
 from samplepool.workers.messages import ShardSpec
 from samplepool.workers.progress import progress
-from samplepool.workers.transport.sockets import Sockets
+from samplepool.workers.transport.sockets import SocketCollective
 from samplepool.workers.xla.split import AXIS
 
 _GRAPHS_VERSION = 1  # Raise it with any change to the graphs' bits.
@@ -34,7 +34,7 @@ def platform_for(device: str) -> str:
     return "cpu" if asked and not any(glob.glob(pattern) for pattern in _TPU_FILES) else device
 
 
-def open_mesh(spec: ShardSpec, link: Sockets | None) -> Mesh:
+def open_mesh(spec: ShardSpec, link: SocketCollective | None) -> Mesh:
     """The first device is one of the first shard's."""
     if spec.device not in ("cpu", "tpu"):
         raise InvalidParameterError("device", f"the jax back end has no {spec.device!r} shards")
@@ -100,7 +100,7 @@ def keep_compilations(kind: str) -> None:
     jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
 
 
-def _join(link: Sockets) -> None:
+def _join(link: SocketCollective) -> None:
     progress("waiting for the other shards")
     host, port = rendezvous(link)
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -9,10 +9,10 @@ from samplepool.sampling.xla.sampler import XlaSampler
 from samplepool.workers.assembly import assemble, model_folder
 from samplepool.workers.messages import ShardSpec
 from samplepool.workers.progress import progress
-from samplepool.workers.step.meter import Gauges
+from samplepool.workers.step.meter import StepMeter
 from samplepool.workers.step.runner import Runner
-from samplepool.workers.step.stage_runner import Relay
-from samplepool.workers.transport.sockets import Sockets
+from samplepool.workers.step.stage_runner import StageRunner
+from samplepool.workers.transport.sockets import SocketCollective
 from samplepool.workers.weights.checkpoint import Checkpoint, read_json
 from samplepool.workers.xla.backend import XlaBackend
 from samplepool.workers.xla.capacity import count_blocks
@@ -20,7 +20,9 @@ from samplepool.workers.xla.devices import device_kind, keep_compilations, open_
 from samplepool.workers.xla.plan import Plan
 
 
-def load(spec: ShardSpec, rank: int, link: str | Sockets | None, stage: int) -> Runner | Relay:
+def load(
+    spec: ShardSpec, rank: int, link: str | SocketCollective | None, stage: int
+) -> Runner | StageRunner:
     assert not isinstance(link, str), "JAX shards meet over sockets"
     asked, spec = spec.device, replace(spec, device=platform_for(spec.device))
     folder = model_folder(spec)
@@ -44,5 +46,5 @@ def load(spec: ShardSpec, rank: int, link: str | Sockets | None, stage: int) -> 
         return sampler
 
     return assemble(
-        spec, stage, vocab_size, backend, warm_sampler, lambda: Gauges(compiled=compilations)
+        spec, stage, vocab_size, backend, warm_sampler, lambda: StepMeter(compiled=compilations)
     )

@@ -6,10 +6,15 @@ import pytest
 
 from samplepool.cluster.checks import shard as shard_check
 from samplepool.cluster.checks.devices import check_here
-from samplepool.workers.step.meter import Gauges
+from samplepool.workers.cpu.description import NativeCpu
+from samplepool.workers.step.meter import StepMeter
 
 
 def failed(monkeypatch, spoil):
+    return [finding.case for finding in findings(monkeypatch, spoil) if finding.problem]
+
+
+def findings(monkeypatch, spoil):
     """The CPU's kernels stand in for the device's, with `spoil(logits, batch)` after them."""
     load, loaded = shard_check.load_shard, []
 
@@ -21,8 +26,7 @@ def failed(monkeypatch, spoil):
         return runner
 
     monkeypatch.setattr(shard_check, "load_shard", load_spoiled)
-    verdicts = shard_check.check_shard(shard_check.shard_spec("cpu", "torch"))
-    return [verdict.case for verdict in verdicts if verdict.problem]
+    return shard_check.check_shard(shard_check.shard_spec("cpu", "native"))
 
 
 @pytest.mark.parametrize(
@@ -43,7 +47,7 @@ def test_wrong_logits_fail_the_case_that_they_should(monkeypatch, spoil, cases):
 
 
 def test_a_late_compilation_fails(monkeypatch):
-    monkeypatch.setattr(Gauges, "new_compilations", lambda _: 1)
+    monkeypatch.setattr(StepMeter, "new_compilations", lambda _: 1)
     assert failed(monkeypatch, lambda logits, _: logits) == ["compiles nothing after warm-up"]
 
 
@@ -57,9 +61,20 @@ def test_a_start_that_saw_other_bits_fails(monkeypatch):
     assert failed(monkeypatch, lambda logits, _: logits) == ["the same alone and in a batch"]
 
 
+def test_under_an_interpreter_what_it_cannot_show_is_skipped_and_a_fault_still_fails(monkeypatch):
+    monkeypatch.setattr(NativeCpu, "emulates_device", lambda _: True)
+    found = findings(monkeypatch, lambda x, batch: x * (1 + 1e-6 * len({*batch.slots})))
+    assert [(x.case, bool(x.problem), bool(x.skipped)) for x in found] == [
+        ("agrees with the CPU", False, False),
+        ("the same alone and in a batch", True, False),
+        ("the same after a restart", False, True),
+        ("compiles nothing after warm-up", False, True),
+    ]
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("device", ["xla", "cuda"])
 def test_a_device_passes_the_whole_check(device):
-    findings = check_here(device)
-    assert len(findings[f"{device} model"]) == 4
-    assert [x for verdicts in findings.values() for x in verdicts if x.problem] == []
+    found = check_here(device)
+    assert len(found[f"{device} model"]) == 4
+    assert [x for verdicts in found.values() for x in verdicts if x.problem] == []

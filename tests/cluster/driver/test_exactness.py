@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from local_shards import LocalShards
 
 from samplepool.cluster.driver.loop import Driver
-from samplepool.cluster.driver.scheduler import Limits, Scheduler
-from samplepool.cluster.driver.speculation import Lookup
+from samplepool.cluster.driver.scheduler import Scheduler, SchedulerLimits
+from samplepool.cluster.driver.speculation import PromptLookup
 from samplepool.cluster.messages import Admit
 from samplepool.sampling import SamplingParams, SamplingRequest
 
@@ -44,8 +44,17 @@ REQUESTS = requests()
 def open_driver(folder, rows=1, tokens=256, blocks=8, caching=False, drafts=0, ahead=1, **layout):
     limits = {"max_num_seqs": rows, "max_num_batched_tokens": tokens}
     shards = LocalShards(folder, kv_cache_tokens=32 * blocks, **limits, **layout)
-    stages, lookup = shards.spec.stages, Lookup(drafts, 1, 3) if drafts else None
-    limits = Limits(rows, tokens, 32, blocks + 1, caching, shards.spec.max_logits, lookup, stages)
+    stages, lookup = shards.spec.stages, PromptLookup(drafts, 1, 3) if drafts else None
+    limits = SchedulerLimits(
+        max_rows=rows,
+        max_tokens=tokens,
+        max_logits=shards.spec.max_logits,
+        block_size=32,
+        num_blocks=blocks + 1,
+        prefix_caching=caching,
+        speculation=lookup,
+        stages=stages,
+    )
     return Driver(Scheduler(limits), shards, ahead + stages - 1)
 
 
@@ -123,7 +132,7 @@ def test_scoring_a_finished_text_gives_the_logprobs_that_came_while_sampling_it(
     outputs = {x.row: plain(folder)[x.row][0] for x in raw}
     texts = [[*x.request.prompt_token_ids, *(token for token, _ in outputs[x.row])] for x in raw]
     scoring = [
-        Admit(x.row, SamplingRequest(x.request.params, text), 0, frozenset(), scored=1)
+        Admit(x.row, SamplingRequest(x.request.params, text), 0, frozenset(), score_from=1)
         for x, text in zip(raw, texts, strict=True)
     ]
     results, _ = run(open_driver(folder, 16, 90, 200, shards=3, stages=2), {0: scoring})

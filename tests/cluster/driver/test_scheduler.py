@@ -4,23 +4,35 @@ import pickle
 from collections import defaultdict
 
 import numpy as np
+import pytest
 from fake_shards import BLOCK, POISON, VOCAB, FakeShards, next_token
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from samplepool.cluster.driver.loop import Driver
-from samplepool.cluster.driver.scheduler import Limits, Scheduler
-from samplepool.cluster.driver.speculation import Lookup
+from samplepool.cluster.driver.scheduler import Scheduler, SchedulerLimits
+from samplepool.cluster.driver.speculation import PromptLookup
 from samplepool.cluster.messages import Admit, Release
 from samplepool.sampling import SamplingParams, SamplingRequest
 from samplepool.sampling.results import GrammarFailure
-from samplepool.workers.messages import StepResult, agreed
+from samplepool.workers.messages import Control, Step, StepResult, merge_results
+
+SMALL = SchedulerLimits(max_rows=4, max_tokens=64, max_logits=4, block_size=BLOCK, num_blocks=9)
 
 
 def make_driver(
     rows=8, tokens=64, blocks=64, caching=False, in_flight=2, spare=0, lookup=None, stages=1
 ):
-    limits = Limits(rows, tokens, BLOCK, blocks + 1, caching, rows + spare, lookup, stages)
+    limits = SchedulerLimits(
+        max_rows=rows,
+        max_tokens=tokens,
+        max_logits=rows + spare,
+        block_size=BLOCK,
+        num_blocks=blocks + 1,
+        prefix_caching=caching,
+        speculation=lookup,
+        stages=stages,
+    )
     shards = FakeShards(limits)
     return Driver(Scheduler(limits), shards, in_flight), shards
 
@@ -71,7 +83,7 @@ def run(driver, commands_by_step, scores=None):
     in_flight=st.integers(1, 4),
     stages=st.sampled_from([1, 1, 2, 3]),
     spare=st.integers(0, 6),
-    lookup=st.sampled_from([None, None, Lookup(1, 1, 1), Lookup(6, 1, 3)]),
+    lookup=st.sampled_from([None, None, PromptLookup(1, 1, 1), PromptLookup(6, 1, 3)]),
     seed=st.integers(0, 2**32),
 )
 def test_every_request_gets_its_own_tokens_and_every_block_comes_back(seed, **limits):
@@ -86,12 +98,15 @@ def test_every_request_gets_its_own_tokens_and_every_block_comes_back(seed, **li
         if rng.random() < 0.2:
             aborted.add(row)
             commands[arrival + rng.integers(12)].append(Release(row))
+    paused_at = rng.integers(30)
+    commands[paused_at].append(Control(number=1, paused=True))
+    commands[paused_at + rng.integers(6)].append(Control(number=2, cache_salt=b"new"))
 
     scores = defaultdict(list)
     outputs, errors, _ = run(make_driver(**limits)[0], commands, scores)
     for command in admitted:
         row, prompt = command.row, command.request.prompt_token_ids
-        places = range(command.scored or len(prompt), len(prompt))
+        places = range(command.score_from or len(prompt), len(prompt))
         sound = [(at, next_token(prompt[:at])) for at in places if POISON not in prompt[:at]]
         assert scores[row] == (sound[: len(scores[row])] if row in aborted else sound)
         poisoned = POISON in prompt if command.max_tokens else len(sound) < len(places)
@@ -111,7 +126,7 @@ def test_a_preempted_row_joins_again_with_its_history():
 
 def test_drafts_save_steps_and_stop_at_the_limit():
     command = admit(0, [3, 4], 200)
-    driver, shards = make_driver(spare=8, lookup=Lookup(6, 1, 3))
+    driver, shards = make_driver(spare=8, lookup=PromptLookup(6, 1, 3))
     outputs, _, load = run(driver, {0: [command]})
     assert outputs[0] == expected_output(command)
     assert 20 < load.accepted < load.drafted
@@ -127,13 +142,13 @@ def test_a_pipeline_keeps_a_micro_batch_in_each_stage():
 
 
 def test_a_row_waits_for_its_grammar_while_later_ones_run():
-    scheduler = Scheduler(Limits(4, 64, BLOCK, 9, False, 4))
+    scheduler = Scheduler(SMALL)
     for row in (0, 1):
         scheduler.add(admit(row, [1], 1, structured_outputs={"regex": "a"}))
     scheduler.add(admit(2, [1], 1))
     step = scheduler.schedule()
-    assert (list(step.compile), [join.row for join in step.joined]) == ([0, 1], [2])
-    scheduler.update(StepResult(0, 0, {2: [1]}, {}))
+    assert (list(step.new_grammars), [join.row for join in step.joined]) == ([0, 1], [2])
+    scheduler.update(StepResult(0, 0, tokens={2: [1]}))
     assert (scheduler.schedule().joined, scheduler.schedule(), scheduler.load.waiting) == (
         [],
         None,
@@ -142,10 +157,12 @@ def test_a_row_waits_for_its_grammar_while_later_ones_run():
 
     # A grammar counts once every shard has it.
     states = {0: None, 1: None}, {1: GrammarFailure("no")}
-    [failed] = scheduler.update(agreed([StepResult(0, 1, {}, {}, compiled=x) for x in states]))
+    [failed] = scheduler.update(
+        merge_results([StepResult(0, 1, compiled_grammars=x) for x in states])
+    )
     step = scheduler.schedule()
-    assert (failed.row, failed.error, step.discard, step.joined) == (1, "no", [1], [])
-    scheduler.update(StepResult(0, 2, {}, {}, compiled={0: None}))
+    assert (failed.row, failed.error, step.dropped_grammars, step.joined) == (1, "no", [1], [])
+    scheduler.update(StepResult(0, 2, compiled_grammars={0: None}))
     assert [join.row for join in scheduler.schedule().joined] == [0]
 
 
@@ -174,20 +191,22 @@ def test_a_decode_steps_message_does_not_grow_with_rows_or_histories():
 
 
 def test_blocks_stay_held_until_their_last_step_has_returned():
-    scheduler = Scheduler(Limits(4, 64, BLOCK, 9, False, 4))
+    scheduler = Scheduler(SMALL)
     scheduler.add(admit(0, [1] * 5, 9))
     steps = [scheduler.schedule(), scheduler.schedule()]
     scheduler.remove(0)
     for step, held in zip(steps, (2, 0), strict=True):
-        assert scheduler.update(StepResult(step.epoch, step.number, {0: (1,)}, {})) == []
+        assert scheduler.update(StepResult(step.epoch, step.number, tokens={0: (1,)})) == []
         assert scheduler.load.blocks_in_use == held
 
 
 def test_a_stale_or_repeated_result_does_nothing():
-    scheduler = Scheduler(Limits(4, 64, BLOCK, 9, False, 4), epoch=2)
+    scheduler = Scheduler(SMALL, epoch=2)
     scheduler.add(admit(0, [1], 9))
     scheduler.schedule(), scheduler.schedule()
-    results = [StepResult(epoch, 0, {0: (token,)}, {}) for epoch, token in ((1, 5), (2, 6), (2, 7))]
+    results = [
+        StepResult(epoch, 0, tokens={0: (token,)}) for epoch, token in ((1, 5), (2, 6), (2, 7))
+    ]
     assert [[p.token_ids for p in scheduler.update(r)] for r in results] == [[], [[6]], []]
 
 
@@ -215,3 +234,50 @@ def test_a_choice_goes_on_when_the_one_that_it_waits_for_is_aborted():
     outputs, _, load = run(make_driver(caching=True, tokens=8)[0], {0: choices, 1: [Release(0)]})
     assert [outputs[1], outputs[2]] == [expected_output(choices[0])] * 2
     assert load.prefix_hits >= 36
+
+
+def test_a_control_message_waits_for_the_steps_in_flight_and_reaches_every_stage():
+    driver, shards = make_driver(in_flight=3, stages=2)
+    driver.step([admit(row, [row + 1], 30) for row in range(4)])
+    submitted, pause = len(shards.steps), Control(number=1, paused=True)
+    assert shards.queue
+    reports = [driver.step([pause])]
+    while reports[-1].busy:
+        reports.append(driver.step([]))
+    assert [report.acknowledged for report in reports] == [0] * (len(reports) - 1) + [1]
+    assert (len(shards.steps), list(shards.queue), shards.controls) == (submitted, [], [pause])
+    for runner in (shards.relay, shards.runner):
+        with pytest.raises(RuntimeError, match="while the shard was paused"):
+            runner.step(Step(epoch=0, number=submitted))
+
+
+@settings(max_examples=200)
+@given(at=st.integers(1, 40), blocks=st.integers(10, 40), in_flight=st.integers(1, 3))
+def test_no_block_from_before_a_new_salt_is_shared_after_it(at, blocks, in_flight):
+    """The rows may be prefilling, decoding, preempted or finished when the salt changes."""
+    driver, shards = make_driver(caching=True, tokens=6, blocks=blocks, in_flight=in_flight)
+    rows = [admit(row, [5] * 13 + [row % 2], 24) for row in range(4)]
+    written_since, is_salted = set(), False
+    execute, control, submit = shards.execute, shards.control, shards.submit
+
+    def noting_writes(batch, hidden):
+        if is_salted:
+            positions = batch.positions[batch.positions % BLOCK == 0]
+            slots = batch.slots[batch.positions % BLOCK == 0]
+            written_since.update(batch.block_tables[slots, positions // BLOCK].tolist())
+        return execute(batch, hidden)
+
+    def noting_salt(message):
+        nonlocal is_salted
+        is_salted = True
+        control(message)
+
+    def checking_joins(step):
+        for join in step.joined if is_salted else ():
+            assert written_since.issuperset(step.new_blocks[join.row][: join.computed // BLOCK])
+        submit(step)
+
+    shards.execute, shards.control, shards.submit = noting_writes, noting_salt, checking_joins
+    commands = {0: rows[:2], at: [Control(number=1, cache_salt=b"new")], at + 8: rows[2:]}
+    outputs, _, _ = run(driver, commands)
+    assert [outputs[row] for row in range(4)] == list(map(expected_output, rows))

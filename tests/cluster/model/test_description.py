@@ -2,12 +2,12 @@ import json
 import shutil
 
 from samplepool.cluster.config import PoolConfig
-from samplepool.cluster.model.description import Model
+from samplepool.cluster.model.description import ModelDescription
 
 
 def test_the_fingerprint_follows_what_changes_tokens_and_not_the_folder(tiny_model, tmp_path):
     def fingerprint(folder, **options):
-        return Model(str(folder), PoolConfig(**options)).fingerprint("cpu")
+        return ModelDescription(str(folder), PoolConfig(**options)).fingerprint("cpu")
 
     copy = shutil.copytree(tiny_model("llama"), tmp_path / "copy")
     seen = [fingerprint(copy, tensor_parallel_size=3, max_num_seqs=1)]

@@ -6,60 +6,61 @@ from samplepool import InvalidParameterError
 from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.replicas import hardware
 from samplepool.cluster.replicas.tpu_slices import whole_slices
+from samplepool.workers.cuda.description import NativeCuda
 
 GPUS, CHIPS = {"CPU": 8, "GPU": 2}, {"CPU": 8, "TPU": 4}
 
 
 @pytest.fixture
-def settle(monkeypatch):
+def resolve(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
 
     def on(nodes, probed=(True, None), own_ray=False, **options):
         listed = [{"NodeID": n, "Alive": True, "Resources": has} for n, has in enumerate(nodes)]
         monkeypatch.setattr(hardware.ray, "nodes", lambda: listed)
-        monkeypatch.setattr(hardware, "_probe", lambda node, device: probed)
-        config = hardware.settle(PoolConfig(**options), own_ray)
+        monkeypatch.setattr(hardware, "_probe_node", lambda *_: hardware.Probe(*probed))
+        config = hardware.resolve_hardware(PoolConfig(**options), own_ray)
         return config.device, config.backend, config.shards, config.resources_per_shard
 
     return on
 
 
 @pytest.mark.parametrize(
-    ("nodes", "options", "settled"),
+    ("nodes", "options", "resolved"),
     [
-        ([{"CPU": 2}], {}, ("cpu", "torch", 1, None)),
-        ([GPUS, CHIPS], {"tensor_parallel_size": 2}, ("cuda", "torch", 2, {"GPU": 1})),
+        ([{"CPU": 2}], {}, ("cpu", "native", 1, None)),
+        ([GPUS, CHIPS], {"tensor_parallel_size": 2}, ("cuda", "native", 2, {"GPU": 1})),
         ([GPUS, CHIPS], {"tensor_parallel_size": 4}, ("tpu", "jax", 1, {"TPU": 4})),
         ([GPUS, CHIPS], {"backend": "jax"}, ("tpu", "jax", 1, {"TPU": 1})),
         ([CHIPS] * 4, {"tensor_parallel_size": 16}, ("tpu", "jax", 4, {"TPU": 4})),
-        ([GPUS], {"device": "cpu"}, ("cpu", "torch", 1, None)),
-        ([GPUS], {"data_parallel_size": 9, "min_replicas": 2}, ("cuda", "torch", 1, {"GPU": 1})),
+        ([GPUS], {"device": "cpu"}, ("cpu", "native", 1, None)),
+        ([GPUS], {"data_parallel_size": 9, "min_replicas": 2}, ("cuda", "native", 1, {"GPU": 1})),
         ([GPUS], {"tensor_parallel_size": 2, "devices_per_shard": 2}, ("cpu", "jax", 1, None)),
         (
             [GPUS],
             {"data_parallel_size": 4, "resources_per_shard": {"GPU": 0.5}},
-            ("cuda", "torch", 1, {"GPU": 0.5}),
+            ("cuda", "native", 1, {"GPU": 0.5}),
         ),
         # An autoscaler may add these.
-        ([], {"device": "cuda"}, ("cuda", "torch", 1, {"GPU": 1})),
+        ([], {"device": "cuda"}, ("cuda", "native", 1, {"GPU": 1})),
         ([], {"device": "tpu", "tensor_parallel_size": 8}, ("tpu", "jax", 2, {"TPU": 4})),
         # Options that ran on CPUs before there were other devices, and fit no other.
-        ([GPUS], {"tensor_parallel_size": 3}, ("cpu", "torch", 3, None)),
-        ([CHIPS], {"tensor_parallel_size": 3}, ("cpu", "torch", 3, None)),
-        ([CHIPS], {"resources_per_shard": {"TPU": 2}}, ("cpu", "torch", 1, {"TPU": 2})),
-        ([GPUS, {"ssd": 1}], {"resources_per_shard": {"ssd": 1}}, ("cpu", "torch", 1, {"ssd": 1})),
+        ([GPUS], {"tensor_parallel_size": 3}, ("cpu", "native", 3, None)),
+        ([CHIPS], {"tensor_parallel_size": 3}, ("cpu", "native", 3, None)),
+        ([CHIPS], {"resources_per_shard": {"TPU": 2}}, ("cpu", "native", 1, {"TPU": 2})),
+        ([GPUS, {"ssd": 1}], {"resources_per_shard": {"ssd": 1}}, ("cpu", "native", 1, {"ssd": 1})),
     ],
 )
-def test_auto_takes_the_best_device_that_fits(settle, nodes, options, settled):
-    assert settle(nodes, **options) == settled
+def test_auto_takes_the_best_device_that_fits(resolve, nodes, options, resolved):
+    assert resolve(nodes, **options) == resolved
 
 
 @pytest.mark.parametrize(
     ("probed", "warnings"),
     [((False, None), []), ((True, "no triton"), ["Not using the GPUs: no triton"])],
 )
-def test_auto_warns_of_real_chips_that_it_cannot_use(settle, caplog, probed, warnings):
-    assert (settle([GPUS], probed)[0], caplog.messages) == ("cpu", warnings)
+def test_auto_warns_of_real_chips_that_it_cannot_use(resolve, caplog, probed, warnings):
+    assert (resolve([GPUS], probed)[0], caplog.messages) == ("cpu", warnings)
 
 
 @pytest.mark.parametrize(
@@ -76,22 +77,22 @@ def test_auto_warns_of_real_chips_that_it_cannot_use(settle, caplog, probed, war
         ({"device": "cuda", "tensor_parallel_size": 2, "devices_per_shard": 2}, "backend jax"),
     ],
 )
-def test_what_cannot_fit_is_refused(settle, options, message):
+def test_what_cannot_fit_is_refused(resolve, options, message):
     with pytest.raises(InvalidParameterError, match=message):
-        settle([GPUS | CHIPS], own_ray=True, **options)
+        resolve([GPUS | CHIPS], own_ray=True, **options)
 
 
 def test_a_gpu_is_of_no_use_without_what_triton_builds_with(monkeypatch, tmp_path):
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda: (9, 0))
-    monkeypatch.setattr(hardware.sysconfig, "get_path", lambda _: tmp_path)
+    monkeypatch.setattr("sysconfig.get_path", lambda _: tmp_path)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CC", raising=False)
-    assert "install gcc" in hardware.obstacle("cuda")
+    assert "install gcc" in NativeCuda().accelerator_problem()
     (tmp_path / "clang").touch(0o700)
-    assert "install python3-dev" in hardware.obstacle("cuda")
+    assert "install python3-dev" in NativeCuda().accelerator_problem()
     (tmp_path / "Python.h").touch()
-    assert hardware.obstacle("cuda") is None
+    assert NativeCuda().accelerator_problem() is None
 
 
 def test_groups_inherit_what_they_do_not_set():

@@ -5,13 +5,13 @@ import time
 
 import numpy as np
 import pytest
-from fake_fleet import assert_whole, expected
+from fake_pool import assert_whole, expected
 from fake_shards import POISON
 from processes import wait_until
 
 from samplepool import InvalidParameterError, PoolBusyError, PoolError
 from samplepool.cluster.errors import NoRoomError
-from samplepool.cluster.replicas import supervisor as keeper
+from samplepool.cluster.replicas import supervisor
 
 
 @pytest.mark.parametrize("replicas", [1, 3])
@@ -25,7 +25,7 @@ def test_random_crashes_lose_and_change_nothing(world, replicas):
         assert_whole(result())
     assert pool.total("replica_restarts_total") > 10
     assert pool.total("generation_tokens_total") == 2000
-    wait_until(lambda: pool.fleet.status().kv_blocks_in_use == 0)
+    wait_until(lambda: pool.replicas.status().kv_blocks_in_use == 0)
 
 
 @pytest.mark.parametrize("replicas", [1, 3])
@@ -62,7 +62,7 @@ def test_requests_wait_at_zero_replicas_for_as_long_as_there_is_no_room(world):
     pool.refusal, pool.crash = NoRoomError("wanted 1"), lambda rows: pool.starts == 1 and "node"
     result = pool.send([1])
     wait_until(lambda: pool.starts > 20)
-    status = pool.fleet.status()
+    status = pool.replicas.status()
     assert (status.ready, status.error, status.waiting) == (False, "wanted 1", 1)
     assert pool.total("healthy_replicas") == 0
     pool.refusal = None
@@ -77,7 +77,7 @@ def test_requests_wait_at_zero_replicas_for_as_long_as_there_is_no_room(world):
     ],
 )
 def test_restarts_that_keep_failing_back_off_and_end(world, monkeypatch, change, cause):
-    monkeypatch.setattr(keeper, "_FIRST_PAUSE", 0.05)
+    monkeypatch.setattr(supervisor, "_FIRST_BACKOFF_SECONDS", 0.05)
     pool, started = world(max_restarts=3), time.monotonic()
     vars(pool).update(change, crash=lambda rows: rows and "shard")
     error = pool.send([1])().error
@@ -90,7 +90,7 @@ def test_restarts_that_keep_failing_back_off_and_end(world, monkeypatch, change,
 
 def test_a_replica_that_crashes_on_all_work_fails_no_request(world):
     pool = world(2)
-    bad = pool.fleet._keepers[1].thread
+    bad = pool.replicas._supervisors[1].thread
     pool.crash = lambda rows: rows and threading.current_thread() is bad and "shard"
     for result in [pool.send([n % POISON, n // POISON]) for n in range(40)]:
         assert_whole(result())
@@ -107,7 +107,7 @@ def test_idle_deaths_do_not_use_up_a_replicas_restarts(world):
 def test_a_replica_that_is_retired_as_its_node_is_lost_strands_nobody(world):
     losses = iter(["node"])
     pool = world(max_request_retries=0, crash=lambda rows: rows and next(losses, None))
-    pool.before_verdict = lambda: [pool.fleet.scale(count, wait=False) for count in (0, 1)]
+    pool.before_verdict = lambda: [pool.replicas.scale(count, wait=False) for count in (0, 1)]
     assert_whole(pool.send([1])())
 
 
@@ -116,7 +116,7 @@ def test_scale_succeeds_only_when_the_replicas_serve(world):
     pool.refusal = NoRoomError("wanted 1")
     for _ in range(2):
         with pytest.raises(PoolError, match="wanted 1"):
-            pool.fleet.scale(2, wait=True)
+            pool.replicas.scale(2, wait=True)
     pool.refusal = None
     wait_until(lambda: pool.states() == ["healthy"] * 2)
 
@@ -126,27 +126,27 @@ def test_scaling_down_drains_and_scaling_up_takes_over(world):
     pool.running.clear()
     results = [pool.send([n], 50) for n in range(9)]
     wait_until(lambda: pool.engine.waiting == 0)
-    pool.fleet.scale(1, wait=False)
+    pool.replicas.scale(1, wait=False)
     assert pool.states() == ["healthy", "draining", "draining"]
     pool.running.set()
-    pool.fleet.scale(0, wait=True)
+    pool.replicas.scale(0, wait=True)
     assert pool.states() == []
     for result in results:
         assert_whole(result(), 50)
     assert pool.total("migrated_requests_total") == 0
 
     held = pool.send([1])
-    pool.fleet.scale(2, wait=True)
+    pool.replicas.scale(2, wait=True)
     assert pool.states() == ["healthy"] * 2
     assert_whole(held())
     for wrong in (-1, 1.0, True, 10**6):
         with pytest.raises(InvalidParameterError, match="replicas"):
-            pool.fleet.scale(wrong, wait=True)
+            pool.replicas.scale(wrong, wait=True)
 
 
-def test_a_full_queue_refuses_streams_and_keeps_patient_callers_waiting(world):
+def test_a_full_queue_refuses_streams_and_keeps_other_callers_waiting(world):
     pool = world(max_queued=8)
-    pool.fleet.scale(0, wait=True)
+    pool.replicas.scale(0, wait=True)
     results = [pool.send([n]) for n in range(20)] + [
         pool.send([n, n], wait=False) for n in range(4)
     ]
@@ -155,6 +155,6 @@ def test_a_full_queue_refuses_streams_and_keeps_patient_callers_waiting(world):
     assert (pool.total("request_refusals_total"), pool.total("num_requests_waiting")) == (1, 24)
     assert pool.engine.abort("[19]")
     assert results.pop(19)().outputs[0].finish_reason == "abort"
-    pool.fleet.scale(1, wait=False)
+    pool.replicas.scale(1, wait=False)
     for result in results:
         assert_whole(result())

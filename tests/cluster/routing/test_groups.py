@@ -5,16 +5,18 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from fake_fleet import assert_whole, make_record
+from fake_pool import assert_whole, make_request
 from fake_shards import POISON
 from processes import wait_until
 
 from samplepool import InvalidParameterError, PoolBusyError, PoolError
 from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.errors import NoRoomError
-from samplepool.cluster.routing.dispatcher import Dispatcher, Policy
-from samplepool.cluster.routing.groups import Group, Offers
-from samplepool.cluster.routing.step_times import Pace
+from samplepool.cluster.model.fingerprints import Fingerprints
+from samplepool.cluster.routing.dispatcher import Dispatcher, DispatchPolicy
+from samplepool.cluster.routing.groups import Group
+from samplepool.cluster.routing.step_times import StepTimes
+from samplepool.workers.messages import Control
 
 TWO = [{"name": "a"}, {"name": "b"}]
 PROMPTS = [[n % POISON, n // POISON] for n in range(120)]
@@ -44,21 +46,23 @@ def test_a_group_gets_its_traffic_back_after_a_slow_spell(world):
 
 @pytest.mark.parametrize("slowdown", [1, 3, 10, 1000])
 def test_a_burst_is_shared_by_speed_and_ends_nearly_as_soon_as_it_could(slowdown):
-    dispatcher, seconds = Dispatcher(Policy(10_000, 3, 3)), {"a": 1, "b": slowdown}
+    dispatcher, seconds = Dispatcher(DispatchPolicy(10_000, 3, 3)), {"a": 1, "b": slowdown}
     for name, step in seconds.items():
-        group = Group(name, PoolConfig(max_num_seqs=4), None, name)
-        group.pace.observe(4, step)
-        dispatcher.open_lane(0, group, 400)
-    records = [make_record([n], 1, offers=dict.fromkeys(seconds, "")) for n in range(880)]
-    dispatcher.enqueue(records, wait=False)
+        group = Group(name, PoolConfig(max_num_seqs=4), name)
+        group.step_times.observe(4, step)
+        dispatcher.open_channel(0, group, 400, Control())
+    requests = [make_request([n], 1, fingerprints=dict.fromkeys(seconds, "")) for n in range(880)]
+    dispatcher.enqueue(requests, wait=False)
     for now in itertools.count(1):  # Each step finishes a full batch.
         dispatcher.assign()
-        for lane in dispatcher.lanes:
-            for choice in [*lane.sent.values()][: 0 if now % seconds[lane.group.name] else 4]:
+        for channel in dispatcher.channels:
+            for choice in [*channel.assigned.values()][
+                : 0 if now % seconds[channel.group.name] else 4
+            ]:
                 dispatcher.remove(choice)
-        if not dispatcher.queued and not any(lane.sent for lane in dispatcher.lanes):
+        if not dispatcher.queued and not any(channel.assigned for channel in dispatcher.channels):
             break
-    assert kinds(records)["b"] == pytest.approx(880 / (1 + slowdown), abs=8)
+    assert kinds(requests)["b"] == pytest.approx(880 / (1 + slowdown), abs=8)
     assert now <= 1.05 * 880 / (4 + 4 / slowdown)
 
 
@@ -85,20 +89,20 @@ def test_a_tied_request_runs_on_its_kind_however_slow(world):
 
 
 def test_a_results_fingerprint_ties_a_request_to_its_kind():
-    groups = [Group(kind, PoolConfig(), None, kind) for kind in ("a", "b")]
-    offers = Offers(groups, "12ab-{}-noise1".format)
+    groups = [(kind, PoolConfig()) for kind in ("a", "b")]
+    fingerprints = Fingerprints(groups, "12ab-{}-noise1".format)
     for word in ("12ab-b-noise1", "12ab-b-noise1-llguidance1.0"):
-        assert offers.matching(word) == {"b": "12ab-b-noise1"}
+        assert fingerprints.matching(word) == {"b": "12ab-b-noise1"}
     for word in ("12ab-b-noise12", "34cd-b-noise1", ""):
         with pytest.raises(InvalidParameterError, match="no replica is"):
-            offers.matching(word)
+            fingerprints.matching(word)
 
 
 def test_a_failed_start_names_its_group(world):
     pool = world(replica_groups=TWO)
     pool.refusals["b"] = NoRoomError("wanted a TPU")
     with pytest.raises(NoRoomError, match=r"wanted a TPU \(in the group 'b'\)"):
-        pool.fleet.scale(2, True, "b")
+        pool.replicas.scale(2, True, "b")
 
 
 def test_a_kind_that_is_down_holds_up_only_its_own_requests(world):
@@ -129,7 +133,7 @@ def test_requests_fail_once_their_kind_has_given_up_and_the_pool_goes_on(world):
     assert_whole(pool.send([5])())
 
     pool.refusals.clear()
-    pool.fleet.scale(1, True, "b")
+    pool.replicas.scale(1, True, "b")
     assert_whole(pool.send([3], kind="b")())
 
 
@@ -138,7 +142,7 @@ def test_a_group_that_is_scaled_away_first_finishes_all_choices_that_it_began(wo
     pool.running.clear()
     result = pool.send([1], kind="b", n=12)  # More than one replica takes at a time.
     wait_until(lambda: pool.engine.waiting < 12)
-    pool.fleet.scale(0, False, "b")
+    pool.replicas.scale(0, False, "b")
     pool.running.set()
     result = result()
     assert (result.error, [len(x.token_ids) for x in result.outputs]) == (None, [20] * 12)
@@ -149,7 +153,7 @@ def test_a_group_that_is_scaled_away_first_finishes_all_choices_that_it_began(wo
 @pytest.mark.parametrize("name", [None, "c", 0])
 def test_scaling_needs_the_name_of_a_group(world, name):
     with pytest.raises(InvalidParameterError, match="group: should be 'a' or 'b'"):
-        world(replica_groups=TWO).fleet.scale(2, True, name)
+        world(replica_groups=TWO).replicas.scale(2, True, name)
 
 
 @pytest.mark.parametrize("checked", [False, True])
@@ -165,15 +169,15 @@ def test_a_compilation_after_warm_up_is_counted_or_fails_the_pool(world, checked
     assert pool.total("compilations_after_warmup_total") == 2
 
 
-def test_a_pace_follows_flat_and_rising_step_times_and_ignores_a_hiccup():
-    flat, rising = Pace(), Pace()
+def test_predictions_follow_flat_and_rising_step_times_and_ignore_a_hiccup():
+    flat, rising = StepTimes(), StepTimes()
     for tokens in (1, 64):
         flat.observe(tokens, 0.01)
         rising.observe(tokens, 0.002 * tokens)
-    assert rising.seconds(2) < flat.seconds(2) == flat.seconds(32) < rising.seconds(32)
-    assert rising.seconds(128) == pytest.approx(0.256)
+    assert rising.predict(2) < flat.predict(2) == flat.predict(32) < rising.predict(32)
+    assert rising.predict(128) == pytest.approx(0.256)
     flat.observe(1, 5.0)
-    assert flat.seconds(1) < 0.012
+    assert flat.predict(1) < 0.012
     for _ in range(80):
         flat.observe(1, 5.0)
-    assert flat.seconds(1) == 5.0
+    assert flat.predict(1) == 5.0

@@ -1,4 +1,3 @@
-from samplepool.cluster.replicas.placement import plan
 from samplepool.cluster.routing.router import ROW_COST, Router, prefix_keys
 
 
@@ -26,12 +25,3 @@ def test_a_prefix_is_forgotten_when_the_cache_would_have_dropped_it():
     for keys in (old, prefix_keys([2] * 256)):
         routes.choose(keys, {"b": 0})
     assert routes.choose(old, {"a": 0, "b": 1}) == "a"
-
-
-def test_stages_spread_over_the_nodes_that_have_every_resource():
-    free = {"big": {"CPU": 64, "GPU": 4}, "small": {"CPU": 2, "GPU": 2}, "plain": {"CPU": 99}}
-    bundle = {"CPU": 2, "GPU": 2}
-    assert plan(bundle, 1, free, {}) == ["big"]
-    assert plan(bundle, 1, free, {"big": 1}) == ["small"]
-    assert plan(bundle, 3, free, {}) == ["big", "small", "big"]
-    assert plan(bundle, 4, free, {}) is None

@@ -14,7 +14,7 @@ from samplepool import InvalidParameterError, SamplingParams
 from samplepool.cluster.messages import Progress
 from samplepool.cluster.model.tokenizer import Tokenizer
 from samplepool.cluster.openai.requests import Request
-from samplepool.cluster.requests.state import Record
+from samplepool.cluster.requests.state import RequestState
 from samplepool.cluster.server import bodies
 from samplepool.cluster.server.answers import whole_answer
 from samplepool.cluster.server.calls import Call
@@ -23,7 +23,7 @@ from samplepool.cluster.server.errors import ApiError
 from samplepool.cluster.server.service import Service
 from samplepool.cluster.server.threads import Threads
 from samplepool.sampling.results import Logprobs
-from samplepool.workers.messages import Details
+from samplepool.workers.messages import TokenDetails
 
 TRICKY = st.text('[]{},"\\é', max_size=6)
 JSON = st.recursive(
@@ -84,16 +84,24 @@ def test_chunks_join_to_the_answer_in_any_order_and_grouping(smol, texts, echo, 
     outputs = [[*smol.encode("".join(text), 9999), 0] for text in texts]
 
     def start():
-        record = Record("r", "Café 🐝", prompt, params, 1, 9999, frozenset([0]), smol, "", 0.0)
-        record.arrival_time = 0.0
+        record = RequestState(
+            request_id="r",
+            prompt="Café 🐝",
+            prompt_token_ids=prompt,
+            params=params,
+            seed=1,
+            max_tokens=9999,
+            end_token_ids=frozenset([0]),
+            tokenizer=smol,
+        )
         for choice in record.choices:
-            choice.admit(choice.index, 0)
+            choice.start_on(choice.index, 0)
         return record
 
     def advance(choice):
         at, token_id = len(choice.token_ids), outputs[choice.index][len(choice.token_ids)]
         scores = [] if at or choice.index else list(map(scored, prompt[1:]))
-        details = [Details(scored(token_id), None, None)]
+        details = [TokenDetails(scored(token_id), None, None)]
         progress = Progress(0, at, [token_id], details=details, prompt_logprobs=scores)
         choice.accept(0, progress._replace(prompt_index=1))
 
@@ -104,11 +112,11 @@ def test_chunks_join_to_the_answer_in_any_order_and_grouping(smol, texts, echo, 
         choice = random.choice(going)
         advance(choice)
         advance(whole.choices[choice.index])
-        news.append((0, streamed.output([choice])))
+        news.append((0, streamed.take_output([choice])))
         if random.random() < 0.5:
             text, news = text + chunks.events(news, is_large=True), []
     text += chunks.events(news, is_large=False) + chunks.ending()
-    expected = whole_answer("r", "m", call, [whole.output(whole.choices)], smol)
+    expected = whole_answer("r", "m", call, [whole.take_output(whole.choices)], smol)
     assert join(events(text.decode())) == expected
 
 

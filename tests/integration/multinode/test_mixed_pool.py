@@ -1,4 +1,4 @@
-"""A JAX replica on a node that claims a TPU, beside a torch replica on a CPU node."""
+"""A JAX replica on a node that claims a TPU, beside a native replica on a CPU node."""
 
 import json
 import logging
@@ -15,8 +15,9 @@ from samplepool import InvalidParameterError, Pool, PoolError, SamplingParams
 from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.jobs.job import Job
 from samplepool.cluster.jobs.source import Input
-from samplepool.cluster.replicas.hardware import settle
-from samplepool.cluster.replicas.placement import Bookings, Placer
+from samplepool.cluster.pool import client_of
+from samplepool.cluster.replicas.hardware import resolve_hardware
+from samplepool.cluster.replicas.placement import Placer, Reservations
 from samplepool.testing import kill_shard
 
 GROUPS = [{"name": "chips", "device": "tpu"}, {"name": "cores", "device": "cpu"}]
@@ -62,7 +63,14 @@ def test_a_shards_warning_reaches_the_pools_own_log(pool, logged):
 
 def test_a_request_may_name_a_device_a_back_end_or_a_kind(pool):
     chips, cores = (replica_of(pool, group["name"]).device_kind for group in GROUPS)
-    asked = {"tpu": chips, "jax": chips, chips: chips, "cpu": cores, "torch": cores}
+    asked = {
+        "tpu": chips,
+        "jax": chips,
+        chips: chips,
+        "cpu": cores,
+        "native": cores,
+        "torch": cores,
+    }
     for word, kind in asked.items():
         [result] = pool.generate("Hi", SamplingParams(max_tokens=2, device_kind=word))
         assert result.params.device_kind == kind
@@ -75,7 +83,7 @@ def test_a_jobs_lines_may_be_tied_and_each_names_the_kind_that_it_ran_on(pool, t
     lines = [json.dumps({"prompt": "Hi", "device_kind": word}) for word in ("tpu", "cpu", "cuda")]
     (tmp_path / "in.jsonl").write_text("\n".join(lines))
     with Job(Input(str(tmp_path / "in.jsonl")), tmp_path / "out", {"max_tokens": 4}) as job:
-        job.run(pool, lambda _: None)
+        job.run(client_of(pool), lambda _: None)
     *served, refused = map(json.loads, (tmp_path / "out").read_text().splitlines())
     for entry, group in zip(served, GROUPS, strict=True):
         kind = replica_of(pool, group["name"]).device_kind
@@ -114,8 +122,10 @@ def test_a_replica_takes_all_hosts_of_one_slice_in_their_order(cluster, tpu_node
         return cluster.add_node(resources={"TPU": 4}, labels=labels)
 
     _, second, first = add_host("partial", 1), add_host("whole", 1), add_host("whole", 0)
-    config = settle(PoolConfig(device="tpu", tensor_parallel_size=8, placement_timeout=1), False)
-    placer = Placer(config, False, Bookings([config]))
+    config = resolve_hardware(
+        PoolConfig(device="tpu", tensor_parallel_size=8, placement_timeout=1), False
+    )
+    placer = Placer(config, False, Reservations([config]))
     with ExitStack() as cleanup:
         wait_until(lambda: ray.available_resources()["TPU"] >= 12)
         assert placer.reserve(lambda: None, cleanup)[1] == [first, second]

@@ -9,6 +9,7 @@ from live_server import CHAT, COMPLETIONS, events, join, timeless
 from processes import wait_until
 
 from samplepool import InvalidParameterError, Pool, SamplingParams
+from samplepool.cluster.pool import client_of
 from samplepool.cluster.requests import admission
 from samplepool.cluster.server.service import Service
 
@@ -29,11 +30,11 @@ def pool(model):
 
 def test_a_default_that_does_not_suit_the_model_keeps_a_server_from_opening(pool):
     with pytest.raises(InvalidParameterError, match="stop_token_ids: 999 is outside"):
-        Service("name", {"stop_token_ids": [999]}).open(pool)
+        Service("name", {"stop_token_ids": [999]}).open(client_of(pool))
 
 
 def test_a_list_of_prompts_is_checked_once_whatever_other_threads_admit(pool):
-    ours, theirs, record = SamplingParams(), SamplingParams(top_k=2), pool._admission.record
+    ours, theirs, record = SamplingParams(), SamplingParams(top_k=2), client_of(pool).admit
     with (
         mock.patch.object(admission, "Controls", wraps=admission.Controls) as check,
         ThreadPoolExecutor(1) as other,

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(INTERPRETED, reason="needs a GPU")
 
 
 def test_a_whole_shard_starts_and_serves():
-    assert [verdict.problem for verdict in check_shard(shard_spec("cuda", "torch"))] == [None] * 4
+    assert [verdict.problem for verdict in check_shard(shard_spec("cuda", "native"))] == [None] * 4
 
 
 def test_a_graph_replays_an_exchange_over_nccl():

@@ -3,7 +3,6 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -38,7 +37,7 @@ def test_the_cache_fills_the_gpu_up_to_the_share_asked_for():
 
 def test_a_successor_with_a_little_less_memory_holds_what_the_first_replica_did():
     first = blocks()
-    promise = {"least_cache_tokens": (first - 1) * 64}
+    promise = {"min_cache_tokens": (first - 1) * 64}
     assert blocks(H100._replace(free=62 * GIB)) < first
     assert blocks(H100._replace(free=62 * GIB), **promise) == first
     assert blocks(H100._replace(free=50 * GIB), **promise) < first
@@ -100,7 +99,7 @@ def test_a_graph_replays_other_batches_with_the_same_bits(tiny_model, graphs, mo
     rng, model = np.random.default_rng(0), CudaShards(tiny_model("llama"), **options)
     texts, plain = [[3, 1, 4, 1], [5, 9, 2]], CudaShards(tiny_model("llama"), **options)
     [[backend]] = model.stages
-    monkeypatch.setattr(backend, "info", replace(backend.info, buckets=(1, 4)))
+    monkeypatch.setattr(backend, "_buckets", (1, 4))
     backend.capture()
     monkeypatch.setattr(backend, "_run_body", None)
     run_in_random_chunks(model, texts, list(map(plain.prefill, texts)), rng, [1, 2])

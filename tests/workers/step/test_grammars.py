@@ -6,7 +6,7 @@ from local_shards import LocalShards
 from tokenizers import Tokenizer, decoders, models
 
 from samplepool.cluster.driver.loop import Driver
-from samplepool.cluster.driver.scheduler import Limits, Scheduler
+from samplepool.cluster.driver.scheduler import Scheduler, SchedulerLimits
 from samplepool.cluster.messages import Admit
 from samplepool.sampling import SamplingParams, SamplingRequest, grammar
 from samplepool.sampling.vocabulary import Vocabulary
@@ -19,7 +19,8 @@ def start(folder):
     shards = LocalShards(
         folder, vocabulary=Vocabulary(211, 3, frozenset({2}), (), letters.to_str())
     )
-    return Driver(Scheduler(Limits(8, 64, 32, 65, False, 8)), shards, 2), shards.runners[0]
+    limits = SchedulerLimits(max_rows=8, max_tokens=64, max_logits=8, block_size=32, num_blocks=65)
+    return Driver(Scheduler(limits), shards, 2), shards.runners[0]
 
 
 def admit(row, **fields):

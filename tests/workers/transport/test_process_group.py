@@ -11,16 +11,16 @@ from samplepool.workers.transport import process_group
 SCRIPT = """
 import json, os, psutil, torch, torch.distributed as dist
 from samplepool.workers.transport.process_group import start_process_group
-from samplepool.workers.transport.sockets import Mesh, Sockets, listen_on
+from samplepool.workers.transport.sockets import PeerAddresses, SocketCollective, listen_on
 
 for hosts in (["127.0.0.1"], ["127.0.0.1"] * 2, ["127.0.0.2", "127.0.0.3"]):
     listeners = [listen_on(host) for host in hosts]
-    mesh = Mesh([listener.getsockname() for listener in listeners], b"secret")
+    mesh = PeerAddresses([listener.getsockname() for listener in listeners], b"secret")
     for rank in range(len(hosts)):
         if not os.fork():
             own = listeners.pop(rank)
             listeners.clear()
-            start_process_group("gloo", Sockets(own, mesh, rank) if hosts[1:] else None)
+            start_process_group("gloo", SocketCollective(own, mesh, rank) if hosts[1:] else None)
             total, sockets = torch.tensor(rank + 1), psutil.Process().net_connections()
             dist.all_reduce(total)
             listening = [x.laddr.ip for x in sockets if x.status == "LISTEN"]

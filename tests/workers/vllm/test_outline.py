@@ -1,8 +1,10 @@
 import pytest
 import transformers
 
+from samplepool.cluster.config import PoolConfig
+from samplepool.cluster.model.backend_choice import choose_backend
 from samplepool.sampling.errors import InvalidParameterError
-from samplepool.workers.vllm.outline import outline, refuse_options
+from samplepool.workers.vllm.outline import outline
 
 
 def config_of(model_type, architecture="SomeForCausalLM", **options):
@@ -92,10 +94,15 @@ def test_a_size_that_is_no_count_is_named(name):
 
 
 @pytest.mark.parametrize(
-    ("options", "field"),
-    [(("tpu", 1, 1), "device"), (("cpu", 2, 1), "pipeline_parallel"), (("cuda", 1, 2), "devices_")],
+    ("options", "message"),
+    [
+        ({"device": "tpu"}, "backend: vllm runs on cpu or cuda, and not on tpu"),
+        ({"device": "cpu", "pipeline_parallel_size": 2}, "pipeline_parallel"),
+        ({"device": "cuda", "devices_per_shard": 2, "tensor_parallel_size": 2}, "devices_"),
+    ],
 )
-def test_options_that_vllm_cannot_follow_are_named(options, field):
-    refuse_options("cuda", 1, 1)
-    with pytest.raises(InvalidParameterError, match=f"^{field}"):
-        refuse_options(*options)
+def test_options_that_vllm_cannot_follow_are_named(options, message):
+    model = config_of("olmo2")[1]
+    choose_backend(model, PoolConfig(backend="vllm", device="cuda"))
+    with pytest.raises(InvalidParameterError, match=f"^{message}"):
+        choose_backend(model, PoolConfig(backend="vllm", **options))

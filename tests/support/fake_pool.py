@@ -1,4 +1,4 @@
-"""The front end, fleet and keepers, over real drivers whose shards are fakes in this process."""
+"""The engine and the supervisors, over real drivers whose shards are fakes in this process."""
 
 import threading
 import time
@@ -12,15 +12,19 @@ from fake_shards import BLOCK, FakeShards, next_token
 from samplepool import PoolError, SamplingParams
 from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.driver.loop import Driver
-from samplepool.cluster.driver.scheduler import Limits, Scheduler
+from samplepool.cluster.driver.scheduler import Scheduler, SchedulerLimits
 from samplepool.cluster.metrics import Metrics
-from samplepool.cluster.replicas.manager import Fleet
-from samplepool.cluster.requests.state import Record
-from samplepool.cluster.routing.dispatcher import Policy
+from samplepool.cluster.model.fingerprints import Fingerprints
+from samplepool.cluster.replicas.manager import ReplicaManager
+from samplepool.cluster.requests.state import RequestState
+from samplepool.cluster.routing.dispatcher import DispatchPolicy
 from samplepool.cluster.routing.engine import Engine
-from samplepool.cluster.routing.groups import Group, Offers
+from samplepool.cluster.routing.groups import Group
 
 UNREPORTED = 3  # The most tokens of a row that the pool has not heard of.
+LIMITS = SchedulerLimits(
+    max_rows=4, max_tokens=64, max_logits=4, block_size=BLOCK, num_blocks=101, prefix_caching=True
+)
 
 
 class FakeReplica:
@@ -28,20 +32,22 @@ class FakeReplica:
 
     def __init__(self, world, group, stop):
         self.world, self.stop = world, stop
+        group = group.name
         self.device_kind = group if len(world.groups) > 1 else world.device_kind
         self.timings = [(x, world.seconds[group](x)) for x in (1, 64) if group in world.seconds]
         self.node_lost = False
 
-    def start(self, least_cache_tokens):
+    def start(self, min_cache_tokens):
         self.world.starts += 1
         if refusal := self.world.refusal or self.world.refusals.get(self.device_kind):
             self.stop.wait(0.005)
             raise refusal
 
-    def begin(self, epoch):
-        limits = Limits(4, 64, BLOCK, 101, True, 4)
-        self.fake = FakeShards(limits)
-        self.driver = Driver(Scheduler(limits, epoch), self.fake, 2)
+    def begin(self, epoch, control):
+        self.fake = FakeShards(LIMITS)
+        self.driver = Driver(Scheduler(LIMITS, epoch), self.fake, 2)
+        self.driver.step([control])
+        self.world.shards.append(self.fake)
 
     def step(self, commands):
         self.world.running.wait()
@@ -72,28 +78,33 @@ class World:
     def __init__(self, replicas=1, max_queued=1000, crash=lambda _: None, seconds=(), **options):
         self.crash, self.refusal, self.device_kind = crash, None, "fake"
         self.seconds, self.refusals, self.ran_on = seconds, {}, defaultdict(set)
+        self.shards = []  # Those of every life of every replica.
         self.before_verdict = lambda: None
         self.starts = self.closes = self.compilations = 0
         self.running = threading.Event()
         self.running.set()
         config = PoolConfig(data_parallel_size=replicas, max_num_seqs=4, **options)
         self.metrics = Metrics("model", "pool")
-        self.engine = Engine(
-            self.metrics, Policy(max_queued, config.max_request_retries, UNREPORTED)
+        policy = DispatchPolicy(max_queued, config.max_request_retries, UNREPORTED)
+        self.engine = Engine(self.metrics, policy, weights_digest="fake")
+        self.groups = [Group(name, own) for name, own in config.groups().items()]
+        self.replicas = ReplicaManager(
+            model="",
+            config=config,
+            engine=self.engine,
+            metrics=self.metrics,
+            groups=self.groups,
+            make_replica=partial(FakeReplica, self),
         )
-        self.groups = [
-            Group(name, own, partial(FakeReplica, self, name))
-            for name, own in config.groups().items()
-        ]
-        self.fleet = Fleet("", config, self.engine, self.metrics, self.groups)
-        self.fleet.start(400)
+        self.replicas.start(400)
 
     def send(self, prompt, count=20, wait=True, kind=None, n=1):
-        offers = Offers(self.groups, "print of {}".format).matching(kind)
-        record = make_record(prompt, count, n, offers if len(self.groups) > 1 else None)
+        kinds = [(group.kind, group.config) for group in self.groups]
+        fingerprints = Fingerprints(kinds, "print of {}".format).matching(kind)
+        request = make_request(prompt, count, n, fingerprints if len(self.groups) > 1 else None)
         inbox = SimpleQueue()
-        record.listener = inbox.put
-        self.engine.submit([record], wait)
+        request.listener = inbox.put
+        self.engine.submit([request], wait)
         return lambda: inbox.get(timeout=60)
 
     def total(self, name):
@@ -101,12 +112,19 @@ class World:
         return sum(sample.value for sample in samples if sample.name == f"samplepool:{name}")
 
     def states(self):
-        return [replica.state for replica in self.fleet.status().replicas]
+        return [replica.state for replica in self.replicas.status().replicas]
 
 
-def make_record(prompt, count, n=1, offers=None):
-    fields = prompt, SamplingParams(top_k=1, seed=0, n=n), 0, count, frozenset(), None, ""
-    return Record(str(prompt), None, *fields, time.perf_counter(), offers=offers)
+def make_request(prompt, count, n=1, fingerprints=None):
+    return RequestState(
+        request_id=str(prompt),
+        prompt_token_ids=prompt,
+        params=SamplingParams(top_k=1, seed=0, n=n),
+        seed=0,
+        max_tokens=count,
+        fingerprint_by_kind=fingerprints,
+        arrived=time.perf_counter(),
+    )
 
 
 def expected(prompt, count=20):

@@ -1,0 +1,84 @@
+"""A step while the scheduler puts it together, and then while it is in flight."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from samplepool.cluster.driver.rows import Row
+from samplepool.workers.messages import Join
+
+if TYPE_CHECKING:
+    from samplepool.sampling.structured import StructuredOutputsParams
+
+
+@dataclass(kw_only=True)
+class StepPlan:
+    """The rows of the next step so far, and what is left of its budgets."""
+
+    # Running rows that only decode one more token in the same block. Most rows do, in most steps,
+    # so they skip the bookkeeping that the others need.
+    decoding: list[Row]
+    others: list[Row]  # The rest of the running rows.
+    rows_left: int
+    tokens_left: int
+    logits_left: int
+
+    chunks: dict[int, int] = field(default_factory=dict)  # Tokens by row, but for `decoding`.
+    new_blocks: dict[int, list[int]] = field(default_factory=dict)
+    joined: list[Join] = field(default_factory=list)
+    drafts: dict[int, list[int]] = field(default_factory=dict)
+    is_starved: bool = False  # A running row had to be left out, so no waiting one may start.
+
+    @property
+    def has_budget(self) -> bool:
+        return self.tokens_left > 0 and self.logits_left > 0
+
+    def chunk_for(self, row: Row) -> int:
+        """How many of the row's tokens fit. Scoring a prompt takes logits for each of them."""
+        if not self.has_budget:
+            return 0
+        room = min(self.tokens_left, self.logits_left) if row.is_scoring else self.tokens_left
+        return min(row.length - row.scheduled, room)
+
+    def add_chunk(self, row: Row, count: int, new_blocks: list[int]) -> None:
+        self.chunks[row.id] = count
+        self.rows_left -= 1
+        self.tokens_left -= count
+        self.logits_left -= count if row.is_scoring else 1
+        self._add_blocks(row, new_blocks)
+
+    def add_drafts(self, row: Row, drafts: list[int], new_blocks: list[int]) -> None:
+        self.drafts[row.id] = drafts
+        self.tokens_left -= len(drafts)
+        self.logits_left -= len(drafts)
+        self._add_blocks(row, new_blocks)
+
+    def _add_blocks(self, row: Row, blocks: list[int]) -> None:
+        if blocks:
+            self.new_blocks.setdefault(row.id, []).extend(blocks)
+
+
+@dataclass
+class PendingChanges:
+    """What has happened since the last step, for the next one to tell the shards. See `Step`."""
+
+    left: list[int] = field(default_factory=list)
+    new_grammars: dict[int, "StructuredOutputsParams"] = field(default_factory=dict)
+    dropped_grammars: list[int] = field(default_factory=list)
+    drawn: dict[int, Sequence[int]] = field(default_factory=dict)
+
+
+class RowInFlight(NamedTuple):
+    """One row's part of a step in flight."""
+
+    row: Row
+    end: int  # How many of its tokens are in the KV cache after the step.
+    score_from: int  # The first token of the prompt that the step scores.
+    samples: bool
+
+
+class StepInFlight(NamedTuple):
+    number: int
+    decoding: list[Row]
+    others: list[RowInFlight]
+    tokens: int

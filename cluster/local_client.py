@@ -1,0 +1,171 @@
+"""A pool that runs in this process. Here its parts are started and put together."""
+
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from samplepool.cluster.client import PoolInfo
+from samplepool.cluster.config import PoolConfig
+from samplepool.cluster.errors import naming_group
+from samplepool.cluster.metrics import Metrics
+from samplepool.cluster.model.description import ModelDescription
+from samplepool.cluster.model.fingerprints import Fingerprints
+from samplepool.cluster.model.identity import ModelIdentity, identify
+from samplepool.cluster.model.prompts import AnyPrompt
+from samplepool.cluster.model.tokenizer import Tokenizer
+from samplepool.cluster.outputs import PoolStatus, RequestError
+from samplepool.cluster.replicas.hardware import resolve_hardware
+from samplepool.cluster.replicas.manager import ReplicaManager
+from samplepool.cluster.replicas.placement import Placer, Reservations
+from samplepool.cluster.replicas.ray_replica import RayReplica
+from samplepool.cluster.replicas.supervisor import ReplicaFactory
+from samplepool.cluster.requests.admission import Admission
+from samplepool.cluster.requests.state import RequestState
+from samplepool.cluster.routing.dispatcher import DispatchPolicy
+from samplepool.cluster.routing.engine import Engine
+from samplepool.cluster.routing.groups import Group
+from samplepool.cluster.runtime.session import SESSION
+from samplepool.cluster.sharing.host import PoolHost
+from samplepool.sampling.params import SamplingParams
+
+
+class LocalClient:
+    """Starts a pool, and owns it until `close`. See `client.PoolClient` for the methods."""
+
+    def __init__(self, model: str, config: PoolConfig) -> None:
+        with ExitStack() as cleanup:
+            self._metrics = Metrics(model, config.name)
+            if config.metrics_port is not None:
+                self._metrics.serve(config.metrics_host, config.metrics_port, cleanup)
+
+            # A local Ray boots while the model's files are read.
+            SESSION.acquire(config.address)
+            cleanup.callback(SESSION.release)
+            self._model = ModelDescription(model, config)
+            own_ray = SESSION.connect(config.address)
+
+            groups = _resolve_groups(self._model.group_configs, own_ray)
+            policy = _dispatch_policy(config, groups)
+            self._engine = Engine(self._metrics, policy, self._model.weights_digest)
+            self._replicas = ReplicaManager(
+                model=model,
+                config=config,
+                engine=self._engine,
+                metrics=self._metrics,
+                groups=groups,
+                make_replica=_replica_factory(self._model, groups, own_ray),
+            )
+            cleanup.callback(self._replicas.close)
+            self._replicas.start(self._model.max_model_len)
+
+            # Only running replicas can tell their kind, and how long a request they can hold.
+            kinds = [(group.kind, group.config) for group in groups]
+            self._fingerprints = Fingerprints(kinds, self._model.fingerprint)
+            self.info = PoolInfo(
+                model=model,
+                vocab_size=self._model.vocab_size,
+                max_model_len=self._replicas.max_model_len,
+                max_num_seqs=max(group.config.max_num_seqs for group in groups),
+            )
+            self._admission = Admission(
+                self._model, self.info.max_model_len, self._fingerprints, config.seed
+            )
+            cleanup.callback(self._admission.close)
+
+            # Nobody would look for a nameless pool on a private Ray, so that one saves an actor.
+            if not own_ray or "name" in config.model_fields_set:
+                cleanup.callback(PoolHost(config.name, self).close)
+            self._cleanup = cleanup.pop_all()
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self._model.tokenizer
+
+    @property
+    def failure(self) -> RequestError | None:
+        return self._engine.failure
+
+    def identity(self) -> ModelIdentity:
+        return identify(self._model, self._fingerprints)
+
+    def sampling_params(self, /, **fields: Any) -> SamplingParams:
+        return self._admission.sampling_params(**fields)
+
+    def admit(
+        self,
+        prompt: AnyPrompt,
+        params: object,
+        request_id: str | None,
+        arrived: float | None = None,
+    ) -> RequestState:
+        return self._admission.admit(prompt, params, request_id, arrived)
+
+    def submit(self, requests: Sequence[RequestState], wait: bool = True) -> None:
+        self._engine.submit(requests, wait)
+
+    def abandon(self, requests: Iterable[RequestState]) -> None:
+        self._engine.abandon(requests)
+
+    def abort(self, request_id: str) -> bool:
+        return self._engine.abort(request_id)
+
+    def status(self) -> PoolStatus:
+        return self._replicas.status()
+
+    def scale(self, replicas: int, wait: bool, group: str | None) -> None:
+        self._replicas.scale(replicas, wait, group)
+
+    def set_paused(self, paused: bool) -> None:
+        self._engine.set_paused(paused)
+
+    def reset_prefix_cache(self) -> None:
+        self._engine.reset_prefix_cache()
+
+    def render_metrics(self, accept: str) -> tuple[bytes, str]:
+        return self._metrics.render(accept)
+
+    def count_refusal(self, reason: str) -> None:
+        self._metrics.count_refusal(reason)
+
+    def observe_job(self, expected: int, done: int, failed: int) -> None:
+        self._metrics.observe_job(expected, done, failed)
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+
+def _resolve_groups(configs: Mapping[str, PoolConfig], own_ray: bool) -> list[Group]:
+    groups = []
+    for name, config in configs.items():
+        with naming_group(name, len(configs)):
+            groups.append(Group(name, resolve_hardware(config, own_ray)))
+    return groups
+
+
+def _replica_factory(
+    model: ModelDescription, groups: Sequence[Group], own_ray: bool
+) -> ReplicaFactory:
+    reservations = Reservations([group.config for group in groups])
+    placers = {group: Placer(group.config, own_ray, reservations) for group in groups}
+
+    def make_replica(group: Group, stop: threading.Event) -> RayReplica:
+        return RayReplica(
+            model=model,
+            config=group.config,
+            placer=placers[group],
+            stop=stop,
+            time_steps=len(groups) > 1,  # Only a choice between groups needs their speeds.
+        )
+
+    return make_replica
+
+
+def _dispatch_policy(config: PoolConfig, groups: Sequence[Group]) -> DispatchPolicy:
+    in_flight = max(group.config.steps_in_flight for group in groups)
+    drafts = config.speculative_config.num_speculative_tokens if config.speculative_config else 0
+    return DispatchPolicy(
+        max_queued=config.max_queued_requests,
+        max_retries=config.max_request_retries,
+        max_unreported=(in_flight + 1) * (1 + drafts),
+    )

@@ -1,0 +1,35 @@
+"""The fingerprint of each device kind in a pool, and how a request names one of them."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+from samplepool.cluster.config import PoolConfig
+from samplepool.sampling.errors import InvalidParameterError
+from samplepool.workers.registry import canonical_name
+
+
+class Fingerprints:
+    """`groups` gives each group's device kind and config, and `fingerprint` maps a kind to its."""
+
+    def __init__(
+        self, groups: Iterable[tuple[str, PoolConfig]], fingerprint: Callable[[str], str]
+    ) -> None:
+        self.by_kind: dict[str, str] = {}
+        self._by_name: dict[str, dict[str, str]] = {}  # By a device, a back end or a kind.
+        for kind, config in groups:
+            self.by_kind[kind] = fingerprint(kind)
+            for name in (config.device, config.backend, kind):
+                self._by_name.setdefault(name, {})[kind] = self.by_kind[kind]
+
+    def matching(self, device_kind: str | None) -> Mapping[str, str]:
+        """The kinds that a request's `device_kind` allows, each with its fingerprint."""
+        if device_kind is None:
+            return self.by_kind
+        for kind, fingerprint in self.by_kind.items():
+            # A result's own fingerprint may go on with the version of the grammar library.
+            if f"{device_kind}-".startswith(f"{fingerprint}-"):
+                return {kind: fingerprint}
+        name = canonical_name(device_kind)
+        if name not in self._by_name:
+            problem = f"no replica is {device_kind!r}; choose {' or '.join(self._by_name)}"
+            raise InvalidParameterError("device_kind", problem)
+        return self._by_name[name]

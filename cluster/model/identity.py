@@ -1,0 +1,65 @@
+"""All about a pool's model that decides a response. Jobs store it, so the digests never change."""
+
+import hashlib
+import inspect
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from samplepool.cluster.model.description import ModelDescription
+    from samplepool.cluster.model.fingerprints import Fingerprints
+
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelIdentity:
+    fingerprints: list[str]  # One for each device kind, sorted.
+    tokenizer: str | None  # A digest of its files and its chat template.
+    sampling_defaults: dict[str, Any]
+    logits_processors: dict[str, str]  # By name, a digest of each one's source.
+    observers: dict[str, str]
+
+
+def identify(model: "ModelDescription", fingerprints: "Fingerprints") -> ModelIdentity:
+    return ModelIdentity(
+        fingerprints=sorted(fingerprints.by_kind.values()),
+        tokenizer=_tokenizer_digest(model.tokenizer.pretrained) if model.tokenizer else None,
+        sampling_defaults=dict(sorted(model.defaults.items())),
+        logits_processors=_plugin_digests(model.plugins.logits_processors),
+        observers=_plugin_digests(model.plugins.observers),
+    )
+
+
+def _tokenizer_digest(pretrained: Any) -> str:
+    """Of its files, since what a library makes of them may be spelled anew in each release."""
+    digest = hashlib.sha256(json.dumps(pretrained.chat_template, sort_keys=True).encode())
+    for name in _TOKENIZER_FILES:
+        path = Path(pretrained.name_or_path, name)
+        digest.update(hashlib.sha256(path.read_bytes() if path.exists() else b"").digest())
+    return f"sha256:{digest.hexdigest()}"
+
+
+def _plugin_digests(plugins: Mapping[str, Any]) -> dict[str, str]:
+    return {name: _source_digest(plugins[name]) for name in sorted(plugins)}
+
+
+def _source_digest(plugin: Any) -> str:
+    """Its name and the file that defines it. A pickle would hold paths, which differ by cluster."""
+    inner = inspect.unwrap(plugin.func if isinstance(plugin, partial) else plugin)
+    code = getattr(inner, "__code__", None) or getattr(inner.__call__, "__code__", None)
+    path = Path(code.co_filename if code else "")
+    digest = hashlib.sha256(path.read_bytes() if path.is_file() else b"").hexdigest()
+    return f"{getattr(inner, '__qualname__', type(inner).__qualname__)} sha256:{digest}"

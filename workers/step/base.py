@@ -1,0 +1,26 @@
+"""What the runners of all stages share: a back end, the rows, and the pool's control."""
+
+from samplepool.workers.backend import Backend
+from samplepool.workers.messages import Control, ShardSpec, Step
+from samplepool.workers.step.meter import StepMeter
+from samplepool.workers.step.row_table import RowTable
+
+
+class BaseRunner:
+    def __init__(self, spec: ShardSpec, backend: Backend, meter: StepMeter) -> None:
+        self.info = backend.info
+        self._backend = backend
+        self._meter = meter
+        self._table = RowTable(spec, self.info.block_size)
+        self._control = Control()
+
+    def control(self, control: Control) -> int:
+        """Take on the state that the pool wants, and acknowledge it by its number."""
+        self._control = control
+        return control.number
+
+    def _begin(self, step: Step) -> None:
+        # The pool's caller has been told that the device is idle, and may be using it.
+        if self._control.paused:
+            raise RuntimeError(f"step {step.number} came while the shard was paused")
+        self._meter.start()
