@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 from samplepool.sampling.cpu.team import Team
 from samplepool.sampling.results import Tensor
 from samplepool.workers.backend import FlatBatch
-from samplepool.workers.cpu.attention import BLOCK_SIZE, SPAN, scratch_floats
 from samplepool.workers.cpu.capacity import count_blocks
 from samplepool.workers.cpu.exchange import Exchange
-from samplepool.workers.cpu.instructions import Work
-from samplepool.workers.cpu.interpreter import run
-from samplepool.workers.cpu.linear import LINEAR_SCRATCH
+from samplepool.workers.cpu.kernels.attention import BLOCK_SIZE, SPAN, scratch_floats
+from samplepool.workers.cpu.kernels.instructions import Work
+from samplepool.workers.cpu.kernels.interpreter import run
+from samplepool.workers.cpu.kernels.linear import LINEAR_SCRATCH
 from samplepool.workers.cpu.recorder import Recorder
 from samplepool.workers.cpu.shared_memory import SharedMemory
 from samplepool.workers.messages import ShardInfo, ShardSpec

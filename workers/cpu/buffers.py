@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samplepool.sampling.cpu.simd import LANES
-from samplepool.workers.cpu.tile import TILE_ROWS
+from samplepool.workers.cpu.kernels.tile import TILE_ROWS
 
 Allocator = Callable[[int], NDArray[np.uint8]]
 

@@ -1,7 +1,7 @@
 """How large a KV cache this machine, or this container, has memory for."""
 
 from samplepool.workers.capacity import blocks_in_room
-from samplepool.workers.cpu.attention import BLOCK_SIZE, head_bytes
+from samplepool.workers.cpu.kernels.attention import BLOCK_SIZE, head_bytes
 from samplepool.workers.host_memory import free_memory
 from samplepool.workers.messages import ShardSpec
 from samplepool.workers.models.architecture import Architecture

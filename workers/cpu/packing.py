@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samplepool.sampling.cpu.simd import LANES
-from samplepool.workers.cpu.compaction import choose_bases, compact
-from samplepool.workers.cpu.formats import (
+from samplepool.workers.cpu.kernels.compaction import choose_bases, compact
+from samplepool.workers.cpu.kernels.formats import (
     BFLOAT16,
     COMPACT,
     FLOAT16,

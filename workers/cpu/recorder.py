@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from samplepool.workers.cpu import instructions as code
-from samplepool.workers.cpu.attention import head_bytes
 from samplepool.workers.cpu.buffers import Allocator, Buffer, Value, place
 from samplepool.workers.cpu.exchange import Gather
-from samplepool.workers.cpu.formats import PANEL
+from samplepool.workers.cpu.kernels import instructions as code
+from samplepool.workers.cpu.kernels.attention import head_bytes
+from samplepool.workers.cpu.kernels.formats import PANEL
 from samplepool.workers.cpu.packing import Arena, Packed, interleave, pack, pad_rows, stack
 from samplepool.workers.messages import ShardSpec
 from samplepool.workers.models.ops import Activation, Attention, Linear, Norm, Weight

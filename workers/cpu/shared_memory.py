@@ -6,7 +6,7 @@ import os
 import numpy as np
 from numpy.typing import NDArray
 
-from samplepool.workers.cpu.sync import COUNTER_STRIDE, WAITED, meet
+from samplepool.workers.cpu.kernels.sync import COUNTER_STRIDE, WAITED, meet
 from samplepool.workers.transport.collective import ByteCollective
 
 _MAILBOX_BYTES = 1 << 19

@@ -8,16 +8,16 @@ import torch
 from samplepool.sampling.primitives import Collective
 from samplepool.sampling.results import Tensor
 from samplepool.workers.backend import FlatBatch
-from samplepool.workers.cuda.attention import PagedAttention
-from samplepool.workers.cuda.cache import Cache
 from samplepool.workers.cuda.capacity import count_blocks, fitting, measure_memory
 from samplepool.workers.cuda.graphs import Graphs, buckets_up_to
 from samplepool.workers.cuda.inputs import Inputs, Uploader, probe_batch
+from samplepool.workers.cuda.kernels.attention import PagedAttention
+from samplepool.workers.cuda.kernels.cache import Cache
+from samplepool.workers.cuda.kernels.tiles import size_class
 from samplepool.workers.cuda.program import INCOMING
 from samplepool.workers.cuda.recorder import Recorder
 from samplepool.workers.cuda.schedule import BLOCK_SIZE, Schedule
 from samplepool.workers.cuda.target import Target
-from samplepool.workers.cuda.tiles import size_class
 from samplepool.workers.cuda.weights import Weights
 from samplepool.workers.messages import ShardInfo, ShardSpec
 from samplepool.workers.models.architecture import Architecture

@@ -6,13 +6,13 @@ from itertools import accumulate, pairwise
 import torch
 
 from samplepool.sampling.primitives import Collective
-from samplepool.workers.cuda.attention import PagedAttention
 from samplepool.workers.cuda.inputs import Inputs
-from samplepool.workers.cuda.linear import Matrix
+from samplepool.workers.cuda.kernels.attention import PagedAttention
+from samplepool.workers.cuda.kernels.linear import Matrix
+from samplepool.workers.cuda.kernels.rowwise import Embedding, Normalization
+from samplepool.workers.cuda.kernels.tiles import segments_of
 from samplepool.workers.cuda.program import INCOMING, Program, Value
-from samplepool.workers.cuda.rowwise import Embedding, Normalization
 from samplepool.workers.cuda.target import Target
-from samplepool.workers.cuda.tiles import segments_of
 from samplepool.workers.cuda.weights import Weights
 from samplepool.workers.models.ops import Activation, Attention, Linear, Norm, Weight
 from samplepool.workers.models.rope import Rope

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from samplepool.workers.cuda.linear import GATE_RUN
+from samplepool.workers.cuda.kernels.linear import GATE_RUN
 from samplepool.workers.cuda.target import Target
 from samplepool.workers.models.ops import Weight
 from samplepool.workers.weights.checkpoint import Checkpoint

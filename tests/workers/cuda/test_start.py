@@ -14,7 +14,7 @@ from triton.runtime.interpreter import InterpretedFunction
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.cuda import peers
 from samplepool.workers.cuda.capacity import Memory, count_blocks
-from samplepool.workers.cuda.linear import Matrix
+from samplepool.workers.cuda.kernels.linear import Matrix
 from samplepool.workers.cuda.target import INTERPRETED, Target
 from samplepool.workers.transport import process_group
 

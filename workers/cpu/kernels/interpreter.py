@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from samplepool.sampling.cpu.jit import inline, kernel
 from samplepool.sampling.cpu.memory import Pointer, data, fetch_add
-from samplepool.workers.cpu.attention import BLOCK_SIZE, attend, cache
-from samplepool.workers.cpu.instructions import (
+from samplepool.workers.cpu.kernels.attention import BLOCK_SIZE, attend, cache
+from samplepool.workers.cpu.kernels.instructions import (
     ATTEND,
     CACHE,
     EMBED,
@@ -19,9 +19,9 @@ from samplepool.workers.cpu.instructions import (
     Instruction,
     Work,
 )
-from samplepool.workers.cpu.linear import linear, linear_tasks
-from samplepool.workers.cpu.rowwise import copy, embed, norm, rope, row_of
-from samplepool.workers.cpu.sync import meet, wait_for
+from samplepool.workers.cpu.kernels.linear import linear, linear_tasks
+from samplepool.workers.cpu.kernels.rowwise import copy, embed, norm, rope, row_of
+from samplepool.workers.cpu.kernels.sync import meet, wait_for
 
 
 @kernel

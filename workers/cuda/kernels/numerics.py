@@ -13,7 +13,7 @@ from samplepool.workers.cuda.target import INTERPRETED
 def _compiled_or_emulated(function: Callable[..., Any]) -> Any:
     if not INTERPRETED:
         return triton.jit(function)
-    from samplepool.workers.cuda import emulation
+    from samplepool.workers.cuda.kernels import emulation
 
     return getattr(emulation, function.__name__)
 

@@ -5,9 +5,9 @@ import numpy as np
 from samplepool.sampling.cpu.jit import inline, routine
 from samplepool.sampling.cpu.memory import Pointer, load_first, pointer, store_first
 from samplepool.sampling.cpu.simd import LANES, fma, lane_numbers, splat, sum_lanes, where
-from samplepool.workers.cpu.formats import PANEL
-from samplepool.workers.cpu.instructions import Instruction
-from samplepool.workers.cpu.tile import SLAB, multiply_stored
+from samplepool.workers.cpu.kernels.formats import PANEL
+from samplepool.workers.cpu.kernels.instructions import Instruction
+from samplepool.workers.cpu.kernels.tile import SLAB, multiply_stored
 
 
 @inline

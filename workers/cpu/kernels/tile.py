@@ -15,8 +15,15 @@ from numba.core import cgutils
 from samplepool.sampling.cpu.jit import has_avx512, routine
 from samplepool.sampling.cpu.memory import Pointer, emit_prefetch, pointer, vector_at
 from samplepool.sampling.cpu.simd import LANES, Llvm, Typed, broadcast, emit_fma, primitive
-from samplepool.workers.cpu.formats import FORMATS, PANEL, QUAD, Source, emit_quad, emit_widened
-from samplepool.workers.cpu.instructions import Instruction
+from samplepool.workers.cpu.kernels.formats import (
+    FORMATS,
+    PANEL,
+    QUAD,
+    Source,
+    emit_quad,
+    emit_widened,
+)
+from samplepool.workers.cpu.kernels.instructions import Instruction
 
 LINE_BYTES = 4 * PANEL  # in float32
 # The tallest tile's sums fill the vector registers. A tile rounds its rows up to one of these.

@@ -15,8 +15,8 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from samplepool.workers.cuda import schedule as plan
-from samplepool.workers.cuda.cache import BLOCK, Cache
-from samplepool.workers.cuda.numerics import arrives_last, dot, narrow, widen
+from samplepool.workers.cuda.kernels.cache import BLOCK, Cache
+from samplepool.workers.cuda.kernels.numerics import arrives_last, dot, narrow, widen
 from samplepool.workers.cuda.target import Target
 from samplepool.workers.models.ops import Attention
 

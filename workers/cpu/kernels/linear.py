@@ -8,10 +8,16 @@ from samplepool.sampling.cpu.jit import inline, routine
 from samplepool.sampling.cpu.maths import LOG2_E, exp2
 from samplepool.sampling.cpu.memory import Pointer, load, load_first, pointer, store_first
 from samplepool.sampling.cpu.simd import LANES, Vector, fma, where
-from samplepool.workers.cpu.formats import PANEL
-from samplepool.workers.cpu.instructions import GELU_TANH, NO_ACTIVATION, Instruction
-from samplepool.workers.cpu.rowwise import row_of
-from samplepool.workers.cpu.tile import SLAB, STORED_ROWS, TILE_ROWS, multiply, multiply_stored
+from samplepool.workers.cpu.kernels.formats import PANEL
+from samplepool.workers.cpu.kernels.instructions import GELU_TANH, NO_ACTIVATION, Instruction
+from samplepool.workers.cpu.kernels.rowwise import row_of
+from samplepool.workers.cpu.kernels.tile import (
+    SLAB,
+    STORED_ROWS,
+    TILE_ROWS,
+    multiply,
+    multiply_stored,
+)
 
 _INPUT_BYTES = 512 << 10  # A task's rows of x stay in the second-level cache while panels pass.
 _MOST_TILES = 256 // TILE_ROWS + 1

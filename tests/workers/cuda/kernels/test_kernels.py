@@ -7,13 +7,13 @@ import pytest
 import torch
 from cuda_shards import assert_same_bits, cuda_spec, flat_batch, slow
 
-from samplepool.workers.cuda.attention import PagedAttention
-from samplepool.workers.cuda.cache import Cache
 from samplepool.workers.cuda.inputs import Uploader
-from samplepool.workers.cuda.linear import Matrix
+from samplepool.workers.cuda.kernels.attention import PagedAttention
+from samplepool.workers.cuda.kernels.cache import Cache
+from samplepool.workers.cuda.kernels.linear import Matrix
+from samplepool.workers.cuda.kernels.tiles import choose_tile, segments_of
 from samplepool.workers.cuda.schedule import FIELDS, Schedule
 from samplepool.workers.cuda.target import find_target
-from samplepool.workers.cuda.tiles import choose_tile, segments_of
 from samplepool.workers.models.ops import Attention
 
 

@@ -13,10 +13,10 @@ from safetensors.torch import load_file, save_file
 
 from samplepool.sampling.cpu.team import Team
 from samplepool.workers.backend import FlatBatch
-from samplepool.workers.cpu import formats
 from samplepool.workers.cpu.backend import replay
-from samplepool.workers.cpu.instructions import EMBED, INSTRUCTION
-from samplepool.workers.cpu.linear import LINEAR_SCRATCH
+from samplepool.workers.cpu.kernels import formats
+from samplepool.workers.cpu.kernels.instructions import EMBED, INSTRUCTION
+from samplepool.workers.cpu.kernels.linear import LINEAR_SCRATCH
 from samplepool.workers.cpu.packing import Arena, pack
 
 

@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from samplepool.workers.cuda.inputs import Inputs
-from samplepool.workers.cuda.numerics import narrow, widen
+from samplepool.workers.cuda.kernels.numerics import narrow, widen
 from samplepool.workers.cuda.schedule import BLOCK_SIZE
 from samplepool.workers.cuda.target import Target
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from samplepool.workers.cuda.numerics import narrow, widen
+from samplepool.workers.cuda.kernels.numerics import narrow, widen
 from samplepool.workers.cuda.target import Target
 
 _ELEMENTS = 4096  # Narrow rows share a program, up to this many values.

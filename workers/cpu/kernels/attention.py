@@ -29,10 +29,10 @@ from samplepool.sampling.cpu.simd import (
     sum_lanes,
     where,
 )
-from samplepool.workers.cpu.formats import PANEL, QUAD
-from samplepool.workers.cpu.instructions import Instruction, Work
-from samplepool.workers.cpu.rowwise import row_of
-from samplepool.workers.cpu.tile import LINE_BYTES, TILE_ROWS, multiply
+from samplepool.workers.cpu.kernels.formats import PANEL, QUAD
+from samplepool.workers.cpu.kernels.instructions import Instruction, Work
+from samplepool.workers.cpu.kernels.rowwise import row_of
+from samplepool.workers.cpu.kernels.tile import LINE_BYTES, TILE_ROWS, multiply
 
 BLOCK_SIZE = PANEL
 SPAN = 4 * TILE_ROWS  # The most tokens in one task.

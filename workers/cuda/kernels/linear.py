@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from samplepool.workers.cuda.numerics import arrives_last, dot, narrow, widen
+from samplepool.workers.cuda.kernels.numerics import arrives_last, dot, narrow, widen
+from samplepool.workers.cuda.kernels.tiles import Segments, choose_tile
 from samplepool.workers.cuda.target import Target
-from samplepool.workers.cuda.tiles import Segments, choose_tile
 from samplepool.workers.models.ops import Activation
 
 # Gate and up rows alternate in runs of 8, since one thread holds the sums of rows r and r + 8.

@@ -1,0 +1,1 @@
+"""The Numba kernels of a forward pass, and the formats of what they read."""
