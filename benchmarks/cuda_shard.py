@@ -28,7 +28,7 @@ TINY = {"vocab_size": 300, "hidden_size": 128, "intermediate_size": 256, "num_hi
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 
 
-def our_shard(target, model, checkpoint, most, context):
+def our_shard(target, model, source, most, context):
     spec = ShardSpec(
         model="",
         folder="",
@@ -38,7 +38,7 @@ def our_shard(target, model, checkpoint, most, context):
         max_num_batched_tokens=most,
         kv_cache_tokens=most * context,
     )
-    backend = CudaBackend(spec, target, model, checkpoint, None, range(model.shape.layers))
+    backend = CudaBackend(spec, target, model, source, None, range(model.shape.layers))
     backend.allocate_cache()
     if not INTERPRETED:
         backend.compile()
@@ -115,8 +115,8 @@ def main():
     tiny = parser.parse_args().tiny
     sizes, context = ((1, 2), BLOCK_SIZE) if tiny else ((1, 32, 256), 512)
     target, config = find_target("bfloat16"), LLAMA_8B | (TINY if tiny else {})
-    model, checkpoint = random_llama(config, Split())
-    backend = our_shard(target, model, checkpoint, sizes[-1], context)
+    model, source = random_llama(config, Split())
+    backend = our_shard(target, model, source, sizes[-1], context)
     peer, shape = TorchShard(target, model.shape, sizes[-1], context), model.shape
     weight_bytes = backend.info.weight_bytes - 2 * shape.vocab_size * shape.hidden  # No embedding.
     row_bytes = peer.caches[:, :, 0].nbytes

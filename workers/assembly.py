@@ -18,8 +18,9 @@ from samplepool.workers.step.meter import StepMeter
 from samplepool.workers.step.runner import Runner
 from samplepool.workers.step.stage_runner import StageRunner
 from samplepool.workers.transport.sockets import Address, SocketCollective, listen_on
-from samplepool.workers.weights.checkpoint import Checkpoint, locate_weights, read_json
+from samplepool.workers.weights.checkpoint import locate_weights, read_json
 from samplepool.workers.weights.digests import refuse_changed
+from samplepool.workers.weights.source import FolderSource, WeightSource
 
 _ADDRESS_BYTES = 300
 
@@ -29,9 +30,11 @@ def model_folder(spec: ShardSpec) -> Path:
     return folder if folder.is_dir() else locate_weights(spec.model, spec.revision)
 
 
-def open_model(folder: Path, split: Split) -> tuple[Architecture, Checkpoint]:
-    checkpoint, config = Checkpoint(folder), read_json(folder / "config.json")
-    return architecture_for(config)(config, checkpoint.names, split), checkpoint
+def open_model(folder: Path, split: Split) -> tuple[Architecture, WeightSource]:
+    """The model as one shard sees it, and its weights, of which none has been read yet."""
+    source = FolderSource(folder)
+    config = read_json(folder / "config.json")
+    return architecture_for(config)(config, source.names, split), source
 
 
 def rendezvous(link: SocketCollective) -> Address:

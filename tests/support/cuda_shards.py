@@ -91,10 +91,10 @@ class CudaShards:
         self._barrier, table = threading.Barrier(shards), [None] * shards
 
         def load(rank, stage):
-            model, checkpoint = opener(folder, Split(rank, shards))
+            model, source = opener(folder, Split(rank, shards))
             peer = _Peer(rank, table, self._barrier) if shards > 1 else None
             layers = Split(stage, spec.stages).part(model.shape.layers)
-            backend = CudaBackend(spec, target, model, checkpoint, peer, layers)
+            backend = CudaBackend(spec, target, model, source, peer, layers)
             backend.allocate_cache()
             return backend
 

@@ -4,7 +4,8 @@ import numpy as np
 
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.messages import ShardSpec
-from samplepool.workers.weights.checkpoint import Checkpoint, read_json
+from samplepool.workers.weights.checkpoint import read_json
+from samplepool.workers.weights.source import FolderSource
 from samplepool.workers.xla.backend import XlaBackend
 from samplepool.workers.xla.devices import open_mesh
 from samplepool.workers.xla.plan import Plan
@@ -32,10 +33,10 @@ class JaxModel:
 
     def __init__(self, folder, blocks=64, **options):
         self.spec = spec = jax_spec(folder, **options)
-        checkpoint, config = Checkpoint(folder), read_json(folder / "config.json")
+        source, config = FolderSource(folder), read_json(folder / "config.json")
         mesh = open_mesh(jax_spec(devices=spec.devices), None)
-        plans = [Plan(spec, config, checkpoint.names, stage) for stage in range(spec.stages)]
-        self.stages = [XlaBackend(spec, plan, mesh, checkpoint, blocks) for plan in plans]
+        plans = [Plan(spec, config, source.names, stage) for stage in range(spec.stages)]
+        self.stages = [XlaBackend(spec, plan, mesh, source, blocks) for plan in plans]
         self.vocab_size = config["vocab_size"]
 
     def logits(self, chunks, block_tables):

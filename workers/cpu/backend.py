@@ -16,66 +16,82 @@ from samplepool.workers.cpu.kernels.interpreter import run
 from samplepool.workers.cpu.kernels.linear import LINEAR_SCRATCH
 from samplepool.workers.cpu.recorder import Recorder
 from samplepool.workers.cpu.shared_memory import SharedMemory
+from samplepool.workers.cpu.weights import CpuWeightStore
 from samplepool.workers.messages import ShardInfo, ShardSpec
 from samplepool.workers.models.architecture import Architecture
 from samplepool.workers.transport.sockets import SocketCollective
-from samplepool.workers.weights.checkpoint import Checkpoint, refuse_unread
+from samplepool.workers.weights.source import WeightSource
 
-# Raise the number with any change to the kernels' bits. tests/workers/test_invariance.py pins them.
+# Raise the number with any change to the kernels' bits. A test pins them to this name.
 DEVICE_KIND = "cpu-float32-kernels1"
 
 
 class CpuBackend:
+    """Runs `layers` of the model on the threads of `team`. See `backend.Backend`.
+
+    All the shards of a stage construct it together, with `peers` to reach each other. Raises
+    InvalidParameterError if the source does not match the model, or if the cache does not fit.
+    """
+
     def __init__(
         self,
         spec: ShardSpec,
         model: Architecture,
-        checkpoint: Checkpoint,
+        source: WeightSource,
         team: Team,
         peers: SharedMemory | SocketCollective | None,
         layers: range,
     ) -> None:
         memory = peers if isinstance(peers, SharedMemory) else None
-        nearby = checkpoint.bytes // spec.stages // (1 if memory else spec.shards)
-        num_blocks = count_blocks(spec, model, len(layers), nearby)
-        self._recorder = Recorder(spec, checkpoint, num_blocks, memory is not None)
+        # Shards that share memory are on one node, which has to hold the weights of them all.
+        bytes_on_node = source.nbytes // spec.stages // (1 if memory else spec.shards)
+        num_blocks = count_blocks(spec, model, len(layers), bytes_on_node)
+
+        self.weights = CpuWeightStore(model, spec.stages)
+        self._recorder = Recorder(spec, self.weights, num_blocks, shares_memory=memory is not None)
         incoming = self._recorder.incoming(model.shape.hidden) if layers.start else None
         result = model.forward(self._recorder, incoming, layers)
-        left = checkpoint.names - self._recorder.names_read
-        unread = frozenset(name for name in left if not name.endswith(model.ignored_suffixes))
-        if spec.stages == 1:
-            refuse_unread(unread)
         self._program = self._recorder.finish(result, memory.allocate if memory else None)
-        self._exchanges: list[Exchange] = []
+        self.weights.fill(source)
+
+        self._socket_gathers: list[Exchange] = []
         if isinstance(peers, SocketCollective):
-            self._exchanges = [Exchange(gather, peers) for gather in self._recorder.gathers]
-        self._incoming, self._result = incoming.array if incoming else None, result.array
+            self._socket_gathers = [Exchange(gather, peers) for gather in self._recorder.gathers]
+        self._incoming = incoming.array if incoming else None
+        self._result = result.array
         self._gives_logits = layers.stop == model.shape.layers
         self._team = team
         floats = max(scratch_floats(model.shape.head_dim, spec.max_model_len), LINEAR_SCRATCH)
         self._scratch = self._recorder.scratch(team.size, floats)
         self._arrivals = memory.arrivals if memory else np.zeros(0, np.int64)
         self._rank = model.split.rank
-        weight_bytes = self._recorder.weights.used
         self.info = ShardInfo(
             device_kind=DEVICE_KIND,
             block_size=BLOCK_SIZE,
             num_blocks=num_blocks,
             vocabulary=model.vocabulary,
-            weight_bytes=weight_bytes,
-            unread=unread,
+            weight_bytes=self.weights.nbytes,
+            unread=self.weights.unread(source),
         )
 
     def execute(self, batch: FlatBatch, hidden: Tensor | None = None) -> NDArray[np.float32]:
+        if not self.weights.is_filled:
+            raise RuntimeError(
+                "the shard has no weights, since the last attempt to read them failed"
+            )
         if self._incoming is not None:
             self._incoming[: len(batch.token_ids)] = hidden
-        done, means = 0, (self._team, self._scratch, self._arrivals, self._rank)
-        for exchange in self._exchanges:
-            replay(self._program[done : exchange.before], batch, *means)
-            exchange.run(batch.token_ids)
-            done = exchange.before
-        replay(self._program[done:], batch, *means)
+        # A kernel cannot use a socket, so the program is run in parts, with a gather after each.
+        done = 0
+        for gather in self._socket_gathers:
+            self._replay(self._program[done : gather.before], batch)
+            gather.run(batch.token_ids)
+            done = gather.before
+        self._replay(self._program[done:], batch)
         return self._result[: len(batch.sampled if self._gives_logits else batch.token_ids)]
+
+    def _replay(self, program: NDArray[Any], batch: FlatBatch) -> None:
+        replay(program, batch, self._team, self._scratch, self._arrivals, self._rank)
 
 
 def replay(

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samplepool.sampling.cpu.simd import LANES
+from samplepool.workers.cpu.arena import Arena
 from samplepool.workers.cpu.kernels.compaction import choose_bases, compact
 from samplepool.workers.cpu.kernels.formats import (
     BFLOAT16,
@@ -22,33 +23,7 @@ from samplepool.workers.cpu.kernels.formats import (
 )
 
 _WEIGHT_TYPES = {"float32": FLOAT32, "bfloat16": BFLOAT16, "float16": FLOAT16}
-_CHUNK_BYTES = 64 << 20
 _MOST_RARE = 0.15  # A rare quad is stored twice, so at a quarter COMPACT would save nothing.
-
-
-class Arena:
-    """Zeroed, cache-aligned memory, cut from chunks so large that NumPy asks for huge pages."""
-
-    def __init__(self) -> None:
-        self.used = 0
-        self._chunks: list[NDArray[np.uint8]] = []
-        self._rest = np.zeros(0, np.uint8)
-
-    def allocate(self, size: int) -> NDArray[np.uint8]:
-        self.used += size
-        padded = -(-size // 64) * 64
-        if padded > len(self._rest):
-            chunk = np.zeros(max(padded, _CHUNK_BYTES) + 64, np.uint8)
-            self._chunks.append(chunk)
-            self._rest = chunk[-chunk.ctypes.data % 64 :]
-        piece, self._rest = self._rest[:size], self._rest[padded:]
-        return piece
-
-    def keep(self, array: NDArray[Any]) -> int:
-        """Copy `array` in, and return its address."""
-        piece = self.allocate(array.nbytes)
-        piece.view(array.dtype)[:] = array.ravel()
-        return int(piece.ctypes.data)
 
 
 class Packed(NamedTuple):

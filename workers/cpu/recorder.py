@@ -1,58 +1,65 @@
-"""The CPU's operations. Each packs its weights and records an instruction to run later."""
+"""The CPU's operations. Each declares its weights, and records an instruction to run later."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from samplepool.workers.cpu.arena import Arena
 from samplepool.workers.cpu.buffers import Allocator, Buffer, Value, place
 from samplepool.workers.cpu.exchange import Gather
 from samplepool.workers.cpu.kernels import instructions as code
 from samplepool.workers.cpu.kernels.attention import head_bytes
-from samplepool.workers.cpu.kernels.formats import PANEL
-from samplepool.workers.cpu.packing import Arena, Packed, interleave, pack, pad_rows, stack
+from samplepool.workers.cpu.weights import (
+    CpuWeightStore,
+    PackedBias,
+    PackedMatrix,
+    PlainFloats,
+    StoredWeight,
+)
 from samplepool.workers.messages import ShardSpec
 from samplepool.workers.models.ops import Activation, Attention, Linear, Norm, Weight
 from samplepool.workers.models.rope import Rope
-from samplepool.workers.weights.checkpoint import Checkpoint
 
 _ACTIVATIONS = {None: code.NO_ACTIVATION, "silu": code.SILU, "gelu_tanh": code.GELU_TANH}
 
 
 class Recorder:
-    """See `models.ops.Ops`. The program points into this object's memory, so keep it alive."""
+    """Implements `models.ops.Ops` by recording, and computes nothing.
+
+    The program points into this object's memory, so keep it alive for as long as the program.
+    """
 
     def __init__(
-        self, spec: ShardSpec, checkpoint: Checkpoint, num_blocks: int, shares_memory: bool
+        self, spec: ShardSpec, weights: CpuWeightStore, num_blocks: int, shares_memory: bool
     ) -> None:
         self.gathers: list[Gather] = []
-        self._shares_memory = shares_memory
-        self.weights = Arena()
-        self.names_read: set[str] = set()
         self._spec = spec
-        self._checkpoint: Checkpoint | None = checkpoint
+        self._weights = weights
         self._num_blocks = num_blocks
-        self._memory = Arena()
+        self._shares_memory = shares_memory
+        self._memory = Arena()  # For activations, the KV cache and constant tables.
         self._instructions: list[dict[str, Any]] = []
         self._buffers: list[Buffer] = []
-        self._packed: dict[tuple[Weight, ...], Packed] = {}
         self._rope_tables: dict[Rope, int] = {}
         self._meet()  # No shard may overwrite what another still reads from the last step.
 
     def finish(self, result: Value, shared: Allocator | None) -> NDArray[Any]:
-        """Place the tensors, let go of the checkpoint's files, and return the program."""
-        self._checkpoint = None
+        """Give the tensors their memory, and return the program. It has no weights yet."""
         result.buffer.last_read = len(self._instructions)
-        meetings = [at for at, op in enumerate(self._instructions) if op["kind"] == code.MEET]
-        place(self._buffers, meetings, self._memory.allocate, shared or self._memory.allocate)
+        barriers = [at for at, op in enumerate(self._instructions) if op["kind"] == code.MEET]
+        place(self._buffers, barriers, self._memory.allocate, shared or self._memory.allocate)
         program = np.zeros(len(self._instructions), code.INSTRUCTION)
         for record, fields in zip(program, self._instructions, strict=True):
             for name, field in fields.items():
                 if isinstance(field, Value):
+                    record[name] = field.array.ctypes.data
                     record[f"{name}_stride"] = field.buffer.memory.shape[1]
-                record[name] = field.array.ctypes.data if isinstance(field, Value) else field
+                else:
+                    record[name] = field
+        self._weights.attach(program)
         return program
 
     def scratch(self, threads: int, floats: int) -> NDArray[np.float32]:
@@ -65,25 +72,23 @@ class Recorder:
         return Value(self._buffers[-1], width)
 
     def embed(self, tokens: Weight, positions: Weight | None = None) -> Value:
-        packed, width = self._pack((tokens,), stack), tokens.shape[1]
+        width = tokens.shape[1]
+        self._declare(PackedMatrix((tokens,)))
+        if positions:
+            self._declare(PlainFloats(positions, "bias"))
         rows = self._emit(
-            code.EMBED,
-            width,
-            depth=width,
-            bias=self._floats(positions),
-            first_id=tokens.rows.start,
-            stop_id=tokens.rows.stop,
-            **packed._asdict(),
+            code.EMBED, width, depth=width, first_id=tokens.rows.start, stop_id=tokens.rows.stop
         )
         whole = self.gather(rows, range(width), width)
+        # A shard supplies the whole rows of its own tokens, and not some columns of every row.
         self.gathers[-1] = self.gathers[-1]._replace(part=tokens.rows, by_token=True)
         return whole
 
     def norm(self, x: Value, norm: Norm) -> Value:
-        gains, bias, size = self._floats(norm.weight), self._floats(norm.bias), norm.weight.shape[0]
-        return self._emit(
-            code.NORM, x.width, x=x, depth=size, weights=gains, bias=bias, scalar=norm.epsilon
-        )
+        self._declare(PlainFloats(norm.weight, "weights"))
+        if norm.bias:
+            self._declare(PlainFloats(norm.bias, "bias"))
+        return self._emit(code.NORM, x.width, x=x, depth=norm.weight.shape[0], scalar=norm.epsilon)
 
     def linear(
         self,
@@ -94,16 +99,16 @@ class Recorder:
     ) -> Value:
         rows = layer.weight.rows
         added = Value(residual.buffer, len(rows), residual.column + rows.start) if residual else 0
-        return self._linear(x, [layer], stack, len(rows), activation, y=added)
+        return self._linear(x, [layer], len(rows), activation, y=added)
 
     def linears(self, x: Value, layers: Sequence[Linear]) -> Sequence[Value]:
         widths = [len(layer.weight.rows) for layer in layers]
-        fused = self._linear(x, layers, stack, sum(widths), None).buffer
+        fused = self._linear(x, layers, sum(widths), None).buffer
         starts = accumulate(widths, initial=0)
         return [Value(fused, width, start) for width, start in zip(widths, starts, strict=False)]
 
     def gated_linear(self, x: Value, gate: Linear, up: Linear, activation: Activation) -> Value:
-        return self._linear(x, [gate, up], interleave, len(up.weight.rows), activation, gated=True)
+        return self._linear(x, [gate, up], len(up.weight.rows), activation, gated=True)
 
     def rope(self, x: Value, rope: Rope) -> Value:
         if rope not in self._rope_tables:
@@ -150,40 +155,28 @@ class Recorder:
         self,
         x: Value,
         layers: Sequence[Linear],
-        join: Callable[[Sequence[NDArray[Any]]], NDArray[Any]],
         width: int,
         activation: Activation | None,
+        gated: bool = False,
         **fields: Any,
     ) -> Value:
         assert x.width == x.buffer.width  # Its last quad reads the zeros that pad a row.
-        packed = self._pack(tuple(layer.weight for layer in layers), join)
-        biases = [self._read(layer.bias) for layer in layers if layer.bias]
-        if biases:
-            fields["bias"] = self.weights.keep(pad_rows(join(biases).astype(np.float32), PANEL))
+        self._declare(PackedMatrix(tuple(layer.weight for layer in layers), gated))
+        if biases := tuple(layer.bias for layer in layers if layer.bias):
+            self._declare(PackedBias(biases, gated))
         return self._emit(
             code.LINEAR,
             width,
             x=x,
             depth=x.width,
             activation=_ACTIVATIONS[activation],
-            **packed._asdict(),
+            gated=gated,
             **fields,
         )
 
-    def _pack(
-        self, weights: tuple[Weight, ...], join: Callable[[Sequence[NDArray[Any]]], NDArray[Any]]
-    ) -> Packed:
-        if weights not in self._packed:
-            self._packed[weights] = pack(join([self._read(part) for part in weights]), self.weights)
-        return self._packed[weights]
-
-    def _floats(self, weight: Weight | None) -> int:
-        return self.weights.keep(self._read(weight).astype(np.float32)) if weight else 0
-
-    def _read(self, weight: Weight) -> NDArray[Any]:
-        assert self._checkpoint is not None
-        self.names_read.add(weight.name)
-        return self._checkpoint.read(weight)
+    def _declare(self, stored: StoredWeight) -> None:
+        """The instruction that is recorded next reads this weight."""
+        self._weights.declare(stored, len(self._instructions))
 
     def _meet(self) -> None:
         if self._shares_memory:

@@ -23,11 +23,11 @@ def load(
         with compiling(compile_kernels.__name__):
             compile_kernels()
 
-    model, checkpoint = open_model(model_folder(spec), Split(rank, spec.shards))
+    model, source = open_model(model_folder(spec), Split(rank, spec.shards))
     peers = SharedMemory(link, rank, spec.shards) if isinstance(link, str) else link
     team = Team(spec.threads)
     layers = Split(stage, spec.stages).part(model.shape.layers)
-    backend = CpuBackend(spec, model, checkpoint, team, peers, layers)
+    backend = CpuBackend(spec, model, source, team, peers, layers)
     return assemble(
         spec,
         stage,

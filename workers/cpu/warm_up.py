@@ -10,11 +10,12 @@ from samplepool.sampling.batch import SamplingBatch, SamplingRequest
 from samplepool.sampling.cpu.sampler import CpuSampler
 from samplepool.sampling.cpu.team import Team
 from samplepool.workers.backend import FlatBatch
+from samplepool.workers.cpu.arena import Arena
 from samplepool.workers.cpu.backend import replay
 from samplepool.workers.cpu.kernels.formats import PANEL, QUAD
 from samplepool.workers.cpu.kernels.instructions import INSTRUCTION
 from samplepool.workers.cpu.kernels.sync import COUNTER_STRIDE, meet
-from samplepool.workers.cpu.packing import Arena, pack
+from samplepool.workers.cpu.packing import pack
 
 
 def compile_model_kernels() -> None:

@@ -18,22 +18,26 @@ from samplepool.workers.cuda.program import INCOMING
 from samplepool.workers.cuda.recorder import Recorder
 from samplepool.workers.cuda.schedule import BLOCK_SIZE, Schedule
 from samplepool.workers.cuda.target import Target
-from samplepool.workers.cuda.weights import Weights
+from samplepool.workers.cuda.weights import CudaWeightStore
 from samplepool.workers.messages import ShardInfo, ShardSpec
 from samplepool.workers.models.architecture import Architecture
 from samplepool.workers.progress import progress
-from samplepool.workers.weights.checkpoint import Checkpoint, refuse_unread
+from samplepool.workers.weights.source import WeightSource
 
 
 class CudaBackend:
-    """Make it, then call `compile`, `allocate_cache` and `capture`. All shards do so together."""
+    """Runs `layers` of the model on one GPU. See `backend.Backend`.
+
+    Construct it, then call `compile`, `allocate_cache` and `capture`. All the shards of a stage do
+    so together. Each raises InvalidParameterError, with advice, if the GPU runs out of memory.
+    """
 
     def __init__(
         self,
         spec: ShardSpec,
         target: Target,
         model: Architecture,
-        checkpoint: Checkpoint,
+        source: WeightSource,
         peers: Collective | None,
         layers: range,
     ) -> None:
@@ -42,13 +46,14 @@ class CudaBackend:
         self._probed: torch.Tensor | None = None
         schedule = Schedule(model.heads.kv_head_of, target.processors, spec.max_model_len)
         self._cache = Cache(target, layers, len(model.heads.keys), model.shape.head_dim)
-        weights = Weights(target, checkpoint)
+        self.weights = CudaWeightStore(model, spec.stages, target)
         progress("loading the weights")
         with fitting("weights"):
             attend = PagedAttention(target, self._cache, schedule)
-            recorder = Recorder(target, weights, attend, peers, spec.max_model_len)
+            recorder = Recorder(target, self.weights, attend, peers, spec.max_model_len)
             model.forward(recorder, INCOMING if layers.start else None, layers)
-            self._cache.allocate(2)
+            self.weights.fill(source)
+            self._cache.allocate(2)  # Enough for the probe, until `allocate_cache` is called.
         self._body, self._head = recorder.body, recorder.head
         with fitting("steps"):
             self._uploader = Uploader(target, spec, schedule)
@@ -56,18 +61,14 @@ class CudaBackend:
             self._incoming = target.zeros(*shape) if layers.start else None
             if self._incoming is not None:  # For the probe.
                 self._incoming[0] = torch.arange(model.shape.hidden, device=target.device).sin()
-        left = checkpoint.names - weights.names_read
-        unread = frozenset(name for name in left if not name.endswith(model.ignored_suffixes))
-        if spec.stages == 1:
-            refuse_unread(unread)
         self._buckets = buckets_up_to(spec.max_num_batched_tokens)
         self.info = ShardInfo(
             device_kind=target.kind,
             block_size=BLOCK_SIZE,
             num_blocks=1,
             vocabulary=model.vocabulary,
-            weight_bytes=weights.bytes,
-            unread=unread,
+            weight_bytes=self.weights.nbytes,
+            unread=self.weights.unread(source),
         )
 
     def compile(self) -> None:

@@ -1,4 +1,4 @@
-"""The GPU's operations. Each loads its weights and records a call to make at every step."""
+"""The GPU's operations. Each declares its weights, and records a call to make at every step."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -13,7 +13,7 @@ from samplepool.workers.cuda.kernels.rowwise import Embedding, Normalization
 from samplepool.workers.cuda.kernels.tiles import segments_of
 from samplepool.workers.cuda.program import INCOMING, Program, Value
 from samplepool.workers.cuda.target import Target
-from samplepool.workers.cuda.weights import Weights
+from samplepool.workers.cuda.weights import CudaWeightStore
 from samplepool.workers.models.ops import Activation, Attention, Linear, Norm, Weight
 from samplepool.workers.models.rope import Rope
 
@@ -24,7 +24,7 @@ class Recorder:
     def __init__(
         self,
         target: Target,
-        weights: Weights,
+        weights: CudaWeightStore,
         attend: PagedAttention,
         peers: Collective | None,
         max_model_len: int,
@@ -37,7 +37,7 @@ class Recorder:
         self._arrivals = target.zeros(target.processors, dtype=torch.int32)
 
     def embed(self, tokens: Weight, positions: Weight | None = None) -> Value:
-        table, peers = self._weights.load([tokens]), self._peers
+        table, peers = self._weights.declare([tokens]), self._peers
         embedding = Embedding(self._target, table, tokens.rows.start, self._optional(positions))
         own = self._program.add(lambda inputs: embedding(inputs.token_ids, inputs.positions))
         if peers is None:
@@ -46,7 +46,7 @@ class Recorder:
         return self._program.add(lambda _, x: peers.all_gather(x).sum(0), own)
 
     def norm(self, x: Value, norm: Norm) -> Value:
-        gains, bias = self._weights.load([norm.weight]), self._optional(norm.bias)
+        gains, bias = self._weights.declare([norm.weight]), self._optional(norm.bias)
         normalization = Normalization(self._target, gains, bias, norm.epsilon)
         return self._program.add(lambda _, x: normalization(x), x)
 
@@ -114,8 +114,8 @@ class Recorder:
         outputs = sum({weight.name: weight.shape[0] for weight in weights}.values())
         matrix = Matrix(
             self._target,
-            self._weights.load(weights, gated),
-            self._weights.load(biases, gated) if biases else None,
+            self._weights.declare(weights, gated),
+            self._weights.declare(biases, gated) if biases else None,
             sum(len(weight.rows) for weight in weights) // (2 if gated else 1),
             segments_of(outputs, weights[0].shape[1]),
             activation,
@@ -126,4 +126,4 @@ class Recorder:
         return self._program.add(lambda _, *tensors: matrix(*tensors), *operands)
 
     def _optional(self, weight: Weight | None) -> torch.Tensor | None:
-        return self._weights.load([weight]) if weight else None
+        return self._weights.declare([weight]) if weight else None

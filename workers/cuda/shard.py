@@ -23,9 +23,9 @@ def load(
         reveal_neighbours(link)
     target = find_target(spec.dtype)
     peers = Peers(target, link) if link else None
-    model, checkpoint = open_model(model_folder(spec), Split(rank, spec.shards))
+    model, source = open_model(model_folder(spec), Split(rank, spec.shards))
     layers = Split(stage, spec.stages).part(model.shape.layers)
-    backend = CudaBackend(spec, target, model, checkpoint, peers, layers)
+    backend = CudaBackend(spec, target, model, source, peers, layers)
     sampler = CudaSampler(model.vocabulary, peers)
     if not INTERPRETED:
         backend.compile()

@@ -1,4 +1,4 @@
-"""Read a shard's weights onto its GPU."""
+"""A shard's weights on its GPU."""
 
 from collections.abc import Sequence
 
@@ -6,51 +6,72 @@ import ml_dtypes
 import numpy as np
 import torch
 
+from samplepool._integers import round_up
 from samplepool.workers.cuda.kernels.linear import GATE_RUN
 from samplepool.workers.cuda.target import Target
+from samplepool.workers.models.architecture import Architecture
 from samplepool.workers.models.ops import Weight
-from samplepool.workers.weights.checkpoint import Checkpoint
+from samplepool.workers.weights.source import WeightSource
+from samplepool.workers.weights.store import WeightStore
 
 
-class Weights:
-    def __init__(self, target: Target, checkpoint: Checkpoint) -> None:
-        self.names_read: set[str] = set()
-        self._target, self._checkpoint = target, checkpoint
-        self._loaded: dict[tuple[Weight, ...], torch.Tensor] = {}  # So a tied table is held once.
+class CudaWeightStore(WeightStore):
+    """`declare` allocates a tensor, and every `fill` copies into that same one.
+
+    CUDA graphs keep the addresses of what they read, and so stay valid when the weights change.
+    """
+
+    def __init__(self, model: Architecture, stages: int, target: Target) -> None:
+        super().__init__(model, stages)
+        self._target = target
+        # By its parts and whether they are gated. So a tied embedding is held once.
+        self._tensors: dict[tuple[tuple[Weight, ...], bool], torch.Tensor] = {}
 
     @property
-    def bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self._loaded.values())
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._tensors.values())
 
-    def load(self, parts: Sequence[Weight], gated: bool = False) -> torch.Tensor:
-        """The parts' rows one after another, or in turns if `gated`. Vectors are float32."""
-        key = tuple(parts)
-        if key not in self._loaded:
-            self._loaded[key] = self._alternate(*parts) if gated else self._stack(parts)
-        return self._loaded[key]
+    def declare(self, parts: Sequence[Weight], gated: bool = False) -> torch.Tensor:
+        """The tensor that will hold the parts' rows: one part after another, unless `gated`.
 
-    def _stack(self, parts: Sequence[Weight]) -> torch.Tensor:
-        heights = [len(part.rows) for part in parts]
-        whole = self._zeros(parts[0], sum(heights))
-        for part, rows in zip(parts, whole.split_with_sizes(heights), strict=True):
-            rows.copy_(self._read(part))
-        return whole
+        The rows of a gate and of its up projection alternate in runs. Vectors are float32.
+        """
+        key = tuple(parts), gated
+        if key not in self._tensors:
+            self._declare(parts)
+            first = parts[0]
+            if gated:
+                rows = 2 * round_up(len(first.rows), GATE_RUN.value)
+            else:
+                rows = sum(len(part.rows) for part in parts)
+            dtype = torch.float32 if len(first.shape) == 1 else self._target.dtype
+            self._tensors[key] = self._target.zeros(rows, *first.shape[1:], dtype=dtype)
+        return self._tensors[key]
 
-    def _alternate(self, gate: Weight, up: Weight) -> torch.Tensor:
-        height, run = len(gate.rows), GATE_RUN.value
-        whole = self._zeros(gate, 2 * (height + -height % run))
-        row = torch.arange(height, device=whole.device)
-        for turn, part in enumerate((gate, up)):
-            whole[row + (row // run + turn) * run] = self._read(part).to(whole)
-        return whole
+    def _place(self, source: WeightSource) -> None:
+        for (parts, gated), tensor in self._tensors.items():
+            if gated:
+                _copy_alternating(source, parts, tensor)
+            else:
+                _copy_stacked(source, parts, tensor)
 
-    def _zeros(self, like: Weight, rows: int) -> torch.Tensor:
-        dtype = torch.float32 if len(like.shape) == 1 else None
-        return self._target.zeros(rows, *like.shape[1:], dtype=dtype)
 
-    def _read(self, weight: Weight) -> torch.Tensor:
-        self.names_read.add(weight.name)
-        values = np.require(self._checkpoint.read(weight), requirements="W")
-        if values.dtype == ml_dtypes.bfloat16:
-            return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
-        return torch.from_numpy(values)
+def _copy_stacked(source: WeightSource, parts: Sequence[Weight], tensor: torch.Tensor) -> None:
+    heights = [len(part.rows) for part in parts]
+    for part, rows in zip(parts, tensor.split_with_sizes(heights), strict=True):
+        rows.copy_(_read(source, part))
+
+
+def _copy_alternating(source: WeightSource, parts: Sequence[Weight], tensor: torch.Tensor) -> None:
+    """Rows 0 to 7 of the gate, then rows 0 to 7 of up, then rows 8 to 15 of the gate, and so on."""
+    run = GATE_RUN.value
+    row = torch.arange(len(parts[0].rows), device=tensor.device)
+    for index, part in enumerate(parts):
+        tensor[row + (row // run + index) * run] = _read(source, part).to(tensor)
+
+
+def _read(source: WeightSource, weight: Weight) -> torch.Tensor:
+    values = np.require(source.read(weight), requirements="W")  # torch warns of read-only arrays.
+    if values.dtype == ml_dtypes.bfloat16:  # torch does not know NumPy's bfloat16.
+        return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(values)

@@ -16,13 +16,13 @@ from samplepool.sampling.xla.padded import PaddedLogits
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.messages import ShardInfo, ShardSpec
 from samplepool.workers.progress import progress
-from samplepool.workers.weights.checkpoint import Checkpoint, refuse_unread
+from samplepool.workers.weights.source import WeightSource
 from samplepool.workers.xla.batch import Bucket
 from samplepool.workers.xla.devices import device_kind
 from samplepool.workers.xla.graphs import Graphs
 from samplepool.workers.xla.plan import Plan
 from samplepool.workers.xla.split import EvenSplit
-from samplepool.workers.xla.weights import Weights
+from samplepool.workers.xla.weights import XlaWeightStore
 
 
 class XlaBackend:
@@ -31,24 +31,38 @@ class XlaBackend:
         spec: ShardSpec,
         plan: Plan,
         mesh: Mesh,
-        checkpoint: Checkpoint,
+        source: WeightSource,
         num_blocks: int,
         rank: int = 0,
     ) -> None:
-        self.info, self._plan = _describe(spec, plan, mesh, checkpoint, rank, num_blocks), plan
-        self._everywhere = NamedSharding(mesh, PartitionSpec())
-        weights, graphs = Weights(plan, mesh, checkpoint), Graphs(plan, mesh, num_blocks)
-        self._embedding = weights.of(plan.embedding) if plan.embedding else None
-        self._groups = [weights.of(group) for group in plan.groups]
-        self._head = weights.of(plan.head) if plan.head else None
+        self._plan = plan
+        self._replicated = NamedSharding(mesh, PartitionSpec())
+
+        self.weights = XlaWeightStore(spec, plan, mesh)
+        self._embedding = self.weights.declare(plan.embedding) if plan.embedding else None
+        self._groups = [self.weights.declare(group) for group in plan.groups]
+        self._head = self.weights.declare(plan.head) if plan.head else None
+        self.weights.fill(source)
         rope = plan.groups[0].rope
         self._waves = self._send(rope.table(plan.max_model_len)) if rope else None
 
+        graphs = Graphs(plan, mesh, num_blocks)
         cache = graphs.cache
         zeros = jax.jit(lambda: jnp.zeros(cache.shape, cache.dtype), out_shardings=cache.sharding)
         self._caches = [[zeros() for _ in group.layers] for group in plan.groups]
-        self._alike, self._compiled = graphs.alike, _compile(graphs, mesh, spec.threads)
+        self._alike = graphs.alike
+        self._compiled = _compile(graphs, mesh, spec.threads)
         self._run_each_graph()
+
+        own_ids = spec.devices * plan.vocabulary_rows
+        self.info = ShardInfo(
+            device_kind=device_kind(mesh, plan.dtype),
+            block_size=plan.block_size,
+            num_blocks=num_blocks,
+            vocabulary=EvenSplit(rank, spec.shards).part(plan.model.shape.vocab_size, own_ids),
+            weight_bytes=self.weights.nbytes,
+            unread=self.weights.unread(source),
+        )
 
     def execute(self, batch: FlatBatch, hidden: Tensor | None = None) -> Tensor:
         """It returns while the devices work, so the sampler's host side overlaps with them."""
@@ -97,25 +111,7 @@ class XlaBackend:
 
     def _send(self, values: NDArray[Any]) -> jax.Array:
         """Every shard has the same values. `device_put` would spend a collective to check that."""
-        return jax.make_array_from_callback(values.shape, self._everywhere, lambda _: values)
-
-
-def _describe(
-    spec: ShardSpec, plan: Plan, mesh: Mesh, checkpoint: Checkpoint, rank: int, num_blocks: int
-) -> ShardInfo:
-    left = checkpoint.names - {parameter.slices[0].name for parameter in plan.parameters}
-    unread = frozenset(name for name in left if not name.endswith(plan.model.ignored_suffixes))
-    if spec.stages == 1:
-        refuse_unread(unread)
-    columns = spec.devices * plan.vocabulary_rows
-    return ShardInfo(
-        device_kind=device_kind(mesh, plan.dtype),
-        block_size=plan.block_size,
-        num_blocks=num_blocks,
-        vocabulary=EvenSplit(rank, spec.shards).part(plan.model.shape.vocab_size, columns),
-        weight_bytes=spec.devices * plan.weight_bytes,
-        unread=unread,
-    )
+        return jax.make_array_from_callback(values.shape, self._replicated, lambda _: values)
 
 
 def _compile(graphs: Graphs, mesh: Mesh, threads: int) -> dict[str, Any]:

@@ -13,7 +13,8 @@ from samplepool.workers.step.meter import StepMeter
 from samplepool.workers.step.runner import Runner
 from samplepool.workers.step.stage_runner import StageRunner
 from samplepool.workers.transport.sockets import SocketCollective
-from samplepool.workers.weights.checkpoint import Checkpoint, read_json
+from samplepool.workers.weights.checkpoint import read_json
+from samplepool.workers.weights.source import FolderSource
 from samplepool.workers.xla.backend import XlaBackend
 from samplepool.workers.xla.capacity import count_blocks
 from samplepool.workers.xla.devices import device_kind, keep_compilations, open_mesh, platform_for
@@ -26,8 +27,8 @@ def load(
     assert not isinstance(link, str), "JAX shards meet over sockets"
     asked, spec = spec.device, replace(spec, device=platform_for(spec.device))
     folder = model_folder(spec)
-    checkpoint = Checkpoint(folder)
-    plan = Plan(spec, read_json(folder / "config.json"), checkpoint.names, stage)
+    source = FolderSource(folder)
+    plan = Plan(spec, read_json(folder / "config.json"), source.names, stage)
     vocab_size, mesh = plan.model.shape.vocab_size, open_mesh(spec, link)
     keep_compilations(device_kind(mesh, plan.dtype))
 
@@ -36,7 +37,7 @@ def load(
     num_blocks = count_blocks(spec, plan, mesh.local_devices, sampler_bytes)
     if link:  # The cache is one array across all shards.
         num_blocks = int(link.all_gather(np.array([num_blocks])).min())
-    backend = XlaBackend(spec, plan, mesh, checkpoint, num_blocks, rank)
+    backend = XlaBackend(spec, plan, mesh, source, num_blocks, rank)
     if spec.device != asked:
         warning = "A TPU shard runs on the CPU, since its node has no TPU and JAX_PLATFORMS=cpu."
         backend.info = replace(backend.info, warnings=(warning,))

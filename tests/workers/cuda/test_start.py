@@ -9,8 +9,10 @@ import pytest
 import torch
 from cuda_shards import CudaShards, cuda_spec, run_in_random_chunks
 from local_shards import connect
+from memory_source import MemorySource
 from triton.runtime.interpreter import InterpretedFunction
 
+from samplepool.sampling.cuda.compiling import compilations
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.cuda import peers
 from samplepool.workers.cuda.capacity import Memory, count_blocks
@@ -104,6 +106,33 @@ def test_a_graph_replays_other_batches_with_the_same_bits(tiny_model, graphs, mo
     monkeypatch.setattr(backend, "_run_body", None)
     run_in_random_chunks(model, texts, list(map(plain.prefill, texts)), rng, [1, 2])
     assert not backend.info.warnings
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_captured_graphs_serve_refilled_weights_with_the_bits_of_a_fresh_load(
+    name, tiny_model, tmp_path, graphs, monkeypatch
+):
+    folder = tiny_model(name)
+    first = MemorySource.of_folder(folder)
+    second = first.retrained()
+    options = {"dtype": "float32", "max_num_batched_tokens": 4}
+    text = [3, 1, 4, 1]
+    expected = CudaShards(second.save(tmp_path / "second", folder), **options).prefill(text)
+    model = CudaShards(folder, **options)
+    [[backend]] = model.stages
+    monkeypatch.setattr(backend, "_buckets", (4,))
+    backend.capture()
+    monkeypatch.setattr(backend, "_run_body", None)  # Only the graph can run the layers.
+    first_logits = model.prefill(text)
+    compiled = compilations()
+    assert not np.array_equal(first_logits, expected)
+
+    backend.weights.fill(second)
+    assert model.prefill(text).tobytes() == expected.tobytes()
+    backend.weights.fill(first)
+    assert model.prefill(text).tobytes() == first_logits.tobytes()
+    assert compilations() == compiled
+    assert backend.weights.nbytes == backend.info.weight_bytes
 
 
 def test_a_start_warns_if_bits_follow_the_batch(tiny_model, monkeypatch):

@@ -11,7 +11,8 @@ from safetensors.torch import load_file, save_file
 from samplepool import InvalidParameterError
 from samplepool.workers.models import architecture_for
 from samplepool.workers.models.split import Split
-from samplepool.workers.weights.checkpoint import Checkpoint, locate_weights, read_json
+from samplepool.workers.weights.checkpoint import locate_weights, read_json
+from samplepool.workers.weights.source import FolderSource
 
 TOKENS = np.random.default_rng(0).integers(211, size=150).tolist()
 
@@ -50,13 +51,13 @@ def test_the_older_spelling_of_rope_scaling_means_the_same(tiny_model, tmp_path)
 
 
 def test_each_shard_reads_only_its_own_slice(monkeypatch):
-    folder, read, sizes = locate_weights(SMOL, None), Checkpoint.read, []
+    folder, read, sizes = locate_weights(SMOL, None), FolderSource.read, []
 
     def counted(self, weight):
         sizes.append((values := read(self, weight)).nbytes)
         return values
 
-    monkeypatch.setattr(Checkpoint, "read", counted)
+    monkeypatch.setattr(FolderSource, "read", counted)
     shards = LocalShards(folder, 2)
     total = (folder / "model.safetensors").stat().st_size
     # Nine query heads over three key-value heads: both shards need the middle one.

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from cuda_shards import cuda_spec, flat_batch
-from random_llama import LLAMA_8B, BlankCheckpoint, random_llama
+from random_llama import LLAMA_8B, BlankSource, random_llama
 from triton_compile import SHARED_MEMORY, compiled, recorded
 
 from samplepool.workers.cuda.backend import CudaBackend
@@ -22,11 +22,11 @@ def launches_of(capability, config=LLAMA_8B, dtype=torch.bfloat16, most=8192, si
     """Those of a warm-up and of steps of `sizes` after it, and how many are the warm-up's."""
     limits = capability, PROCESSORS[capability], SHARED_MEMORY[capability]
     target = Target(torch.device("meta"), dtype, *limits, chained=capability >= 90)
-    model, checkpoint = random_llama(config | {"num_hidden_layers": 1}, Split(), BlankCheckpoint)
+    model, source = random_llama(config | {"num_hidden_layers": 1}, Split(), BlankSource)
     spec = cuda_spec("", max_num_batched_tokens=most, max_model_len=most)
     # A meta tensor has no values to bring to the host.
     with recorded(run=False) as launches, mock.patch("torch.Tensor.cpu", return_value=ONE):
-        backend = CudaBackend(spec, target, model, checkpoint, None, range(1))
+        backend = CudaBackend(spec, target, model, source, None, range(1))
         backend.compile()
         warm_up = len(launches)
         for size in sizes:
