@@ -23,7 +23,8 @@ from samplepool.workers.models.split import Split
 sys.path.append(str(Path(__file__).parent.parent / "tests" / "support"))
 from random_llama import LLAMA_8B, random_llama
 
-OF_BANDWIDTH, OF_THE_PEER = 0.75, 0.9
+OF_BANDWIDTH = 0.75
+OF_THE_PEER = 0.9
 TINY = {"vocab_size": 300, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 
@@ -60,10 +61,12 @@ def torch_layer(x, weights, keys, values, waves):
     heads = functional.linear(functional.rms_norm(x, gain.shape, gain), qkv).view(
         rows, -1, head_dim
     )
-    turning, value = heads[:, :-kv_heads], heads[:, -kv_heads:]
+    turning = heads[:, :-kv_heads]
+    value = heads[:, -kv_heads:]
     first, second = turning.chunk(2, -1)
     turned = turning * waves[0] + torch.cat([-second, first], -1) * waves[1]
-    keys[:, :, -1], values[:, :, -1] = turned[:, -kv_heads:], value
+    keys[:, :, -1] = turned[:, -kv_heads:]
+    values[:, :, -1] = value
     queries = turned[:, :-kv_heads].reshape(rows, kv_heads, -1, head_dim)
     mixed = functional.scaled_dot_product_attention(queries, keys, values)
     x = torch.addmm(x, mixed.reshape(rows, -1), out.T)
@@ -76,12 +79,14 @@ class TorchShard:
         def normal(*sizes):
             return target.empty(*sizes).normal_(0, 0.02)
 
-        hidden, inner = shape.hidden, shape.intermediate
+        hidden = shape.hidden
+        inner = shape.intermediate
         fused = (shape.heads + 2 * shape.kv_heads) * shape.head_dim
         sizes = (hidden,), (fused, hidden), (hidden, hidden), (2 * inner, hidden), (hidden, inner)
         self.layers = [[normal(*size) for size in sizes] for _ in range(shape.layers)]
         self.caches = target.zeros(shape.layers, 2, most, shape.kv_heads, context, shape.head_dim)
-        self.table, self.waves = normal(shape.vocab_size, hidden), normal(2, shape.head_dim)
+        self.table = normal(shape.vocab_size, hidden)
+        self.waves = normal(2, shape.head_dim)
 
     def step(self, rows):
         layer = torch_layer if INTERPRETED else torch.compile(torch_layer, dynamic=False)
@@ -114,17 +119,20 @@ def main():
     parser.add_argument("--tiny", action="store_true", help="rehearse, and judge nothing")
     tiny = parser.parse_args().tiny
     sizes, context = ((1, 2), BLOCK_SIZE) if tiny else ((1, 32, 256), 512)
-    target, config = find_target("bfloat16"), LLAMA_8B | (TINY if tiny else {})
+    target = find_target("bfloat16")
+    config = LLAMA_8B | (TINY if tiny else {})
     model, source = random_llama(config, Split())
     backend = our_shard(target, model, source, sizes[-1], context)
-    peer, shape = TorchShard(target, model.shape, sizes[-1], context), model.shape
+    peer = TorchShard(target, model.shape, sizes[-1], context)
+    shape = model.shape
     weight_bytes = backend.info.weight_bytes - 2 * shape.vocab_size * shape.hidden  # No embedding.
     row_bytes = peer.caches[:, :, 0].nbytes
 
     print(f"{target.kind}, {context} tokens of context")
     print("| rows | samplepool, ms | cuBLAS and SDPA, ms | our speed over theirs | of bandwidth |")
     print("|---" * 5 + "|")
-    ratios, shares = [], []
+    ratios = []
+    shares = []
     for rows in sizes:
         ours, theirs = compare([our_step(backend, rows, context), peer.step(rows)], lambda: None)
         ratios.append(theirs / ours)

@@ -29,8 +29,8 @@ class ShardActor:
     ) -> ShardInfo:
         """`peers` is a region's path, or where the stage's shards listen, or None for one shard."""
         if isinstance(peers, PeerAddresses):
-            link = SocketCollective(self._listener, peers, rank)
-            self._runner = load_shard(spec, rank, link, stage)
+            collective = SocketCollective(self._listener, peers, rank)
+            self._runner = load_shard(spec, rank, collective, stage)
         else:
             self._runner = load_shard(spec, rank, peers, stage)
         return self._runner.info

@@ -26,6 +26,7 @@ _ADDRESS_BYTES = 300
 
 
 def model_folder(spec: ShardSpec) -> Path:
+    """The pool's own folder if this node has it, and otherwise a copy from the hub."""
     folder = Path(spec.folder)
     return folder if folder.is_dir() else locate_weights(spec.model, spec.revision)
 
@@ -37,11 +38,14 @@ def open_model(folder: Path, split: Split) -> tuple[Architecture, WeightSource]:
     return architecture_for(config)(config, source.names, split), source
 
 
-def rendezvous(link: SocketCollective) -> Address:
-    """A free port on the first shard's node, for a framework's own collectives. All call this."""
-    with listen_on(link.host) as listener:
-        own = f"{link.host} {listener.getsockname()[1]}".encode().ljust(_ADDRESS_BYTES)
-    host, port = link.broadcast(np.frombuffer(own, np.uint8)).tobytes().decode().split()
+def rendezvous(collective: SocketCollective) -> Address:
+    """A free port on the first shard's node, for a framework's own collectives.
+
+    All the shards of a stage must call this, and they all get the same address.
+    """
+    with listen_on(collective.host) as listener:
+        own = f"{collective.host} {listener.getsockname()[1]}".encode().ljust(_ADDRESS_BYTES)
+    host, port = collective.broadcast(np.frombuffer(own, np.uint8)).tobytes().decode().split()
     return host, int(port)
 
 
@@ -53,11 +57,23 @@ def assemble(
     make_sampler: Callable[[], Sampler],
     make_meter: Callable[[], StepMeter],
 ) -> Runner | StageRunner:
-    """Only a last stage has a sampler. The meter is made after it, and so misses its warm-up."""
+    """Put a runner around a loaded back end. Only the last stage of a pipeline gets a sampler.
+
+    The meter is made after the sampler, so that it does not count the sampler's warm-up among the
+    compilations. Raises InvalidParameterError if the model's files are not the pool's.
+    """
     if spec.file_digests:  # After loading, so that a change meanwhile is caught too.
         refuse_changed(model_folder(spec), spec.file_digests)
     if stage < spec.stages - 1:
         return StageRunner(spec, backend, make_meter())
     plugins = pickle.loads(spec.plugins) if spec.plugins else Plugins()
     vocabulary = spec.vocabulary or Vocabulary(vocab_size, vocab_size)
-    return Runner(spec, vocabulary, plugins, backend, make_sampler(), make_meter())
+    sampler = make_sampler()
+    return Runner(
+        spec,
+        vocabulary=vocabulary,
+        plugins=plugins,
+        backend=backend,
+        sampler=sampler,
+        meter=make_meter(),
+    )

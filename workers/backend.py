@@ -10,21 +10,28 @@ from samplepool.workers.messages import ShardInfo
 
 
 class FlatBatch(NamedTuple):
-    """The tokens of one step, those of one row side by side and in order."""
+    """The tokens of one step. The tokens of each row are adjacent, and in order."""
 
     token_ids: NDArray[np.int32]  # [tokens]
     positions: NDArray[np.int32]  # [tokens]
-    slots: NDArray[np.int32]  # [tokens] each token's line of `block_tables`
-    sampled: NDArray[np.int32]  # the tokens whose logits are wanted
+    slots: NDArray[np.int32]  # [tokens] each token's index into `block_tables`
+    sampled: NDArray[np.int32]  # [sampled] the indices of the tokens whose logits are wanted
     block_tables: NDArray[np.int32]  # [slots, blocks]
 
 
 class Backend(Protocol):
+    """One shard's part of a model, loaded on a device, with its KV cache.
+
+    Those that run `workers/models/` also have `weights`, a `WeightStore`. vLLM loads its own.
+    """
+
     @property
     def info(self) -> ShardInfo: ...
 
     def execute(self, batch: FlatBatch, hidden: Tensor | None = None) -> Tensor:
-        """Cache the keys and values. Return [sampled, slice] logits, valid for this step.
+        """Run the batch, and cache its keys and values.
 
-        Between the stages of a pipeline, [tokens, hidden] activations go out and come in instead.
+        Returns logits of the shape [sampled, len(info.vocabulary)], which the next call may
+        overwrite. In a pipeline, a stage before the last returns [tokens, hidden] activations
+        instead, and the next stage takes them as `hidden`.
         """

@@ -24,7 +24,7 @@ class BackendDescription:
     # Each device that it runs on, and the pip extra that installs it there, if one is needed.
     extras: ClassVar[Mapping[str, str | None]]
     packages: ClassVar[tuple[str, ...]] = ()  # What those extras install.
-    shard_module: ClassVar[str]  # It has `load(spec, rank, link, stage)`, which makes a runner.
+    shard_module: ClassVar[str]  # It has `load(spec, rank, peers, stage)`, which makes a runner.
     # The names that `samplepool check --device` has for it, and the device that each stands for.
     checked_as: ClassVar[Mapping[str, str]] = {}
 

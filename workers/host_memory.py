@@ -13,6 +13,7 @@ _CGROUP_FILES = (
 
 
 def free_memory() -> int:
+    """In bytes: the least of what the machine has available and what its cgroup still allows."""
     free: int = psutil.virtual_memory().available
     for limit_file, used_name in _CGROUP_FILES:
         with contextlib.suppress(OSError, KeyError, ValueError):  # Absent, or the limit is "max".

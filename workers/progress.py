@@ -1,4 +1,4 @@
-"""What a long start is doing. The pool asks for it while it waits."""
+"""What a shard that is starting is busy with. The pool asks for it while it waits."""
 
 from collections import deque
 

@@ -56,17 +56,17 @@ def find_backend(name: str, device: str) -> BackendDescription:
 
 
 def load_shard(
-    spec: ShardSpec, rank: int = 0, link: str | SocketCollective | None = None, stage: int = 0
+    spec: ShardSpec, rank: int = 0, peers: str | SocketCollective | None = None, stage: int = 0
 ) -> Runner | StageRunner:
     """Load one model shard and its device's sampler, with no Ray.
 
-    Several shards need a `link` to each other: sockets, or the path of a shared region of memory.
+    Several shards reach each other through `peers`: sockets, or the path of shared memory.
     """
     backend = find_backend(spec.backend, spec.device)
     # A node needs only the framework of its own back end, so that is imported only now.
     with needing_extra("backend", backend.extras[spec.device] or "", *backend.packages):
         module = import_module(backend.shard_module)
-        runner: Runner | StageRunner = module.load(spec, rank, link, stage)
+        runner: Runner | StageRunner = module.load(spec, rank, peers, stage)
     return runner
 
 

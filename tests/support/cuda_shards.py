@@ -9,6 +9,7 @@ import pytest
 import torch
 from quick_interpreter import hasten
 
+from samplepool._integers import ceil_div
 from samplepool.workers.assembly import open_model
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.cuda.backend import CudaBackend
@@ -52,7 +53,8 @@ def assert_same_bits(found, expected):
 
 def run_in_random_chunks(model, texts, expected, rng, sizes):
     """Several texts side by side, in scattered blocks. Each token must get its expected logits."""
-    done, blocks = [0] * len(texts), -(-max(map(len, texts)) // 64)
+    done = [0] * len(texts)
+    blocks = ceil_div(max(map(len, texts)), 64)
     tables = rng.permutation(len(texts) * blocks).reshape(-1, blocks) + 1
     while going := [slot for slot in rng.permutation(len(texts)) if done[slot] < len(texts[slot])]:
         chunks = [
@@ -67,7 +69,9 @@ def run_in_random_chunks(model, texts, expected, rng, sizes):
 
 class _Peer:
     def __init__(self, rank, table, barrier):
-        self._rank, self._table, self._barrier = rank, table, barrier
+        self._rank = rank
+        self._table = table
+        self._barrier = barrier
 
     def all_gather(self, tensor):
         self._table[self._rank] = tensor
@@ -88,7 +92,8 @@ class CudaShards:
         self.spec = spec = cuda_spec(folder, shards, **options)
         target = find_target(spec.dtype)
         target = replace(target, processors=processors or target.processors)
-        self._barrier, table = threading.Barrier(shards), [None] * shards
+        self._barrier = threading.Barrier(shards)
+        table = [None] * shards
 
         def load(rank, stage):
             model, source = opener(folder, Split(rank, shards))
@@ -101,7 +106,8 @@ class CudaShards:
         self.stages = [self._all(load, range(shards), [x] * shards) for x in range(spec.stages)]
 
     def logits(self, chunks, block_tables):
-        batch, results = flat_batch(chunks, block_tables), [None] * self.spec.shards
+        batch = flat_batch(chunks, block_tables)
+        results = [None] * self.spec.shards
         for stage in self.stages:
             results = self._all(lambda backend, x: backend.execute(batch, x), stage, results)
         return torch.hstack(results).cpu().numpy()

@@ -13,7 +13,9 @@ from samplepool.workers.step.meter import StepMeter
 from samplepool.workers.step.runner import Runner
 from samplepool.workers.step.stage_runner import StageRunner
 
-VOCAB, BLOCK, POISON = 23, 4, 22
+VOCAB = 23
+BLOCK = 4
+POISON = 22
 
 
 def next_token(history):
@@ -26,7 +28,9 @@ class FakeShards:
     """Caches each token where its keys would go, so a mix-up of blocks changes the output."""
 
     def __init__(self, limits):
-        self.limits, self.steps, self.queue = limits, [], deque()
+        self.limits = limits
+        self.steps = []
+        self.queue = deque()
         self.controls = []
         self.cache = np.full((limits.num_blocks, BLOCK), -1)
         self.info = ShardInfo(
@@ -46,11 +50,11 @@ class FakeShards:
         self.relay = StageRunner(spec, self, StepMeter()) if limits.stages > 1 else None
         self.runner = Runner(
             spec,
-            Vocabulary(VOCAB, VOCAB),
-            Plugins(),
-            self,
-            create_sampler("reference"),
-            StepMeter(),
+            vocabulary=Vocabulary(VOCAB, VOCAB),
+            plugins=Plugins(),
+            backend=self,
+            sampler=create_sampler("reference"),
+            meter=StepMeter(),
         )
 
     def execute(self, batch, hidden=None):

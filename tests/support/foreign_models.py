@@ -35,9 +35,12 @@ def scrambled_steps(folder, steps=60):
     shards = LocalShards(folder, backend="vllm", max_model_len=512, kv_cache_tokens=128 * 128)
     runner = shards.runners[0]._backend._worker._runner
     runner.reorder_batch_threshold = 1  # As several of the GPU's attention kernels ask.
-    size, rng = shards.runners[0].info.block_size, np.random.default_rng(0)
-    texts, tables = [[] for _ in range(5)], np.zeros((5, 512 // size), np.int32)
-    worst, reordered = 0.0, 0
+    size = shards.runners[0].info.block_size
+    rng = np.random.default_rng(0)
+    texts = [[] for _ in range(5)]
+    tables = np.zeros((5, 512 // size), np.int32)
+    worst = 0.0
+    reordered = 0
     for _ in range(steps):
         chunks = []
         for slot in rng.permutation(5)[: rng.integers(1, 6)]:
@@ -45,7 +48,8 @@ def scrambled_steps(folder, steps=60):
             if not texts[slot] or len(texts[slot]) > 400 or rng.random() < 0.15:
                 shared = min(len(texts[other]) // size, 2)
                 free = np.setdiff1d(np.arange(1, 129), tables)
-                prefix, texts[slot] = tables[other, :shared].copy(), texts[other][: shared * size]
+                prefix = tables[other, :shared].copy()
+                texts[slot] = texts[other][: shared * size]
                 tables[slot] = [*prefix, *rng.permutation(free)[: tables.shape[1] - shared]]
             elif len(texts[slot]) % size > 3 and rng.random() < 0.3:
                 del texts[slot][-3:]

@@ -2,13 +2,14 @@
 
 import numpy as np
 
+from samplepool._integers import ceil_div
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.messages import ShardSpec
 from samplepool.workers.weights.checkpoint import read_json
 from samplepool.workers.weights.source import FolderSource
 from samplepool.workers.xla.backend import XlaBackend
 from samplepool.workers.xla.devices import open_mesh
-from samplepool.workers.xla.plan import Plan
+from samplepool.workers.xla.plan import XlaPlan
 
 LIMITS = {"max_model_len": 256, "max_num_seqs": 8, "max_num_batched_tokens": 16}
 LLAMA_8B = {
@@ -33,9 +34,10 @@ class JaxModel:
 
     def __init__(self, folder, blocks=64, **options):
         self.spec = spec = jax_spec(folder, **options)
-        source, config = FolderSource(folder), read_json(folder / "config.json")
+        source = FolderSource(folder)
+        config = read_json(folder / "config.json")
         mesh = open_mesh(jax_spec(devices=spec.devices), None)
-        plans = [Plan(spec, config, source.names, stage) for stage in range(spec.stages)]
+        plans = [XlaPlan(spec, config, source.names, stage) for stage in range(spec.stages)]
         self.stages = [XlaBackend(spec, plan, mesh, source, blocks) for plan in plans]
         self.vocab_size = config["vocab_size"]
 
@@ -46,15 +48,17 @@ class JaxModel:
             for slot, start, ids in chunks
             for index, token in enumerate(ids)
         ]
-        sampled, tables = np.arange(len(tokens), dtype=np.int32), np.array(block_tables, np.int32)
-        batch, result = FlatBatch(*np.array(tokens, np.int32).T, sampled, tables), None
+        sampled = np.arange(len(tokens), dtype=np.int32)
+        tables = np.array(block_tables, np.int32)
+        batch = FlatBatch(*np.array(tokens, np.int32).T, sampled, tables)
+        result = None
         for stage in self.stages:
             result = stage.execute(batch, result)
         return np.asarray(result.array)[: len(result), : self.vocab_size]
 
     def prefill(self, token_ids, chunk=None):
         chunk = chunk or self.spec.max_num_batched_tokens
-        table = [range(1, 1 + -(-len(token_ids) // self.stages[0].info.block_size))]
+        table = [range(1, 1 + ceil_div(len(token_ids), self.stages[0].info.block_size))]
         starts = range(0, len(token_ids), chunk)
         return np.vstack(
             [self.logits([(0, at, token_ids[at : at + chunk])], table) for at in starts]
@@ -62,13 +66,15 @@ class JaxModel:
 
     def jumbled(self, texts, rng):
         """Each text's logits, from steps that mix them in chunks of random sizes."""
-        width = -(-max(map(len, texts)) // self.stages[0].info.block_size)
+        width = ceil_div(max(map(len, texts)), self.stages[0].info.block_size)
         tables = rng.permutation(len(texts) * width).reshape(len(texts), width) + 1
         logits = [[] for _ in texts]
         while going := [s for s in rng.permutation(len(texts)) if len(logits[s]) < len(texts[s])]:
-            chunks, room = [], self.spec.max_num_batched_tokens
+            chunks = []
+            room = self.spec.max_num_batched_tokens
             for slot in going[: rng.integers(1, len(going) + 1)]:
-                start, size = len(logits[slot]), min(rng.choice([1, 1, 2, 5, 13, 40, 100]), room)
+                start = len(logits[slot])
+                size = min(rng.choice([1, 1, 2, 5, 13, 40, 100]), room)
                 chunks.append((slot, start, texts[slot][start : start + size]))
                 room -= len(chunks[-1][2])
             owners = [slot for slot, _, ids in chunks for _ in ids]

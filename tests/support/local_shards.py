@@ -15,10 +15,10 @@ from samplepool.workers.transport.sockets import PeerAddresses, SocketCollective
 
 def connect(shards, meanwhile=lambda addresses: None):
     listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(shards)]
-    mesh = PeerAddresses([listener.getsockname() for listener in listeners], b"secret")
-    meanwhile(mesh.addresses)
+    peers = PeerAddresses([listener.getsockname() for listener in listeners], b"secret")
+    meanwhile(peers.addresses)
     with ThreadPoolExecutor(shards) as threads:
-        return list(threads.map(SocketCollective, listeners, [mesh] * shards, range(shards)))
+        return list(threads.map(SocketCollective, listeners, [peers] * shards, range(shards)))
 
 
 class LocalShards:
@@ -33,14 +33,20 @@ class LocalShards:
         self.spec = ShardSpec(
             model=str(folder), folder=str(folder), shards=shards, threads=threads, **limits
         )
-        self._threads, self._results = ThreadPoolExecutor(shards), deque()
-        *self._relays, self.runners = (self._load(x, over_tcp) for x in range(self.spec.stages))
+        self._threads = ThreadPoolExecutor(shards)
+        self._results = deque()
+        *self._earlier_stages, self.runners = (
+            self._load(x, over_tcp) for x in range(self.spec.stages)
+        )
 
     def _load(self, stage, over_tcp):
-        spec, ranks = self.spec, range(self.spec.shards)
+        spec = self.spec
+        ranks = range(self.spec.shards)
         if over_tcp and spec.shards > 1:
-            links = connect(spec.shards)
-            return list(self._threads.map(lambda r: load_shard(spec, r, links[r], stage), ranks))
+            collectives = connect(spec.shards)
+            return list(
+                self._threads.map(lambda r: load_shard(spec, r, collectives[r], stage), ranks)
+            )
         region = create_region() if spec.shards > 1 else None
         return [load_shard(spec, rank, region, stage) for rank in ranks]
 
@@ -49,7 +55,7 @@ class LocalShards:
             return list(self._threads.map(lambda shard, x: shard.step(step, x), stage, inputs))
 
         hidden = [None] * self.spec.shards
-        for stage in self._relays:
+        for stage in self._earlier_stages:
             hidden = [activations for activations, _ in run(stage, hidden)]
         self._results.append(run(self.runners, hidden))
 
@@ -59,7 +65,7 @@ class LocalShards:
         return merge_results(results)
 
     def control(self, control):
-        for stage in [*self._relays, self.runners]:
+        for stage in [*self._earlier_stages, self.runners]:
             assert [runner.control(control) for runner in stage] == [control.number] * len(stage)
 
     def check(self):

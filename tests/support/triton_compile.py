@@ -28,7 +28,8 @@ class Pointer:
     """All that the compiler learns of a tensor."""
 
     def __init__(self, tensor):
-        self.dtype, self._offset = str(tensor.dtype), tensor.data_ptr() % 16
+        self.dtype = str(tensor.dtype)
+        self._offset = tensor.data_ptr() % 16
 
     def data_ptr(self):
         return self._offset
@@ -139,7 +140,8 @@ def _compile_file(path):
             function = getattr(importlib.import_module(module), name)
             kernel = function.run(*args, grid=(1,), warmup=True, **kwargs)
             if kernel.hash not in binaries:
-                shared, ptx = kernel.metadata.shared, kernel.asm["ptx"]
+                shared = kernel.metadata.shared
+                ptx = kernel.asm["ptx"]
                 assert shared <= SHARED_MEMORY[capability], f"{name} needs {shared} shared bytes"
                 usage = _usage(kernel.asm["cubin"], Path(path).with_suffix(".cubin"))
                 binaries[kernel.hash] = Binary(name, capability, number, ptx, shared, *usage)

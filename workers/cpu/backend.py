@@ -9,12 +9,12 @@ from samplepool.sampling.cpu.team import Team
 from samplepool.sampling.results import Tensor
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.cpu.capacity import count_blocks
-from samplepool.workers.cpu.exchange import Exchange
+from samplepool.workers.cpu.exchange import SocketGather
 from samplepool.workers.cpu.kernels.attention import BLOCK_SIZE, SPAN, scratch_floats
-from samplepool.workers.cpu.kernels.instructions import Work
+from samplepool.workers.cpu.kernels.instructions import CpuInputs
 from samplepool.workers.cpu.kernels.interpreter import run
 from samplepool.workers.cpu.kernels.linear import LINEAR_SCRATCH
-from samplepool.workers.cpu.recorder import Recorder
+from samplepool.workers.cpu.recorder import CpuRecorder
 from samplepool.workers.cpu.shared_memory import SharedMemory
 from samplepool.workers.cpu.weights import CpuWeightStore
 from samplepool.workers.messages import ShardInfo, ShardSpec
@@ -48,15 +48,19 @@ class CpuBackend:
         num_blocks = count_blocks(spec, model, len(layers), bytes_on_node)
 
         self.weights = CpuWeightStore(model, spec.stages)
-        self._recorder = Recorder(spec, self.weights, num_blocks, shares_memory=memory is not None)
+        self._recorder = CpuRecorder(
+            spec, self.weights, num_blocks, shares_memory=memory is not None
+        )
         incoming = self._recorder.incoming(model.shape.hidden) if layers.start else None
         result = model.forward(self._recorder, incoming, layers)
         self._program = self._recorder.finish(result, memory.allocate if memory else None)
         self.weights.fill(source)
 
-        self._socket_gathers: list[Exchange] = []
+        self._socket_gathers: list[SocketGather] = []
         if isinstance(peers, SocketCollective):
-            self._socket_gathers = [Exchange(gather, peers) for gather in self._recorder.gathers]
+            self._socket_gathers = [
+                SocketGather(gather, peers) for gather in self._recorder.gathers
+            ]
         self._incoming = incoming.array if incoming else None
         self._result = result.array
         self._gives_logits = layers.stop == model.shape.layers
@@ -102,7 +106,20 @@ def replay(
     arrivals: NDArray[np.int64],
     rank: int,
 ) -> None:
-    starts = np.ones(len(batch.slots) + 1, np.bool_)
-    starts[1:-1] = (batch.slots[1:] != batch.slots[:-1]) | (batch.positions[1:] % SPAN == 0)
-    work = Work(*batch, np.flatnonzero(starts), scratch, arrivals, rank)
-    team.run(run, team.size, program, work, *np.zeros((3, len(program) + 1), np.int64))
+    """Run recorded instructions on a batch, with all the threads of the team."""
+    # A span of attention starts with each row, and at each multiple of SPAN within one.
+    starts_span = np.ones(len(batch.slots) + 1, np.bool_)
+    starts_span[1:-1] = (batch.slots[1:] != batch.slots[:-1]) | (batch.positions[1:] % SPAN == 0)
+    work = CpuInputs(
+        token_ids=batch.token_ids,
+        positions=batch.positions,
+        slots=batch.slots,
+        sampled=batch.sampled,
+        block_tables=batch.block_tables,
+        spans=np.flatnonzero(starts_span),
+        scratch=scratch,
+        arrivals=arrivals,
+        rank=rank,
+    )
+    joined, claimed, finished = np.zeros((3, len(program) + 1), np.int64)
+    team.run(run, team.size, program, work, joined, claimed, finished)

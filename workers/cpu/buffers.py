@@ -8,27 +8,30 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from samplepool._integers import round_up
 from samplepool.sampling.cpu.simd import LANES
 from samplepool.workers.cpu.kernels.tile import TILE_ROWS
 
 Allocator = Callable[[int], NDArray[np.uint8]]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Buffer:
+    """The output of one instruction: float32, with a row for each token."""
+
     width: int
     rows: int
-    sampled: bool
-    written: int  # The instruction that fills it.
-    last_read: int
+    sampled: bool  # It has rows only for the tokens whose logits are wanted.
+    written: int  # The index of the instruction that fills it.
+    last_read: int  # The index of the last instruction that reads it.
     shared: bool = False  # Every shard writes its own columns, which start at `own_column`.
     own_column: int = 0
-    memory: Any = None  # [rows, stride], once placed
+    memory: Any = None  # [rows, stride], once `place` has run.
 
 
 @dataclass(frozen=True)
-class Value:
-    """A tensor of the recorded pass. `column` counts from its buffer's `own_column`."""
+class CpuValue:
+    """Some columns of a buffer: the `T` of the CPU's `Ops`. `column` counts from `own_column`."""
 
     buffer: Buffer
     width: int
@@ -42,22 +45,32 @@ class Value:
 
 
 def place(
-    buffers: Sequence[Buffer], meetings: Sequence[int], private: Allocator, shared: Allocator
+    buffers: Sequence[Buffer], barriers: Sequence[int], private: Allocator, shared: Allocator
 ) -> None:
-    """Give memory to `buffers`, which are in the order written. `meetings` lists the MEETs."""
-    owners: dict[tuple[int, int, bool], list[tuple[Any, int]]] = defaultdict(list)
+    """Give memory to `buffers`, which are in the order in which they are written.
+
+    `barriers` has the indices of the BARRIER instructions.
+    """
+    # By kind of buffer: each piece of memory, and the last instruction that needs its content.
+    pieces: dict[tuple[int, int, bool], list[tuple[Any, int]]] = defaultdict(list)
     for buffer in buffers:
-        busy_until = buffer.last_read
-        if buffer.shared:
-            # Only a meeting proves that the slowest shard has read it too.
-            busy_until = next((at for at in meetings if at > busy_until), np.iinfo(np.int64).max)
-        alike = owners[buffer.width, buffer.rows, buffer.shared]
-        free = next((index for index, (_, until) in enumerate(alike) if until < buffer.written), -1)
-        if free >= 0:
-            buffer.memory = alike.pop(free)[0]
+        alike = pieces[buffer.width, buffer.rows, buffer.shared]
+        free = [index for index, (_, until) in enumerate(alike) if until < buffer.written]
+        if free:
+            buffer.memory, _ = alike.pop(free[0])
         else:
-            # A tile reads past the last row. The extra vector keeps rows in different cache sets.
-            rows, stride = buffer.rows + TILE_ROWS, -(-buffer.width // LANES) * LANES + LANES
-            memory = (shared if buffer.shared else private)(rows * stride * 4)
-            buffer.memory = memory.view(np.float32).reshape(rows, stride)
-        alike.append((buffer.memory, busy_until))
+            buffer.memory = _allocate(buffer, shared if buffer.shared else private)
+        alike.append((buffer.memory, _busy_until(buffer, barriers)))
+
+
+def _busy_until(buffer: Buffer, barriers: Sequence[int]) -> int:
+    if not buffer.shared:
+        return buffer.last_read
+    # Only a barrier proves that the slowest shard has read it too.
+    return next((at for at in barriers if at > buffer.last_read), np.iinfo(np.int64).max)
+
+
+def _allocate(buffer: Buffer, allocate: Allocator) -> NDArray[np.float32]:
+    rows = buffer.rows + TILE_ROWS  # A tile reads past the last row.
+    stride = round_up(buffer.width, LANES) + LANES  # The extra keeps rows in different cache sets.
+    return allocate(rows * stride * 4).view(np.float32).reshape(rows, stride)

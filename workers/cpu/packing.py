@@ -1,4 +1,4 @@
-"""Lay weights out for tile.py, with no change to their values."""
+"""Lay weights out for kernels/tile.py, with no change to their values."""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from samplepool._integers import ceil_div
 from samplepool.sampling.cpu.simd import LANES
 from samplepool.workers.cpu.arena import Arena
 from samplepool.workers.cpu.kernels.compaction import choose_bases, compact
@@ -27,34 +28,41 @@ _MOST_RARE = 0.15  # A rare quad is stored twice, so at a quarter COMPACT would 
 
 
 class Packed(NamedTuple):
-    """An instruction's fields."""
+    """Where a packed matrix is. These are the fields of an instruction that reads it."""
 
-    weights: int
-    weight_type: int
+    weights: int  # The address of the first plane.
+    weight_type: int  # One of `formats.FORMATS`.
     plane_bytes: int
-    bases: int
-    rare: int = 0
+    bases: int  # The address of the panels' least exponents, which only COMPACT uses.
+    rare: int = 0  # The address of COMPACT's plain copies of its rare quads.
 
 
 def pack(matrix: NDArray[Any], arena: Arena) -> Packed:
-    """Lay out [outputs, depth]. formats.py says how."""
-    weight_type, quads = _WEIGHT_TYPES[matrix.dtype.name], _quads(matrix)
+    """Copy a matrix of [outputs, depth] into the arena, in a format of kernels/formats.py."""
+    weight_type = _WEIGHT_TYPES[matrix.dtype.name]
+    quads = _quads(matrix)
     bases = np.zeros(len(quads), np.uint32)
     if weight_type == BFLOAT16:
         bases, rare_share = choose_bases(quads)
         weight_type = COMPACT if rare_share < _MOST_RARE else BFLOAT16
-    count, vectors = PLANES[weight_type], math.prod(quads.shape[:2]) * VECTORS[weight_type]
-    length = -(-vectors // count) | 1  # An odd length keeps the planes in different cache sets.
+    count = PLANES[weight_type]
+    vectors = math.prod(quads.shape[:2]) * VECTORS[weight_type]
+    length = ceil_div(vectors, count) | 1  # An odd length keeps the planes in different cache sets.
     memory = arena.allocate(count * length * VECTOR_BYTES)
     planes = memory.view(np.uint32).reshape(count, length, LANES)
-    packed = Packed(memory.ctypes.data, weight_type, length * VECTOR_BYTES, arena.keep(bases))
+    packed = Packed(
+        weights=memory.ctypes.data,
+        weight_type=weight_type,
+        plane_bytes=length * VECTOR_BYTES,
+        bases=arena.keep(bases),
+    )
     if weight_type == COMPACT:
         is_rare = np.empty(quads.shape[:2], np.bool_)
         compact(quads, bases, planes, is_rare)
         return packed._replace(rare=arena.keep(quads[is_rare]))
     for index, plane in enumerate(planes):
-        dealt = quads.reshape(-1, LANES)[index::count]
-        plane[: len(dealt)] = dealt
+        own_vectors = quads.reshape(-1, LANES)[index::count]
+        plane[: len(own_vectors)] = own_vectors
     return packed
 
 
@@ -75,6 +83,7 @@ def _quads(matrix: NDArray[Any]) -> NDArray[np.uint32]:
 
 
 def stack(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """One part's rows after another's. Parts of different dtypes are all widened to float32."""
     if len(parts) == 1:
         return parts[0]
     alike = len({part.dtype for part in parts}) == 1

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samplepool.workers.cpu.arena import Arena
-from samplepool.workers.cpu.buffers import Allocator, Buffer, Value, place
+from samplepool.workers.cpu.buffers import Allocator, Buffer, CpuValue, place
 from samplepool.workers.cpu.exchange import Gather
 from samplepool.workers.cpu.kernels import instructions as code
 from samplepool.workers.cpu.kernels.attention import head_bytes
@@ -20,13 +20,13 @@ from samplepool.workers.cpu.weights import (
     StoredWeight,
 )
 from samplepool.workers.messages import ShardSpec
-from samplepool.workers.models.ops import Activation, Attention, Linear, Norm, Weight
+from samplepool.workers.models.ops import Activation, AttentionLayer, Linear, Norm, Weight
 from samplepool.workers.models.rope import Rope
 
 _ACTIVATIONS = {None: code.NO_ACTIVATION, "silu": code.SILU, "gelu_tanh": code.GELU_TANH}
 
 
-class Recorder:
+class CpuRecorder:
     """Implements `models.ops.Ops` by recording, and computes nothing.
 
     The program points into this object's memory, so keep it alive for as long as the program.
@@ -44,17 +44,17 @@ class Recorder:
         self._instructions: list[dict[str, Any]] = []
         self._buffers: list[Buffer] = []
         self._rope_tables: dict[Rope, int] = {}
-        self._meet()  # No shard may overwrite what another still reads from the last step.
+        self._barrier()  # No shard may overwrite what another still reads from the last step.
 
-    def finish(self, result: Value, shared: Allocator | None) -> NDArray[Any]:
+    def finish(self, result: CpuValue, shared: Allocator | None) -> NDArray[Any]:
         """Give the tensors their memory, and return the program. It has no weights yet."""
         result.buffer.last_read = len(self._instructions)
-        barriers = [at for at, op in enumerate(self._instructions) if op["kind"] == code.MEET]
+        barriers = [at for at, op in enumerate(self._instructions) if op["kind"] == code.BARRIER]
         place(self._buffers, barriers, self._memory.allocate, shared or self._memory.allocate)
         program = np.zeros(len(self._instructions), code.INSTRUCTION)
         for record, fields in zip(program, self._instructions, strict=True):
             for name, field in fields.items():
-                if isinstance(field, Value):
+                if isinstance(field, CpuValue):
                     record[name] = field.array.ctypes.data
                     record[f"{name}_stride"] = field.buffer.memory.shape[1]
                 else:
@@ -65,13 +65,13 @@ class Recorder:
     def scratch(self, threads: int, floats: int) -> NDArray[np.float32]:
         return self._memory.allocate(threads * floats * 4).view(np.float32).reshape(threads, floats)
 
-    def incoming(self, width: int) -> Value:
+    def incoming(self, width: int) -> CpuValue:
         """A tensor that the caller fills before each run."""
         rows = self._spec.max_num_batched_tokens
-        self._buffers.append(Buffer(width, rows, sampled=False, written=-1, last_read=0))
-        return Value(self._buffers[-1], width)
+        self._buffers.append(Buffer(width=width, rows=rows, sampled=False, written=-1, last_read=0))
+        return CpuValue(self._buffers[-1], width)
 
-    def embed(self, tokens: Weight, positions: Weight | None = None) -> Value:
+    def embed(self, tokens: Weight, positions: Weight | None = None) -> CpuValue:
         width = tokens.shape[1]
         self._declare(PackedMatrix((tokens,)))
         if positions:
@@ -84,7 +84,7 @@ class Recorder:
         self.gathers[-1] = self.gathers[-1]._replace(part=tokens.rows, by_token=True)
         return whole
 
-    def norm(self, x: Value, norm: Norm) -> Value:
+    def norm(self, x: CpuValue, norm: Norm) -> CpuValue:
         self._declare(PlainFloats(norm.weight, "weights"))
         if norm.bias:
             self._declare(PlainFloats(norm.bias, "bias"))
@@ -92,43 +92,48 @@ class Recorder:
 
     def linear(
         self,
-        x: Value,
+        x: CpuValue,
         layer: Linear,
         activation: Activation | None = None,
-        residual: Value | None = None,
-    ) -> Value:
+        residual: CpuValue | None = None,
+    ) -> CpuValue:
         rows = layer.weight.rows
-        added = Value(residual.buffer, len(rows), residual.column + rows.start) if residual else 0
+        added = (
+            CpuValue(residual.buffer, len(rows), residual.column + rows.start) if residual else 0
+        )
         return self._linear(x, [layer], len(rows), activation, y=added)
 
-    def linears(self, x: Value, layers: Sequence[Linear]) -> Sequence[Value]:
+    def linears(self, x: CpuValue, layers: Sequence[Linear]) -> Sequence[CpuValue]:
         widths = [len(layer.weight.rows) for layer in layers]
         fused = self._linear(x, layers, sum(widths), None).buffer
         starts = accumulate(widths, initial=0)
-        return [Value(fused, width, start) for width, start in zip(widths, starts, strict=False)]
+        return [CpuValue(fused, width, start) for width, start in zip(widths, starts, strict=False)]
 
-    def gated_linear(self, x: Value, gate: Linear, up: Linear, activation: Activation) -> Value:
+    def gated_linear(
+        self, x: CpuValue, gate: Linear, up: Linear, activation: Activation
+    ) -> CpuValue:
         return self._linear(x, [gate, up], len(up.weight.rows), activation, gated=True)
 
-    def rope(self, x: Value, rope: Rope) -> Value:
+    def rope(self, x: CpuValue, rope: Rope) -> CpuValue:
         if rope not in self._rope_tables:
             self._rope_tables[rope] = self._memory.keep(rope.table(self._spec.max_model_len))
         head_dim = 2 * len(rope.frequencies)
         return self._emit(code.ROPE, x.width, x=x, depth=head_dim, weights=self._rope_tables[rope])
 
-    def attention(self, queries: Value, keys: Value, values: Value, attention: Attention) -> Value:
+    def attention(
+        self, queries: CpuValue, keys: CpuValue, values: CpuValue, attention: AttentionLayer
+    ) -> CpuValue:
         kv_heads = attention.kv_head_of[-1] + 1
-        key_cache, value_cache = (
-            self._memory.allocate(self._num_blocks * kv_heads * size).ctypes.data
-            for size in head_bytes(attention.head_dim)
-        )
-        layout = {
+        key_bytes, value_bytes = head_bytes(attention.head_dim)
+        key_cache = self._memory.allocate(self._num_blocks * kv_heads * key_bytes).ctypes.data
+        value_cache = self._memory.allocate(self._num_blocks * kv_heads * value_bytes).ctypes.data
+        cache_fields = {
             "keys": key_cache,
             "values": value_cache,
             "kv_heads": kv_heads,
             "depth": attention.head_dim,
         }
-        self._record(code.CACHE, x=keys, y=values, **layout)
+        self._record(code.CACHE, x=keys, y=values, **cache_fields)
         first_heads = np.searchsorted(attention.kv_head_of, range(kv_heads + 1)).astype(np.int64)
         return self._emit(
             code.ATTEND,
@@ -137,29 +142,37 @@ class Recorder:
             first_heads=self._memory.keep(first_heads),
             scalar=attention.scale,
             window=attention.window or self._spec.max_model_len,
-            **layout,
+            **cache_fields,
         )
 
-    def gather(self, x: Value, columns: range, width: int) -> Value:
-        """The instruction that made `x` now writes into whole rows, shared if they can be."""
-        buffer = x.buffer
-        buffer.width, buffer.own_column, buffer.shared = width, columns.start, self._shares_memory
-        self.gathers.append(Gather(len(self._instructions), buffer, columns, by_token=False))
-        self._meet()
-        return Value(buffer, width, -columns.start)
+    def gather(self, x: CpuValue, columns: range, width: int) -> CpuValue:
+        """Widen the buffer of `x` to all columns, so that its instruction writes ours in place.
 
-    def sampled(self, x: Value) -> Value:
+        In shared memory a barrier then completes the gather. Over sockets, the back end stops the
+        program here and exchanges the columns.
+        """
+        buffer = x.buffer
+        buffer.width = width
+        buffer.own_column = columns.start
+        buffer.shared = self._shares_memory
+        self.gathers.append(
+            Gather(before=len(self._instructions), buffer=buffer, part=columns, by_token=False)
+        )
+        self._barrier()
+        return CpuValue(buffer, width, -columns.start)
+
+    def sampled(self, x: CpuValue) -> CpuValue:
         return self._emit(code.SELECT, x.width, x=x)
 
     def _linear(
         self,
-        x: Value,
+        x: CpuValue,
         layers: Sequence[Linear],
         width: int,
         activation: Activation | None,
         gated: bool = False,
         **fields: Any,
-    ) -> Value:
+    ) -> CpuValue:
         assert x.width == x.buffer.width  # Its last quad reads the zeros that pad a row.
         self._declare(PackedMatrix(tuple(layer.weight for layer in layers), gated))
         if biases := tuple(layer.bias for layer in layers if layer.bias):
@@ -178,21 +191,23 @@ class Recorder:
         """The instruction that is recorded next reads this weight."""
         self._weights.declare(stored, len(self._instructions))
 
-    def _meet(self) -> None:
+    def _barrier(self) -> None:
         if self._shares_memory:
-            self._record(code.MEET)
+            self._record(code.BARRIER)
 
-    def _emit(self, kind: int, width: int, **fields: Any) -> Value:
+    def _emit(self, kind: int, width: int, **fields: Any) -> CpuValue:
+        """Record an instruction that has an output of `width` columns, and return that output."""
         sampled = kind == code.SELECT or ("x" in fields and fields["x"].buffer.sampled)
         rows = self._spec.max_logits if sampled else self._spec.max_num_batched_tokens
         now = len(self._instructions)
-        out = Value(Buffer(width, rows, sampled, written=now, last_read=now), width)
-        self._buffers.append(out.buffer)
+        buffer = Buffer(width=width, rows=rows, sampled=sampled, written=now, last_read=now)
+        self._buffers.append(buffer)
+        out = CpuValue(buffer, width)
         self._record(kind, out=out, width=width, sampled=sampled, **fields)
         return out
 
     def _record(self, kind: int, **fields: Any) -> None:
         for field in fields.values():
-            if isinstance(field, Value):
+            if isinstance(field, CpuValue):
                 field.buffer.last_read = len(self._instructions)
         self._instructions.append({"kind": kind, **fields})

@@ -16,23 +16,31 @@ from samplepool.workers.transport.sockets import SocketCollective
 
 
 def load(
-    spec: ShardSpec, rank: int, link: str | SocketCollective | None, stage: int
+    spec: ShardSpec, rank: int, peers: str | SocketCollective | None, stage: int
 ) -> Runner | StageRunner:
-    # Neighbours start at different ends, so on a first start they compile side by side.
-    for compile_kernels in (compile_model_kernels, compile_sampler_kernels)[:: (-1) ** rank]:
-        with compiling(compile_kernels.__name__):
-            compile_kernels()
-
+    _compile_kernels(rank)
     model, source = open_model(model_folder(spec), Split(rank, spec.shards))
-    peers = SharedMemory(link, rank, spec.shards) if isinstance(link, str) else link
+    collective = SharedMemory(peers, rank, spec.shards) if isinstance(peers, str) else peers
     team = Team(spec.threads)
     layers = Split(stage, spec.stages).part(model.shape.layers)
-    backend = CpuBackend(spec, model, source, team, peers, layers)
+    backend = CpuBackend(spec, model, source, team, collective, layers)
     return assemble(
         spec,
         stage,
-        model.shape.vocab_size,
-        backend,
-        lambda: CpuSampler(team, backend.info.vocabulary, peers, owns_logits=True),
-        lambda: StepMeter(peers.waited if peers else None, compiled_kernels),
+        vocab_size=model.shape.vocab_size,
+        backend=backend,
+        make_sampler=lambda: CpuSampler(
+            team, backend.info.vocabulary, collective, owns_logits=True
+        ),
+        make_meter=lambda: StepMeter(collective.waited if collective else None, compiled_kernels),
     )
+
+
+def _compile_kernels(rank: int) -> None:
+    jobs = [compile_model_kernels, compile_sampler_kernels]
+    if rank % 2:
+        # On a first start, two shards then compile one set each, and load the other from disk.
+        jobs.reverse()
+    for job in jobs:
+        with compiling(job.__name__):
+            job()

@@ -6,10 +6,11 @@ import os
 import numpy as np
 from numpy.typing import NDArray
 
-from samplepool.workers.cpu.kernels.sync import COUNTER_STRIDE, WAITED, meet
+from samplepool._integers import round_up
+from samplepool.workers.cpu.kernels.sync import COUNTER_STRIDE, WAITED, barrier
 from samplepool.workers.transport.collective import ByteCollective
 
-_MAILBOX_BYTES = 1 << 19
+_BUFFER_BYTES = 1 << 19
 
 
 def create_region() -> str:
@@ -21,20 +22,26 @@ def create_region() -> str:
 
 
 class SharedMemory(ByteCollective):
-    """One shard's view of a region. All shards make the same calls in the same order."""
+    """One shard's view of the region at `path`: a collective, and an allocator of shared arrays.
+
+    All shards must make the same calls in the same order, `allocate` included.
+    """
 
     def __init__(self, path: str, rank: int, shards: int) -> None:
-        self.rank, self.size = rank, shards
+        self.rank = rank
+        self.size = shards
         self._path = path
         self._end = 0
         self.arrivals = self.allocate(shards * COUNTER_STRIDE * 8).view(np.int64)
-        # Two sets take turns, since a fast shard may write while a slow one still reads.
-        self._mailboxes = self.allocate(2 * shards * _MAILBOX_BYTES).reshape(2, shards, -1)
+        # Each shard writes what it sends into a buffer of its own. Two sets of buffers take turns,
+        # since a fast shard may write the next message while a slow one still reads the last.
+        self._buffers = self.allocate(2 * shards * _BUFFER_BYTES).reshape(2, shards, -1)
         self._turn = 0
 
     def allocate(self, size: int) -> NDArray[np.uint8]:
         """Zeroed bytes that are the same memory on every shard."""
-        offset, self._end = self._end, self._end + -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+        offset = self._end
+        self._end = self._end + round_up(size, mmap.PAGESIZE)
         with open(self._path, "r+b") as file:
             os.posix_fallocate(file.fileno(), offset, size)  # Unlike truncate, it never shrinks.
             return np.frombuffer(mmap.mmap(file.fileno(), size, offset=offset), np.uint8)
@@ -45,10 +52,11 @@ class SharedMemory(ByteCollective):
     def _exchange(self, own: NDArray[np.uint8], collected: NDArray[np.uint8]) -> None:
         """A large array takes several turns."""
         senders = len(collected)
-        for start in range(0, len(own), _MAILBOX_BYTES):
-            part, self._turn = own[start : start + _MAILBOX_BYTES], self._turn ^ 1
-            mailboxes = self._mailboxes[self._turn, :senders, : len(part)]
+        for start in range(0, len(own), _BUFFER_BYTES):
+            part = own[start : start + _BUFFER_BYTES]
+            self._turn = 1 - self._turn
+            buffers = self._buffers[self._turn, :senders, : len(part)]
             if self.rank < senders:
-                mailboxes[self.rank] = part
-            meet(self.arrivals, self.rank)
-            collected[:, start : start + len(part)] = mailboxes
+                buffers[self.rank] = part
+            barrier(self.arrivals, self.rank)
+            collected[:, start : start + len(part)] = buffers

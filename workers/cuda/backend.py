@@ -8,15 +8,15 @@ import torch
 from samplepool.sampling.primitives import Collective
 from samplepool.sampling.results import Tensor
 from samplepool.workers.backend import FlatBatch
-from samplepool.workers.cuda.capacity import count_blocks, fitting, measure_memory
-from samplepool.workers.cuda.graphs import Graphs, buckets_up_to
-from samplepool.workers.cuda.inputs import Inputs, Uploader, probe_batch
+from samplepool.workers.cuda.capacity import count_blocks, explaining_out_of_memory, measure_memory
+from samplepool.workers.cuda.graphs import CudaGraphs, buckets_up_to
+from samplepool.workers.cuda.inputs import CudaInputs, Uploader, probe_batch
 from samplepool.workers.cuda.kernels.attention import PagedAttention
-from samplepool.workers.cuda.kernels.cache import Cache
+from samplepool.workers.cuda.kernels.cache import CudaKVCache
 from samplepool.workers.cuda.kernels.tiles import size_class
 from samplepool.workers.cuda.program import INCOMING
-from samplepool.workers.cuda.recorder import Recorder
-from samplepool.workers.cuda.schedule import BLOCK_SIZE, Schedule
+from samplepool.workers.cuda.recorder import CudaRecorder
+from samplepool.workers.cuda.schedule import BLOCK_SIZE, AttentionSchedule
 from samplepool.workers.cuda.target import Target
 from samplepool.workers.cuda.weights import CudaWeightStore
 from samplepool.workers.messages import ShardInfo, ShardSpec
@@ -41,21 +41,30 @@ class CudaBackend:
         peers: Collective | None,
         layers: range,
     ) -> None:
-        self._spec, self._target, self._graphs = spec, target, Graphs()
+        self._spec = spec
+        self._target = target
+        self._graphs = CudaGraphs()
         self._probe_id = model.shape.vocab_size // 2  # The first ids often have rows of zeros.
-        self._probed: torch.Tensor | None = None
-        schedule = Schedule(model.heads.kv_head_of, target.processors, spec.max_model_len)
-        self._cache = Cache(target, layers, len(model.heads.keys), model.shape.head_dim)
+        self._probed: torch.Tensor | None = None  # What `_check_bits` saw first.
+        schedule = AttentionSchedule(model.heads.kv_head_of, target.processors, spec.max_model_len)
+        self._cache = CudaKVCache(target, layers, len(model.heads.keys), model.shape.head_dim)
         self.weights = CudaWeightStore(model, spec.stages, target)
         progress("loading the weights")
-        with fitting("weights"):
+        with explaining_out_of_memory("weights"):
             attend = PagedAttention(target, self._cache, schedule)
-            recorder = Recorder(target, self.weights, attend, peers, spec.max_model_len)
+            recorder = CudaRecorder(
+                target,
+                weights=self.weights,
+                attend=attend,
+                peers=peers,
+                max_model_len=spec.max_model_len,
+            )
             model.forward(recorder, INCOMING if layers.start else None, layers)
             self.weights.fill(source)
             self._cache.allocate(2)  # Enough for the probe, until `allocate_cache` is called.
-        self._body, self._head = recorder.body, recorder.head
-        with fitting("steps"):
+        self._body = recorder.body
+        self._head = recorder.head
+        with explaining_out_of_memory("steps"):
             self._uploader = Uploader(target, spec, schedule)
             shape = spec.max_num_batched_tokens, model.shape.hidden
             self._incoming = target.zeros(*shape) if layers.start else None
@@ -75,24 +84,25 @@ class CudaBackend:
         """Run one batch of each class of sizes, which leaves no kernel to compile later."""
         most = self._spec.max_num_batched_tokens
         sizes = {min(size_class(tokens), most) for tokens in range(1, most + 1)}
-        with fitting("steps"):
+        with explaining_out_of_memory("steps"):
             for tokens in sorted(sizes):
                 progress(f"compiling the kernels for {tokens} tokens")
                 self._check_bits(tokens)
 
     def allocate_cache(self) -> None:
-        """It takes what memory is free, so anything else has to be on the GPU by now."""
-        with fitting("steps"):
+        """The cache takes what memory is free, so everything else has to be on the GPU already."""
+        with explaining_out_of_memory("steps"):
             largest_step = partial(self._probe, self._spec.max_num_batched_tokens)
             memory = measure_memory(self._target, largest_step)
         blocks = count_blocks(self._spec, memory, self._cache.block_bytes)
-        with fitting("cache"):
+        with explaining_out_of_memory("cache"):
             self._cache.allocate(blocks)
         self.info = replace(self.info, num_blocks=blocks)
 
     def capture(self) -> None:
-        self._graphs = Graphs()
-        with fitting("cache"):
+        """Capture a CUDA graph of the layers for each bucket of batch sizes."""
+        self._graphs = CudaGraphs()
+        with explaining_out_of_memory("cache"):
             for tokens in reversed(self._buckets):
                 progress(f"capturing the CUDA graph for {tokens} tokens")
                 inputs = self._uploader.upload(probe_batch(self._probe_id, 0), tokens)
@@ -119,7 +129,7 @@ class CudaBackend:
             return self._target.empty(0, len(self.info.vocabulary), dtype=torch.float32)
         return self._head.run(inputs, x)
 
-    def _run_body(self, inputs: Inputs) -> torch.Tensor:
+    def _run_body(self, inputs: CudaInputs) -> torch.Tensor:
         incoming = None if self._incoming is None else self._incoming[: len(inputs.token_ids)]
         return self._body.run(inputs, incoming)
 
@@ -129,7 +139,11 @@ class CudaBackend:
         return self._run(batch, tokens)[-1].view(torch.uint8).cpu().clone()
 
     def _check_bits(self, tokens: int) -> None:
-        """Equal bits from unequal tiles rest on the tensor cores and on Triton, so look."""
+        """Warn if a token's result in a step of this size differs from that in the first one tried.
+
+        That different tiles give the same bits depends on the tensor cores and on Triton's
+        compiler, neither of which promises it.
+        """
         result = self._probe(tokens)
         if self._probed is None:
             self._probed = result

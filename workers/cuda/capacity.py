@@ -23,25 +23,28 @@ _ADVICE = {
 }
 
 
-class Memory(NamedTuple):
+class GpuMemory(NamedTuple):
+    """In bytes."""
+
     free: int
     total: int
     step: int  # What the largest step takes while it runs.
 
 
-def measure_memory(target: Target, run_largest_step: Callable[[], object]) -> Memory:
+def measure_memory(target: Target, run_largest_step: Callable[[], object]) -> GpuMemory:
     if target.device.type != "cuda":
-        return Memory(_INTERPRETED_BYTES, _INTERPRETED_BYTES, 0)
+        return GpuMemory(free=_INTERPRETED_BYTES, total=_INTERPRETED_BYTES, step=0)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     run_largest_step()
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
     step = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
-    return Memory(*torch.cuda.mem_get_info(), step)
+    free, total = torch.cuda.mem_get_info()
+    return GpuMemory(free=free, total=total, step=step)
 
 
-def count_blocks(spec: ShardSpec, memory: Memory, block_bytes: int) -> int:
+def count_blocks(spec: ShardSpec, memory: GpuMemory, block_bytes: int) -> int:
     """The cache's blocks, block 0 included."""
     # A step's memory counts twice, since graphs have a pool of their own.
     spare = memory.free - 2 * memory.step - _GRAPH_BYTES
@@ -60,8 +63,8 @@ def count_blocks(spec: ShardSpec, memory: Memory, block_bytes: int) -> int:
 
 
 @contextmanager
-def fitting(what: Literal["weights", "steps", "cache"]) -> Iterator[None]:
-    """Turn a lack of memory into advice."""
+def explaining_out_of_memory(what: Literal["weights", "steps", "cache"]) -> Iterator[None]:
+    """Turn a lack of memory into an InvalidParameterError that says which option to change."""
     field, advice = _ADVICE[what]
     try:
         yield

@@ -13,8 +13,8 @@ def buckets_up_to(tokens: int) -> tuple[int, ...]:
     return tuple(sorted({min(size, tokens) for size in _BUCKETS}))
 
 
-class Graphs:
-    """They share one pool of memory, so a result lasts until the next replay of any."""
+class CudaGraphs:
+    """A graph for each batch size. They share memory, so a result lasts until any is replayed."""
 
     def __init__(self) -> None:
         self._captured: dict[int, tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
@@ -30,7 +30,8 @@ class Graphs:
         with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
             result = run()
         graph.replay()  # The first replay uploads the graph.
-        self._captured[tokens], self._pool = (graph, result), graph.pool()
+        self._captured[tokens] = (graph, result)
+        self._pool = graph.pool()
 
     def replay(self, tokens: int) -> torch.Tensor:
         graph, result = self._captured[tokens]

@@ -12,12 +12,16 @@ from samplepool.workers.transport.sockets import SocketCollective
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
-class Peers:
-    """See `primitives.Collective`. Tensors cross as bytes, since NCCL lacks some of their types."""
+class TorchCollective:
+    """A `primitives.Collective` over torch.distributed. All shards construct it together.
 
-    def __init__(self, target: Target, link: SocketCollective) -> None:
-        self.rank, self.size = link.rank, link.size
-        start_process_group("nccl" if target.device.type == "cuda" else "gloo", link)
+    Tensors are sent as bytes, since NCCL lacks some of their dtypes.
+    """
+
+    def __init__(self, target: Target, collective: SocketCollective) -> None:
+        self.rank = collective.rank
+        self.size = collective.size
+        start_process_group("nccl" if target.device.type == "cuda" else "gloo", collective)
 
     def all_gather(self, array: torch.Tensor) -> torch.Tensor:
         gathered = array.new_empty(self.size, *array.shape)
@@ -32,12 +36,14 @@ class Peers:
         return shared
 
 
-def reveal_neighbours(link: SocketCollective) -> None:
-    """Call this before CUDA starts. Ray shows a shard only its own GPU, and NCCL then may not
-    reach the others over NVLink. Its own stays first, and so is the default on every thread.
+def reveal_neighbours(collective: SocketCollective) -> None:
+    """Make the GPUs of this node's other shards visible. Call this before CUDA starts.
+
+    Ray shows a shard only its own GPU, and NCCL then may not reach the others over NVLink. The
+    shard's own stays first, and so is the default on every thread.
     """
     own = os.environ.get(_VISIBLE)
-    if nearby := node_gpus(link):
+    if nearby := node_gpus(collective):
         os.environ[_VISIBLE] = ",".join(sorted(nearby, key=lambda gpu: gpu != own))
 
 

@@ -6,122 +6,152 @@ from itertools import accumulate, pairwise
 import torch
 
 from samplepool.sampling.primitives import Collective
-from samplepool.workers.cuda.inputs import Inputs
+from samplepool.workers.cuda.inputs import CudaInputs
 from samplepool.workers.cuda.kernels.attention import PagedAttention
 from samplepool.workers.cuda.kernels.linear import Matrix
 from samplepool.workers.cuda.kernels.rowwise import Embedding, Normalization
 from samplepool.workers.cuda.kernels.tiles import segments_of
-from samplepool.workers.cuda.program import INCOMING, Program, Value
+from samplepool.workers.cuda.program import INCOMING, CudaProgram, CudaValue
 from samplepool.workers.cuda.target import Target
 from samplepool.workers.cuda.weights import CudaWeightStore
-from samplepool.workers.models.ops import Activation, Attention, Linear, Norm, Weight
+from samplepool.workers.models.ops import Activation, AttentionLayer, Linear, Norm, Weight
 from samplepool.workers.models.rope import Rope
 
 
-class Recorder:
-    """See `models.ops.Ops`. `body` runs on every token, and `head` on those that are sampled."""
+class CudaRecorder:
+    """Implements `models.ops.Ops` by recording two programs.
+
+    `body` runs on every token, and is what a CUDA graph captures. `head` gives the logits of the
+    sampled tokens, and only a last stage has one.
+    """
 
     def __init__(
         self,
         target: Target,
+        *,
         weights: CudaWeightStore,
         attend: PagedAttention,
         peers: Collective | None,
         max_model_len: int,
     ) -> None:
-        self.body = self._program = Program()
-        self.head: Program | None = None
-        self._target, self._weights, self._attend, self._peers = target, weights, attend, peers
+        self.body = self._program = CudaProgram()
+        self.head: CudaProgram | None = None
+        self._target = target
+        self._weights = weights
+        self._attend = attend
+        self._peers = peers
         self._max_model_len = max_model_len
-        self._waves: dict[Rope, torch.Tensor] = {}
+        self._rope_tables: dict[Rope, torch.Tensor] = {}
         self._arrivals = target.zeros(target.processors, dtype=torch.int32)
 
-    def embed(self, tokens: Weight, positions: Weight | None = None) -> Value:
-        table, peers = self._weights.declare([tokens]), self._peers
-        embedding = Embedding(self._target, table, tokens.rows.start, self._optional(positions))
+    def embed(self, tokens: Weight, positions: Weight | None = None) -> CudaValue:
+        table = self._weights.declare([tokens])
+        peers = self._peers
+        embedding = Embedding(
+            target=self._target,
+            table=table,
+            first_id=tokens.rows.start,
+            by_position=self._optional(positions),
+        )
         own = self._program.add(lambda inputs: embedding(inputs.token_ids, inputs.positions))
         if peers is None:
             return own
         # All shards but one give zeros, so this sum is exact.
         return self._program.add(lambda _, x: peers.all_gather(x).sum(0), own)
 
-    def norm(self, x: Value, norm: Norm) -> Value:
-        gains, bias = self._weights.declare([norm.weight]), self._optional(norm.bias)
-        normalization = Normalization(self._target, gains, bias, norm.epsilon)
+    def norm(self, x: CudaValue, norm: Norm) -> CudaValue:
+        gains = self._weights.declare([norm.weight])
+        bias = self._optional(norm.bias)
+        normalization = Normalization(
+            target=self._target, gains=gains, bias=bias, epsilon=norm.epsilon
+        )
         return self._program.add(lambda _, x: normalization(x), x)
 
     def linear(
         self,
-        x: Value,
+        x: CudaValue,
         layer: Linear,
         activation: Activation | None = None,
-        residual: Value | None = None,
-    ) -> Value:
+        residual: CudaValue | None = None,
+    ) -> CudaValue:
         rows = layer.weight.rows
         added = [residual._replace(columns=slice(rows.start, rows.stop))] if residual else []
-        return self._multiply([layer], activation, False, x, *added)
+        return self._multiply([layer], [x, *added], activation)
 
-    def linears(self, x: Value, layers: Sequence[Linear]) -> Sequence[Value]:
-        fused = self._multiply(layers, None, False, x)
+    def linears(self, x: CudaValue, layers: Sequence[Linear]) -> Sequence[CudaValue]:
+        fused = self._multiply(layers, [x])
         edges = accumulate((len(layer.weight.rows) for layer in layers), initial=0)
-        return [fused._replace(columns=slice(*ends)) for ends in pairwise(edges)]
+        return [fused._replace(columns=slice(start, stop)) for start, stop in pairwise(edges)]
 
-    def gated_linear(self, x: Value, gate: Linear, up: Linear, activation: Activation) -> Value:
-        return self._multiply([gate, up], activation, True, x)
+    def gated_linear(
+        self, x: CudaValue, gate: Linear, up: Linear, activation: Activation
+    ) -> CudaValue:
+        return self._multiply([gate, up], [x], activation, gated=True)
 
-    def rope(self, x: Value, rope: Rope) -> Value:
-        if rope not in self._waves:
+    def rope(self, x: CudaValue, rope: Rope) -> CudaValue:
+        """It launches nothing: the kernel that fills the cache also applies the table."""
+        if rope not in self._rope_tables:
             table = torch.from_numpy(rope.table(self._max_model_len))
-            self._waves[rope] = table.to(self._target.device)
-        return x._replace(waves=self._waves[rope])
+            self._rope_tables[rope] = table.to(self._target.device)
+        return x._replace(rope_table=self._rope_tables[rope])
 
-    def attention(self, queries: Value, keys: Value, values: Value, attention: Attention) -> Value:
-        assert queries.waves is keys.waves
+    def attention(
+        self, queries: CudaValue, keys: CudaValue, values: CudaValue, attention: AttentionLayer
+    ) -> CudaValue:
+        assert queries.rope_table is keys.rope_table
         attend = self._attend
 
-        def run(inputs: Inputs, *operands: torch.Tensor) -> torch.Tensor:
-            turned = attend.cache.write(attention.layer, queries.waves, inputs, *operands)
-            return attend(attention, inputs.work, turned)
+        def run(inputs: CudaInputs, *operands: torch.Tensor) -> torch.Tensor:
+            rotated = attend.cache.write(attention.layer, queries.rope_table, inputs, *operands)
+            return attend(attention, inputs.work, rotated)
 
         return self._program.add(run, queries, keys, values)
 
-    def gather(self, x: Value, columns: range, width: int) -> Value:
+    def gather(self, x: CudaValue, columns: range, width: int) -> CudaValue:
         if (peers := self._peers) is None:
             return x
         own = torch.tensor([len(columns)], device=self._target.device)
         widths = peers.all_gather(own).flatten().tolist()
 
-        def run(_: Inputs, part: torch.Tensor) -> torch.Tensor:
+        def run(_: CudaInputs, part: torch.Tensor) -> torch.Tensor:
             if missing := max(widths) - len(columns):
                 part = torch.nn.functional.pad(part, (0, missing))
             parts: torch.Tensor = peers.all_gather(part)
             if min(widths) == max(widths):  # With one token, this copies nothing.
                 return parts.transpose(0, 1).contiguous().view(len(part), width)
-            return torch.cat([x[:, :size] for x, size in zip(parts, widths, strict=True)], 1)
+            return torch.cat(
+                [theirs[:, :size] for theirs, size in zip(parts, widths, strict=True)], 1
+            )
 
         return self._program.add(run, x)
 
-    def sampled(self, x: Value) -> Value:
-        self.head = self._program = Program()
+    def sampled(self, x: CudaValue) -> CudaValue:
+        self.head = self._program = CudaProgram()
         return self.head.add(lambda inputs, x: x.index_select(0, inputs.sampled), INCOMING)
 
     def _multiply(
-        self, layers: Sequence[Linear], activation: Activation | None, gated: bool, *operands: Value
-    ) -> Value:
+        self,
+        layers: Sequence[Linear],
+        operands: Sequence[CudaValue],
+        activation: Activation | None = None,
+        gated: bool = False,
+    ) -> CudaValue:
+        """Record the layers as one product. `operands` has its input, and perhaps a residual."""
         weights = [layer.weight for layer in layers]
         biases = [layer.bias for layer in layers if layer.bias]
-        # GPT-2's queries, keys and values are parts of one tensor.
-        outputs = sum({weight.name: weight.shape[0] for weight in weights}.values())
+        own_outputs = sum(len(weight.rows) for weight in weights)
+        # Over all shards. It goes by name, since GPT-2's queries, keys and values are one tensor.
+        all_outputs = sum({weight.name: weight.shape[0] for weight in weights}.values())
         matrix = Matrix(
-            self._target,
-            self._weights.declare(weights, gated),
-            self._weights.declare(biases, gated) if biases else None,
-            sum(len(weight.rows) for weight in weights) // (2 if gated else 1),
-            segments_of(outputs, weights[0].shape[1]),
-            activation,
-            gated,
-            torch.float32 if self.head else self._target.dtype,
-            self._arrivals,
+            target=self._target,
+            weights=self._weights.declare(weights, gated),
+            bias=self._weights.declare(biases, gated) if biases else None,
+            width=own_outputs // 2 if gated else own_outputs,
+            segments=segments_of(all_outputs, depth=weights[0].shape[1]),
+            activation=activation,
+            gated=gated,
+            dtype=torch.float32 if self.head else self._target.dtype,
+            arrivals=self._arrivals,
         )
         return self._program.add(lambda _, *tensors: matrix(*tensors), *operands)
 

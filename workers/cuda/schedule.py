@@ -7,37 +7,45 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from samplepool._integers import ceil_div
 from samplepool.workers.backend import FlatBatch
 
 BLOCK_SIZE = 64  # Tokens in a block of the cache, which is also one tile of keys.
 QUERY_ROWS = 64  # Pairs of a token and a head in one item. It is the fewest that wgmma takes.
 SPLIT_ROWS = 16  # An item with no more of them may be split by segment of keys.
 # A segment spans 4 blocks, or a 16th of those before it, so 131,072 keys make about 80.
-SEGMENT_BLOCKS, SEGMENT_GROWTH = 4, 16
+SEGMENT_BLOCKS = 4
+SEGMENT_GROWTH = 16
 _PARTS = 4096  # Split items in a step, over all packs.
 
 Ints = NDArray[np.int32]
 
 
-class Item(NamedTuple):
-    """Neighbouring tokens of one row, and a range of its blocks. Each field is a column."""
+class WorkItem(NamedTuple):
+    """Some neighbouring tokens of one row, and the range of its blocks that they attend to.
 
-    token: Ints
-    tokens: Ints
-    position: Ints
+    Each field holds its values for all the items of a step.
+    """
+
+    token: Ints  # The first token's index in the batch.
+    tokens: Ints  # How many there are.
+    position: Ints  # The first token's.
     table: Ints  # Where in the list the row's block table starts.
-    start: Ints
+    start: Ints  # The blocks, as indices into that table.
     stop: Ints
     first_part: Ints  # A split item's parts are neighbours in the list.
     parts: Ints
 
 
-FIELDS = len(Item._fields)
+FIELDS = len(WorkItem._fields)
 
 
-class Schedule:
+class AttentionSchedule:
+    """Makes the list of work that the attention kernel reads in each step."""
+
     def __init__(self, kv_head_of: Sequence[int], processors: int, max_model_len: int) -> None:
-        # A pack is (KV head, first query head, query heads). Each runs every item.
+        # A pack is the query heads that share a tile, as (KV head, first query head, how many).
+        # Every item is run once for each pack.
         self.packs: list[tuple[int, int, int]] = []
         for kv_head, group in groupby(range(len(kv_head_of)), kv_head_of.__getitem__):
             heads = list(group)
@@ -46,42 +54,49 @@ class Schedule:
         self.group = max(heads for _, _, heads in self.packs)
         self.max_parts = _PARTS // len(self.packs)
         self._at_once = max(2 * processors // len(self.packs), 1)
-        self._table_width = -(-max_model_len // BLOCK_SIZE)
-        bounds = [0]
+        self._table_width = ceil_div(max_model_len, BLOCK_SIZE)
+        bounds = [0]  # The first block of each segment.
         while bounds[-1] < self._table_width:
             bounds.append(bounds[-1] + max(SEGMENT_BLOCKS, bounds[-1] // SEGMENT_GROWTH))
         self._bounds = np.array(bounds)
 
     def programs(self, tokens: int) -> int:
-        """For each pack. They take the items in turn, so a graph's one grid serves any list."""
+        """How many to launch for a pack. They take items in turn, so one grid serves any list."""
         return min(tokens + self._at_once, 4 * self._at_once)
 
     def longest_list(self, tokens: int, rows: int) -> int:
+        """The most integers that `work` can return."""
         return (1 + tokens + self.max_parts) * FIELDS + rows * self._table_width
 
     def work(self, batch: FlatBatch) -> Ints:
-        """One line with the number of items, a line for each, and then the block tables."""
+        """A header with the number of items, FIELDS integers for each, then the block tables."""
         tokens = len(batch.slots)
         if not tokens:
             return np.zeros(FIELDS, np.int32)
+
+        # The blocks that each row uses, one row after another.
         edges = np.flatnonzero(
             np.concatenate([[True], batch.slots[1:] != batch.slots[:-1], [True]])
         )
-        firsts, ends = edges[:-1], edges[1:]
+        firsts = edges[:-1]
+        ends = edges[1:]
         blocks = batch.positions[ends - 1] // BLOCK_SIZE + 1
         owner, column = _spread(blocks)
         tables = batch.block_tables[batch.slots[firsts][owner], column]
 
+        # Cut each row's tokens into runs that fit a tile.
         most = QUERY_ROWS // self.group
-        row, nth = _spread(-(-(ends - firsts) // most))
+        row, nth = _spread(ceil_div(ends - firsts, most))
         token = firsts[row] + nth * most
         count = np.minimum(ends[row] - token, most)
         stop = (batch.positions[token] + count - 1) // BLOCK_SIZE + 1
         longest_first, parts = self._parts(count, stop)
 
+        # Each part of each run becomes an item.
         item, part = _spread(parts)
-        at, parts = longest_first[item], parts[item]
-        items = Item(
+        at = longest_first[item]
+        parts = parts[item]
+        items = WorkItem(
             token=token[at],
             tokens=count[at],
             position=batch.positions[token[at]],
@@ -97,7 +112,8 @@ class Schedule:
     def _parts(self, count: Ints, stop: Ints) -> tuple[NDArray[np.intp], Ints]:
         """An order with the split items first, and the number of parts of each in that order.
 
-        An item is split if the GPU would be left waiting for it.
+        An item is split if it has more blocks than an even share of the step's work, since the
+        rest of the GPU would be left waiting for it.
         """
         late = (count * self.group <= SPLIT_ROWS) & (stop * self._at_once > stop.sum())
         order = np.lexsort((-stop, ~late))

@@ -4,8 +4,8 @@ from samplepool.sampling.cuda.compiling import compilations
 from samplepool.sampling.cuda.sampler import CudaSampler
 from samplepool.workers.assembly import assemble, model_folder, open_model
 from samplepool.workers.cuda.backend import CudaBackend
-from samplepool.workers.cuda.capacity import fitting
-from samplepool.workers.cuda.peers import Peers, reveal_neighbours
+from samplepool.workers.cuda.capacity import explaining_out_of_memory
+from samplepool.workers.cuda.peers import TorchCollective, reveal_neighbours
 from samplepool.workers.cuda.target import INTERPRETED, find_target
 from samplepool.workers.messages import ShardSpec
 from samplepool.workers.models.split import Split
@@ -17,12 +17,12 @@ from samplepool.workers.transport.sockets import SocketCollective
 
 
 def load(
-    spec: ShardSpec, rank: int, link: SocketCollective | None, stage: int
+    spec: ShardSpec, rank: int, collective: SocketCollective | None, stage: int
 ) -> Runner | StageRunner:
-    if link:
-        reveal_neighbours(link)
+    if collective:
+        reveal_neighbours(collective)
     target = find_target(spec.dtype)
-    peers = Peers(target, link) if link else None
+    peers = TorchCollective(target, collective) if collective else None
     model, source = open_model(model_folder(spec), Split(rank, spec.shards))
     layers = Split(stage, spec.stages).part(model.shape.layers)
     backend = CudaBackend(spec, target, model, source, peers, layers)
@@ -31,7 +31,7 @@ def load(
         backend.compile()
         if stage == spec.stages - 1:
             progress("compiling the sampler")
-            with fitting("steps"):
+            with explaining_out_of_memory("steps"):
                 sampler.warm_up(model.shape.vocab_size, spec.max_num_seqs, spec.max_logits)
     backend.allocate_cache()
     if not INTERPRETED:
@@ -39,8 +39,8 @@ def load(
     return assemble(
         spec,
         stage,
-        model.shape.vocab_size,
-        backend,
-        lambda: sampler,
-        lambda: StepMeter(compiled=compilations),
+        vocab_size=model.shape.vocab_size,
+        backend=backend,
+        make_sampler=lambda: sampler,
+        make_meter=lambda: StepMeter(compiled=compilations),
     )

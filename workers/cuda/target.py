@@ -32,7 +32,7 @@ class Target:
 
     @property
     def kind(self) -> str:
-        """Triton's version is part of it, since its compiler orders the sums along a row."""
+        """See `ShardInfo.device_kind`. It has Triton's version, whose compiler orders some sums."""
         chip = f"sm{self.capability}" if self.capability else "interpreted"
         dtype = str(self.dtype).removeprefix("torch.")
         return f"cuda-{chip}-{dtype}-triton{triton.__version__}-kernels{_KERNELS}"
@@ -54,7 +54,13 @@ def find_target(dtype: str) -> Target:
     if dtype not in _DTYPES:
         raise InvalidParameterError("dtype", f"{dtype!r} is not one of {', '.join(_DTYPES)}")
     if INTERPRETED:
-        return Target(torch.device("cpu"), _DTYPES[dtype], 0, 4, 227 * 1024)
+        return Target(
+            device=torch.device("cpu"),
+            dtype=_DTYPES[dtype],
+            capability=0,
+            processors=4,
+            shared_bytes=227 * 1024,
+        )
     if not torch.cuda.is_available():
         problem = f"torch {torch.__version__} finds no GPU; check the driver and torch's CUDA build"
         raise InvalidParameterError("device", problem)
@@ -64,10 +70,10 @@ def find_target(dtype: str) -> Target:
         problem = f"{gpu.name} has compute capability {capability / 10}; the kernels need 8.0"
         raise InvalidParameterError("device", problem)
     return Target(
-        torch.device("cuda", 0),
-        _DTYPES[dtype],
-        capability,
-        gpu.multi_processor_count,
-        triton.runtime.driver.active.utils.get_device_properties(0)["max_shared_mem"],
+        device=torch.device("cuda", 0),
+        dtype=_DTYPES[dtype],
+        capability=capability,
+        processors=gpu.multi_processor_count,
+        shared_bytes=triton.runtime.driver.active.utils.get_device_properties(0)["max_shared_mem"],
         chained=capability >= 90 and os.environ.get("SAMPLEPOOL_CUDA_PDL") != "0",
     )

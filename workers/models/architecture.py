@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from samplepool.sampling.errors import InvalidParameterError
-from samplepool.workers.models.config import Config
+from samplepool.workers.models.config import ModelConfig
 from samplepool.workers.models.ops import Activation, Linear, Ops, T, Weight
 from samplepool.workers.models.split import Split
 
@@ -20,6 +20,8 @@ ACTIVATIONS: dict[str, Activation] = {
 
 @dataclass(frozen=True)
 class Shape:
+    """The sizes of the whole model, before it is split."""
+
     vocab_size: int
     hidden: int
     intermediate: int
@@ -31,7 +33,12 @@ class Shape:
 
 
 class Architecture(ABC):
-    """One shard's view of a model. `names` lists the checkpoint's tensors."""
+    """One shard's view of a model: its sizes, and its forward pass over any device's `Ops`.
+
+    It takes the content of config.json, the `names` of the checkpoint's tensors, and this shard's
+    place in the split. It holds no weights. Raises InvalidParameterError, naming the option, for a
+    config that it would compute wrongly.
+    """
 
     model_type: ClassVar[str]
     tied_by_default: ClassVar[bool] = False
@@ -39,7 +46,7 @@ class Architecture(ABC):
     ignored_suffixes: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, config: Mapping[str, Any], names: Set[str], split: Split) -> None:
-        self.config = Config(config)
+        self.config = ModelConfig(config)
         self.config.require("quantization_config")
         self.config.require("is_causal", True)
         self.names = names
@@ -54,9 +61,16 @@ class Architecture(ABC):
         self.vocabulary = split.columns(shape.vocab_size)
 
     def forward(self, ops: Ops[T], x: T | None = None, layers: range | None = None) -> T:
-        """Run `layers`, by default all. The first takes no `x`; the last gives our logits."""
-        layers = range(self.shape.layers) if layers is None else layers
-        x = self.apply_layers(ops, self._embed(ops) if x is None else x, layers)
+        """Run `layers`, by default all of them.
+
+        Without `x`, it starts by embedding the tokens. If `layers` ends with the model's last, it
+        returns this shard's logits, and otherwise the activations for the next stage.
+        """
+        if layers is None:
+            layers = range(self.shape.layers)
+        if x is None:
+            x = self._embed(ops)
+        x = self.apply_layers(ops, x, layers)
         if layers.stop < self.shape.layers:
             return x
         tied = self.config.get("tie_word_embeddings", self.tied_by_default)
@@ -71,7 +85,8 @@ class Architecture(ABC):
         return x
 
     @abstractmethod
-    def _configure(self) -> Shape: ...
+    def _configure(self) -> Shape:
+        """Read the options from `self.config`, and refuse those that are not implemented."""
 
     @abstractmethod
     def _token_table(self) -> Weight: ...
@@ -86,6 +101,7 @@ class Architecture(ABC):
     def _final_norm(self, ops: Ops[T], x: T) -> T: ...
 
     def _table(self, name: str) -> Weight:
+        """This shard's rows of a matrix that has a row for each token id."""
         return Weight(name, (self.shape.vocab_size, self.shape.hidden), self.vocabulary)
 
     def _head_columns(self, heads: range, offset: int = 0) -> range:
@@ -93,18 +109,19 @@ class Architecture(ABC):
         return range(offset + heads.start * size, offset + heads.stop * size)
 
     def _add(self, ops: Ops[T], x: T, branch: T, layer: Linear) -> T:
-        """x + layer(branch), whole on every shard."""
-        return ops.gather(
-            ops.linear(branch, layer, residual=x), layer.weight.rows, self.shape.hidden
-        )
+        """x + layer(branch). Each shard computes its own columns, and then gets all of them."""
+        own_columns = ops.linear(branch, layer, residual=x)
+        return ops.gather(own_columns, layer.weight.rows, self.shape.hidden)
 
 
 def whole(name: str, *shape: int) -> Weight:
+    """A tensor that every shard holds in full."""
     return Weight(name, shape, range(shape[0]))
 
 
 def linear(
     name: str, shape: tuple[int, int], rows: range, bias: bool, transposed: bool = False
 ) -> Linear:
+    """These `rows` of the layer whose tensors are `name`.weight and `name`.bias."""
     weight = Weight(f"{name}.weight", shape, rows, transposed)
     return Linear(weight, Weight(f"{name}.bias", shape[:1], rows) if bias else None)

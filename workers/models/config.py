@@ -8,7 +8,9 @@ from samplepool.sampling.errors import InvalidParameterError
 Value = TypeVar("Value")
 
 
-class Config:
+class ModelConfig:
+    """Options from config.json. A bad one raises InvalidParameterError, with its name and value."""
+
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = values
 

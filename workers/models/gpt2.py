@@ -1,7 +1,7 @@
 """GPT-2."""
 
 from samplepool.workers.models.architecture import ACTIVATIONS, Architecture, Shape, linear, whole
-from samplepool.workers.models.ops import Attention, Linear, Norm, Ops, T, Weight
+from samplepool.workers.models.ops import AttentionLayer, Linear, Norm, Ops, T, Weight
 
 
 class Gpt2(Architecture):
@@ -16,7 +16,8 @@ class Gpt2(Architecture):
         self._activation = config.choose("activation_function", "gelu_new", ACTIVATIONS)
         self._epsilon = config.number("layer_norm_epsilon", 1e-5)
         self._root = "" if "wte.weight" in self.names else "transformer."
-        hidden, heads = config.size("n_embd"), config.size("n_head")
+        hidden = config.size("n_embd")
+        heads = config.size("n_head")
         return Shape(
             vocab_size=config.size("vocab_size"),
             hidden=hidden,
@@ -36,35 +37,53 @@ class Gpt2(Architecture):
         return ops.embed(self._token_table(), positions)
 
     def _layer(self, ops: Ops[T], x: T, index: int) -> T:
-        name, hidden, inner = f"h.{index}", self.shape.hidden, self.shape.intermediate
-        own, own_inner = self.split.columns(hidden), self.split.columns(inner)
+        x = self._attend(ops, x, index)
+        return self._feed_forward(ops, x, index)
 
+    def _attend(self, ops: Ops[T], x: T, index: int) -> T:
+        name = f"h.{index}"
+        hidden = self.shape.hidden
+        # One tensor holds the projections of the queries, the keys and the values, in that order.
         thirds = [self._head_columns(self.heads.queries, part * hidden) for part in range(3)]
         queries, keys, values = ops.linears(
             ops.norm(x, self._norm(f"{name}.ln_1")),
             [self._linear(f"{name}.attn.c_attn", 3 * hidden, hidden, rows) for rows in thirds],
         )
-        attention = Attention(index, self.shape.head_dim, self.heads.kv_head_of, self._scale(index))
+        attention = AttentionLayer(
+            layer=index,
+            head_dim=self.shape.head_dim,
+            kv_head_of=self.heads.kv_head_of,
+            scale=self._scale(index),
+        )
         mixed = ops.gather(ops.attention(queries, keys, values, attention), thirds[0], hidden)
-        x = self._add(ops, x, mixed, self._linear(f"{name}.attn.c_proj", hidden, hidden, own))
+        output = self._linear(f"{name}.attn.c_proj", hidden, hidden, self.split.columns(hidden))
+        return self._add(ops, x, mixed, output)
 
-        up = self._linear(f"{name}.mlp.c_fc", inner, hidden, own_inner)
-        raised = ops.linear(ops.norm(x, self._norm(f"{name}.ln_2")), up, self._activation)
-        down = self._linear(f"{name}.mlp.c_proj", hidden, inner, own)
-        return self._add(ops, x, ops.gather(raised, own_inner, inner), down)
+    def _feed_forward(self, ops: Ops[T], x: T, index: int) -> T:
+        name = f"h.{index}"
+        hidden = self.shape.hidden
+        inner = self.shape.intermediate
+        columns = self.split.columns(inner)
+        up = self._linear(f"{name}.mlp.c_fc", inner, hidden, columns)
+        down = self._linear(f"{name}.mlp.c_proj", hidden, inner, self.split.columns(hidden))
+        activated = ops.linear(ops.norm(x, self._norm(f"{name}.ln_2")), up, self._activation)
+        return self._add(ops, x, ops.gather(activated, columns, inner), down)
 
     def _final_norm(self, ops: Ops[T], x: T) -> T:
         return ops.norm(x, self._norm("ln_f"))
 
     def _scale(self, layer: int) -> float:
-        scale: float = (
-            self.shape.head_dim**-0.5 if self.config.get("scale_attn_weights", True) else 1
-        )
-        return scale / (layer + 1) if self.config.get("scale_attn_by_inverse_layer_idx") else scale
+        scale: float = 1
+        if self.config.get("scale_attn_weights", True):
+            scale = self.shape.head_dim**-0.5
+        if self.config.get("scale_attn_by_inverse_layer_idx"):
+            scale /= layer + 1
+        return scale
 
     def _linear(self, name: str, outputs: int, inputs: int, rows: range) -> Linear:
         return linear(self._root + name, (outputs, inputs), rows, bias=True, transposed=True)
 
     def _norm(self, name: str) -> Norm:
-        name, hidden = self._root + name, self.shape.hidden
+        name = self._root + name
+        hidden = self.shape.hidden
         return Norm(whole(f"{name}.weight", hidden), self._epsilon, whole(f"{name}.bias", hidden))

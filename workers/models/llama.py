@@ -1,7 +1,7 @@
 """Llama 2 and 3, and the relatives that differ from them in a few switches."""
 
 from samplepool.workers.models.architecture import ACTIVATIONS, Architecture, Shape, linear, whole
-from samplepool.workers.models.ops import Attention, Norm, Ops, T, Weight
+from samplepool.workers.models.ops import AttentionLayer, Norm, Ops, T, Weight
 from samplepool.workers.models.rope import read_rope
 
 
@@ -10,11 +10,12 @@ class Llama(Architecture):
     ignored_suffixes = (".rotary_emb.inv_freq",)
     _default_positions = 2048
     _default_head_dim: int | None = None
-    _norms_heads = False
+    _norms_heads = False  # Whether each head's queries and keys are normed before RoPE.
 
     def _configure(self) -> Shape:
         config = self.config
-        hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
+        hidden = config.size("hidden_size")
+        heads = config.size("num_attention_heads")
         head_dim = config.size("head_dim", self._default_head_dim or hidden // heads)
         positions = config.size("max_position_embeddings", self._default_positions)
         self._rope = read_rope(config, head_dim, positions)
@@ -39,6 +40,7 @@ class Llama(Architecture):
         return attention, attention, self.config.get("mlp_bias", False)
 
     def _window(self, layer: int) -> int | None:
+        """How many tokens the layer's attention sees, or None for all of them."""
         return None
 
     def _token_table(self) -> Weight:
@@ -48,16 +50,20 @@ class Llama(Architecture):
         return ops.embed(self._token_table())
 
     def _layer(self, ops: Ops[T], x: T, index: int) -> T:
-        name, hidden = f"model.layers.{index}", self.shape.hidden
+        name = f"model.layers.{index}"
+        hidden = self.shape.hidden
         x = self._attend(ops, x, ops.norm(x, self._norm(f"{name}.input_layernorm", hidden)), index)
         normed = ops.norm(x, self._norm(f"{name}.post_attention_layernorm", hidden))
         return self._feed_forward(ops, x, normed, f"{name}.mlp")
 
     def _attend(self, ops: Ops[T], x: T, normed: T, index: int) -> T:
-        name, shape = f"model.layers.{index}.self_attn", self.shape
+        name = f"model.layers.{index}.self_attn"
+        shape = self.shape
         input_bias, output_bias, _ = self._biases()
-        width, kv_width = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-        columns, kv_columns = map(self._head_columns, (self.heads.queries, self.heads.keys))
+        width = shape.heads * shape.head_dim
+        kv_width = shape.kv_heads * shape.head_dim
+        columns = self._head_columns(self.heads.queries)
+        kv_columns = self._head_columns(self.heads.keys)
         queries, keys, values = ops.linears(
             normed,
             [
@@ -69,18 +75,24 @@ class Llama(Architecture):
         if self._norms_heads:
             queries = ops.norm(queries, self._norm(f"{name}.q_norm", shape.head_dim))
             keys = ops.norm(keys, self._norm(f"{name}.k_norm", shape.head_dim))
-        queries, keys = ops.rope(queries, self._rope), ops.rope(keys, self._rope)
-        attention = Attention(
-            index, shape.head_dim, self.heads.kv_head_of, shape.head_dim**-0.5, self._windows[index]
+        queries = ops.rope(queries, self._rope)
+        keys = ops.rope(keys, self._rope)
+        attention = AttentionLayer(
+            layer=index,
+            head_dim=shape.head_dim,
+            kv_head_of=self.heads.kv_head_of,
+            scale=shape.head_dim**-0.5,
+            window=self._windows[index],
         )
         mixed = ops.gather(ops.attention(queries, keys, values, attention), columns, width)
         own = self.split.columns(shape.hidden)
-        return self._add(
-            ops, x, mixed, linear(f"{name}.o_proj", (shape.hidden, width), own, output_bias)
-        )
+        output = linear(f"{name}.o_proj", (shape.hidden, width), own, output_bias)
+        return self._add(ops, x, mixed, output)
 
     def _feed_forward(self, ops: Ops[T], x: T, normed: T, name: str) -> T:
-        hidden, inner, bias = self.shape.hidden, self.shape.intermediate, self._biases()[2]
+        hidden = self.shape.hidden
+        inner = self.shape.intermediate
+        _, _, bias = self._biases()
         columns = self.split.columns(inner)
         gate = linear(f"{name}.gate_proj", (inner, hidden), columns, bias)
         up = linear(f"{name}.up_proj", (inner, hidden), columns, bias)

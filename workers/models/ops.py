@@ -2,6 +2,9 @@
 
 A tensor is [tokens, columns]. Every linear layer is split by output column, so no floating-point
 sum crosses shards and any shard count gives the same bits.
+
+`T` is whatever stands for a tensor on the device. An operation need not compute at once: the CPU
+and CUDA back ends record it, and XLA traces it.
 """
 
 from collections.abc import Sequence
@@ -16,12 +19,15 @@ Activation = Literal["silu", "gelu_tanh"]
 
 @dataclass(frozen=True)
 class Weight:
-    """Some rows of a tensor of `shape`: [outputs] or [outputs, inputs]."""
+    """Names this shard's `rows` of a checkpoint's tensor. It holds no values.
+
+    `shape` is that of the whole tensor: [outputs] or [outputs, inputs].
+    """
 
     name: str
     shape: tuple[int, ...]
     rows: range
-    transposed: bool = False  # stored as [inputs, outputs]
+    transposed: bool = False  # The checkpoint stores it as [inputs, outputs].
 
 
 @dataclass(frozen=True)
@@ -40,39 +46,40 @@ class Norm:
 
 
 @dataclass(frozen=True)
-class Attention:
+class AttentionLayer:
     """Causal attention over one layer's cache. Heads are counted within the shard."""
 
     layer: int
     head_dim: int
-    kv_head_of: tuple[int, ...]  # for each query head
+    kv_head_of: tuple[int, ...]  # For each query head, the KV head that it reads.
     scale: float
     window: int | None = None
 
 
 class Ops(Protocol[T]):
     def embed(self, tokens: Weight, positions: Weight | None = None) -> T:
-        """Whole rows. The shard that holds a token's row supplies it to the others."""
+        """Each token's embedding, in full on every shard, plus that of its position if given."""
 
     def norm(self, x: T, norm: Norm) -> T: ...
 
     def linear(
         self, x: T, layer: Linear, activation: Activation | None = None, residual: T | None = None
     ) -> T:
-        """This shard's columns. `residual` is whole, and its matching columns are added."""
+        """This shard's columns of the output. `residual` has all columns, and ours are added."""
 
     def linears(self, x: T, layers: Sequence[Linear]) -> Sequence[T]:
         """Several layers on one input, which a device may fuse."""
 
-    def gated_linear(self, x: T, gate: Linear, up: Linear, activation: Activation) -> T: ...
+    def gated_linear(self, x: T, gate: Linear, up: Linear, activation: Activation) -> T:
+        """This shard's columns of activation(gate(x)) * up(x)."""
 
     def rope(self, x: T, rope: Rope) -> T: ...
 
-    def attention(self, queries: T, keys: T, values: T, attention: Attention) -> T:
+    def attention(self, queries: T, keys: T, values: T, attention: AttentionLayer) -> T:
         """Cache the keys and values, then attend."""
 
     def gather(self, x: T, columns: range, width: int) -> T:
-        """Join every shard's `columns` into rows of `width`."""
+        """Join every shard's `columns` into rows of `width`, which every shard gets."""
 
     def sampled(self, x: T) -> T:
         """Only the tokens whose logits are wanted."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from samplepool.workers.models.config import Config
+from samplepool.workers.models.config import ModelConfig
 
 Frequencies = NDArray[np.float64]
 
@@ -15,7 +15,7 @@ _ORIGINAL = "original_max_position_embeddings"
 
 @dataclass(frozen=True)
 class Rope:
-    """Turns the pairs (i, i + head_dim / 2) of each head."""
+    """Rotates the pairs (i, i + head_dim / 2) of each head."""
 
     frequencies: tuple[float, ...]
     amplitude: float
@@ -27,18 +27,19 @@ class Rope:
         angles = np.outer(
             np.arange(positions, dtype=np.float32), np.array(self.frequencies, np.float32)
         )
-        waves = [wave(angles.astype(np.float64)) for wave in (np.cos, np.sin)]
-        return np.asarray(np.stack(waves, 1) * self.amplitude, np.float32)
+        wide = angles.astype(np.float64)
+        return np.asarray(np.stack([np.cos(wide), np.sin(wide)], 1) * self.amplitude, np.float32)
 
 
-def read_rope(config: Config, head_dim: int, max_positions: int) -> Rope:
+def _rope_options(config: ModelConfig, max_positions: int) -> ModelConfig:
+    """The options of RoPE, from wherever any version of transformers has put them."""
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(given, dict):
         raise config.unsupported(
             "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
         )
     original = config.get(_ORIGINAL) or given.get(_ORIGINAL) or max_positions
-    options = Config(
+    return ModelConfig(
         {
             "rope_theta": config.get("rope_theta"),
             "partial_rotary_factor": config.get("partial_rotary_factor"),
@@ -47,11 +48,16 @@ def read_rope(config: Config, head_dim: int, max_positions: int) -> Rope:
             _ORIGINAL: original,
         }
     )
+
+
+def read_rope(config: ModelConfig, head_dim: int, max_positions: int) -> Rope:
+    """Raises InvalidParameterError for a kind of RoPE that is not implemented."""
+    options = _rope_options(config, max_positions)
     options.require("partial_rotary_factor", 1)
     options.require("mrope_section")
     config.require("rope_interleaved", False)
     if head_dim % 2:
-        raise Config({"head_dim": head_dim}).unsupported("head_dim")
+        raise ModelConfig({"head_dim": head_dim}).unsupported("head_dim")
     theta = options.number("rope_theta", 10_000)
     frequencies = np.array([theta ** (-index / head_dim) for index in range(0, head_dim, 2)])
     scaling = options.choose(
@@ -68,25 +74,27 @@ def read_rope(config: Config, head_dim: int, max_positions: int) -> Rope:
     return Rope(tuple(frequencies.tolist()), amplitude, max_positions)
 
 
-def _plain(options: Config, frequencies: Frequencies) -> tuple[Frequencies, float]:
+def _plain(options: ModelConfig, frequencies: Frequencies) -> tuple[Frequencies, float]:
     return frequencies, 1.0
 
 
-def _linear(options: Config, frequencies: Frequencies) -> tuple[Frequencies, float]:
+def _linear(options: ModelConfig, frequencies: Frequencies) -> tuple[Frequencies, float]:
     return frequencies / options.number("factor"), 1.0
 
 
-def _llama3(options: Config, frequencies: Frequencies) -> tuple[Frequencies, float]:
+def _llama3(options: ModelConfig, frequencies: Frequencies) -> tuple[Frequencies, float]:
     turns = frequencies * options.size(_ORIGINAL) / math.tau
-    low, high = options.number("low_freq_factor"), options.number("high_freq_factor")
+    low = options.number("low_freq_factor")
+    high = options.number("high_freq_factor")
     return _blend(frequencies, options.number("factor"), 1 - (turns - low) / (high - low)), 1.0
 
 
-def _yarn(options: Config, frequencies: Frequencies) -> tuple[Frequencies, float]:
+def _yarn(options: ModelConfig, frequencies: Frequencies) -> tuple[Frequencies, float]:
     options.require("mscale")
     options.require("mscale_all_dim")
     options.require("truncate", True)
-    factor, pairs = options.number("factor"), len(frequencies)
+    factor = options.number("factor")
+    pairs = len(frequencies)
     original = options.size(_ORIGINAL)
 
     def pair_that_makes(turns: float) -> float:
@@ -100,5 +108,6 @@ def _yarn(options: Config, frequencies: Frequencies) -> tuple[Frequencies, float
 
 
 def _blend(frequencies: Frequencies, factor: float, slowed: Frequencies) -> Frequencies:
+    """Divide each frequency by `factor` where `slowed` is 1, keep it where 0, and mix between."""
     slowed = slowed.clip(0, 1)
     return frequencies * (1 - slowed + slowed / factor)

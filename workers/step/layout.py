@@ -1,4 +1,4 @@
-"""Lay a step's rows out as one flat batch, and note what each row of logits is for."""
+"""Lay a step's rows out as one flat batch, and note what each vector of logits is for."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,83 +10,103 @@ from numpy.typing import NDArray
 from samplepool.workers.backend import FlatBatch
 
 
-class Tokens(NamedTuple):
+class RowTokens(NamedTuple):
     prompt: Sequence[int]
     output: list[int]
-    alternatives: int  # For the prompt's logprobs.
+    alternatives: int  # How many of the likeliest tokens to report with each prompt logprob.
 
 
-@dataclass
-class Row:
-    slot: int
-    history: Tokens
-    computed: int
-    scored: int | None  # See `Join`.
+@dataclass(kw_only=True)
+class ShardRow:
+    """What a shard keeps of one row of the batch."""
+
+    slot: int  # Its index in the block tables.
+    history: RowTokens
+    computed: int  # How many tokens of the history are in the KV cache.
+    score_from: int | None  # See `Join`.
     samples: bool
-    blocks: int = 0
+    blocks: int = 0  # How many KV blocks it has been given.
 
     def take(self, count: int) -> list[int]:
-        """Up to `count` tokens that are not cached yet. A row that has failed has none."""
-        prompt, output = self.history.prompt, self.history.output
-        start, stop = self.computed, self.computed + count
+        """Up to `count` tokens that are not cached yet, which from here on count as cached.
+
+        A row that has failed got no new token, and so has none to give.
+        """
+        prompt = self.history.prompt
+        start = self.computed
+        stop = start + count
         past_prompt = slice(max(start - len(prompt), 0), max(stop - len(prompt), 0))
-        tokens = [*prompt[start:stop], *output[past_prompt]]
+        tokens = [*prompt[start:stop], *self.history.output[past_prompt]]
         self.computed += len(tokens)
         return tokens
 
     def accept(self, drawn: Sequence[int]) -> None:
-        """All but the last were drafts, and so are cached already."""
+        """Add tokens to the output. All but the last were drafts, and so are cached already."""
         self.history.output.extend(drawn)
         self.computed += len(drawn) - 1
 
 
-class Drawing(NamedTuple):
-    """It has one row of logits, and one more for each draft."""
+class SampledRow(NamedTuple):
+    """A row that draws in this step. It has one vector of logits, and one more for each draft."""
 
     row: int
-    place: int  # in the sampling batch
+    batch_index: int  # Its place in the sampling batch.
     drafts: Sequence[int]
 
 
-class Scoring(NamedTuple):
+class ScoredToken(NamedTuple):
+    """A token of a prompt that gets its logprob in this step. It has one vector of logits."""
+
     row: int
     token_id: int
     alternatives: int
 
 
 @dataclass
-class Layout:
-    """The logits of `drawing` come first, then those of `scoring`."""
+class StepLayout:
+    """Collects a step's tokens row by row.
 
-    drawing: list[Drawing] = field(default_factory=list)
-    scoring: list[Scoring] = field(default_factory=list)
+    The model gives the logits for `sampled_rows` first, and then those for `scored_tokens`.
+    """
+
+    sampled_rows: list[SampledRow] = field(default_factory=list)
+    scored_tokens: list[ScoredToken] = field(default_factory=list)
     _token_ids: list[int] = field(default_factory=list)
     _positions: list[int] = field(default_factory=list)
     _slots: list[int] = field(default_factory=list)
-    _drawn_from: list[int] = field(default_factory=list)
+    # Indices into `_token_ids`, of the tokens whose logits are needed for each purpose.
+    _sampled_from: list[int] = field(default_factory=list)
     _scored_from: list[int] = field(default_factory=list)
 
-    def add(self, row: int, index: int, state: Row, count: int, drafts: Sequence[int]) -> None:
-        start, first, history = state.computed, len(self._token_ids), state.history
+    def add(self, row: int, index: int, state: ShardRow, count: int, drafts: Sequence[int]) -> None:
+        """Add the row's next `count` tokens, and its drafts if those reach its history's end."""
+        start = state.computed
+        first = len(self._token_ids)
+        history = state.history
         tokens = state.take(count)
         if not tokens:
             return
-        if state.scored is not None:
+        if state.score_from is not None:
             # A token's logprob comes from the logits of the one before it.
-            for position in range(state.scored, min(state.computed + 1, len(history.prompt))):
-                self.scoring.append(Scoring(row, history.prompt[position], history.alternatives))
+            for position in range(state.score_from, min(state.computed + 1, len(history.prompt))):
+                token_id = history.prompt[position]
+                self.scored_tokens.append(ScoredToken(row, token_id, history.alternatives))
                 self._scored_from.append(first + position - 1 - start)
-                state.scored = position + 1
+                state.score_from = position + 1
         if state.samples and state.computed == len(history.prompt) + len(history.output):
             last = first + len(tokens) - 1
-            self._drawn_from += range(last, last + 1 + len(drafts))
-            self.drawing.append(Drawing(row, index, drafts))
+            self._sampled_from += range(last, last + 1 + len(drafts))
+            self.sampled_rows.append(SampledRow(row, index, drafts))
             tokens += drafts
         self._token_ids += tokens
         self._positions += range(start, start + len(tokens))
         self._slots += [state.slot] * len(tokens)
 
     def flat(self, block_tables: NDArray[np.int32]) -> FlatBatch:
-        wanted = self._drawn_from + self._scored_from
-        columns = (self._token_ids, self._positions, self._slots, wanted)
-        return FlatBatch._make([*(np.array(column, np.int32) for column in columns), block_tables])
+        return FlatBatch(
+            token_ids=np.array(self._token_ids, np.int32),
+            positions=np.array(self._positions, np.int32),
+            slots=np.array(self._slots, np.int32),
+            sampled=np.array(self._sampled_from + self._scored_from, np.int32),
+            block_tables=block_tables,
+        )

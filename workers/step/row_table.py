@@ -5,34 +5,42 @@ from collections.abc import Callable
 
 import numpy as np
 
+from samplepool._integers import ceil_div
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.messages import Join, ShardSpec, Step
-from samplepool.workers.step.layout import Layout, Row, Tokens
+from samplepool.workers.step.layout import RowTokens, ShardRow, StepLayout
 
 
 class RowTable:
     def __init__(self, spec: ShardSpec, block_size: int) -> None:
-        self.rows: dict[int, Row] = {}  # In the order in which they joined.
-        width = -(-spec.max_model_len // block_size)
+        self.rows: dict[int, ShardRow] = {}  # In the order in which they joined.
+        width = ceil_div(spec.max_model_len, block_size)
         self._block_tables = np.zeros((spec.max_num_seqs, width), np.int32)
-        self._free_slots = list(range(spec.max_num_seqs))
+        self._free_slots = list(range(spec.max_num_seqs))  # A heap.
 
-    def apply(self, step: Step, tokens_of: Callable[[Join], Tokens]) -> tuple[Layout, FlatBatch]:
+    def apply(
+        self, step: Step, tokens_of: Callable[[Join], RowTokens]
+    ) -> tuple[StepLayout, FlatBatch]:
+        """Make the step's changes, and lay out its tokens. `tokens_of` is called for each join."""
         for row in step.left:
             slot = self.rows.pop(row).slot
             self._block_tables[slot] = 0
             heapq.heappush(self._free_slots, slot)
         for join in step.joined:
             slot = heapq.heappop(self._free_slots)
-            self.rows[join.row] = Row(
-                slot, tokens_of(join), join.computed, join.score_from, join.samples
+            self.rows[join.row] = ShardRow(
+                slot=slot,
+                history=tokens_of(join),
+                computed=join.computed,
+                score_from=join.score_from,
+                samples=join.samples,
             )
         for row, blocks in step.new_blocks.items():
             state = self.rows[row]
             self._block_tables[state.slot, state.blocks : state.blocks + len(blocks)] = blocks
             state.blocks += len(blocks)
 
-        layout = Layout()
+        layout = StepLayout()
         for index, (row, state) in enumerate(self.rows.items()):
             layout.add(row, index, state, step.chunks.get(row, 1), step.drafts.get(row, ()))
         return layout, layout.flat(self._block_tables)

@@ -10,18 +10,25 @@ from samplepool.sampling.sampler import Sampler
 from samplepool.sampling.settings import MASK
 from samplepool.sampling.snapshot import Snapshot
 from samplepool.sampling.vocabulary import Vocabulary
-from samplepool.workers.backend import Backend
+from samplepool.workers.backend import Backend, FlatBatch
 from samplepool.workers.messages import Join, ShardSpec, Step, StepResult, TokenDetails
 from samplepool.workers.step.base import BaseRunner
 from samplepool.workers.step.grammar_queue import GrammarQueue
-from samplepool.workers.step.layout import Drawing, Scoring, Tokens
+from samplepool.workers.step.layout import RowTokens, SampledRow, ScoredToken, StepLayout
 from samplepool.workers.step.meter import StepMeter
 
 
 class Runner(BaseRunner):
+    """A shard of the last stage, or of the only one: it runs the model and draws the tokens.
+
+    All the shards of the stage get the same steps and draw the same tokens, so each adds them to
+    its rows without being told. A row's failure is reported in the result, and is not raised.
+    """
+
     def __init__(
         self,
         spec: ShardSpec,
+        *,
         vocabulary: Vocabulary,
         plugins: Plugins,
         backend: Backend,
@@ -37,55 +44,69 @@ class Runner(BaseRunner):
     def step(self, step: Step, hidden: Tensor | None = None) -> StepResult:
         """`hidden` comes from the stage before, if there is one."""
         self._begin(step)
-        if left := set(step.left):
-            self._batch.filter([at for at, row in enumerate(self._table.rows) if row not in left])
-        self._grammars.apply(step)
-        layout, flat = self._table.apply(step, self._seat)
+        layout, flat = self._apply_changes(step)
         if not len(flat.token_ids):
             compiled = self._grammars.finished(idle=True)
             return StepResult(step.epoch, step.number, compiled_grammars=compiled)
 
-        drafts = [drawing.drafts for drawing in layout.drawing] if step.drafts else None
-        snapshot = self._batch.snapshot([drawing.place for drawing in layout.drawing], drafts)
-        # Only a grammar's mask is filled without the GIL, which the kernels' threads need to start.
+        sampled_rows = layout.sampled_rows
+        drafts = [sampled.drafts for sampled in sampled_rows] if step.drafts else None
+        snapshot = self._batch.snapshot([sampled.batch_index for sampled in sampled_rows], drafts)
+        logits = self._forward(flat, hidden, snapshot)
+
+        errors: dict[int, Failure] = {}
+        scores = self._score(logits[len(snapshot) :], layout.scored_tokens, errors)
+        tokens, details = self._draw(logits[: len(snapshot)], snapshot, sampled_rows, errors)
+        self._meter.end_phase("sample")
+        is_first_shard = (
+            self.info.vocabulary.start == 0
+        )  # The others would only repeat its reports.
+        return StepResult(
+            step.epoch,
+            step.number,
+            tokens=tokens,
+            errors=errors,
+            details=details if is_first_shard else {},
+            prompt_logprobs=scores if is_first_shard else {},
+            compiled_grammars=self._grammars.finished(idle=False),
+            seconds=self._meter.seconds,
+            compilations=self._meter.new_compilations(),
+        )
+
+    def _apply_changes(self, step: Step) -> tuple[StepLayout, FlatBatch]:
+        if left := set(step.left):
+            staying = [index for index, row in enumerate(self._table.rows) if row not in left]
+            self._batch.filter(staying)
+        self._grammars.apply(step)
+        return self._table.apply(step, self._add_to_batch)
+
+    def _add_to_batch(self, join: Join) -> RowTokens:
+        """The batch and the row table share one list of output, so a token is added only once."""
+        self._batch.add(join.request)
+        history = self._batch.history(len(self._batch) - 1)
+        alternatives = join.request.params.prompt_logprobs or 0
+        return RowTokens(history.prompt, history.output, alternatives)
+
+    def _forward(self, flat: FlatBatch, hidden: Tensor | None, snapshot: Snapshot) -> Tensor:
+        """Run the model, while another thread fills the grammars' masks."""
+        # Other masks are left for later. Filling them holds the GIL, without which the kernels'
+        # threads cannot start.
         has_grammar = snapshot.needs & MASK and any(row.grammar for row in snapshot.histories)
         masks = self._mask_thread.submit(lambda: snapshot.masks) if has_grammar else None
         logits = self._backend.execute(flat, hidden)
         self._meter.end_phase("forward")
         if masks:
             masks.result()
-
-        errors: dict[int, Failure] = {}
-        scores = self._score(logits[len(snapshot) :], layout.scoring, errors)
-        tokens, details = self._draw(logits[: len(snapshot)], snapshot, layout.drawing, errors)
-        self._meter.end_phase("sample")
-        if self.info.vocabulary.start:
-            details, scores = {}, {}
-        return StepResult(
-            step.epoch,
-            step.number,
-            tokens=tokens,
-            errors=errors,
-            details=details,
-            prompt_logprobs=scores,
-            compiled_grammars=self._grammars.finished(idle=False),
-            seconds=self._meter.seconds,
-            compilations=self._meter.new_compilations(),
-        )
-
-    def _seat(self, join: Join) -> Tokens:
-        """The batch and the table share one list of output."""
-        self._batch.add(join.request)
-        history = self._batch.history(len(self._batch) - 1)
-        return Tokens(history.prompt, history.output, join.request.params.prompt_logprobs or 0)
+        return logits
 
     def _score(
-        self, logits: Tensor, scoring: list[Scoring], errors: dict[int, Failure]
+        self, logits: Tensor, scored_tokens: list[ScoredToken], errors: dict[int, Failure]
     ) -> dict[int, list[Logprobs]]:
-        if not scoring:
+        """Each row's prompt logprobs. It adds the rows whose logits are broken to `errors`."""
+        if not scored_tokens:
             return {}
         scores = defaultdict(list)
-        rows, token_ids, alternatives = zip(*scoring, strict=True)
+        rows, token_ids, alternatives = zip(*scored_tokens, strict=True)
         scored = self._sampler.score(logits, token_ids, alternatives)
         for row, logprobs in zip(rows, scored, strict=True):
             if logprobs is None:
@@ -95,33 +116,46 @@ class Runner(BaseRunner):
         return dict(scores)
 
     def _draw(
-        self, logits: Tensor, snapshot: Snapshot, drawing: list[Drawing], errors: dict[int, Failure]
+        self,
+        logits: Tensor,
+        snapshot: Snapshot,
+        sampled_rows: list[SampledRow],
+        errors: dict[int, Failure],
     ) -> tuple[dict[int, list[int]], dict[int, list[TokenDetails]]]:
-        """Each row's tokens. A draft is accepted exactly when it is the token that was drawn."""
-        if not drawing:
+        """Each row's new tokens and their details. It adds the rows that fail to `errors`.
+
+        A draft is accepted exactly when it is the token that was drawn. If a row has the drafts
+        [5, 9] and draws [5, 7, 2], it keeps [5, 7]: the 2 was drawn after a 9 that never came.
+        """
+        if not sampled_rows:
             return {}, {}
         result = self._sampler.sample(logits, snapshot)
-        drawn, first = result.token_ids.tolist(), 0
+        drawn = result.token_ids.tolist()
         reported = {*result.logprobs, *result.sampling_masks, *result.observations}
-        tokens, details = {}, {}
-        for row, _, drafts in drawing:
+        tokens = {}
+        details = {}
+        first = 0  # The index of the row's first vector of logits.
+        for row, _, drafts in sampled_rows:
             kept = []
-            for at, draft in enumerate([*drafts, None], first):
-                if row in errors or at in result.errors:
-                    errors[row] = errors.get(row) or result.errors[at]
+            for index, draft in enumerate([*drafts, None], first):
+                if row in errors or index in result.errors:
+                    errors[row] = errors.get(row) or result.errors[index]
                     break
-                kept.append(drawn[at])
-                if drawn[at] != draft:
+                kept.append(drawn[index])
+                if drawn[index] != draft:
                     break
             if kept:
                 tokens[row] = kept
                 self._table.rows[row].accept(kept)
-            if kept and first in reported:
-                details[row] = [_details(result, at) for at in range(first, first + len(kept))]
+                if first in reported:
+                    details[row] = [_details(result, at) for at in range(first, first + len(kept))]
             first += 1 + len(drafts)
         return tokens, details
 
 
-def _details(result: SampleResult, row: int) -> TokenDetails:
-    told = result.logprobs, result.sampling_masks, result.observations
-    return TokenDetails._make(by_row.get(row) for by_row in told)
+def _details(result: SampleResult, index: int) -> TokenDetails:
+    return TokenDetails(
+        logprobs=result.logprobs.get(index),
+        sampling_mask=result.sampling_masks.get(index),
+        observations=result.observations.get(index),
+    )

@@ -1,14 +1,14 @@
-"""A shard of any stage but a pipeline's last. It samples nothing, and is told the tokens."""
+"""A shard of any stage but a pipeline's last. It samples nothing: each step brings the tokens."""
 
 from samplepool.sampling.results import Tensor
 from samplepool.workers.messages import Join, Step, StepResult
 from samplepool.workers.step.base import BaseRunner
-from samplepool.workers.step.layout import Tokens
+from samplepool.workers.step.layout import RowTokens
 
 
 class StageRunner(BaseRunner):
     def step(self, step: Step, hidden: Tensor | None = None) -> tuple[Tensor, StepResult]:
-        """The activations for the next stage, and a result that has only figures."""
+        """The activations for the next stage, and a result with only timings and compilations."""
         self._begin(step)
         for row, tokens in step.drawn.items():
             self._table.rows[row].accept(tokens)
@@ -23,5 +23,6 @@ class StageRunner(BaseRunner):
         )
 
 
-def _tokens_of(join: Join) -> Tokens:
-    return Tokens(join.request.prompt_token_ids, list(join.request.output_token_ids), 0)
+def _tokens_of(join: Join) -> RowTokens:
+    request = join.request
+    return RowTokens(request.prompt_token_ids, list(request.output_token_ids), alternatives=0)

@@ -9,7 +9,11 @@ from samplepool.sampling.primitives import Array
 
 
 class ByteCollective(ABC):
-    """See `primitives.Collective`. All shards know the shapes, so those are never sent."""
+    """Implements `primitives.Collective` for NumPy arrays, over any way of moving bytes.
+
+    All shards must make the same calls, in the same order and with the same shapes and dtypes,
+    since only the values are sent.
+    """
 
     rank: int
     size: int
@@ -22,11 +26,11 @@ class ByteCollective(ABC):
 
     @abstractmethod
     def waited(self) -> float:
-        """The seconds that this shard has spent on the others so far."""
+        """The seconds that this shard has spent waiting for the others so far."""
 
     @abstractmethod
     def _exchange(self, own: NDArray[np.uint8], collected: NDArray[np.uint8]) -> None:
-        """Fill each row of `collected` with the bytes of the shard of that rank."""
+        """Fill `collected[rank]` with that shard's `own`. Ranks past its end send nothing."""
 
     def _collect(self, array: Array, senders: int) -> Array:
         own = np.ascontiguousarray(array).reshape(-1).view(np.uint8)

@@ -15,17 +15,21 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-_HEADER = 8
+_HEADER = 8  # Each message starts with its length, in this many bytes.
 _READ_BYTES = 1 << 16
 _GREETING_SECONDS = 5
 
 
 class Endpoint(NamedTuple):
+    """Where a server listens, and the secret that a client has to send first."""
+
     address: str
     secret: bytes
 
 
 class Raised(NamedTuple):
+    """The reply to a call that raised an exception."""
+
     error: Exception
 
 
@@ -37,12 +41,12 @@ def serve_calls(function: Callable[..., object]) -> Endpoint:
     listener.bind(endpoint.address)
     listener.listen()
     arguments = listener, endpoint.secret, function
-    threading.Thread(target=_answer, args=arguments, name="samplepool-wire", daemon=True).start()
+    threading.Thread(target=_answer, args=arguments, name="samplepool-rpc", daemon=True).start()
     return endpoint
 
 
 def knows_secret(peer: socket.socket, secret: bytes) -> bool:
-    """Nothing else is read from a stranger."""
+    """Whether the peer begins by sending `secret`. Nothing may be unpickled from it before that."""
     with suppress(OSError):
         peer.settimeout(_GREETING_SECONDS)
         greeting = b""
@@ -54,19 +58,22 @@ def knows_secret(peer: socket.socket, secret: bytes) -> bool:
 
 
 def _answer(listener: socket.socket, secret: bytes, function: Callable[..., object]) -> None:
+    """Accept the first peer that knows the secret, and serve it until it disconnects."""
     with listener:
         while not knows_secret(peer := listener.accept()[0], secret):
             peer.close()
     with suppress(ConnectionError), peer, peer.makefile("rb") as incoming:
         while header := incoming.read(_HEADER):
             try:
-                reply = pickle.dumps(function(*pickle.loads(incoming.read(int.from_bytes(header)))))
+                arguments = pickle.loads(incoming.read(int.from_bytes(header)))
+                reply = pickle.dumps(function(*arguments))
             except Exception as error:
                 reply = pickle.dumps(Raised(_portable(error)))
             peer.sendall(_frame(reply))
 
 
 def _portable(error: Exception) -> Exception:
+    """The error itself if it survives pickling, and otherwise one with its text."""
     try:
         pickle.loads(pickle.dumps(error))
     except Exception:  # Unpickling may raise anything.
@@ -79,11 +86,17 @@ def _frame(body: bytes) -> bytes:
 
 
 class RpcClient:
-    """The caller's end. It never blocks, since the other end may be writing too, or be frozen."""
+    """The caller's end of `serve_calls`.
+
+    `call` queues a call, `transfer` moves the bytes, and results arrive in order in `replies`. It
+    never blocks, since the other end may be writing too, or be frozen. If the connection fails, it
+    sets `broken` and raises nothing.
+    """
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.replies: deque[Any] = deque()
-        self._outgoing, self._incoming = bytearray(endpoint.secret), bytearray()
+        self._outgoing = bytearray(endpoint.secret)
+        self._incoming = bytearray()
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.setblocking(False)
         self.broken = bool(self._socket.connect_ex(endpoint.address))
@@ -101,7 +114,7 @@ class RpcClient:
             if ready == select.POLLOUT:
                 del self._outgoing[: self._socket.send(self._outgoing, socket.MSG_NOSIGNAL)]
             elif part := self._socket.recv(_READ_BYTES):
-                self._take(part)
+                self._receive(part)
             else:
                 self.broken = True
         except BlockingIOError:
@@ -109,7 +122,8 @@ class RpcClient:
         except OSError:
             self.broken = True
 
-    def _take(self, part: bytes) -> None:
+    def _receive(self, part: bytes) -> None:
+        """Add the bytes to those that are waiting, and unpickle each reply that is complete."""
         buffer = self._incoming
         buffer += part
         while len(buffer) >= (end := _HEADER + int.from_bytes(buffer[:_HEADER])):
@@ -117,11 +131,13 @@ class RpcClient:
             del buffer[:end]
 
 
-def transfer(wires: Iterable[RpcClient], seconds: float) -> bool:
+def transfer(clients: Iterable[RpcClient], seconds: float) -> bool:
     """Wait until some bytes can move, and move them. Returns False if none could in time."""
-    poll, by_descriptor = select.poll(), {wire._socket.fileno(): wire for wire in wires}
-    for descriptor, wire in by_descriptor.items():
-        poll.register(descriptor, select.POLLIN | select.POLLOUT * bool(wire._outgoing))
+    poll = select.poll()
+    by_descriptor = {client._socket.fileno(): client for client in clients}
+    for descriptor, client in by_descriptor.items():
+        wanted = select.POLLIN | select.POLLOUT if client._outgoing else select.POLLIN
+        poll.register(descriptor, wanted)
     events = poll.poll(seconds * 1000)
     for descriptor, ready in events:
         by_descriptor[descriptor]._transfer(ready)

@@ -5,6 +5,7 @@ import socket
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -17,29 +18,56 @@ Address = tuple[str, int]
 
 
 class PeerAddresses(NamedTuple):
-    """Where each shard listens, and what a neighbour has to know to be let in."""
+    """Where each shard listens, by rank, and the secret that a shard sends when it connects."""
 
     addresses: Sequence[Address]
     secret: bytes
 
 
 def listen_on(host: str) -> socket.socket:
+    """A listening socket on a free port of this address, and of no other."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     return socket.create_server((host, 0), family=family)
 
 
+@dataclass(slots=True)
+class _Transfer:
+    """What is left to receive from one peer, and to send to it, in one exchange."""
+
+    rank: int
+    incoming: memoryview
+    outgoing: memoryview
+
+    def events(self) -> int:
+        """The selector events to wait for. There are none once it is complete."""
+        events = 0
+        if self.incoming:
+            events |= selectors.EVENT_READ
+        if self.outgoing:
+            events |= selectors.EVENT_WRITE
+        return events
+
+
 class SocketCollective(ByteCollective):
-    def __init__(self, listener: socket.socket, mesh: PeerAddresses, rank: int) -> None:
-        self.rank, self.size = rank, len(mesh.addresses)
-        self.host = mesh.addresses[rank][0]
-        self._peers: dict[int, socket.socket] = {}
+    """Connects each of a stage's shards to every other. They must all construct it together.
+
+    It takes this shard's `listener`, which it closes once all the peers have connected. An
+    exchange raises ConnectionError if a peer has gone.
+    """
+
+    def __init__(self, listener: socket.socket, peers: PeerAddresses, rank: int) -> None:
+        self.rank = rank
+        self.size = len(peers.addresses)
+        self.host = peers.addresses[rank][0]
+        self._peers: dict[int, socket.socket] = {}  # By rank.
         self._waited = 0.0
         with listener:
+            # A shard connects to those of lower rank, and accepts those of higher rank.
             for lower in range(rank):
-                self._peers[lower] = socket.create_connection(mesh.addresses[lower])
-                self._peers[lower].sendall(mesh.secret + rank.to_bytes(4))
+                self._peers[lower] = socket.create_connection(peers.addresses[lower])
+                self._peers[lower].sendall(peers.secret + rank.to_bytes(4))
             while len(self._peers) < self.size - 1:
-                self._let_in(listener.accept()[0], mesh.secret)
+                self._accept_peer(listener, peers.secret)
         for peer in self._peers.values():
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             peer.setblocking(False)
@@ -47,43 +75,44 @@ class SocketCollective(ByteCollective):
     def waited(self) -> float:
         return self._waited
 
-    def _let_in(self, peer: socket.socket, secret: bytes) -> None:
+    def _accept_peer(self, listener: socket.socket, secret: bytes) -> None:
+        peer, _ = listener.accept()
         if knows_secret(peer, secret):
-            self._peers[int.from_bytes(peer.recv(4, socket.MSG_WAITALL))] = peer
+            rank = int.from_bytes(peer.recv(4, socket.MSG_WAITALL))
+            self._peers[rank] = peer
         else:
             peer.close()
 
     def _exchange(self, own: NDArray[np.uint8], collected: NDArray[np.uint8]) -> None:
         started = time.perf_counter()
+        # A slice of `collected` is empty for a rank that sends nothing.
         collected[self.rank : self.rank + 1] = own
-        outgoing = own.data[: len(own) * (self.rank < len(collected))]
+        outgoing = own.data if self.rank < len(collected) else memoryview(b"")
         # Sending and receiving go together, since two large sends would wait for each other.
         with selectors.PollSelector() as selector:
             for rank, peer in self._peers.items():
-                rest = [collected[rank : rank + 1].reshape(-1).data, outgoing]
-                if events := _events(rest):
-                    selector.register(peer, events, (rank, rest))
+                transfer = _Transfer(rank, collected[rank : rank + 1].reshape(-1).data, outgoing)
+                if events := transfer.events():
+                    selector.register(peer, events, transfer)
             while selector.get_map():
                 for key, ready in selector.select():
-                    rank, rest = key.data
-                    self._transfer(rank, rest, ready)
-                    if events := _events(rest):
-                        selector.modify(key.fileobj, events, key.data)
+                    transfer = key.data
+                    self._advance(transfer, ready)
+                    if events := transfer.events():
+                        selector.modify(key.fileobj, events, transfer)
                     else:
                         selector.unregister(key.fileobj)
         self._waited += time.perf_counter() - started
 
-    def _transfer(self, rank: int, rest: list[memoryview], ready: int) -> None:
+    def _advance(self, transfer: _Transfer, ready: int) -> None:
+        peer = self._peers[transfer.rank]
         with suppress(BlockingIOError):
-            if ready & selectors.EVENT_WRITE and rest[1]:
-                rest[1] = rest[1][self._peers[rank].send(rest[1]) :]
+            if ready & selectors.EVENT_WRITE and transfer.outgoing:
+                sent = peer.send(transfer.outgoing)
+                transfer.outgoing = transfer.outgoing[sent:]
         with suppress(BlockingIOError):
-            if ready & selectors.EVENT_READ and rest[0]:
-                if not (count := self._peers[rank].recv_into(rest[0])):
-                    raise ConnectionError(f"its neighbour of rank {rank} has gone")
-                rest[0] = rest[0][count:]
-
-
-def _events(rest: list[memoryview]) -> int:
-    """`rest` is what is left to receive, and to send."""
-    return selectors.EVENT_READ * bool(rest[0]) | selectors.EVENT_WRITE * bool(rest[1])
+            if ready & selectors.EVENT_READ and transfer.incoming:
+                received = peer.recv_into(transfer.incoming)
+                if not received:
+                    raise ConnectionError(f"its neighbour of rank {transfer.rank} has gone")
+                transfer.incoming = transfer.incoming[received:]

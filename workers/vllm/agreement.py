@@ -17,33 +17,38 @@ _UNREPORTED = Logprobs(0.0, 0, [], [], [])  # Only the first shard's logprobs le
 
 
 class Leader:
-    def __init__(self, sampler: Sampler, link: SocketCollective) -> None:
-        self._sampler, self._link = sampler, link
+    """The first shard's sampler. It broadcasts the tokens, and which scores are broken."""
+
+    def __init__(self, sampler: Sampler, collective: SocketCollective) -> None:
+        self._sampler = sampler
+        self._collective = collective
 
     def sample(self, logits: Tensor, batch: Snapshot) -> SampleResult:
         result = self._sampler.sample(logits, batch)
-        self._link.broadcast(np.array(result.token_ids.tolist(), np.int32))
+        self._collective.broadcast(np.array(result.token_ids.tolist(), np.int32))
         return result
 
     def score(
         self, logits: Tensor, token_ids: Sequence[int], top: Sequence[int]
     ) -> list[Logprobs | None]:
         scores = self._sampler.score(logits, token_ids, top)
-        self._link.broadcast(np.array([score is not None for score in scores]))
+        self._collective.broadcast(np.array([score is not None for score in scores]))
         return scores
 
 
 class Follower:
-    def __init__(self, link: SocketCollective) -> None:
-        self._link = link
+    """Any other shard's sampler. It ignores its own logits, and receives what the leader found."""
+
+    def __init__(self, collective: SocketCollective) -> None:
+        self._collective = collective
 
     def sample(self, logits: Tensor, batch: Snapshot) -> SampleResult:
-        token_ids = self._link.broadcast(np.empty(len(batch), np.int32))
+        token_ids = self._collective.broadcast(np.empty(len(batch), np.int32))
         failed = np.flatnonzero(token_ids == NO_TOKEN).tolist()
         return SampleResult(token_ids, dict.fromkeys(failed, NOT_FINITE))
 
     def score(
         self, logits: Tensor, token_ids: Sequence[int], top: Sequence[int]
     ) -> list[Logprobs | None]:
-        are_finite = self._link.broadcast(np.empty(len(token_ids), np.bool_))
+        are_finite = self._collective.broadcast(np.empty(len(token_ids), np.bool_))
         return [_UNREPORTED if is_finite else None for is_finite in are_finite]

@@ -22,6 +22,7 @@ REQUIRED = {
 
 
 def prepare(spec: ShardSpec, host: str) -> None:
+    """Set the variables that vLLM reads. `host` is the address on which it may listen."""
     # Without an address, vLLM finds one by opening a socket towards a public name server.
     os.environ.update(REQUIRED, VLLM_HOST_IP=host)
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
@@ -31,8 +32,9 @@ def prepare(spec: ShardSpec, host: str) -> None:
 
 
 def show_gpus(names: list[str]) -> int:
-    """Make these visible, since vLLM's all-reduce writes into them. Returns our own's index."""
-    own, os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["CUDA_VISIBLE_DEVICES"], ",".join(names)
+    """Make these GPUs visible, since vLLM's all-reduce writes into them. Returns our index."""
+    own = os.environ["CUDA_VISIBLE_DEVICES"]
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(names)
     return names.index(own)
 
 

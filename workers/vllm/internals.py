@@ -31,7 +31,7 @@ from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.messages import ShardSpec
 from samplepool.workers.vllm.outline import ENCODER_DECODER, POOLING, RECURRENT, refusal
-from samplepool.workers.vllm.requests import Run, begun_blocks, places
+from samplepool.workers.vllm.requests import RequestChunk, begun_blocks, places
 from samplepool.workers.weights.checkpoint import read_json
 
 # Caches in which a block holds the keys and values of its own tokens, and depends on no later one.
@@ -49,8 +49,12 @@ flashinfer.has_nvidia_artifactory = flashinfer.has_flashinfer_cubin
 MessageQueue.create_from_process_group = lambda *arguments, **options: None
 
 
-class Worker:
-    """Call `load`, `allocate` and then `forward`. torch.distributed has to be up before `load`."""
+class VllmWorker:
+    """vLLM's worker for one shard. Call `load`, then `allocate`, then `forward` for each step.
+
+    torch.distributed has to be up before `load`. Raises InvalidParameterError for a model or an
+    option that vLLM cannot run in this way.
+    """
 
     def __init__(self, spec: ShardSpec, folder: Path, sees_neighbours: bool) -> None:
         """`sees_neighbours` tells whether the GPUs of this node's other shards are visible."""
@@ -58,9 +62,9 @@ class Worker:
             found = current_platform.device_type or "no device"
             problem = f"is {spec.device}, but the vllm that is installed here runs on {found}"
             raise InvalidParameterError("device", problem)
-        self._stored = read_json(folder / "config.json")
-        with self._explaining():
-            self._config = _arguments(spec, folder, self._stored, sees_neighbours)
+        self._config_json = read_json(folder / "config.json")
+        with self._translating_errors():
+            self._config = _arguments(spec, folder, self._config_json, sees_neighbours)
         self._refuse_model()
         self.collectives: str = current_platform.dist_backend
         self.vocab_size: int = self._config.model_config.get_vocab_size()
@@ -74,7 +78,7 @@ class Worker:
         # The group exists, so this only names the CPU build's shared memory.
         arguments["distributed_init_method"] = f"file://{name}"
         arguments |= {"is_driver_worker": rank == 0, "shared_worker_lock": threading.Lock()}
-        with self._explaining():
+        with self._translating_errors():
             # The CPU build looks into every module's globals, and trips over one of Numba's.
             with _hiding("llvmlite.binding.ffi"):
                 self._worker.init_worker([arguments])
@@ -90,7 +94,7 @@ class Worker:
 
     def free_gpu_memory(self) -> int:
         """What gpu_memory_utilization leaves after the largest step. All shards call this."""
-        with self._explaining():
+        with self._translating_errors():
             return int(self._worker.determine_available_memory())
 
     def allocate(self, blocks: int) -> None:
@@ -98,7 +102,7 @@ class Worker:
         cache = self._cache_config(blocks * self.block_bytes)
         cache.kv_cache_layout = self._config.cache_config.kv_cache_layout
         cache.hash_block_size = cache.cache_hit_alignment_tokens = self.block_size
-        with self._explaining():
+        with self._translating_errors():
             self._config.cache_config.block_size = self.block_size
             self._config.validate_block_size()
             self._worker.initialize_from_config({self._worker.global_rank: cache})
@@ -109,7 +113,7 @@ class Worker:
             self._worker.compile_or_warm_up_model()
 
     def kernels(self) -> list[str]:
-        """Words for what decides the bits, beside the model and the device."""
+        """Parts of the device kind: what decides the bits, beside the model and the device."""
         model = self._config.model_config
         groups = self._runner.attn_groups[0]
         words = [str(model.dtype).removeprefix("torch.")]
@@ -119,28 +123,33 @@ class Worker:
         if self._on_gpu and envs.VLLM_BATCH_INVARIANT:
             words.append("invariant")
         # vLLM picks one of LongRoPE's two sets of factors by max_model_len, for all positions.
-        if any(getattr(x, "use_long_rope", False) for x in self._worker.get_model().modules()):
+        if any(
+            getattr(module, "use_long_rope", False) for module in self._worker.get_model().modules()
+        ):
             words.append("longrope")
         return words
 
-    def forward(self, batch: FlatBatch, runs: Sequence[Run]) -> torch.Tensor:
+    def forward(self, batch: FlatBatch, chunks: Sequence[RequestChunk]) -> torch.Tensor:
         """[sampled, vocabulary] logits. On a GPU they are still being computed."""
         if self._on_gpu:
             # Steps come on another thread than the start, and a thread has its own device and
             # stream. And a step that sampled nothing may still be reading vLLM's pinned buffers.
             torch.cuda.set_stream(self._stream)
             self._stream.synchronize()
-        self._runner._prepare_inputs = self._feeding(batch, runs)
-        step = _scheduler_output(runs)
+        self._runner._prepare_inputs = self._patched_prepare_inputs(batch, chunks)
+        step = _scheduler_output(chunks)
         # Its kernels give stale values a weight of 0, through which a broken row's NaN would
         # reach the block's next owner.
         step.new_block_ids_to_zero = begun_blocks(batch, self.block_size)
         self._worker.execute_model(step)
-        state, self._runner.execute_model_state = self._runner.execute_model_state, None
+        state = self._runner.execute_model_state
+        self._runner.execute_model_state = None
         logits: torch.Tensor = state.logits[: len(batch.sampled)]
         return logits
 
-    def _feeding(self, batch: FlatBatch, runs: Sequence[Run]) -> Callable[..., Any]:
+    def _patched_prepare_inputs(
+        self, batch: FlatBatch, chunks: Sequence[RequestChunk]
+    ) -> Callable[..., Any]:
         """A `_prepare_inputs` that reads our tokens, and asks for the logits that we want.
 
         It runs once vLLM has put the requests in its own order.
@@ -148,7 +157,7 @@ class Worker:
 
         def prepare_inputs(*arguments: Any) -> Any:
             table = self._runner.input_batch
-            lines, indices = places(runs, [table.req_id_to_index[run.name] for run in runs])
+            lines, indices = places(chunks, [table.req_id_to_index[chunk.name] for chunk in chunks])
             table.token_ids_cpu[lines, batch.positions] = batch.token_ids
             _, *others = self._prepare_inputs(*arguments)
             # Not all kernels and collectives take zero rows.
@@ -176,29 +185,29 @@ class Worker:
         }
         for reason, applies in reasons.items():
             if applies:
-                raise refusal(self._stored, reason)
+                raise refusal(self._config_json, reason)
 
     def _plan_cache(self) -> None:
         if "generate" not in self._worker.get_supported_tasks():
-            raise refusal(self._stored, "needs other input than text")
+            raise refusal(self._config_json, "needs other input than text")
         if getattr(self._worker.get_model(), "token_lookback_depth", 0):
-            raise refusal(self._stored, "reads earlier tokens beside the KV cache")
+            raise refusal(self._config_json, "reads earlier tokens beside the KV cache")
         register_all_kvcache_specs(self._config)
         layers = self._worker.get_kv_cache_spec()
         for layer in layers.values():
             if isinstance(layer, caches.MambaSpec):
-                raise refusal(self._stored, RECURRENT)
+                raise refusal(self._config_json, RECURRENT)
             if getattr(layer, "non_causal", False):
-                raise refusal(self._stored, "lets a prompt's tokens attend to later ones")
+                raise refusal(self._config_json, "lets a prompt's tokens attend to later ones")
             if type(layer) not in _PLAIN_CACHES:
-                raise refusal(self._stored, f"has a cache of the kind {type(layer).__name__}")
+                raise refusal(self._config_json, f"has a cache of the kind {type(layer).__name__}")
         layouts = [self._worker.get_supported_kv_cache_layouts()]
         layout = resolve_kv_cache_layout(self._config, layouts, list(layers.values()))
         self._worker.set_kv_cache_layout(layout.name)
         self._groups = kv_cache_utils.get_kv_cache_groups(self._config, layers)
         self.block_bytes = kv_cache_utils._pool_bytes_per_block(self._config, self._groups)
         if len(self._groups) != 1 or self._cache_config(self.block_bytes).needs_kv_cache_zeroing:
-            raise refusal(self._stored, "has layers that cannot share one table of KV blocks")
+            raise refusal(self._config_json, "has layers that cannot share one table of KV blocks")
         self.block_size: int = self._groups[0].kv_cache_spec.block_size
 
     def _cache_config(self, size: int) -> Any:
@@ -212,8 +221,8 @@ class Worker:
             path.unlink(missing_ok=True)
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
-        """vLLM tells of a model or an option that it cannot use in errors of these kinds."""
+    def _translating_errors(self) -> Iterator[None]:
+        """Raise InvalidParameterError in place of vLLM's errors about a model or an option."""
         try:
             yield
         except InvalidParameterError:
@@ -221,7 +230,9 @@ class Worker:
         except (ValueError, RuntimeError, AssertionError, KeyError) as error:
             words = " ".join(str(error).split())[:500]
             if "trust_remote_code" in str(error):
-                raise refusal(self._stored, "needs code from its repository to be run") from error
+                raise refusal(
+                    self._config_json, "needs code from its repository to be run"
+                ) from error
             if "out of memory" in words:
                 problem = (
                     "raise tensor_parallel_size if the weights do not fit, or else lower this or "
@@ -234,7 +245,7 @@ class Worker:
             if isinstance(error, RuntimeError) and not isinstance(error, NotImplementedError):
                 raise  # It may be a lost neighbour's doing, and the next start may work.
             reason = f"fails to load in vLLM, with {type(error).__name__}: {words}"
-            raise refusal(self._stored, reason) from error
+            raise refusal(self._config_json, reason) from error
 
 
 @contextmanager
@@ -292,13 +303,13 @@ def _arguments(spec: ShardSpec, folder: Path, stored: dict[str, Any], sees_neigh
     ).create_engine_config()
 
 
-def _scheduler_output(runs: Sequence[Run]) -> SchedulerOutput:
+def _scheduler_output(chunks: Sequence[RequestChunk]) -> SchedulerOutput:
     step = SchedulerOutput.make_empty()
     known = step.scheduled_cached_reqs
-    for name, computed, tokens, is_new, blocks in runs:
+    for name, computed, tokens, is_new, blocks in chunks:
         step.num_scheduled_tokens[name] = tokens
         if is_new:
-            # The prompt only stands in, and its one token is all that a reordering has to move.
+            # The prompt is a placeholder of one token, so that a reordering has little to move.
             request = NewRequestData(name, [0], [], _UNUSED_PARAMS, None, (blocks,), computed, None)
             step.finished_req_ids.add(name)
             step.scheduled_new_reqs.append(request)

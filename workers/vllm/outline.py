@@ -1,4 +1,7 @@
-"""A foreign model's sizes, and the reasons to refuse it that config.json shows. No vLLM here."""
+"""The sizes of a model that vLLM is to run, and any reason to refuse it, from config.json.
+
+The pool's process uses this, so it does not import vLLM.
+"""
 
 import re
 from collections.abc import Mapping
@@ -6,7 +9,7 @@ from typing import Any
 
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.models import Outline
-from samplepool.workers.models.config import Config
+from samplepool.workers.models.config import ModelConfig
 
 RECURRENT = "has recurrent layers, whose state the KV cache's blocks cannot hold"
 ENCODER_DECODER = "is an encoder-decoder model"
@@ -35,6 +38,7 @@ _POOLING_CLASS = re.compile(r".*(Classification|Answering|MaskedLM|RewardModel|R
 
 
 def outline(config: Mapping[str, Any], shards: int) -> Outline:
+    """Raises InvalidParameterError if vLLM cannot serve the model on this many shards."""
     text = _text_part(config)
     if config.get("is_encoder_decoder") or text.get("is_encoder_decoder"):
         raise refusal(config, ENCODER_DECODER)
@@ -46,7 +50,11 @@ def outline(config: Mapping[str, Any], shards: int) -> Outline:
         raise refusal(config, "has no vocab_size, and so is not a language model")
     _refuse_uneven(text, shards)
     layers = text.size(_find(text, _LAYERS) or _LAYERS[0])
-    return Outline(text.size(_find(text, _VOCABULARY)), _positions(text), layers)
+    return Outline(
+        vocab_size=text.size(_find(text, _VOCABULARY)),
+        max_positions=_positions(text),
+        layers=layers,
+    )
 
 
 def refusal(config: Mapping[str, Any], reason: str) -> InvalidParameterError:
@@ -58,14 +66,15 @@ def _name(config: Mapping[str, Any]) -> str:
     return str(listed[0] if isinstance(listed, list) else listed)
 
 
-def _find(config: Config, names: tuple[str, ...]) -> str:
+def _find(config: ModelConfig, names: tuple[str, ...]) -> str:
+    """The first of these names that the config has a value for, or an empty string."""
     return next((name for name in names if config.get(name) is not None), "")
 
 
-def _text_part(config: Mapping[str, Any]) -> Config:
+def _text_part(config: Mapping[str, Any]) -> ModelConfig:
     """The language model's own options, which a model that also reads images keeps apart."""
     parts = (config[name] for name in _TEXT_PARTS if isinstance(config.get(name), Mapping))
-    text = Config(next(parts, config))
+    text = ModelConfig(next(parts, config))
     if all(_find(text, names) for names in (_VOCABULARY, _LAYERS, _HEADS, _POSITIONS)):
         return text
     # Some checkpoints leave out what equals their class's default. This import takes seconds.
@@ -80,7 +89,8 @@ def _text_part(config: Mapping[str, Any]) -> Config:
         for name in names
         if text.get(name) is None
     }
-    return Config({**text.values, **{n: x for n, x in defaults.items() if type(x) is int}})
+    sizes = {name: value for name, value in defaults.items() if type(value) is int}
+    return ModelConfig({**text.values, **sizes})
 
 
 def _is_pooling(name: str) -> bool:
@@ -90,14 +100,14 @@ def _is_pooling(name: str) -> bool:
     return has_no_head or bool(_POOLING_CLASS.fullmatch(name))
 
 
-def _is_recurrent(text: Config) -> bool:
+def _is_recurrent(text: ModelConfig) -> bool:
     kinds = text.get("layer_types") or text.get("layers_block_type")
     if isinstance(kinds, list):  # Some hybrid families have members with attention only.
         return any(_RECURRENT_LAYER.search(str(kind)) for kind in kinds)
     return any(value and _RECURRENT_OPTION.match(name) for name, value in text.values.items())
 
 
-def _refuse_uneven(text: Config, shards: int) -> None:
+def _refuse_uneven(text: ModelConfig, shards: int) -> None:
     if shards == 1 or not _find(text, _HEADS):
         return
     heads = text.size(_find(text, _HEADS))
@@ -111,12 +121,12 @@ def _refuse_uneven(text: Config, shards: int) -> None:
         raise InvalidParameterError("tensor_parallel_size", problem)
 
 
-def _positions(text: Config) -> int:
+def _positions(text: ModelConfig) -> int:
     stated = [text.size(name) for name in _POSITIONS if text.get(name) is not None]
     if not stated:
         return _UNSTATED_POSITIONS
     given = text.get("rope_parameters") or text.get("rope_scaling")
-    rope = Config(given if isinstance(given, Mapping) else {})
+    rope = ModelConfig(given if isinstance(given, Mapping) else {})
     # The other kinds of scaling are counted in the stated length already, and so is Gemma 3's.
     stretches = rope.get("rope_type", rope.get("type")) in ("linear", "dynamic")
     if stretches and "gemma3" not in str(text.get("model_type")):

@@ -19,16 +19,18 @@ from samplepool.workers.step.stage_runner import StageRunner
 from samplepool.workers.transport.sockets import SocketCollective
 from samplepool.workers.vllm import environment
 from samplepool.workers.vllm.agreement import Follower, Leader
-from samplepool.workers.vllm.requests import Requests
+from samplepool.workers.vllm.requests import VllmRequests
 
 if TYPE_CHECKING:
-    from samplepool.workers.vllm.internals import Worker
+    from samplepool.workers.vllm.internals import VllmWorker
 
 
 class VllmBackend:
-    def __init__(self, spec: ShardSpec, worker: "Worker", blocks: int) -> None:
+    """See `backend.Backend`. vLLM loads and holds the weights itself, so there is no store."""
+
+    def __init__(self, spec: ShardSpec, worker: "VllmWorker", blocks: int) -> None:
         self._worker = worker
-        self._requests = Requests(spec.max_num_seqs, spec.max_model_len, worker.block_size)
+        self._requests = VllmRequests(spec.max_num_seqs, spec.max_model_len, worker.block_size)
         # vLLM sums across shards in floating point, so their number changes the bits.
         words = [*worker.kernels(), f"vllm{environment.VLLM_VERSION}", f"tp{spec.shards}"]
         self.info = ShardInfo(
@@ -40,54 +42,66 @@ class VllmBackend:
         )
 
     def execute(self, batch: FlatBatch, hidden: Tensor | None = None) -> Tensor:
-        return self._worker.forward(batch, self._requests.runs(batch))
+        return self._worker.forward(batch, self._requests.chunks(batch))
 
 
 def load(
-    spec: ShardSpec, rank: int, link: str | SocketCollective | None, stage: int
+    spec: ShardSpec, rank: int, collective: SocketCollective | None, stage: int
 ) -> Runner | StageRunner:
-    assert not isinstance(link, str)
-    worker = _start_worker(spec, rank, link)
+    worker = _start_worker(spec, rank, collective)
     # Before the cache is sized, so that the sampler's tables count as memory in use.
-    sampler: Any = Follower(link) if link and rank else _warm_sampler(spec, worker)
-    if link and not rank:
-        sampler = Leader(sampler, link)
+    sampler = _make_sampler(spec, worker, collective)
     progress("warming up vLLM")
     blocks = _count_blocks(spec, worker)
-    if link:
-        blocks = int(link.all_gather(np.array([blocks])).min())
+    if collective:
+        blocks = int(collective.all_gather(np.array([blocks])).min())
     worker.allocate(blocks)
     backend = VllmBackend(spec, worker, blocks)
     return assemble(
-        spec, stage, worker.vocab_size, backend, lambda: sampler, lambda: _meter(spec, link)
+        spec,
+        stage,
+        vocab_size=worker.vocab_size,
+        backend=backend,
+        make_sampler=lambda: sampler,
+        make_meter=lambda: _meter(spec, collective),
     )
 
 
-def _start_worker(spec: ShardSpec, rank: int, link: SocketCollective | None) -> "Worker":
+def _start_worker(spec: ShardSpec, rank: int, collective: SocketCollective | None) -> "VllmWorker":
     progress("importing vLLM")
-    environment.prepare(spec, link.host if link else "127.0.0.1")
+    environment.prepare(spec, collective.host if collective else "127.0.0.1")
     from samplepool.workers.transport.process_group import (
         gather_text,
         node_gpus,
         start_process_group,
     )
 
-    gpus = node_gpus(link) if link and spec.device == "cuda" else []
+    gpus = node_gpus(collective) if collective and spec.device == "cuda" else []
     gpu = environment.show_gpus(gpus) if gpus else 0
     environment.require_version()
-    from samplepool.workers.vllm.internals import Worker
+    from samplepool.workers.vllm.internals import VllmWorker
 
-    worker = Worker(spec, model_folder(spec), sees_neighbours=bool(gpus))
-    start_process_group(worker.collectives, link)
+    worker = VllmWorker(spec, model_folder(spec), sees_neighbours=bool(gpus))
+    start_process_group(worker.collectives, collective)
     name = f"samplepool-{secrets.token_hex(8)}"
-    if link and len(set(gather_text(link, link.host))) == 1:
-        name = gather_text(link, name)[0]
+    if collective and len(set(gather_text(collective, collective.host))) == 1:
+        name = gather_text(collective, name)[0]
     progress("loading the weights")
     worker.load(rank, gpu, name)
     return worker
 
 
-def _warm_sampler(spec: ShardSpec, worker: "Worker") -> Sampler:
+def _make_sampler(
+    spec: ShardSpec, worker: "VllmWorker", collective: SocketCollective | None
+) -> Any:
+    if collective is None:
+        return _warm_sampler(spec, worker)
+    if collective.rank == 0:
+        return Leader(_warm_sampler(spec, worker), collective)
+    return Follower(collective)
+
+
+def _warm_sampler(spec: ShardSpec, worker: "VllmWorker") -> Sampler:
     progress("compiling the sampler")
     if spec.device == "cuda":
         from samplepool.sampling.cuda.sampler import CudaSampler
@@ -105,11 +119,11 @@ def _warm_sampler(spec: ShardSpec, worker: "Worker") -> Sampler:
     return CpuSampler(Team(spec.threads), owns_logits=True)
 
 
-def _count_blocks(spec: ShardSpec, worker: "Worker") -> int:
+def _count_blocks(spec: ShardSpec, worker: "VllmWorker") -> int:
     if spec.device == "cpu":
         from samplepool.workers.cpu.capacity import blocks_in_memory
 
-        return blocks_in_memory(spec, worker.block_size, worker.block_bytes, 0)
+        return blocks_in_memory(spec, worker.block_size, worker.block_bytes, weight_bytes=0)
     room = worker.free_gpu_memory() // worker.block_bytes - 1  # One is for padding.
     if room < 1:
         problem = (
@@ -120,9 +134,9 @@ def _count_blocks(spec: ShardSpec, worker: "Worker") -> int:
     return blocks_in_room(spec, worker.block_size, room)
 
 
-def _meter(spec: ShardSpec, link: SocketCollective | None) -> StepMeter:
+def _meter(spec: ShardSpec, collective: SocketCollective | None) -> StepMeter:
     if spec.device == "cuda":
         from samplepool.sampling.cuda.compiling import compilations
     else:
         from samplepool.sampling.cpu.jit import compiled_kernels as compilations
-    return StepMeter(link.waited if link else None, compilations)
+    return StepMeter(collective.waited if collective else None, compilations)

@@ -7,7 +7,8 @@ from typing import Any
 from samplepool.sampling.errors import InvalidParameterError
 
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
 
 
 def locate(name: str, revision: str | None, patterns: list[str], field: str = "model") -> Path:

@@ -12,24 +12,27 @@ from samplepool.workers.weights.checkpoint import weight_files
 
 class FileDigest(NamedTuple):
     digest: str
-    identity: tuple[int, ...]  # If a file still has this, it need not be read again.
+    identity: tuple[int, ...]  # Inode, size and times. While they last, so does the digest.
 
 
 def digest_files(
     folder: Path, known: Mapping[str, FileDigest] | None = None
 ) -> dict[str, FileDigest]:
-    """By file name: the config, then the weights."""
-    stamps = {}
+    """By file name: the config, then the weights. Unchanged files in `known` are not read again."""
+    digests = {}
     for path in (folder / "config.json", *weight_files(folder)):
-        stat, old = path.stat(), (known or {}).get(path.name)
+        stat = path.stat()
         identity = stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
-        stamps[path.name] = (
-            old if old and old.identity == identity else FileDigest(_digest(path), identity)
-        )
-    return stamps
+        earlier = (known or {}).get(path.name)
+        if earlier and earlier.identity == identity:
+            digests[path.name] = earlier
+        else:
+            digests[path.name] = FileDigest(_digest(path), identity)
+    return digests
 
 
 def refuse_changed(folder: Path, known: Mapping[str, FileDigest]) -> None:
+    """Raise InvalidParameterError if a file has been added, removed or changed since `known`."""
     found = digest_files(folder, known)
     for name in sorted({*known, *found}):
         if name not in known or name not in found or found[name].digest != known[name].digest:

@@ -1,14 +1,14 @@
 """Paged attention in plain JAX, for XLA's CPU devices. Its loops run over the context in use.
 
-Every tile of queries meets every span of keys at one shape, whatever the batch. Spans begin at
-multiples of their length, so a token's sums have one order in prefill and in decoding.
+A tile of queries is multiplied with a span of keys at one shape, whatever the batch. Spans begin
+at multiples of their length, so a token's sums have one order in prefill and in decoding.
 """
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from samplepool.workers.models.ops import Attention
-from samplepool.workers.xla.batch import Batch
+from samplepool.workers.models.ops import AttentionLayer
+from samplepool.workers.xla.batch import XlaBatch
 from samplepool.workers.xla.sums import row_sums
 
 _TILE = 8  # Queries.
@@ -16,20 +16,22 @@ _SPAN = 128  # Keys.
 _FLOOR = -1e30  # A finite peak to start from, since the exp of -inf - -inf is NaN.
 
 
-def attend(queries: Array, cache: Array, batch: Batch, attention: Attention) -> Array:
+def attend(queries: Array, cache: Array, batch: XlaBatch, attention: AttentionLayer) -> Array:
     """`queries` is [tokens, kv heads, group, head_dim]. The cached values have to be finite."""
     tokens = len(queries)
     queries = jnp.pad(queries, [(0, _TILE), (0, 0), (0, 0), (0, 0)])
 
     def next_tile(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         row, token, mixed = state
-        first, row_stop = batch.positions[token], batch.row_starts[row + 1]
+        first = batch.positions[token]
+        row_stop = batch.row_starts[row + 1]
         count = jnp.minimum(_TILE, row_stop - token)
         tile = lax.dynamic_slice_in_dim(queries, token, _TILE)
         tile = _attend_tile(tile, cache, batch.block_tables, row, first, first + count, attention)
         # What lies past `count` is overwritten by the next tile, or is padding.
         mixed = lax.dynamic_update_slice_in_dim(mixed, tile, token, 0)
-        return row + (token + count == row_stop), token + count, mixed
+        next_row = jnp.where(token + count == row_stop, row + 1, row)
+        return next_row, token + count, mixed
 
     start = jnp.int32(0), jnp.int32(0), jnp.zeros_like(queries)
     mixed = lax.while_loop(lambda state: state[0] < batch.row_count[0], next_tile, start)[2]
@@ -43,8 +45,9 @@ def _attend_tile(
     row: Array,
     first: Array,
     stop: Array,
-    attention: Attention,
+    attention: AttentionLayer,
 ) -> Array:
+    """An online softmax over the spans of keys, for a row's positions `first` to `stop`."""
     _, kv_heads, group, head_dim = tile.shape
     block_size = cache.shape[1]
     span = max(_SPAN, block_size)
@@ -64,7 +67,8 @@ def _attend_tile(
         scores = jnp.einsum("hqd,hkd->hqk", queries, keys, preferred_element_type=jnp.float32)
         scores = jnp.where(visible, scores * attention.scale, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-        weights, kept = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        weights = jnp.exp(scores - new_peak)
+        kept = jnp.exp(peak - new_peak)
         added = jnp.einsum(
             "hqk,hkd->hqd", weights.astype(tile.dtype), values, preferred_element_type=jnp.float32
         )

@@ -19,17 +19,23 @@ from samplepool.workers.progress import progress
 from samplepool.workers.weights.source import WeightSource
 from samplepool.workers.xla.batch import Bucket
 from samplepool.workers.xla.devices import device_kind
-from samplepool.workers.xla.graphs import Graphs
-from samplepool.workers.xla.plan import Plan
+from samplepool.workers.xla.graphs import XlaGraphs
+from samplepool.workers.xla.plan import XlaPlan
 from samplepool.workers.xla.split import EvenSplit
 from samplepool.workers.xla.weights import XlaWeightStore
 
 
 class XlaBackend:
+    """Runs the plan's layers on a mesh that all of a stage's shards share. See `backend.Backend`.
+
+    They must all construct it together, which loads the weights and compiles every graph. Raises
+    InvalidParameterError if the source does not match the model.
+    """
+
     def __init__(
         self,
         spec: ShardSpec,
-        plan: Plan,
+        plan: XlaPlan,
         mesh: Mesh,
         source: WeightSource,
         num_blocks: int,
@@ -44,9 +50,9 @@ class XlaBackend:
         self._head = self.weights.declare(plan.head) if plan.head else None
         self.weights.fill(source)
         rope = plan.groups[0].rope
-        self._waves = self._send(rope.table(plan.max_model_len)) if rope else None
+        self._rope_table = self._send(rope.table(plan.max_model_len)) if rope else None
 
-        graphs = Graphs(plan, mesh, num_blocks)
+        graphs = XlaGraphs(plan, mesh, num_blocks)
         cache = graphs.cache
         zeros = jax.jit(lambda: jnp.zeros(cache.shape, cache.dtype), out_shardings=cache.sharding)
         self._caches = [[zeros() for _ in group.layers] for group in plan.groups]
@@ -66,11 +72,13 @@ class XlaBackend:
 
     def execute(self, batch: FlatBatch, hidden: Tensor | None = None) -> Tensor:
         """It returns while the devices work, so the sampler's host side overlaps with them."""
-        plan, count, wanted = self._plan, len(batch.token_ids), len(batch.sampled)
+        plan = self._plan
+        count = len(batch.token_ids)
+        wanted = len(batch.sampled)
         if not count:
             return np.empty((0, plan.model.shape.hidden), plan.dtype)
         bucket = next(bucket for bucket in plan.buckets if bucket.tokens >= count)
-        packed, x = self._through(range(len(self._groups)), bucket, batch, hidden)
+        packed, x = self._run_layers(range(len(self._groups)), bucket, batch, hidden)
         if not self._head:
             return np.asarray(x)[:count]
         if not wanted:
@@ -79,7 +87,7 @@ class XlaBackend:
         picked = self._compiled[f"pick {bucket.tokens}"](packed, x)
         return PaddedLogits(self._compiled[f"head {rows}"](self._head, picked), 0, wanted)
 
-    def _through(
+    def _run_layers(
         self, groups: Iterable[int], bucket: Bucket, batch: FlatBatch, hidden: Tensor | None
     ) -> tuple[jax.Array, jax.Array]:
         """The batch as the devices have it, and the activations after these groups of layers."""
@@ -91,34 +99,43 @@ class XlaBackend:
             x = self._send(np.pad(np.asarray(hidden), padding))
         for index in groups:
             layers = self._compiled[f"layers {self._alike[index]} {bucket.tokens}"]
-            caches, weights = self._caches[index], self._groups[index]
-            self._caches[index], x = layers(caches, weights, packed, self._waves, x)
+            caches = self._caches[index]
+            weights = self._groups[index]
+            self._caches[index], x = layers(caches, weights, packed, self._rope_table, x)
         return packed, x
 
     def _run_each_graph(self) -> None:
         """A device loads a program, and finds memory for it, when it first runs it."""
-        plan, zero = self._plan, np.zeros(1, np.int32)
-        batch = FlatBatch(zero, zero, zero, zero, zero[None])  # One token, in block 0.
+        plan = self._plan
+        zero = np.zeros(1, np.int32)
+        # One token, in block 0.
+        batch = FlatBatch(
+            token_ids=zero, positions=zero, slots=zero, sampled=zero, block_tables=zero[None]
+        )
         hidden = np.zeros((1, plan.model.shape.hidden), plan.dtype)
         for bucket in plan.buckets:
             progress(f"trying a step of {bucket.tokens} tokens")
-            packed, x = self._through(sorted(set(self._alike)), bucket, batch, hidden)
+            packed, x = self._run_layers(sorted(set(self._alike)), bucket, batch, hidden)
             if self._head:
                 x = self._compiled[f"pick {bucket.tokens}"](packed, x)
             x.block_until_ready()
-        for rows in plan.logit_buckets if self._head else ():
-            self._compiled[f"head {rows}"](self._head, x).block_until_ready()
+        if self._head:
+            for rows in plan.logit_buckets:
+                self._compiled[f"head {rows}"](self._head, x).block_until_ready()
 
     def _send(self, values: NDArray[Any]) -> jax.Array:
-        """Every shard has the same values. `device_put` would spend a collective to check that."""
+        """Put an array that all shards have on every device.
+
+        `jax.device_put` would spend a collective to check that they all have the same values.
+        """
         return jax.make_array_from_callback(values.shape, self._replicated, lambda _: values)
 
 
-def _compile(graphs: Graphs, mesh: Mesh, threads: int) -> dict[str, Any]:
+def _compile(graphs: XlaGraphs, mesh: Mesh, threads: int) -> dict[str, Any]:
     listed = list(graphs)
     jobs: dict[str, Future[Any]] = {}
     compiled: dict[str, Any] = {}
-    with ThreadPoolExecutor(threads) as compilers:  # Lowering holds the GIL, and compiling not.
+    with ThreadPoolExecutor(threads) as compilers:  # Unlike lowering, compiling frees the GIL.
         for name, function, arguments in listed:
             progress(f"tracing the model's graphs, {len(jobs)} of {len(listed)}")
             jobs[name] = compilers.submit(function.lower(*arguments).compile)  # type: ignore[attr-defined]

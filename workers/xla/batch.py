@@ -10,8 +10,11 @@ from numpy.typing import NDArray
 from samplepool.workers.backend import FlatBatch
 
 
-class Batch(NamedTuple):
-    """Padding is zero, so a padding token is cached in block 0 and no row attends to it."""
+class XlaBatch(NamedTuple):
+    """A step's inputs as the graphs see them.
+
+    They are padded with zeros, so a padding token is cached in block 0 and no row attends to it.
+    """
 
     token_ids: jax.Array  # [tokens]
     positions: jax.Array  # [tokens]
@@ -24,6 +27,8 @@ class Batch(NamedTuple):
 
 
 class Bucket(NamedTuple):
+    """The sizes that a step is padded to. Each bucket has graphs of its own."""
+
     tokens: int
     rows: int
     logits: int
@@ -33,35 +38,44 @@ class Bucket(NamedTuple):
     def size(self) -> int:
         return sum(map(math.prod, self._shapes()))
 
-    def unpack(self, packed: Any) -> Batch:
-        """The parts of a NumPy array are views of it."""
-        parts, start = [], 0
+    def unpack(self, packed: Any) -> XlaBatch:
+        """Cut the one array into its fields. Those of a NumPy array are views of it."""
+        parts = []
+        start = 0
         for shape in self._shapes():
             parts.append(packed[start : start + math.prod(shape)].reshape(shape))
             start += math.prod(shape)
-        return Batch._make(parts)
+        return XlaBatch._make(parts)
 
     def pack(self, flat: FlatBatch, block_size: int, span: int) -> NDArray[np.int32]:
         """A row that crosses a multiple of `span` becomes two. See `pallas.span`."""
         # A new array every time, since the devices may still be reading the last one.
-        packed, count = np.zeros(self.size, np.int32), len(flat.token_ids)
+        packed = np.zeros(self.size, np.int32)
+        count = len(flat.token_ids)
         starts = np.flatnonzero(np.diff(flat.slots, prepend=-1) | (flat.positions % span == 0))
         stops = np.append(starts[1:], count)
         block, offset = np.divmod(flat.positions, block_size)
-        values = (
-            flat.token_ids,
-            flat.positions,
-            flat.block_tables[flat.slots, block] * block_size + offset,
-            flat.sampled,
-            np.array([len(starts)]),
-            np.append(starts, count),
-            flat.positions[stops - 1] + 1,
-            flat.block_tables[flat.slots[starts]],
-        )
-        for part, value in zip(self.unpack(packed), values, strict=True):
-            part[tuple(map(slice, value.shape))] = value
+        rows = len(starts)
+        tables = flat.block_tables[flat.slots[starts]]
+        views: Any = self.unpack(packed)
+        views.token_ids[:count] = flat.token_ids
+        views.positions[:count] = flat.positions
+        views.places[:count] = flat.block_tables[flat.slots, block] * block_size + offset
+        views.sampled[: len(flat.sampled)] = flat.sampled
+        views.row_count[0] = rows
+        views.row_starts[: rows + 1] = np.append(starts, count)
+        views.row_lengths[:rows] = flat.positions[stops - 1] + 1
+        views.block_tables[:rows, : tables.shape[1]] = tables
         return packed
 
     def _shapes(self) -> list[tuple[int, ...]]:
-        vectors = *[self.tokens] * 3, self.logits, 1, self.rows + 1, self.rows
-        return [*((length,) for length in vectors), (self.rows, self.blocks)]
+        return [
+            (self.tokens,),  # token_ids
+            (self.tokens,),  # positions
+            (self.tokens,),  # places
+            (self.logits,),  # sampled
+            (1,),  # row_count
+            (self.rows + 1,),  # row_starts
+            (self.rows,),  # row_lengths
+            (self.rows, self.blocks),  # block_tables
+        ]

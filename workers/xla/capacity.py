@@ -3,18 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
+from samplepool._integers import ceil_div
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.capacity import blocks_in_room
 from samplepool.workers.host_memory import free_memory
 from samplepool.workers.messages import ShardSpec
-from samplepool.workers.xla.plan import Plan
+from samplepool.workers.xla.plan import XlaPlan
 
 _LIVE_ARRAYS = 8  # A step holds at most this many the size of its logits, or of its widest layer.
 _CPU_SHARE = 0.25
 _CPU_TOKENS = 32_768  # By default. XLA takes a cache's memory at once, used or not.
 
 
-def count_blocks(spec: ShardSpec, plan: Plan, devices: Sequence[Any], sampler_bytes: int) -> int:
+def count_blocks(spec: ShardSpec, plan: XlaPlan, devices: Sequence[Any], sampler_bytes: int) -> int:
     """The cache's blocks on each of this shard's devices, block 0 included."""
     needed = plan.weight_bytes + sampler_bytes + working_bytes(plan)
     if plan.on_tpu:
@@ -26,25 +27,25 @@ def count_blocks(spec: ShardSpec, plan: Plan, devices: Sequence[Any], sampler_by
         raise InvalidParameterError("model", _too_large(plan, needed, free))
     if plan.on_tpu:
         return blocks_in_room(spec, plan.block_size, room)
-    usual = -(-max(spec.max_model_len, _CPU_TOKENS) // plan.block_size)
+    usual = ceil_div(max(spec.max_model_len, _CPU_TOKENS), plan.block_size)
     blocks = blocks_in_room(spec, plan.block_size, room, _CPU_SHARE / spec.stages_per_node)
     return blocks if spec.kv_cache_tokens else min(blocks, 1 + usual)
 
 
-def working_bytes(plan: Plan) -> int:
+def working_bytes(plan: XlaPlan) -> int:
     """A bound on what a step needs on one device beside weights and cache."""
     shape = plan.model.shape
     logits = plan.logit_buckets[-1] * plan.vocabulary_rows
     widest = max(shape.intermediate, shape.hidden, shape.heads * shape.head_dim)
-    waves = plan.max_model_len * shape.head_dim
-    return 4 * (_LIVE_ARRAYS * max(logits, plan.buckets[-1].tokens * widest) + waves)
+    rope_table = plan.max_model_len * shape.head_dim
+    return 4 * (_LIVE_ARRAYS * max(logits, plan.buckets[-1].tokens * widest) + rope_table)
 
 
 def _free(stats: dict[str, int], share: float) -> int:
     return int(stats["bytes_limit"] * share) - stats["bytes_in_use"]
 
 
-def _too_large(plan: Plan, needed: int, free: int) -> str:
+def _too_large(plan: XlaPlan, needed: int, free: int) -> str:
     remedy = "tensor_parallel_size or gpu_memory_utilization"
     return (
         f"needs {needed / 2**30:.1f} GiB on each device, {plan.weight_bytes / 2**30:.1f} of them "

@@ -25,7 +25,7 @@ _GRAPHS_VERSION = 1  # Raise it with any change to the graphs' bits.
 _TPU_FILES = "/dev/accel[0-9]*", "/dev/vfio/[0-9]*"
 _CHIP_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1", 8: "2,4,1"}
 _CACHE_BYTES = 8 << 30
-_FAREWELL_SECONDS = 5  # How long a shard that exits waits for the others to do so.
+_SHUTDOWN_SECONDS = 5  # How long a shard that exits waits for the others to do so.
 
 
 def platform_for(device: str) -> str:
@@ -34,24 +34,28 @@ def platform_for(device: str) -> str:
     return "cpu" if asked and not any(glob.glob(pattern) for pattern in _TPU_FILES) else device
 
 
-def open_mesh(spec: ShardSpec, link: SocketCollective | None) -> Mesh:
-    """The first device is one of the first shard's."""
+def open_mesh(spec: ShardSpec, collective: SocketCollective | None) -> Mesh:
+    """One mesh over the devices of all the stage's shards, which must all call this.
+
+    It starts with a device of the first shard. Raises InvalidParameterError if JAX does not find
+    the devices that the spec asks for.
+    """
     if spec.device not in ("cpu", "tpu"):
         raise InvalidParameterError("device", f"the jax back end has no {spec.device!r} shards")
     # Left to itself JAX falls back to the CPU, or takes a host's TPU from its rightful user.
     jax.config.update("jax_platforms", "tpu,cpu" if spec.device == "tpu" else "cpu")
     if spec.device == "cpu":
         os.environ["PJRT_NPROC"] = str(spec.threads)
-        if link or spec.devices > jax.config.values["jax_num_cpu_devices"]:
+        if collective or spec.devices > jax.config.values["jax_num_cpu_devices"]:
             with suppress(RuntimeError):  # JAX has started already. The count is checked below.
                 jax.config.update("jax_num_cpu_devices", spec.devices)
-    if link:
-        _join(link)
+    if collective:
+        _join(collective)
     elif spec.device == "tpu":
         os.environ.update(standing_alone(os.environ))
     devices = _devices(spec)
-    if link:  # TPU hosts are numbered by their place in the slice, and not by our ranks.
-        first = link.broadcast(np.array([jax.process_index(spec.device)]))[0]
+    if collective:  # TPU hosts are numbered by their place in the slice, and not by our ranks.
+        first = collective.broadcast(np.array([jax.process_index(spec.device)]))[0]
         start = [device.process_index for device in devices].index(first)
         devices = devices[start:] + devices[:start]
     return Mesh(np.array(devices), (AXIS,))
@@ -77,7 +81,9 @@ def standing_alone(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def device_kind(mesh: Mesh, dtype: np.dtype[Any]) -> str:
-    device, software = mesh.local_devices[0], f"jax{importlib.metadata.version('jaxlib')}"
+    """See `ShardInfo.device_kind`: everything but the model that decides the bits."""
+    device = mesh.local_devices[0]
+    software = f"jax{importlib.metadata.version('jaxlib')}"
     if device.platform == "cpu":
         from llvmlite.binding import get_host_cpu_name
 
@@ -100,24 +106,25 @@ def keep_compilations(kind: str) -> None:
     jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
 
 
-def _join(link: SocketCollective) -> None:
+def _join(collective: SocketCollective) -> None:
+    """Start JAX's distributed runtime, with the first shard as its coordinator."""
     progress("waiting for the other shards")
-    host, port = rendezvous(link)
+    host, port = rendezvous(collective)
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     jax.distributed.initialize(
         address,
-        link.size,
-        link.rank,
+        collective.size,
+        collective.rank,
         cluster_detection_method="deactivate",
         coordinator_bind_address=address,
-        shutdown_timeout_seconds=_FAREWELL_SECONDS,
+        shutdown_timeout_seconds=_SHUTDOWN_SECONDS,
     )
-    _bind_cpu_collectives(link.host)
+    _bind_cpu_collectives(collective.host)
 
 
 def _bind_cpu_collectives(host: str) -> None:
-    """JAX has no option for this. It would look up the machine's name, and listen there."""
+    """Make Gloo listen on `host`. JAX has no option for this, and would use the machine's name."""
     from jax._src import distributed, xla_bridge
     from jaxlib import _jax
 
@@ -129,7 +136,8 @@ def _bind_cpu_collectives(host: str) -> None:
 
 def _devices(spec: ShardSpec) -> list[Any]:
     try:
-        devices, own = jax.devices(spec.device), jax.local_devices(backend=spec.device)
+        devices = jax.devices(spec.device)
+        own = jax.local_devices(backend=spec.device)
     except RuntimeError as error:
         reason = " ".join(str(error).split(" (set JAX_PLATFORMS")[0].split())[:300]
         problem = f"JAX finds no {spec.device} here (TPUs need pip install '.[tpu]'): {reason}"

@@ -1,4 +1,4 @@
-"""The graphs of a step. Layers that are alike share one, so a deeper model compiles no longer."""
+"""The graphs of a step. Layers that are alike share one, so depth adds nothing to compile."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,19 +13,24 @@ from samplepool.sampling.xla.compiling import Graph
 from samplepool.workers.xla.batch import Bucket
 from samplepool.workers.xla.ops import XlaOps
 from samplepool.workers.xla.pieces import Piece
-from samplepool.workers.xla.plan import Plan
+from samplepool.workers.xla.plan import XlaPlan
 from samplepool.workers.xla.split import AXIS
 
 # Otherwise XLA skips a rounding to bfloat16 wherever it happens to fuse, which follows the shapes.
 _OPTIONS = {"xla_allow_excess_precision": False}
-_WHOLE, _SPLIT = P(), P(AXIS)
+_WHOLE = P()
+_SPLIT = P(AXIS)
 
 
-class Graphs:
-    """A step runs `embed`, `layers` for each group, `pick` and `head`."""
+class XlaGraphs:
+    """Yields every graph that a plan needs, ready to be lowered. It needs no weights.
 
-    def __init__(self, plan: Plan, mesh: Mesh, num_blocks: int) -> None:
-        self._plan, self._mesh = plan, mesh
+    A step runs `embed`, then `layers` for each group of layers, then `pick` and `head`.
+    """
+
+    def __init__(self, plan: XlaPlan, mesh: Mesh, num_blocks: int) -> None:
+        self._plan = plan
+        self._mesh = mesh
         cache_shape = plan.devices * num_blocks, *plan.block_shape
         self.cache = self._abstract(cache_shape, plan.cache_dtype, _SPLIT)
         signatures = [group.signature for group in plan.groups]
@@ -54,32 +59,37 @@ class Graphs:
         return self._graph(f"embed {bucket.tokens}", embed, arguments, _WHOLE)
 
     def _layers(self, index: int, bucket: Bucket) -> Graph:
-        plan, piece = self._plan, self._plan.groups[index]
+        plan = self._plan
+        piece = self._plan.groups[index]
 
         def layers(
-            caches: Sequence[Array], weights: Sequence[Array], packed: Array, waves: Any, x: Array
+            caches: Sequence[Array],
+            weights: Sequence[Array],
+            packed: Array,
+            rope_table: Any,
+            x: Array,
         ) -> Any:
             ops = XlaOps(plan, piece, weights)
             ops.batch = bucket.unpack(packed)
             ops.caches = dict(zip(piece.layers, caches, strict=True))
             if piece.rope:
-                ops.waves = waves.at[ops.batch.positions].get(mode="clip")
+                ops.rope_table = rope_table.at[ops.batch.positions].get(mode="clip")
             x = piece.forward(plan.model, ops, x)
             return list(ops.caches.values()), x
 
-        waves_shape = plan.max_model_len, 2, plan.model.shape.head_dim // 2
+        table_shape = plan.max_model_len, 2, plan.model.shape.head_dim // 2
         arguments = (
             [self.cache] * len(piece.layers),
             self._weights(piece),
             self._packed(bucket),
-            self._abstract(waves_shape, np.float32) if piece.rope else None,
+            self._abstract(table_shape, np.float32) if piece.rope else None,
             self._hidden(bucket.tokens),
         )
         name = f"layers {index} {bucket.tokens}"
         return self._graph(name, layers, arguments, (_SPLIT, _WHOLE), donated=(0,))
 
     def _pick(self, bucket: Bucket) -> Graph:
-        """It gives one shape, so that no head is compiled for a pair of buckets."""
+        """Select the sampled tokens. All buckets give one shape, so all share the head's graphs."""
 
         def pick(packed: Array, x: Array) -> Array:
             return x.at[bucket.unpack(packed).sampled].get(mode="clip")

@@ -8,13 +8,13 @@ import numpy as np
 from jax import Array, lax
 from numpy.typing import NDArray
 
-from samplepool.workers.models.ops import Activation, Attention, Linear, Norm, Weight
+from samplepool.workers.models.ops import Activation, AttentionLayer, Linear, Norm, Weight
 from samplepool.workers.models.rope import Rope
 from samplepool.workers.xla import attention as portable
 from samplepool.workers.xla import pallas
-from samplepool.workers.xla.batch import Batch
+from samplepool.workers.xla.batch import XlaBatch
 from samplepool.workers.xla.pieces import Piece
-from samplepool.workers.xla.plan import Plan
+from samplepool.workers.xla.plan import XlaPlan
 from samplepool.workers.xla.split import AXIS
 from samplepool.workers.xla.sums import row_sums
 
@@ -22,20 +22,21 @@ _ACTIVATIONS = {"silu": jax.nn.silu, "gelu_tanh": jax.nn.gelu}
 
 
 class XlaOps:
-    """Results are float32. They are rounded to the plan's dtype where they are multiplied,
-    cached or exchanged.
+    """Implements `models.ops.Ops` for one piece. `arrays` are this device's parts of its weights.
 
-    `arrays` are this device's parts of the piece's parameters.
+    Results are float32. They are rounded to the plan's dtype where they are multiplied, cached or
+    exchanged. The graph sets the three attributes below, if its piece needs them.
     """
 
-    batch: Batch
-    waves: Array  # [tokens, 2, head_dim / 2], from `Rope.table`
+    batch: XlaBatch
+    rope_table: Array  # [tokens, 2, head_dim / 2], from `Rope.table`
     caches: dict[int, Array]  # by layer
 
-    def __init__(self, plan: Plan, piece: Piece, arrays: Sequence[Array]) -> None:
+    def __init__(self, plan: XlaPlan, piece: Piece, arrays: Sequence[Array]) -> None:
         # The architecture is traced as the first device sees it.
         self._rows = {parameter.slices[0]: parameter.rows for parameter in piece.parameters}
-        self._weights = dict(zip((p.slices[0] for p in piece.parameters), arrays, strict=True))
+        first_slices = [parameter.slices[0] for parameter in piece.parameters]
+        self._weights = dict(zip(first_slices, arrays, strict=True))
         self._plan = plan
 
     def embed(self, tokens: Weight, positions: Weight | None = None) -> Array:
@@ -61,7 +62,8 @@ class XlaOps:
         activation: Activation | None = None,
         residual: Array | None = None,
     ) -> Array:
-        weight, own = self._weights[layer.weight], self._rows[layer.weight]
+        weight = self._weights[layer.weight]
+        own = self._rows[layer.weight]
         y = jnp.einsum(
             "ti,oi->to", x.astype(weight.dtype), weight, preferred_element_type=jnp.float32
         )
@@ -80,16 +82,21 @@ class XlaOps:
         return self.linear(x, gate, activation) * self.linear(x, up)
 
     def rope(self, x: Array, rope: Rope) -> Array:
-        cos, sin = self.waves[:, :1], self.waves[:, 1:]
+        cos = self.rope_table[:, :1]
+        sin = self.rope_table[:, 1:]
         first, second = jnp.split(x.reshape(len(x), -1, 2 * len(rope.frequencies)), 2, -1)
-        turned = [first * cos - second * sin, second * cos + first * sin]
-        return jnp.concatenate(turned, -1).reshape(x.shape)
+        rotated = [first * cos - second * sin, second * cos + first * sin]
+        return jnp.concatenate(rotated, -1).reshape(x.shape)
 
-    def attention(self, queries: Array, keys: Array, values: Array, attention: Attention) -> Array:
-        plan, grid, tokens = self._plan, self._plan.grid, len(queries)
+    def attention(
+        self, queries: Array, keys: Array, values: Array, attention: AttentionLayer
+    ) -> Array:
+        plan = self._plan
+        grid = self._plan.grid
+        tokens = len(queries)
         queries, keys, values = (
-            x.astype(plan.dtype).reshape(tokens, -1, attention.head_dim)
-            for x in (queries, keys, values)
+            operand.astype(plan.dtype).reshape(tokens, -1, attention.head_dim)
+            for operand in (queries, keys, values)
         )
         cache = _written(self.caches[attention.layer], self.batch.places, keys, values)
         self.caches[attention.layer] = cache
@@ -117,10 +124,11 @@ class XlaOps:
 
 
 def _written(cache: Array, places: Array, keys: Array, values: Array) -> Array:
+    """The cache with these keys and values written at `places`."""
     # A masked value still meets a weight of zero, which would pass on its NaN to earlier tokens
     # and to the block's next owner. So the key carries the NaN instead.
-    sound = jnp.isfinite(values).all(-1, keepdims=True)
-    pairs = jnp.stack([jnp.where(sound, keys, jnp.nan), jnp.where(sound, values, 0)], 2)
+    finite = jnp.isfinite(values).all(-1, keepdims=True)
+    pairs = jnp.stack([jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)], 2)
     entry = cache.shape[2:]
     entries = _padded(pairs.reshape(len(keys), -1, keys.shape[2]), 0, *entry)
     entries = lax.bitcast_convert_type(entries, cache.dtype)

@@ -2,10 +2,10 @@
 
 from jax import Array
 
+from samplepool._integers import ceil_div, round_up
 from samplepool.sampling.errors import InvalidParameterError
-from samplepool.workers.models.ops import Attention
-from samplepool.workers.xla.batch import Batch
-from samplepool.workers.xla.split import round_up
+from samplepool.workers.models.ops import AttentionLayer
+from samplepool.workers.xla.batch import XlaBatch
 
 _LANES = 128
 _BLOCK_SIZES = (64, 128, 256, 512)
@@ -15,16 +15,16 @@ _QUERIES = 16  # In a round. No bucket is smaller, so the rounds are alike in al
 
 
 def most_rows(seqs: int, tokens: int) -> int:
-    """In a step, once they have been cut at the multiples of `span`."""
+    """The most rows that the kernel sees in a step, once they are cut at multiples of `span`."""
     return min(tokens, 2 * seqs + tokens // _BLOCK_SIZES[0])
 
 
 def span(block_size: int, head_bytes: int) -> int:
     """The keys in a round of the kernel.
 
-    It rescales a query's result in every round up to the end of the row, even in those that lie
-    wholly ahead of the query. Rows that end with a round spare it those, and so its bits do not
-    follow the chunking.
+    The kernel rescales a query's result in every round up to the end of the row, even in those that
+    lie wholly ahead of the query. We cut rows where a round ends, so that there are no such rounds,
+    and a token's bits do not depend on the chunking.
     """
     return max(_KEY_BYTES // head_bytes // block_size, 1) * block_size
 
@@ -32,7 +32,7 @@ def span(block_size: int, head_bytes: int) -> int:
 def block_size(rows: int, max_model_len: int) -> int:
     """The smallest whose block tables the kernel has room for."""
     for size in _BLOCK_SIZES:
-        if 4 * rows * round_up(-(-max_model_len // size), _LANES) <= _TABLE_BYTES:
+        if 4 * rows * round_up(ceil_div(max_model_len, size), _LANES) <= _TABLE_BYTES:
             return size
     most = _TABLE_BYTES // 4 // rows // _LANES * _LANES * _BLOCK_SIZES[-1]
     problem = f"{max_model_len} is more than the {most} that a TPU's block tables have room for"
@@ -40,7 +40,7 @@ def block_size(rows: int, max_model_len: int) -> int:
 
 
 def padded_heads(kv_heads: int, head_dim: int) -> tuple[int, int]:
-    """The kernel copies whole tiles of the cache."""
+    """The KV heads and head_dim, padded because the kernel copies whole tiles of the cache."""
     tiled = 1 << (kv_heads - 1).bit_length() if kv_heads < 8 else round_up(kv_heads, 8)
     return tiled, round_up(head_dim, _LANES)
 
@@ -50,7 +50,7 @@ def least_group(kv_heads: int, itemsize: int) -> int:
     return 2 if itemsize == 4 and kv_heads > 4 else 1
 
 
-def attend(queries: Array, cache: Array, batch: Batch, attention: Attention) -> Array:
+def attend(queries: Array, cache: Array, batch: XlaBatch, attention: AttentionLayer) -> Array:
     """See `attention.attend`."""
     from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from samplepool.workers.models.architecture import Architecture
-from samplepool.workers.models.ops import Activation, Attention, Linear, Norm, Ops, Weight
+from samplepool.workers.models.ops import Activation, AttentionLayer, Linear, Norm, Ops, Weight
 from samplepool.workers.models.rope import Rope
 
 Forward = Callable[[Architecture, Ops[Any], Any], Any]
@@ -26,6 +26,8 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Piece:
+    """A part of the forward pass that is compiled as one graph."""
+
     forward: Forward
     parameters: tuple[Parameter, ...]
     rope: Rope | None
@@ -34,43 +36,51 @@ class Piece:
 
 
 def embedding(views: Sequence[Architecture], table_rows: int) -> Piece:
-    return _survey(views, lambda model, ops, x: model.forward(ops, None, range(0)), table_rows)
+    return _inspect(views, lambda model, ops, x: model.forward(ops, None, range(0)), table_rows)
 
 
 def layers(views: Sequence[Architecture], indices: range) -> Piece:
-    return _survey(views, lambda model, ops, x: model.apply_layers(ops, x, indices))
+    return _inspect(views, lambda model, ops, x: model.apply_layers(ops, x, indices))
 
 
 def head(views: Sequence[Architecture], table_rows: int) -> Piece:
     end = views[0].shape.layers
-    return _survey(views, lambda model, ops, x: model.forward(ops, x, range(end, end)), table_rows)
+    return _inspect(views, lambda model, ops, x: model.forward(ops, x, range(end, end)), table_rows)
 
 
-def _survey(views: Sequence[Architecture], forward: Forward, table_rows: int = 0) -> Piece:
+def _inspect(views: Sequence[Architecture], forward: Forward, table_rows: int = 0) -> Piece:
     """`views` has the model as each device sees it. The vocabulary's tables get `table_rows`."""
-    surveys = [_Survey() for _ in views]
-    for model, survey in zip(views, surveys, strict=True):
-        forward(model, survey, ())
-    shape, parameters = views[0].shape, []
-    for slices in zip(*(survey.weights for survey in surveys), strict=True):
+    logs = [_OpsLog() for _ in views]
+    for model, log in zip(views, logs, strict=True):
+        forward(model, log, ())
+    shape = views[0].shape
+    parameters = []
+    for slices in zip(*(log.weights for log in logs), strict=True):
         is_table = slices[0].shape == (shape.vocab_size, shape.hidden) and all(
             weight.rows == model.vocabulary for weight, model in zip(slices, views, strict=True)
         )
         rows = max(len(weight.rows) for weight in slices)
-        parameters.append(Parameter(slices, max(rows, table_rows * is_table)))
-    first = surveys[0]
-    signature = (*first.calls, *(parameter.shape for parameter in parameters))
-    return Piece(forward, tuple(parameters), first.turns, tuple(first.layers), signature)
+        if is_table:
+            rows = max(rows, table_rows)
+        parameters.append(Parameter(slices, rows))
+    first = logs[0]
+    return Piece(
+        forward=forward,
+        parameters=tuple(parameters),
+        rope=first.rope_used,
+        layers=tuple(first.layers),
+        signature=(*first.calls, *(parameter.shape for parameter in parameters)),
+    )
 
 
-class _Survey:
+class _OpsLog:
     """Operations that compute nothing. They note their weights, and their other arguments."""
 
     def __init__(self) -> None:
         self.weights: list[Weight] = []
         self.calls: list[object] = []
         self.layers: list[int] = []
-        self.turns: Rope | None = None
+        self.rope_used: Rope | None = None
 
     def _note(self, call: object, *weights: Weight | None) -> tuple[()]:
         self.calls.append((call, *(weight is None for weight in weights)))
@@ -95,10 +105,10 @@ class _Survey:
         return self._note(("gated", activation), gate.weight, gate.bias, up.weight, up.bias)
 
     def rope(self, x: Any, rope: Rope) -> Any:
-        self.turns = rope
+        self.rope_used = rope
         return self._note(rope)
 
-    def attention(self, queries: Any, keys: Any, values: Any, attention: Attention) -> Any:
+    def attention(self, queries: Any, keys: Any, values: Any, attention: AttentionLayer) -> Any:
         self.layers.append(attention.layer)
         return self._note(replace(attention, layer=0))
 

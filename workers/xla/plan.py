@@ -7,15 +7,17 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from samplepool._integers import ceil_div, round_up
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.xla.padded import padded_width
 from samplepool.workers.messages import ShardSpec
 from samplepool.workers.models import architecture_for
+from samplepool.workers.models.architecture import Architecture
 from samplepool.workers.models.split import Split
 from samplepool.workers.xla import pallas, pieces
 from samplepool.workers.xla.batch import Bucket
 from samplepool.workers.xla.pieces import Parameter
-from samplepool.workers.xla.split import EvenSplit, HeadGrid, round_up
+from samplepool.workers.xla.split import EvenSplit, HeadGrid
 
 _LEAST_BUCKET = 16
 _FREE_PADDING = 256  # Up to about this many tokens, a TPU waits for the weights in any case.
@@ -25,55 +27,37 @@ _CPU_BLOCK_SIZE = 32
 _CPU_COLUMNS = 64
 
 
-class Plan:
+class XlaPlan:
+    """One stage's pieces, KV cache layout and batch sizes, for the devices that the spec asks for.
+
+    It takes the content of config.json and the names of the checkpoint's tensors. Raises
+    InvalidParameterError for a model, a dtype or a length that this back end cannot run.
+    """
+
     def __init__(
         self, spec: ShardSpec, config: Mapping[str, Any], names: Set[str], stage: int = 0
     ) -> None:
         self.on_tpu = spec.device == "tpu"
         self.dtype = _dtype(spec)
         self.devices = spec.shards * spec.devices
+        self.max_model_len = spec.max_model_len
+
+        # The model as each device sees it.
         splits = [EvenSplit(rank, self.devices) for rank in range(self.devices)]
         views = [architecture_for(config)(config, names, split) for split in splits]
-        self.model, shape = views[0], views[0].shape
+        self.model = views[0]
+        shape = self.model.shape
         self.vocabulary_rows = padded_width(shape.vocab_size, self.devices) // self.devices
         for view, split in zip(views, splits, strict=True):
             view.vocabulary = split.part(shape.vocab_size, self.vocabulary_rows)
+        self.layers = Split(stage, spec.stages).part(shape.layers)
 
-        self.layers = layers = Split(stage, spec.stages).part(shape.layers)
-        most = _TPU_LAYERS if self.on_tpu else 1
-        size = max(size for size in range(1, most + 1) if len(layers) % size == 0)
-        self.groups = [pieces.layers(views, range(at, at + size)) for at in layers[::size]]
-        is_first, is_last = layers.start == 0, layers.stop == shape.layers
-        self.embedding = pieces.embedding(views, self.vocabulary_rows) if is_first else None
-        self.head = pieces.head(views, self.vocabulary_rows) if is_last else None
-        own = filter(None, (self.embedding, *self.groups, self.head))
-        # A head that is tied to the embedding is listed once.
-        self.parameters = list(dict.fromkeys(p for piece in own for p in piece.parameters))
-
-        kv_heads, head_dim = max(len(view.heads.keys) for view in views), shape.head_dim
+        most_rows = spec.max_num_seqs
         if self.on_tpu:
-            rows = pallas.most_rows(spec.max_num_seqs, spec.max_num_batched_tokens)
-            kv_heads, head_dim = pallas.padded_heads(kv_heads, head_dim)
-            group = pallas.least_group(kv_heads, self.dtype.itemsize)
-            self.block_size = pallas.block_size(rows, spec.max_model_len)
-            self.span = pallas.span(self.block_size, head_dim * self.dtype.itemsize)
-        else:  # Whole groups give attention's products one shape on every mesh.
-            rows, group = spec.max_num_seqs, shape.heads // shape.kv_heads
-            self.block_size, self.span = _CPU_BLOCK_SIZE, spec.max_model_len
-        self.grid = HeadGrid.of([view.heads for view in views], kv_heads, group)
-        # One block of one layer on one device. Each head's keys are followed by its values.
-        self.block_shape = self.block_size, 2 * kv_heads, head_dim
-        # To update bfloat16 on the CPU, XLA would convert the whole cache to float32 and back.
-        as_bits = self.dtype == jnp.bfloat16 and not self.on_tpu
-        self.cache_dtype = np.dtype(np.uint16) if as_bits else self.dtype
-
-        self.max_model_len = spec.max_model_len
-        self.logit_buckets = _sizes(min(spec.max_logits, spec.max_num_batched_tokens))
-        blocks = -(-spec.max_model_len // self.block_size)
-        self.buckets = [
-            Bucket(tokens, min(tokens, rows), self.logit_buckets[-1], blocks)
-            for tokens in _sizes(spec.max_num_batched_tokens)
-        ]
+            most_rows = pallas.most_rows(spec.max_num_seqs, spec.max_num_batched_tokens)
+        self._plan_pieces(views)
+        self._plan_cache(views, most_rows)
+        self._plan_buckets(spec, most_rows)
 
     @property
     def block_bytes(self) -> int:
@@ -91,7 +75,56 @@ class Plan:
         rows, *inputs = parameter.shape
         if not inputs:
             return parameter.shape, np.dtype(np.float32)
-        return (rows if self.on_tpu else round_up(rows, _CPU_COLUMNS), *inputs), self.dtype
+        if not self.on_tpu:
+            rows = round_up(rows, _CPU_COLUMNS)
+        return (rows, *inputs), self.dtype
+
+    def _plan_pieces(self, views: list[Architecture]) -> None:
+        layers = self.layers
+        most = _TPU_LAYERS if self.on_tpu else 1
+        size = max(size for size in range(1, most + 1) if len(layers) % size == 0)
+        self.groups = [pieces.layers(views, range(first, first + size)) for first in layers[::size]]
+        is_first = layers.start == 0
+        is_last = layers.stop == self.model.shape.layers
+        self.embedding = pieces.embedding(views, self.vocabulary_rows) if is_first else None
+        self.head = pieces.head(views, self.vocabulary_rows) if is_last else None
+        own_pieces = filter(None, (self.embedding, *self.groups, self.head))
+        used = (parameter for piece in own_pieces for parameter in piece.parameters)
+        self.parameters = list(dict.fromkeys(used))  # So a tied embedding is listed once.
+
+    def _plan_cache(self, views: list[Architecture], most_rows: int) -> None:
+        shape = self.model.shape
+        kv_heads = max(len(view.heads.keys) for view in views)
+        head_dim = shape.head_dim
+        if self.on_tpu:
+            kv_heads, head_dim = pallas.padded_heads(kv_heads, head_dim)
+            group = pallas.least_group(kv_heads, self.dtype.itemsize)
+            self.block_size = pallas.block_size(most_rows, self.max_model_len)
+            self.span = pallas.span(self.block_size, head_dim * self.dtype.itemsize)
+        else:
+            # Whole groups give attention's products one shape on every mesh.
+            group = shape.heads // shape.kv_heads
+            self.block_size = _CPU_BLOCK_SIZE
+            self.span = self.max_model_len
+        self.grid = HeadGrid.of([view.heads for view in views], kv_heads, group)
+        # One block of one layer on one device. Each head's keys are followed by its values.
+        self.block_shape = self.block_size, 2 * kv_heads, head_dim
+        # To update bfloat16 on the CPU, XLA would convert the whole cache to float32 and back.
+        as_bits = self.dtype == jnp.bfloat16 and not self.on_tpu
+        self.cache_dtype = np.dtype(np.uint16) if as_bits else self.dtype
+
+    def _plan_buckets(self, spec: ShardSpec, most_rows: int) -> None:
+        self.logit_buckets = _sizes(min(spec.max_logits, spec.max_num_batched_tokens))
+        blocks = ceil_div(spec.max_model_len, self.block_size)
+        self.buckets = [
+            Bucket(
+                tokens=tokens,
+                rows=min(tokens, most_rows),
+                logits=self.logit_buckets[-1],
+                blocks=blocks,
+            )
+            for tokens in _sizes(spec.max_num_batched_tokens)
+        ]
 
 
 def _dtype(spec: ShardSpec) -> np.dtype[Any]:
@@ -104,7 +137,8 @@ def _dtype(spec: ShardSpec) -> np.dtype[Any]:
 
 def _sizes(most: int) -> list[int]:
     """Powers of two, and from where padding costs time also the sizes halfway between them."""
-    sizes, size = [], _LEAST_BUCKET
+    sizes = []
+    size = _LEAST_BUCKET
     while size < most:
         sizes += [size, size * 3 // 2] if size >= _FREE_PADDING else [size]
         size *= 2

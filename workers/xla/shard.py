@@ -18,27 +18,28 @@ from samplepool.workers.weights.source import FolderSource
 from samplepool.workers.xla.backend import XlaBackend
 from samplepool.workers.xla.capacity import count_blocks
 from samplepool.workers.xla.devices import device_kind, keep_compilations, open_mesh, platform_for
-from samplepool.workers.xla.plan import Plan
+from samplepool.workers.xla.plan import XlaPlan
 
 
 def load(
-    spec: ShardSpec, rank: int, link: str | SocketCollective | None, stage: int
+    spec: ShardSpec, rank: int, collective: SocketCollective | None, stage: int
 ) -> Runner | StageRunner:
-    assert not isinstance(link, str), "JAX shards meet over sockets"
-    asked, spec = spec.device, replace(spec, device=platform_for(spec.device))
+    requested_device = spec.device
+    spec = replace(spec, device=platform_for(spec.device))
     folder = model_folder(spec)
     source = FolderSource(folder)
-    plan = Plan(spec, read_json(folder / "config.json"), source.names, stage)
-    vocab_size, mesh = plan.model.shape.vocab_size, open_mesh(spec, link)
+    plan = XlaPlan(spec, read_json(folder / "config.json"), source.names, stage)
+    vocab_size = plan.model.shape.vocab_size
+    mesh = open_mesh(spec, collective)
     keep_compilations(device_kind(mesh, plan.dtype))
 
     sampler = XlaSampler(mesh)
     sampler_bytes = sampler.device_bytes(vocab_size, spec.max_num_seqs) if plan.head else 0
     num_blocks = count_blocks(spec, plan, mesh.local_devices, sampler_bytes)
-    if link:  # The cache is one array across all shards.
-        num_blocks = int(link.all_gather(np.array([num_blocks])).min())
+    if collective:  # The cache is one array across all shards.
+        num_blocks = int(collective.all_gather(np.array([num_blocks])).min())
     backend = XlaBackend(spec, plan, mesh, source, num_blocks, rank)
-    if spec.device != asked:
+    if spec.device != requested_device:
         warning = "A TPU shard runs on the CPU, since its node has no TPU and JAX_PLATFORMS=cpu."
         backend.info = replace(backend.info, warnings=(warning,))
 
@@ -47,5 +48,10 @@ def load(
         return sampler
 
     return assemble(
-        spec, stage, vocab_size, backend, warm_sampler, lambda: StepMeter(compiled=compilations)
+        spec,
+        stage,
+        vocab_size=vocab_size,
+        backend=backend,
+        make_sampler=warm_sampler,
+        make_meter=lambda: StepMeter(compiled=compilations),
     )

@@ -6,21 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from samplepool._integers import ceil_div
 from samplepool.workers.models.split import Heads, Split
 
 AXIS = "model"
 
 
-def round_up(count: int, unit: int) -> int:
-    return -(-count // unit) * unit
-
-
 @dataclass(frozen=True)
 class EvenSplit(Split):
-    """Full parts come first, so joining them leaves all the padding at the end."""
+    """Parts of one size, but for the last ones. Joining them leaves all the padding at the end."""
 
     def part(self, count: int, size: int | None = None) -> range:
-        size = size or -(-count // self.shards)
+        size = size or ceil_div(count, self.shards)
         return range(count)[self.rank * size : (self.rank + 1) * size]
 
     def columns(self, width: int) -> range:
@@ -53,5 +50,8 @@ class HeadGrid:
         for device, own in enumerate(owners):
             for head, owner in enumerate(own):
                 cell = owner * group + own[:head].count(owner)
-                head_of_cell[device, cell], cell_of_head[device, head] = head, cell
-        return cls(kv_heads, group, head_of_cell, cell_of_head)
+                head_of_cell[device, cell] = head
+                cell_of_head[device, head] = cell
+        return cls(
+            kv_heads=kv_heads, group=group, head_of_cell=head_of_cell, cell_of_head=cell_of_head
+        )

@@ -12,7 +12,7 @@ from samplepool.workers.progress import progress
 from samplepool.workers.weights.source import WeightSource
 from samplepool.workers.weights.store import WeightStore
 from samplepool.workers.xla.pieces import Parameter, Piece
-from samplepool.workers.xla.plan import Plan
+from samplepool.workers.xla.plan import XlaPlan
 from samplepool.workers.xla.split import AXIS
 
 
@@ -22,7 +22,7 @@ class XlaWeightStore(WeightStore):
     The graphs take the weights as arguments, and so serve any arrays of the same shapes.
     """
 
-    def __init__(self, spec: ShardSpec, plan: Plan, mesh: Mesh) -> None:
+    def __init__(self, spec: ShardSpec, plan: XlaPlan, mesh: Mesh) -> None:
         super().__init__(plan.model, spec.stages)
         self._plan = plan
         self._local_devices = spec.devices

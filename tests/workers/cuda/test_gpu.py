@@ -6,8 +6,8 @@ import torch.distributed as dist
 from local_shards import connect
 
 from samplepool.cluster.checks.shard import check_shard, shard_spec
-from samplepool.workers.cuda.graphs import Graphs
-from samplepool.workers.cuda.peers import Peers
+from samplepool.workers.cuda.graphs import CudaGraphs
+from samplepool.workers.cuda.peers import TorchCollective
 from samplepool.workers.cuda.target import INTERPRETED, find_target
 
 pytestmark = pytest.mark.skipif(INTERPRETED, reason="needs a GPU")
@@ -18,8 +18,8 @@ def test_a_whole_shard_starts_and_serves():
 
 
 def test_a_graph_replays_an_exchange_over_nccl():
-    target, graphs = find_target("auto"), Graphs()
-    peers, values = Peers(target, *connect(1)), target.zeros(3, 5)
+    target, graphs = find_target("auto"), CudaGraphs()
+    peers, values = TorchCollective(target, *connect(1)), target.zeros(3, 5)
     try:
         peers.all_gather(values)
         graphs.capture(3, lambda: peers.all_gather(values))

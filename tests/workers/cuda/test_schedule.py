@@ -5,7 +5,13 @@ from cuda_shards import flat_batch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from samplepool.workers.cuda.schedule import FIELDS, QUERY_ROWS, SPLIT_ROWS, Item, Schedule
+from samplepool.workers.cuda.schedule import (
+    FIELDS,
+    QUERY_ROWS,
+    SPLIT_ROWS,
+    AttentionSchedule,
+    WorkItem,
+)
 
 LENGTH = 131_072
 ROW = st.tuples(st.integers(0, 600) | st.integers(0, LENGTH - 70), st.sampled_from([1, 1, 4, 70]))
@@ -22,7 +28,7 @@ ROW = st.tuples(st.integers(0, 600) | st.integers(0, LENGTH - 70), st.sampled_fr
 def test_each_token_meets_each_of_its_blocks_once_and_all_fits_the_buffers(
     rows, group, kv_heads, processors
 ):
-    schedule = Schedule(np.arange(kv_heads).repeat(group).tolist(), processors, LENGTH)
+    schedule = AttentionSchedule(np.arange(kv_heads).repeat(group).tolist(), processors, LENGTH)
     heads = [head for _, first, count in schedule.packs for head in range(first, first + count)]
     assert heads == list(range(group * kv_heads))
     tables = np.arange(len(rows) * LENGTH // 64).reshape(len(rows), -1)
@@ -32,7 +38,7 @@ def test_each_token_meets_each_of_its_blocks_once_and_all_fits_the_buffers(
 
     met = defaultdict(list)
     for index, line in enumerate(work[FIELDS : (1 + work[0]) * FIELDS].reshape(-1, FIELDS)):
-        item = Item(*line.tolist())
+        item = WorkItem(*line.tolist())
         assert item.tokens * schedule.group <= (QUERY_ROWS if item.parts == 1 else SPLIT_ROWS)
         assert item.first_part <= index < item.first_part + item.parts
         assert item.parts == 1 or index < schedule.max_parts

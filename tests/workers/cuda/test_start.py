@@ -15,13 +15,13 @@ from triton.runtime.interpreter import InterpretedFunction
 from samplepool.sampling.cuda.compiling import compilations
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.cuda import peers
-from samplepool.workers.cuda.capacity import Memory, count_blocks
+from samplepool.workers.cuda.capacity import GpuMemory, count_blocks
 from samplepool.workers.cuda.kernels.linear import Matrix
 from samplepool.workers.cuda.target import INTERPRETED, Target
 from samplepool.workers.transport import process_group
 
 GIB, BLOCK_BYTES = 2**30, 2**23  # A block of Llama-3.1-8B.
-H100 = Memory(free=63 * GIB, total=80 * GIB, step=GIB // 2)
+H100 = GpuMemory(free=63 * GIB, total=80 * GIB, step=GIB // 2)
 
 
 def blocks(memory=H100, **options):
@@ -156,9 +156,9 @@ def test_a_shard_sees_its_own_gpu_first_and_then_its_neighbours(monkeypatch):
     monkeypatch.setattr(peers, "os", own)
     monkeypatch.setattr(process_group, "os", own)
 
-    def reveal(link, gpu):
+    def reveal(collective, gpu):
         own.environ["CUDA_VISIBLE_DEVICES"] = gpu
-        peers.reveal_neighbours(link)
+        peers.reveal_neighbours(collective)
         return own.environ["CUDA_VISIBLE_DEVICES"]
 
     with ThreadPoolExecutor(3) as threads:

@@ -8,15 +8,15 @@ from samplepool.cluster.runtime.calls import await_rpc_replies, call_all
 from samplepool.workers.transport.rpc import RpcClient, serve_calls
 
 
-def ask(wire, timeout=30):
-    return await_rpc_replies({"shard 0": wire}, {}, timeout)[0]
+def ask(client, timeout=30):
+    return await_rpc_replies({"shard 0": client}, {}, timeout)[0]
 
 
 def test_calls_far_larger_than_the_sockets_buffers_can_all_be_under_way():
-    wire, sizes = RpcClient(serve_calls(lambda data: data * 2)), [3 << 20, 0, 1, 5 << 20, 70_000]
+    client, sizes = RpcClient(serve_calls(lambda data: data * 2)), [3 << 20, 0, 1, 5 << 20, 70_000]
     for size in sizes:
-        call_all([wire], b"x" * size)
-    assert [len(ask(wire)) for _ in sizes] == [2 * size for size in sizes]
+        call_all([client], b"x" * size)
+    assert [len(ask(client)) for _ in sizes] == [2 * size for size in sizes]
 
 
 def test_a_stranger_is_not_heard_and_does_not_take_the_callers_place():
@@ -26,26 +26,26 @@ def test_a_stranger_is_not_heard_and_does_not_take_the_callers_place():
     call_all([stranger], "stranger")
     with socket.socket(socket.AF_UNIX) as mute:
         mute.connect(endpoint.address)
-    wire = RpcClient(endpoint)
-    call_all([wire], "caller")
-    assert (ask(wire), heard) == (None, ["caller"])
+    client = RpcClient(endpoint)
+    call_all([client], "caller")
+    assert (ask(client), heard) == (None, ["caller"])
 
 
 def test_an_error_names_its_shard_even_if_it_cannot_be_pickled():
     def fail():
         raise KeyError(threading.Lock())
 
-    wire = RpcClient(serve_calls(fail))
-    call_all([wire])
+    client = RpcClient(serve_calls(fail))
+    call_all([client])
     with pytest.raises(PoolError, match=r"shard 0 failed: .*KeyError"):
-        ask(wire)
+        ask(client)
 
 
 def test_a_call_that_never_returns_times_out_and_blocks_no_later_send():
     release = threading.Event()
-    wire = RpcClient(serve_calls(lambda _: release.wait()))
+    client = RpcClient(serve_calls(lambda _: release.wait()))
     for _ in range(3):
-        call_all([wire], b"x" * (4 << 20))
+        call_all([client], b"x" * (4 << 20))
     with pytest.raises(PoolError, match="no answer from shard 0 within step_timeout"):
-        ask(wire, timeout=0.5)
+        ask(client, timeout=0.5)
     release.set()

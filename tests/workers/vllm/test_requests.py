@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from samplepool.workers.backend import FlatBatch
-from samplepool.workers.vllm.requests import Requests, Run, begun_blocks, places
+from samplepool.workers.vllm.requests import RequestChunk, VllmRequests, begun_blocks, places
 
 BLOCK, WIDTH = 4, 3
 SPANS = st.lists(st.integers(0, BLOCK * WIDTH), min_size=2, max_size=2, unique=True).map(sorted)
@@ -22,21 +22,23 @@ def flat(step):
 
 @given(st.lists(STEPS, max_size=12))
 def test_vllm_always_holds_the_blocks_that_a_step_reads(steps):
-    requests, held = Requests(3, BLOCK * WIDTH, BLOCK), {}
+    requests, held = VllmRequests(3, BLOCK * WIDTH, BLOCK), {}
     for step in steps:
-        for run, (slot, (span, table)) in zip(requests.runs(flat(step)), step.items(), strict=True):
-            assert (run.name, run.computed, run.computed + run.tokens) == (str(slot), *span)
-            held[slot] = run.blocks if run.is_new else held[slot] + run.blocks
+        for chunk, (slot, (span, table)) in zip(
+            requests.chunks(flat(step)), step.items(), strict=True
+        ):
+            assert (chunk.name, chunk.computed, chunk.computed + chunk.tokens) == (str(slot), *span)
+            held[slot] = chunk.blocks if chunk.is_new else held[slot] + chunk.blocks
             needed = -(-span[1] // BLOCK)
             assert held[slot][:needed] == table[:needed]
             assert len(held[slot]) <= WIDTH
 
 
 def test_a_decoding_row_sends_only_its_new_blocks():
-    requests = Requests(3, BLOCK * WIDTH, BLOCK)
-    runs = [requests.runs(flat({1: ((at, at + 1), [7, 8, 9])}))[0] for at in range(6)]
-    assert [run.is_new for run in runs] == [True] + [False] * 5
-    assert [run.blocks for run in runs] == [[7], [], [], [], [8], []]
+    requests = VllmRequests(3, BLOCK * WIDTH, BLOCK)
+    chunks = [requests.chunks(flat({1: ((at, at + 1), [7, 8, 9])}))[0] for at in range(6)]
+    assert [chunk.is_new for chunk in chunks] == [True] + [False] * 5
+    assert [chunk.blocks for chunk in chunks] == [[7], [], [], [], [8], []]
 
 
 def test_a_block_is_begun_by_the_step_that_writes_its_first_token():
@@ -45,7 +47,7 @@ def test_a_block_is_begun_by_the_step_that_writes_its_first_token():
 
 
 def test_tokens_are_found_in_vllms_order():
-    runs = [Run("", 0, count, False, []) for count in (3, 1, 2)]
-    lines, indices = places(runs, [2, 0, 1])
+    chunks = [RequestChunk("", 0, count, False, []) for count in (3, 1, 2)]
+    lines, indices = places(chunks, [2, 0, 1])
     assert lines.tolist() == [2, 2, 2, 0, 1, 1]
     assert indices.tolist() == [3, 4, 5, 0, 1, 2]

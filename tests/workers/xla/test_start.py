@@ -17,7 +17,7 @@ from samplepool import InvalidParameterError
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.xla import devices
 from samplepool.workers.xla.capacity import count_blocks
-from samplepool.workers.xla.plan import Plan
+from samplepool.workers.xla.plan import XlaPlan
 
 GIB = 2**30
 SHALLOW = LLAMA_8B | {"num_hidden_layers": 1}
@@ -28,7 +28,7 @@ def blocks_on_chips(*gibs, **options):
     spec = jax_spec(device="tpu", devices=len(gibs), **limits | options)
     stats = [{"bytes_limit": size * GIB, "bytes_in_use": 0} for size in gibs]
     chips = [SimpleNamespace(memory_stats=own.copy) for own in stats]
-    return count_blocks(spec, Plan(spec, LLAMA_8B, set()), chips, sampler_bytes=0)
+    return count_blocks(spec, XlaPlan(spec, LLAMA_8B, set()), chips, sampler_bytes=0)
 
 
 def test_the_cache_takes_what_the_weights_leave_of_the_smallest_device():
@@ -101,7 +101,7 @@ def test_the_fullest_step_fits_its_bucket_and_comes_out_whole(device, rows):
     positions = [np.arange(count) + 512 * rounds + 511 for rounds, count in rows]
     slots = np.repeat(np.arange(len(rows)), [count for _, count in rows])
     limits = {"max_num_seqs": len(rows), "max_num_batched_tokens": len(slots)}
-    plan = Plan(jax_spec(device=device, max_model_len=2560, **limits), SHALLOW, set())
+    plan = XlaPlan(jax_spec(device=device, max_model_len=2560, **limits), SHALLOW, set())
     bucket, size = plan.buckets[-1], plan.block_size
     tables = 1 + np.arange(len(rows) * bucket.blocks).reshape(len(rows), -1)
     flat = FlatBatch(slots, np.concatenate(positions), slots, slots[:0], tables)

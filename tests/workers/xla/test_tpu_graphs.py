@@ -11,8 +11,8 @@ from jax.sharding import AbstractDevice, AbstractMesh, Mesh
 from jax_models import LLAMA_8B, jax_spec
 
 from samplepool.workers.xla.capacity import working_bytes
-from samplepool.workers.xla.graphs import Graphs
-from samplepool.workers.xla.plan import Plan
+from samplepool.workers.xla.graphs import XlaGraphs
+from samplepool.workers.xla.plan import XlaPlan
 
 SMOL_SIZES = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3}
 GPT2 = {"model_type": "gpt2", "vocab_size": 50_257, "n_embd": 768, "n_head": 12, "n_layer": 6}
@@ -22,8 +22,8 @@ SMALL = {"max_num_batched_tokens": 16, "max_model_len": 1024}
 
 
 def graphs_of(config, mesh, **options):
-    plan = Plan(jax_spec(device="tpu", devices=mesh.size, **LIMITS | options), config, set())
-    return plan, list(Graphs(plan, mesh, num_blocks=1000))
+    plan = XlaPlan(jax_spec(device="tpu", devices=mesh.size, **LIMITS | options), config, set())
+    return plan, list(XlaGraphs(plan, mesh, num_blocks=1000))
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ Scores are kept whole. A running softmax would rescale at points that depend on 
 
 import numpy as np
 
+from samplepool._integers import round_up
 from samplepool.sampling.cpu.jit import inline, routine
 from samplepool.sampling.cpu.maths import LOG2_E, exp2, maximum
 from samplepool.sampling.cpu.memory import (
@@ -30,7 +31,8 @@ from samplepool.sampling.cpu.simd import (
     where,
 )
 from samplepool.workers.cpu.kernels.formats import PANEL, QUAD
-from samplepool.workers.cpu.kernels.instructions import Instruction, Work
+from samplepool.workers.cpu.kernels.instructions import CpuInputs, Instruction
+from samplepool.workers.cpu.kernels.integers import ceil_div
 from samplepool.workers.cpu.kernels.rowwise import row_of
 from samplepool.workers.cpu.kernels.tile import LINE_BYTES, TILE_ROWS, multiply
 
@@ -40,20 +42,21 @@ _NEGLIGIBLE = -80  # Smaller weights, in base 2, would only make slow denormal p
 
 
 def head_bytes(head_dim: int) -> tuple[int, int]:
-    """What one head's keys and values take in one block."""
-    return -(-head_dim // QUAD) * QUAD * LINE_BYTES, -(-head_dim // PANEL) * BLOCK_SIZE * LINE_BYTES
+    """What one head's keys take in one block, and what its values take."""
+    value_panels = round_up(head_dim, PANEL) // PANEL
+    return round_up(head_dim, QUAD) * LINE_BYTES, value_panels * BLOCK_SIZE * LINE_BYTES
 
 
 def scratch_floats(head_dim: int, max_model_len: int) -> int:
-    """For each row of a tile: its sums, softmax total, query and scores."""
+    """A thread's scratch space: each tile row's sums, softmax total, query and scores."""
     floats = TILE_ROWS * (PANEL + QUAD + head_dim + max_model_len + 3 * BLOCK_SIZE)
-    return -(-floats // LANES) * LANES
+    return round_up(floats, LANES)
 
 
 @inline
 def _lines(op: Instruction) -> int:
-    """Keys and queries are padded with zeros to whole quads."""
-    return int(-(-op.depth // QUAD) * QUAD)
+    """The lines of a panel of keys: head_dim, padded with zeros to whole quads, as queries are."""
+    return ceil_div(op.depth, QUAD) * QUAD
 
 
 @inline
@@ -63,16 +66,17 @@ def _key_panel(op: Instruction, block: int, kv_head: int) -> Pointer:
 
 @inline
 def _value_panel(op: Instruction, block: int, kv_head: int, dimension: int) -> Pointer:
-    index = (block * op.kv_heads + kv_head) * -(-op.depth // PANEL) + dimension // PANEL
+    index = (block * op.kv_heads + kv_head) * ceil_div(op.depth, PANEL) + dimension // PANEL
     return row_of(op.values, BLOCK_SIZE * PANEL, index)
 
 
 @routine
 def cache(op: Instruction, row: int, block: int, offset: int) -> None:
-    """A value that is not finite is stored as 0, and spoils its key instead.
+    """Write one token's keys and values at `offset` in `block`.
 
-    A tile also passes over tokens that some of its rows must not see. Their scores are masked, but
-    their values only get a weight of 0, through which a NaN would spread by the luck of the tiling.
+    A value that is not finite is stored as 0, and its key as NaN instead. A tile also passes over
+    tokens that some of its rows must not see. Their scores are masked, but their values only get a
+    weight of 0, through which a NaN would reach whichever rows happened to share the tile.
     """
     for kv_head in range(op.kv_heads):
         key = row_of(op.x, op.x_stride, row) + kv_head * op.depth
@@ -91,12 +95,19 @@ def cache(op: Instruction, row: int, block: int, offset: int) -> None:
 
 
 @routine
-def attend(op: Instruction, work: Work, task: int, scratch: Pointer) -> None:
-    """One span of tokens against one KV head. A tile's rows are (token, query head) pairs."""
+def attend(op: Instruction, work: CpuInputs, task: int, scratch: Pointer) -> None:
+    """Attention of one span of tokens, for the query heads that read one KV head.
+
+    A tile's rows are (token, query head) pairs, so that those heads share each read of the cache.
+    For each tile it scores all visible keys, takes the softmax, and sums the weighted values.
+    """
     kv_head, span = divmod(task, len(work.spans) - 1)
-    first_token, first_heads = work.spans[span], pointer(op.first_heads, np.int64)
-    first_head, heads = first_heads[kv_head], first_heads[kv_head + 1] - first_heads[kv_head]
-    table, start = data(work.block_tables[work.slots[first_token]]), work.positions[first_token]
+    first_token = work.spans[span]
+    first_heads = pointer(op.first_heads, np.int64)
+    first_head = first_heads[kv_head]
+    heads = first_heads[kv_head + 1] - first_heads[kv_head]
+    table = data(work.block_tables[work.slots[first_token]])
+    start = work.positions[first_token]
     pairs = (work.spans[span + 1] - first_token) * heads
     sums = scratch
     scores = sums + TILE_ROWS * PANEL
@@ -145,6 +156,7 @@ def _score(
     scores: Pointer,
     stride: int,
 ) -> None:
+    """scores[height, keys] = queries @ keys, block by block, prefetching the panel that follows."""
     for index in range(blocks):
         panel = _key_panel(op, table[index], kv_head)
         ahead = _value_panel(op, table[0], kv_head, 0)
@@ -159,7 +171,7 @@ def _score(
 
 @inline
 def _softmax(op: Instruction, scores: Pointer, count: int, own_key: int) -> np.float32:
-    """Turn scores into weights, 0 for keys out of sight, and return their total."""
+    """Turn scores into unnormalized weights, 0 for masked keys, and return their total."""
     first_key = max(own_key + 1 - op.window, 0)
     peaks = splat(np.float32(-np.inf))
     for at in range(0, count, LANES):
@@ -167,7 +179,9 @@ def _softmax(op: Instruction, scores: Pointer, count: int, own_key: int) -> np.f
         seen = where((keys >= first_key) & (keys <= own_key), load(scores + at), -np.inf)
         store(scores + at, seen)
         peaks = maximum(seen, peaks)
-    peak, scale, totals = max_lanes(peaks), np.float32(op.scalar * LOG2_E), splat(np.float32(0))
+    peak = max_lanes(peaks)
+    scale = np.float32(op.scalar * LOG2_E)
+    totals = splat(np.float32(0))
     for at in range(0, count, LANES):
         powers = (load(scores + at) - peak) * scale
         negligible = powers < _NEGLIGIBLE
@@ -190,6 +204,7 @@ def _mix(
     stride: int,
     sums: Pointer,
 ) -> None:
+    """sums[height, 32] = weights @ values, for the 32 dimensions that start at `dimension`."""
     for key in range(0, keys, BLOCK_SIZE):
         panel = _value_panel(op, table[key // BLOCK_SIZE], kv_head, dimension)
         ahead = _value_panel(op, table[0], kv_head, dimension + PANEL)

@@ -10,9 +10,12 @@ from samplepool.workers.cpu.kernels.formats import BOTH, ESCAPE, GAPS, LOW, QUAD
 
 Words = NDArray[np.uint32]
 
-_EXPONENT_SHIFT, _SPAN = 7, 16
-_BELOW_MEAN = 10.3  # Small weights thin out far more slowly than large ones.
-_SAMPLE_STEP = 13
+_EXPONENT_SHIFT = 7  # The bits of a bfloat16's mantissa.
+_SPAN = 16  # How many exponents a panel can store, from its base up.
+# The base lies this far below the mean exponent. The span is not centred, since small weights
+# thin out far more slowly than large ones.
+_BELOW_MEAN = 10.3
+_SAMPLE_STEP = 13  # The bases are chosen from every 13th quad.
 
 
 def choose_bases(quads: Words) -> tuple[Words, float]:
@@ -25,13 +28,20 @@ def choose_bases(quads: Words) -> tuple[Words, float]:
 
 @kernel
 def compact(quads: Words, bases: Words, planes: Words, is_rare: NDArray[np.bool_]) -> None:
-    """Fill [planes, vectors, 16]. Rare quads are marked, and numbered in order."""
+    """Write the quads into `planes`, of [planes, vectors, 16], in three vectors each.
+
+    A quad that does not fit is marked in `is_rare`, and gets ESCAPE and its number among the rare
+    ones in place of its first two words.
+    """
     rare = 0
     for index in range(is_rare.size):
         panel, within = divmod(index, quads.shape[1])
-        lines, base = data(quads[panel, within]), bases[panel]
-        first, second = _relative(lines, 0, base), _relative(lines, 1, base)
-        third, fourth = _relative(lines, 2, base), _relative(lines, 3, base)
+        lines = data(quads[panel, within])
+        base = bases[panel]
+        first = _relative(lines, 0, base)
+        second = _relative(lines, 1, base)
+        third = _relative(lines, 2, base)
+        fourth = _relative(lines, 3, base)
         fits = set_lanes((first | second | third | fourth) & ~(SIGN | LOW) == 0) == ALL_LANES
         first |= _moved(fourth, GAPS[0])
         row, plane = divmod((QUAD - 1) * index, len(planes))
@@ -40,13 +50,14 @@ def compact(quads: Words, bases: Words, planes: Words, is_rare: NDArray[np.bool_
         store(data(planes[plane + 2, row]), third | _moved(fourth, GAPS[2]))
         is_rare[panel, within] = not fits or lane(first, 0) == ESCAPE
         if is_rare[panel, within]:
-            planes[plane, row, 0], planes[plane, row, 1] = ESCAPE, rare
+            planes[plane, row, 0] = ESCAPE
+            planes[plane, row, 1] = rare
             rare += 1
 
 
 @inline
 def _relative(lines: Pointer, line: int, base: int) -> Vector:
-    """An exponent outside the span leaves a bit set in the gap."""
+    """A line with the base taken from its exponents. One outside the span sets a bit in the gap."""
     words = load(lines + line * LANES)
     # With the signs set, neither half borrows from the other, and one below the base loses its own.
     distances = ((words | SIGN) - base) ^ SIGN
@@ -55,5 +66,6 @@ def _relative(lines: Pointer, line: int, base: int) -> Vector:
 
 @inline
 def _moved(fourth: Vector, gap: tuple[int, int]) -> Vector:
+    """The bits of the fourth line that belong in one vector's gap, rotated into it."""
     mask, left = gap
     return ((fourth & mask) << left) | ((fourth & mask) >> (32 - left))

@@ -1,8 +1,8 @@
 """How weights lie in memory. At a small batch, a step takes as long as reading them does.
 
 A matrix is cut into panels of 32 outputs. A panel has a line of 32 weights for each input, four
-lines make a quad, and a quad is a few vectors of 64 bytes. Vectors are dealt out in turn to a
-dozen or so planes, because a core reads that many streams a third faster than one.
+lines make a quad, and a quad is a few vectors of 64 bytes. Consecutive vectors go in turn to a
+dozen or so arrays, called planes, because a core reads that many streams a third faster than one.
 
 Most bfloat16 weights of a panel have one of 16 exponents. COMPACT stores those in 12 bits, with no
 loss, as distances from the panel's base. Three lines keep their sign and low 11 bits in place, and
@@ -18,24 +18,29 @@ from numba.core import cgutils
 from samplepool.sampling.cpu.memory import emit_prefetch
 from samplepool.sampling.cpu.simd import LANES, Llvm, call, lanes_of
 
-PANEL, QUAD, VECTOR_BYTES = 2 * LANES, 4, 64
+PANEL = 2 * LANES  # Outputs.
+QUAD = 4  # Lines.
+VECTOR_BYTES = 64
 FORMATS = FLOAT32, BFLOAT16, FLOAT16, COMPACT = range(4)
-VECTORS = (8, 4, 4, 3)  # in a quad, by format
-PLANES = (8, 8, 8, 12)
+VECTORS = (8, 4, 4, 3)  # In a quad, by format.
+PLANES = (8, 8, 8, 12)  # By format.
 ESCAPE = 0xFFFFFFFF
 
 # A word holds the weights of outputs c and c + 16, so these masks have two like halves.
 BOTH = 0x10001
-SIGN, LOW = 0x8000 * BOTH, 0x07FF * BOTH
+SIGN = 0x8000 * BOTH
+LOW = 0x07FF * BOTH
 # For each vector: the fourth line's bits that it has, and how far they are rotated to the left.
 GAPS = ((0x8007 * BOTH, 28), (0x0078 * BOTH, 8), (0x0780 * BOTH, 4))
 
-_AHEAD = 8 * VECTOR_BYTES  # in each plane
-_INT32, _INT64 = ir.IntType(32), ir.IntType(64)
-_WORDS, _FLOATS = (ir.VectorType(lane, LANES) for lane in (_INT32, ir.FloatType()))
+_AHEAD = 8 * VECTOR_BYTES  # How far to prefetch in each plane.
+_INT32 = ir.IntType(32)
+_INT64 = ir.IntType(64)
+_WORDS = ir.VectorType(_INT32, LANES)
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
 
 
-class Source(NamedTuple):
+class PanelAddress(NamedTuple):
     """The LLVM values that say where a panel is."""
 
     planes: Llvm
@@ -44,7 +49,7 @@ class Source(NamedTuple):
     base: Llvm  # The least exponent, in its place in both halves of a word.
 
 
-def emit_quad(builder: Llvm, weight_type: int, source: Source, quad: Llvm) -> list[Llvm]:
+def emit_quad(builder: Llvm, weight_type: int, source: PanelAddress, quad: Llvm) -> list[Llvm]:
     """The quad's lines as stored, or for COMPACT as bfloat16. `emit_widened` takes each."""
     vectors = VECTORS[weight_type]
     in_round = _INT64(PLANES[weight_type] // vectors)
@@ -70,12 +75,16 @@ def emit_widened(builder: Llvm, weight_type: int, line: Llvm) -> list[Llvm]:
     if weight_type == FLOAT16:
         whole = builder.bitcast(line, ir.VectorType(ir.HalfType(), PANEL))
         halves = (lanes_of(range(start, start + LANES)) for start in (0, LANES))
-        return [builder.fpext(builder.shuffle_vector(whole, whole, x), _FLOATS) for x in halves]
-    low, high = builder.shl(line, _words(16)), builder.and_(line, _words(0xFFFF0000))
+        return [
+            builder.fpext(builder.shuffle_vector(whole, whole, half), _FLOATS) for half in halves
+        ]
+    low = builder.shl(line, _words(16))
+    high = builder.and_(line, _words(0xFFFF0000))
     return [builder.bitcast(half, _FLOATS) for half in (low, high)]
 
 
-def _emit_expanded(builder: Llvm, source: Source, addresses: list[Llvm]) -> list[Llvm]:
+def _emit_expanded(builder: Llvm, source: PanelAddress, addresses: list[Llvm]) -> list[Llvm]:
+    """A COMPACT quad's four lines as bfloat16: decoded, or for a rare quad from its plain copy."""
     lines = [cgutils.alloca_once(builder, _WORDS) for _ in range(QUAD)]
     is_rare = builder.icmp_unsigned("==", _load(builder, addresses[0], _INT32), _INT32(ESCAPE))
     with builder.if_else(is_rare, likely=False) as (rare, usual):
@@ -86,11 +95,12 @@ def _emit_expanded(builder: Llvm, source: Source, addresses: list[Llvm]) -> list
                 builder.store(_load(builder, copy, _WORDS, at * VECTOR_BYTES), line)
                 _prefetch(builder, copy, (QUAD + at) * VECTOR_BYTES)
         with usual:
-            stored, fourth = [_load(builder, x, _WORDS) for x in addresses], _words(0)
+            stored = [_load(builder, address, _WORDS) for address in addresses]
+            fourth = _words(0)
             for words, (mask, left) in zip(stored, GAPS, strict=True):
                 moved = call(builder, f"llvm.fshr.v{LANES}i32", _WORDS, words, words, _words(left))
                 fourth = builder.or_(fourth, builder.and_(moved, _words(mask)))
-            relative = [*(builder.and_(x, _words(SIGN | LOW)) for x in stored), fourth]
+            relative = [*(builder.and_(words, _words(SIGN | LOW)) for words in stored), fourth]
             for line, words in zip(lines, relative, strict=True):
                 builder.store(builder.add(words, source.base), line)
     return [builder.load(line) for line in lines]

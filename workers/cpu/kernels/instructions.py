@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-EMBED, NORM, LINEAR, ROPE, CACHE, ATTEND, SELECT, MEET = range(8)
+EMBED, NORM, LINEAR, ROPE, CACHE, ATTEND, SELECT, BARRIER = range(8)
 NO_ACTIVATION, SILU, GELU_TANH = range(3)
 
 Instruction = Any  # One record of INSTRUCTION.
@@ -45,15 +45,15 @@ INSTRUCTION = np.dtype(
 )
 
 
-class Work(NamedTuple):
-    """A FlatBatch, and what the kernels need beside it."""
+class CpuInputs(NamedTuple):
+    """The fields of a FlatBatch, and what the kernels need beside them in one step."""
 
     token_ids: NDArray[np.int32]
     positions: NDArray[np.int32]
     slots: NDArray[np.int32]
     sampled: NDArray[np.int32]
     block_tables: NDArray[np.int32]
-    spans: NDArray[np.int64]  # Bounds of runs of one row's tokens that attend together.
+    spans: NDArray[np.int64]  # Where each of attention's runs of tokens starts, then the end.
     scratch: NDArray[np.float32]  # [threads, floats]
-    arrivals: NDArray[np.int64]  # See sync.meet.
+    arrivals: NDArray[np.int64]  # See `sync.barrier`.
     rank: int

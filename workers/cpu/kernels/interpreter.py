@@ -10,29 +10,35 @@ from samplepool.sampling.cpu.memory import Pointer, data, fetch_add
 from samplepool.workers.cpu.kernels.attention import BLOCK_SIZE, attend, cache
 from samplepool.workers.cpu.kernels.instructions import (
     ATTEND,
+    BARRIER,
     CACHE,
     EMBED,
     LINEAR,
-    MEET,
     NORM,
     ROPE,
+    CpuInputs,
     Instruction,
-    Work,
 )
+from samplepool.workers.cpu.kernels.integers import ceil_div
 from samplepool.workers.cpu.kernels.linear import linear, linear_tasks
 from samplepool.workers.cpu.kernels.rowwise import copy, embed, norm, rope, row_of
-from samplepool.workers.cpu.kernels.sync import meet, wait_for
+from samplepool.workers.cpu.kernels.sync import barrier, wait_for
 
 
 @kernel
 def run(
     program: NDArray[Any],
-    work: Work,
+    work: CpuInputs,
     joined: NDArray[np.int64],
     claimed: NDArray[np.int64],
     finished: NDArray[np.int64],
 ) -> None:
-    """The last three are zeroed counters: of the threads, and of each instruction's tasks."""
+    """Run the instructions in order. Each is cut into tasks, which the threads claim one by one.
+
+    A thread goes on to the next instruction once all of this one's tasks are finished. The last
+    three arguments are zeroed counters: of the threads that have started, and for each instruction,
+    of its tasks that are claimed and finished.
+    """
     threads = len(work.scratch)
     scratch = data(work.scratch[fetch_add(data(joined))])
     for index in range(len(program)):
@@ -47,8 +53,8 @@ def run(
                 linear(op, rows, threads, task, scratch)
             elif op.kind == ATTEND:
                 attend(op, work, task, scratch)
-            elif op.kind == MEET:
-                meet(work.arrivals, work.rank)
+            elif op.kind == BARRIER:
+                barrier(work.arrivals, work.rank)
             else:
                 for row in range(task * rows // tasks, (task + 1) * rows // tasks):
                     _run_row(op, work, row, scratch)
@@ -57,19 +63,21 @@ def run(
 
 
 @inline
-def _count_tasks(op: Instruction, work: Work, rows: int, threads: int) -> int:
+def _count_tasks(op: Instruction, work: CpuInputs, rows: int, threads: int) -> int:
     if rows == 0:
         return 0
     if op.kind == LINEAR:
         return linear_tasks(op, rows, threads)
     if op.kind == ATTEND:
         return int(op.kv_heads) * (len(work.spans) - 1)
-    # Long runs of rows, since neighbouring tokens' keys share cache lines.
-    return 1 if op.kind == MEET else min(-(-rows // 8), 2 * threads)
+    if op.kind == BARRIER:
+        return 1
+    # Each task has a long run of tokens, since neighbouring tokens' keys share cache lines.
+    return min(ceil_div(rows, 8), 2 * threads)
 
 
 @inline
-def _run_row(op: Instruction, work: Work, row: int, scratch: Pointer) -> None:
+def _run_row(op: Instruction, work: CpuInputs, row: int, scratch: Pointer) -> None:
     position = work.positions[row]
     if op.kind == NORM:
         norm(op, row)
@@ -80,6 +88,6 @@ def _run_row(op: Instruction, work: Work, row: int, scratch: Pointer) -> None:
         cache(op, row, block, position % BLOCK_SIZE)
     elif op.kind == EMBED:
         embed(op, row, work.token_ids[row], position, scratch)
-    else:
+    else:  # SELECT
         source = row_of(op.x, op.x_stride, work.sampled[row])
         copy(source, row_of(op.out, op.out_stride, row), op.width)

@@ -10,6 +10,7 @@ from samplepool.sampling.cpu.memory import Pointer, load, load_first, pointer, s
 from samplepool.sampling.cpu.simd import LANES, Vector, fma, where
 from samplepool.workers.cpu.kernels.formats import PANEL
 from samplepool.workers.cpu.kernels.instructions import GELU_TANH, NO_ACTIVATION, Instruction
+from samplepool.workers.cpu.kernels.integers import ceil_div
 from samplepool.workers.cpu.kernels.rowwise import row_of
 from samplepool.workers.cpu.kernels.tile import (
     SLAB,
@@ -28,28 +29,38 @@ _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 @inline
 def _grid(op: Instruction, rows: int, threads: int) -> tuple[int, int, int]:
-    """The rows of one task, the layer's panels, and the number of groups that they form."""
-    tiles = -(-rows // TILE_ROWS)
+    """The rows of one task, the layer's panels, and the number of groups that they form.
+
+    A task multiplies one block of rows by one group of panels.
+    """
+    tiles = ceil_div(rows, TILE_ROWS)
     fitting = min(max(_INPUT_BYTES // (4 * op.depth * TILE_ROWS), 4), _MOST_TILES)
-    row_blocks = -(-tiles // fitting)
-    panels = -(-op.width // (LANES if op.gated else PANEL))
+    row_blocks = ceil_div(tiles, fitting)
+    panels = ceil_div(op.width, LANES if op.gated else PANEL)
     groups = 1 if threads == 1 else min(panels, threads * _TASKS_PER_THREAD)
-    return -(-tiles // row_blocks) * TILE_ROWS, panels, groups
+    return ceil_div(tiles, row_blocks) * TILE_ROWS, panels, groups
 
 
 @inline
 def linear_tasks(op: Instruction, rows: int, threads: int) -> int:
     block_rows, _, groups = _grid(op, rows, threads)
-    return -(-rows // block_rows) * groups
+    return ceil_div(rows, block_rows) * groups
 
 
 @routine
 def linear(op: Instruction, rows: int, threads: int, task: int, scratch: Pointer) -> None:
-    """The first tile reads the stored weights, and leaves them widened for the others."""
+    """Compute one task's outputs.
+
+    The first tile of rows reads the weights in their stored format, and leaves them in scratch as
+    float32. The other tiles read that copy, so each weight is decoded once for the whole task.
+    """
     block_rows, panels, groups = _grid(op, rows, threads)
-    first_row, group = task // groups * block_rows, task % groups
-    height, x = min(block_rows, rows - first_row), row_of(op.x, op.x_stride, first_row)
-    widened, sums = scratch, scratch + SLAB * PANEL
+    first_row = task // groups * block_rows
+    group = task % groups
+    height = min(block_rows, rows - first_row)
+    x = row_of(op.x, op.x_stride, first_row)
+    widened = scratch
+    sums = scratch + SLAB * PANEL
     for panel in range(group * panels // groups, (group + 1) * panels // groups):
         for start in range(0, op.depth, SLAB):
             stop = min(start + SLAB, op.depth)
@@ -57,7 +68,8 @@ def linear(op: Instruction, rows: int, threads: int, task: int, scratch: Pointer
                 op, min(height, STORED_ROWS), x + start, panel, start, stop, sums, widened
             )
             for row in range(STORED_ROWS, height, TILE_ROWS):
-                inputs, tile = x + (row * op.x_stride + start), min(height - row, TILE_ROWS)
+                inputs = x + (row * op.x_stride + start)
+                tile = min(height - row, TILE_ROWS)
                 own = sums + row * PANEL
                 multiply(tile, inputs, op.x_stride, widened, stop - start, own, start > 0, widened)
         for row in range(height):
@@ -66,6 +78,7 @@ def linear(op: Instruction, rows: int, threads: int, task: int, scratch: Pointer
 
 @inline
 def _finish(op: Instruction, row: int, panel: int, sums: Pointer) -> None:
+    """Apply the bias, activation, gate and residual to a row's sums, and store them."""
     for half in range(1 if op.gated else 2):
         column = panel * LANES if op.gated else panel * PANEL + half * LANES
         values = _biased(op, panel, sums, half)
@@ -90,7 +103,7 @@ def _biased(op: Instruction, panel: int, sums: Pointer, half: int) -> Vector:
 
 @inline
 def _activate(x: Vector, activation: int) -> Vector:
-    """Both activations are x times a sigmoid."""
+    """Both activations are x times a sigmoid: of x for SiLU, and of a cubic in x for GELU."""
     slope = x * fma(x * x, 0.044715 * _GELU_SLOPE, _GELU_SLOPE) if activation == GELU_TANH else x
     power = slope * -LOG2_E
     return x / (exp2(where(power > 60, 60, where(power < -60, -60, power))) + 1)

@@ -23,11 +23,16 @@ def copy(source: Pointer, target: Pointer, count: int) -> None:
 
 @routine
 def embed(op: Instruction, row: int, token_id: int, position: int, widened: Pointer) -> None:
-    """The table is read from its panels, so a tied output layer needs no second copy."""
+    """Copy the token's row of the table, if this shard has it, and add that of its position.
+
+    The table is packed as a linear layer's matrix is, so a tied output layer needs no second copy.
+    A product with no rows only decodes the panel, into `widened`.
+    """
     if not op.first_id <= token_id < op.stop_id:
         return
     panel, output = divmod(token_id - op.first_id, PANEL)
-    out, added = row_of(op.out, op.out_stride, row), row_of(op.bias, op.width, position)
+    out = row_of(op.out, op.out_stride, row)
+    added = row_of(op.bias, op.width, position)
     for start in range(0, op.width, SLAB):
         stop = min(start + SLAB, op.width)
         multiply_stored(op, np.int64(0), widened, panel, start, stop, widened, widened)
@@ -38,10 +43,14 @@ def embed(op: Instruction, row: int, token_id: int, position: int, widened: Poin
 
 @routine
 def norm(op: Instruction, row: int) -> None:
-    size, zero = op.depth, np.float32(0)
-    gains, biases = pointer(op.weights, np.float32), pointer(op.bias, np.float32)
+    """RMS norm of each group of `op.depth` columns, or layer norm if there is a bias."""
+    size = op.depth
+    zero = np.float32(0)
+    gains = pointer(op.weights, np.float32)
+    biases = pointer(op.bias, np.float32)
     for group in range(0, op.width, size):
-        x, out = row_of(op.x, op.x_stride, row) + group, row_of(op.out, op.out_stride, row) + group
+        x = row_of(op.x, op.x_stride, row) + group
+        out = row_of(op.out, op.out_stride, row) + group
         total = squares = splat(zero)
         if op.bias:
             for at in range(0, size, LANES):
@@ -61,12 +70,17 @@ def norm(op: Instruction, row: int) -> None:
 
 @routine
 def rope(op: Instruction, row: int, position: int) -> None:
-    half, table = op.depth // 2, row_of(op.weights, op.depth, position)
+    """Rotate the pairs (i, i + head_dim / 2) of each head by the angles of this position."""
+    half = op.depth // 2
+    table = row_of(op.weights, op.depth, position)
     for head in range(0, op.width, op.depth):
-        x, out = row_of(op.x, op.x_stride, row) + head, row_of(op.out, op.out_stride, row) + head
+        x = row_of(op.x, op.x_stride, row) + head
+        out = row_of(op.out, op.out_stride, row) + head
         for at in range(0, half, LANES):
             left = half - at
-            cos, sin = load_first(table + at, left, 0), load_first(table + half + at, left, 0)
-            first, second = load_first(x + at, left, 0), load_first(x + half + at, left, 0)
+            cos = load_first(table + at, left, 0)
+            sin = load_first(table + half + at, left, 0)
+            first = load_first(x + at, left, 0)
+            second = load_first(x + half + at, left, 0)
             store_first(out + at, left, first * cos - second * sin)
             store_first(out + half + at, left, second * cos + first * sin)

@@ -10,7 +10,9 @@ from samplepool.sampling.cpu.jit import inline, kernel, routine
 from samplepool.sampling.cpu.memory import Pointer, data, fetch_add, load_acquire
 
 COUNTER_STRIDE = 16  # Each shard's counter has cache lines of its own.
-WAITED = 8  # In its second line a shard sums its nanoseconds of waiting, and reads the clock.
+# The offset from a shard's counter to the nanoseconds that it has waited. The two words after
+# that are its `timespec`, since a kernel cannot allocate one.
+WAITED = 8
 _SPINS = 4000  # A few microseconds: most waits end within them.
 _YIELDS = 4000  # A few milliseconds, after which the other side is stalled and we sleep.
 
@@ -29,6 +31,7 @@ def _nanoseconds(timespec: Pointer) -> int:
 
 @routine
 def wait_for(counter: Pointer, target: int) -> None:
+    """Wait until the counter reaches `target`: first spinning, then yielding, then sleeping."""
     attempts = 0
     while load_acquire(counter) < target:
         attempts += 1
@@ -39,11 +42,11 @@ def wait_for(counter: Pointer, target: int) -> None:
 
 
 @kernel
-def meet(arrivals: NDArray[np.int64], rank: int) -> None:
+def barrier(arrivals: NDArray[np.int64], rank: int) -> None:
     """Wait until every shard has called this as often as we have, and its writes are visible."""
     own = data(arrivals) + rank * COUNTER_STRIDE
-    meetings = fetch_add(own) + 1
+    calls = fetch_add(own) + 1
     own[WAITED] -= _nanoseconds(own + (WAITED + 1))
     for counter in range(0, len(arrivals), COUNTER_STRIDE):
-        wait_for(data(arrivals) + counter, meetings)
+        wait_for(data(arrivals) + counter, calls)
     own[WAITED] += _nanoseconds(own + (WAITED + 1))

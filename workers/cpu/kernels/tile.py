@@ -19,11 +19,12 @@ from samplepool.workers.cpu.kernels.formats import (
     FORMATS,
     PANEL,
     QUAD,
-    Source,
+    PanelAddress,
     emit_quad,
     emit_widened,
 )
 from samplepool.workers.cpu.kernels.instructions import Instruction
+from samplepool.workers.cpu.kernels.integers import ceil_div
 
 LINE_BYTES = 4 * PANEL  # in float32
 # The tallest tile's sums fill the vector registers. A tile rounds its rows up to one of these.
@@ -37,20 +38,24 @@ _INT64 = ir.IntType(64)
 
 
 class _Sums:
-    """Emits a tile's running sums."""
+    """Emits the code for a tile's running sums, which stay in registers until `finish`."""
 
     def __init__(self, builder: Llvm, height: int, arguments: Sequence[Llvm]) -> None:
         x, self._stride, sums, resume = arguments
-        self._builder, self._height = builder, height
+        self._builder = builder
+        self._height = height
         # A cursor serves three rows, which x86 can address from it with no arithmetic.
         firsts = (builder.mul(self._stride, _INT64(row)) for row in range(0, height, 3))
         self._cursors = [cgutils.alloca_once_value(builder, builder.gep(x, [at])) for at in firsts]
-        self._homes = [_vector(builder, sums, _INT64(0), index) for index in range(2 * height)]
-        self._running = [cgutils.alloca_once(builder, _FLOATS) for _ in self._homes]
-        for total, home in zip(self._running, self._homes, strict=True):
-            builder.store(builder.select(resume, builder.load(home, align=1), _FLOATS(None)), total)
+        self._addresses = [_vector(builder, sums, _INT64(0), index) for index in range(2 * height)]
+        self._running = [cgutils.alloca_once(builder, _FLOATS) for _ in self._addresses]
+        for total, address in zip(self._running, self._addresses, strict=True):
+            builder.store(
+                builder.select(resume, builder.load(address, align=1), _FLOATS(None)), total
+            )
 
     def add(self, line: Sequence[Llvm], column: int) -> None:
+        """Add one line of weights, times each row's input at `column` of the current quad."""
         builder = self._builder
         for row in range(self._height):
             offset = builder.add(builder.mul(self._stride, _INT64(row % 3)), _INT64(column))
@@ -60,7 +65,11 @@ class _Sums:
                 builder.store(emit_fma(builder, factor, half, builder.load(total)), total)
 
     def advance(self) -> None:
-        """The empty assembly hides the cursors from LLVM, which would chain them all to one."""
+        """Move on to the next quad of inputs.
+
+        The empty assembly hides the cursors from LLVM, which would otherwise derive them all from
+        one.
+        """
         builder = self._builder
         for cursor in self._cursors:
             moved = builder.gep(builder.load(cursor), [_INT64(QUAD)])
@@ -68,8 +77,8 @@ class _Sums:
             builder.store(builder.asm(same, "", "=r,0", [moved], side_effect=False), cursor)
 
     def finish(self) -> None:
-        for total, home in zip(self._running, self._homes, strict=True):
-            self._builder.store(self._builder.load(total), home, align=1)
+        for total, address in zip(self._running, self._addresses, strict=True):
+            self._builder.store(self._builder.load(total), address, align=1)
 
 
 def _vector(builder: Llvm, panel: Llvm, quad: Llvm, index: int) -> Llvm:
@@ -99,8 +108,9 @@ def _emit_float_tile(
     sums = _Sums(builder, height, operands)
     with cgutils.for_range(builder, quads) as loop:
         for index in range(QUAD):
-            for half in range(2 * prefetches):
-                emit_prefetch(builder, _vector(builder, ahead, loop.index, 2 * index + half))
+            if prefetches:
+                for half in range(2):
+                    emit_prefetch(builder, _vector(builder, ahead, loop.index, 2 * index + half))
             halves = (_vector(builder, panel, loop.index, 2 * index + half) for half in range(2))
             sums.add([builder.load(half, align=1) for half in halves], index)
         sums.advance()
@@ -121,17 +131,19 @@ def _emit_stored_tile(
     builder: Llvm, height: int, weight_type: int, arguments: Sequence[Llvm]
 ) -> None:
     *operands, planes, plane_bytes, rare, base, first_quad, quads, widened = arguments
-    source = Source(planes, plane_bytes, rare, broadcast(builder, base))
+    source = PanelAddress(
+        planes=planes, plane_bytes=plane_bytes, rare=rare, base=broadcast(builder, base)
+    )
     sums = _Sums(builder, height, operands)
     with cgutils.for_range(builder, quads) as loop:
         lines = emit_quad(builder, weight_type, source, builder.add(first_quad, loop.index))
         for index, line in enumerate(lines):
             halves = emit_widened(builder, weight_type, line)
             sums.add(halves, index)
-            for half, values in enumerate(halves if height in (0, STORED_ROWS) else ()):
-                builder.store(
-                    values, _vector(builder, widened, loop.index, 2 * index + half), align=1
-                )
+            if height in (0, STORED_ROWS):  # Only then does the caller read the widened lines.
+                for half, values in enumerate(halves):
+                    target = _vector(builder, widened, loop.index, 2 * index + half)
+                    builder.store(values, target, align=1)
         sums.advance()
     sums.finish()
 
@@ -163,7 +175,7 @@ def multiply(
     is another panel, it prefetches that, so that memory keeps moving while the arithmetic runs.
     Pass constants as NumPy scalars: Numba compiles another copy for each literal.
     """
-    _float_tiles(rows, x, stride, sums, resume, panel, -(-depth // QUAD), ahead)
+    _float_tiles(rows, x, stride, sums, resume, panel, ceil_div(depth, QUAD), ahead)
 
 
 @routine
@@ -177,13 +189,14 @@ def multiply_stored(
     sums: Pointer,
     widened: Pointer,
 ) -> None:
-    """The same, with lines `start` to `stop` of one of the instruction's panels.
+    """`multiply`, with lines `start` to `stop` of one of the instruction's packed panels.
 
     It takes up to STORED_ROWS rows. With that many or none, it also leaves those lines in
     `widened`, as float32.
     """
     base = pointer(op.bases, np.int32)[panel]
     source = op.weights, op.plane_bytes, op.rare, base
-    first_quad, quads = panel * -(-op.depth // QUAD) + start // QUAD, -(-(stop - start) // QUAD)
+    first_quad = panel * ceil_div(op.depth, QUAD) + start // QUAD
+    quads = ceil_div(stop - start, QUAD)
     operands = x, op.x_stride, sums, start > 0
     _stored_tiles(rows, op.weight_type, *operands, *source, first_quad, quads, widened)

@@ -15,21 +15,29 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from samplepool.workers.cuda import schedule as plan
-from samplepool.workers.cuda.kernels.cache import BLOCK, Cache
+from samplepool.workers.cuda.kernels.cache import BLOCK, CudaKVCache
 from samplepool.workers.cuda.kernels.numerics import arrives_last, dot, narrow, widen
 from samplepool.workers.cuda.target import Target
-from samplepool.workers.models.ops import Attention
+from samplepool.workers.models.ops import AttentionLayer
 
-_ROWS, _SPLIT_ROWS = tl.constexpr(plan.QUERY_ROWS), tl.constexpr(plan.SPLIT_ROWS)
-_SEGMENT, _GROWTH = tl.constexpr(plan.SEGMENT_BLOCKS), tl.constexpr(plan.SEGMENT_GROWTH)
+_ROWS = tl.constexpr(plan.QUERY_ROWS)
+_SPLIT_ROWS = tl.constexpr(plan.SPLIT_ROWS)
+_SEGMENT = tl.constexpr(plan.SEGMENT_BLOCKS)
+_GROWTH = tl.constexpr(plan.SEGMENT_GROWTH)
 _FIELDS = tl.constexpr(plan.FIELDS)
 _NO_PEAK = tl.constexpr(-1e30)  # Finite, so that two of them differ by 0 and not by NaN.
 _NO_WINDOW = 2**30
 
 
 class PagedAttention:
-    def __init__(self, target: Target, cache: Cache, schedule: plan.Schedule) -> None:
-        self.cache, self._target, self._schedule = cache, target, schedule
+    """Launches `attend` for any layer of the cache. It holds the scratch space for split items."""
+
+    def __init__(
+        self, target: Target, cache: CudaKVCache, schedule: plan.AttentionSchedule
+    ) -> None:
+        self.cache = cache
+        self._target = target
+        self._schedule = schedule
         self._dims = max(1 << (cache.head_dim - 1).bit_length(), 16)
         self._packs = torch.tensor(schedule.packs, dtype=torch.int32).to(target.device)
         parts = schedule.max_parts * len(schedule.packs)
@@ -38,13 +46,19 @@ class PagedAttention:
         )
         self._arrivals = target.zeros(parts, dtype=torch.int32)
 
-    def __call__(self, layer: Attention, work: torch.Tensor, queries: torch.Tensor) -> torch.Tensor:
-        target, cache, schedule = self._target, self.cache, self._schedule
+    def __call__(
+        self, layer: AttentionLayer, work: torch.Tensor, queries: torch.Tensor
+    ) -> torch.Tensor:
+        target = self._target
+        cache = self.cache
+        schedule = self._schedule
         out = target.empty(*queries.shape)
         tile_bytes = plan.BLOCK_SIZE * self._dims * target.dtype.itemsize
+        key_cache, value_cache = cache.layers[layer.layer]
         attend[len(schedule.packs), schedule.programs(len(queries))](
             queries,
-            *cache.layers[layer.layer],
+            key_cache,
+            value_cache,
             out,
             work,
             self._packs,
@@ -83,27 +97,42 @@ def attend(
     DIMS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
+    """Attention for the items in `work`. The grid is [packs, programs that share the items].
+
+    A tile's rows are (token, query head) pairs. An online softmax keeps three things for each: the
+    highest score (`peak`), the sum of the weights (`mass`), and the weighted values (`mixed`).
+    `top`, `total_mass` and `total` are the same over the segments that have been folded.
+    """
     if CHAINED:
         gdc_wait()
-    pack, pack_count = tl.program_id(0), tl.num_programs(0)
-    kv_head, first_head = tl.load(packs + 3 * pack), tl.load(packs + 3 * pack + 1)
+    pack = tl.program_id(0)
+    pack_count = tl.num_programs(0)
+    kv_head = tl.load(packs + 3 * pack)
+    first_head = tl.load(packs + 3 * pack + 1)
     own_heads = tl.load(packs + 3 * pack + 2)
-    row, dim, key = tl.arange(0, _ROWS), tl.arange(0, DIMS)[None, :], tl.arange(0, BLOCK)
+    row = tl.arange(0, _ROWS)
+    dim = tl.arange(0, DIMS)[None, :]
+    key = tl.arange(0, BLOCK)
     for item in range(tl.program_id(1), tl.load(work), tl.num_programs(1)):
-        line = work + (item + 1) * _FIELDS  # See `schedule.Item`.
-        token, tokens, position = tl.load(line), tl.load(line + 1), tl.load(line + 2)
-        table, start, stop = work + tl.load(line + 3), tl.load(line + 4), tl.load(line + 5)
-        first_part, parts = tl.load(line + 6), tl.load(line + 7)
+        line = work + (item + 1) * _FIELDS  # See `schedule.WorkItem`.
+        token = tl.load(line)
+        tokens = tl.load(line + 1)
+        position = tl.load(line + 2)
+        table = work + tl.load(line + 3)
+        start = tl.load(line + 4)
+        stop = tl.load(line + 5)
+        first_part = tl.load(line + 6)
+        parts = tl.load(line + 7)
         origin = (token.to(tl.int64) * heads + first_head) * HEAD_DIM
         cells, real = _cells(row, dim, tokens, heads, group, own_heads, HEAD_DIM)
         query = tl.load(queries + origin + cells, real, 0.0)
         own_position = position + row // group
         first_seen = tl.maximum(position - window + 1, 0) // BLOCK
 
-        top, total_mass, total = _nothing(_ROWS, DIMS)
+        top, total_mass, total = _empty_softmax(_ROWS, DIMS)
         while start < stop:
             end = start + tl.maximum(start // _GROWTH, _SEGMENT)
-            peak, mass, mixed = _nothing(_ROWS, DIMS)
+            peak, mass, mixed = _empty_softmax(_ROWS, DIMS)
             # A block's id is read a round ahead. Read in its own round, it would take up one of
             # the pipeline's stages, and keys would no longer load while others are in use.
             page = tl.load(table + tl.maximum(start, first_seen))
@@ -118,7 +147,8 @@ def attend(
                 seen = behind.to(tl.uint32, bitcast=True) < window.to(tl.uint32)
                 scores = tl.where(seen, scores * scale, float("-inf"))
                 higher = tl.maximum(peak, tl.max(scores, 1))
-                kept, peak = tl.exp2(peak - higher), higher
+                kept = tl.exp2(peak - higher)
+                peak = higher
                 weights = narrow(tl.exp2(scores - peak[:, None]), values.dtype)
                 mass = mass * kept + tl.sum(widen(weights), 1)
                 mixed = dot(weights, values, mixed * kept[:, None])
@@ -130,7 +160,8 @@ def attend(
             tl.store(out + origin + cells, result, real)
         else:
             size: tl.constexpr = _SPLIT_ROWS * (DIMS + 2)  # Peaks, masses, then the sums.
-            own, used = partials + (item * pack_count + pack) * size, row < tokens * group
+            own = partials + (item * pack_count + pack) * size
+            used = row < tokens * group
             tl.store(own + row, top, used)
             tl.store(own + _SPLIT_ROWS + row, total_mass, used)
             tl.store(own + 2 * _SPLIT_ROWS + row[:, None] * DIMS + dim, total, used[:, None])
@@ -156,14 +187,17 @@ def _cells(
     own_heads: tl.tensor,
     HEAD_DIM: tl.constexpr,
 ) -> tl.tuple:
-    token, head = (row // group)[:, None], (row % group)[:, None]
+    """The offsets of a tile's queries or outputs, and a mask that is false for its padding."""
+    token = (row // group)[:, None]
+    head = (row % group)[:, None]
     real = (token < tokens) & (head < own_heads) & (dim < HEAD_DIM)
     return (token * heads + head) * HEAD_DIM + dim, real
 
 
 @triton.jit
-def _nothing(ROWS: tl.constexpr, DIMS: tl.constexpr) -> tl.tuple:
-    peak, mass = tl.full((ROWS,), _NO_PEAK, tl.float32), tl.full((ROWS,), 0, tl.float32)
+def _empty_softmax(ROWS: tl.constexpr, DIMS: tl.constexpr) -> tl.tuple:
+    peak = tl.full((ROWS,), _NO_PEAK, tl.float32)
+    mass = tl.full((ROWS,), 0, tl.float32)
     return peak, mass, tl.full((ROWS, DIMS), 0, tl.float32)
 
 
@@ -176,9 +210,10 @@ def _fold(
     mass: tl.tensor,
     mixed: tl.tensor,
 ) -> tl.tuple:
-    """It works value by value, so any layout gives the same bits."""
+    """Merge a segment into the total. It is elementwise, so any layout gives the same bits."""
     higher = tl.maximum(top, peak)
-    old, new = tl.exp2(top - higher), tl.exp2(peak - higher)
+    old = tl.exp2(top - higher)
+    new = tl.exp2(peak - higher)
     return higher, total_mass * old + mass * new, total * old[:, None] + mixed * new[:, None]
 
 
@@ -191,8 +226,10 @@ def _fold_parts(
     rows: tl.tensor,
     dim: tl.tensor,
 ) -> tl.tensor:
-    top, total_mass, total = _nothing(_SPLIT_ROWS, dim.shape[1])
-    used, sums = row < rows, 2 * _SPLIT_ROWS + row[:, None] * dim.shape[1] + dim
+    """Merge what the parts of a split item have stored, from first to last, and normalize it."""
+    top, total_mass, total = _empty_softmax(_SPLIT_ROWS, dim.shape[1])
+    used = row < rows
+    sums = 2 * _SPLIT_ROWS + row[:, None] * dim.shape[1] + dim
     for _ in tl.range(parts, num_stages=1, loop_unroll_factor=4):
         peak = tl.load(part + row, used, 0.0, cache_modifier=".cg")
         mass = tl.load(part + _SPLIT_ROWS + row, used, 1.0, cache_modifier=".cg")

@@ -16,7 +16,8 @@ _STEP = 16  # The products that a tensor core adds to its sum at once.
 
 
 def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
-    a, b = (_values(side).astype(np.float64) for side in (left, right))
+    a = _values(left).astype(np.float64)
+    b = _values(right).astype(np.float64)
     sums = _values(total)
     for start in range(0, len(b), _STEP):
         sums = (sums + a[:, start : start + _STEP] @ b[start : start + _STEP]).astype(np.float32)

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from samplepool._integers import ceil_div
 from samplepool.workers.cuda.kernels.numerics import arrives_last, dot, narrow, widen
 from samplepool.workers.cuda.kernels.tiles import Segments, choose_tile
 from samplepool.workers.cuda.target import Target
@@ -22,8 +23,10 @@ GATE_RUN = tl.constexpr(8)
 _BAND_TOKENS = tl.constexpr(2048)  # Their inputs stay in the L2 cache while the weights pass.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Matrix:
+    """A linear layer, or several that are fused. A call picks a tile and launches `multiply`."""
+
     target: Target
     weights: torch.Tensor  # [rows, depth]
     bias: torch.Tensor | None
@@ -32,14 +35,17 @@ class Matrix:
     activation: Activation | None
     gated: bool
     dtype: torch.dtype  # Of the result.
-    arrivals: torch.Tensor  # Zeros, one for each processor.
+    arrivals: torch.Tensor  # Zeroed counters for `arrives_last`, one for each processor.
 
     def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
-        target, tokens, (rows, depth) = self.target, len(x), self.weights.shape
+        target = self.target
+        tokens = len(x)
+        rows, depth = self.weights.shape
         number, length = self.segments
         tile = choose_tile(target, tokens, rows, number)
-        tiles = -(-rows // tile.outputs) * -(-tokens // tile.tokens)
-        out, partials = target.empty(tokens, self.width, dtype=self.dtype), None
+        tiles = ceil_div(rows, tile.outputs) * ceil_div(tokens, tile.tokens)
+        out = target.empty(tokens, self.width, dtype=self.dtype)
+        partials = None
         if tile.parallel:
             partials = target.empty(tiles, number, tile.tokens, tile.outputs, dtype=torch.float32)
         multiply[tiles, number if tile.parallel else 1](
@@ -95,15 +101,24 @@ def multiply(
     DEPTH: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    tile, band_tiles = tl.program_id(0), _BAND_TOKENS // TOKENS
-    per_band = band_tiles * ((rows + ROWS - 1) // ROWS)
-    band_start, within = tile // per_band * band_tiles, tile % per_band
-    across = tl.minimum(band_tiles, (tokens + TOKENS - 1) // TOKENS - band_start)
+    """One tile of out = activation(x @ weights.T + bias) + residual, gated if GATED.
+
+    The sum over the inputs has SEGMENTS parts, which are added in order. Without `partials` one
+    program computes them all. With it, each has a program, and the last to finish adds them up.
+    """
+    tile = tl.program_id(0)
+    band_tiles = _BAND_TOKENS // TOKENS
+    per_band = band_tiles * tl.cdiv(rows, ROWS)
+    band_start = tile // per_band * band_tiles
+    within = tile % per_band
+    across = tl.minimum(band_tiles, tl.cdiv(tokens, TOKENS) - band_start)
     token = (band_start + within % across) * TOKENS + tl.arange(0, TOKENS)
     first_row = within // across * ROWS
     row = tl.minimum(first_row + tl.arange(0, ROWS), rows - 1)
-    real, token = (token < tokens)[None, :], token.to(tl.int64)[None, :]
-    left, right = weights + row.to(tl.int64)[:, None] * depth, x + token * depth
+    real = (token < tokens)[None, :]
+    token = token.to(tl.int64)[None, :]
+    left = weights + row.to(tl.int64)[:, None] * depth
+    right = x + token * depth
     if CHAINED:
         gdc_wait()
 
@@ -153,18 +168,22 @@ def _segment(
     RAGGED: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
+    """The tile's sums over `length` inputs from `start`. RAGGED masks those past `depth`."""
     total = tl.full((left.shape[0], right.shape[1]), 0, tl.float32)
     inputs = start + tl.arange(0, DEPTH)
-    left, right = left + inputs[None, :], right + inputs[:, None]
+    left = left + inputs[None, :]
+    right = right + inputs[:, None]
     for done in range(0, length, DEPTH):
         if RAGGED:
             inside = inputs < depth - done
             weights = tl.load(left, inside[None, :], 0.0)
             x = tl.load(right, real & inside[:, None], 0.0)
         else:
-            weights, x = tl.load(left), tl.load(right, real, 0.0)
+            weights = tl.load(left)
+            x = tl.load(right, real, 0.0)
         total = dot(weights, x, total)
-        left, right = left + DEPTH, right + DEPTH
+        left = left + DEPTH
+        right = right + DEPTH
     return total
 
 

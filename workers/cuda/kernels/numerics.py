@@ -11,6 +11,7 @@ from samplepool.workers.cuda.target import INTERPRETED
 
 
 def _compiled_or_emulated(function: Callable[..., Any]) -> Any:
+    """Compile it for a GPU. Under the interpreter, use its namesake in emulation.py instead."""
     if not INTERPRETED:
         return triton.jit(function)
     from samplepool.workers.cuda.kernels import emulation
@@ -35,7 +36,10 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def arrives_last(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
-    """True in one of `programs`, which then sees what all have stored. It resets the counter."""
+    """True in the last of `programs` to call it, which then sees what all of them have stored.
+
+    It resets the counter for the next launch.
+    """
     tl.debug_barrier()  # One thread does the atomic, and releases the stores of all.
     last = tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") == programs - 1
     tl.debug_barrier()

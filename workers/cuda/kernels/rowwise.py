@@ -8,15 +8,16 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from samplepool._integers import ceil_div
 from samplepool.workers.cuda.kernels.numerics import narrow, widen
 from samplepool.workers.cuda.target import Target
 
 _ELEMENTS = 4096  # Narrow rows share a program, up to this many values.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Embedding:
-    """Rows of zeros stand for the tokens of other shards."""
+    """Launches `embed`. A token whose row of the table is on another shard gets zeros."""
 
     target: Target
     table: torch.Tensor
@@ -24,9 +25,11 @@ class Embedding:
     by_position: torch.Tensor | None
 
     def __call__(self, token_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        tokens, (ids, width) = len(token_ids), self.table.shape
-        out, (rows, columns) = self.target.empty(tokens, width), _block(width)
-        embed[(-(-tokens // rows),)](
+        tokens = len(token_ids)
+        ids, width = self.table.shape
+        out = self.target.empty(tokens, width)
+        rows, columns = _block(width)
+        embed[(ceil_div(tokens, rows),)](
             token_ids,
             positions,
             self.table,
@@ -44,9 +47,12 @@ class Embedding:
         return out
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Normalization:
-    """The order of a row's sum follows from the compiled kernel, so one width has only one."""
+    """Launches `normalize`.
+
+    The compiler chooses the order of a row's sum, so each width must get one compiled kernel only.
+    """
 
     target: Target
     gains: torch.Tensor
@@ -57,9 +63,10 @@ class Normalization:
         size = len(self.gains)
         if size * x.itemsize % 16:  # Some shards' heads would be aligned, and get another kernel.
             x = x.clone(memory_format=torch.contiguous_format)
-        out, groups = self.target.empty(*x.shape), x.shape[1] // size
+        out = self.target.empty(*x.shape)
+        groups = x.shape[1] // size
         rows, columns = _block(size)
-        normalize[(-(-len(x) * groups // rows),)](
+        normalize[(ceil_div(len(x) * groups, rows),)](
             x,
             self.gains,
             self.bias,
@@ -78,6 +85,7 @@ class Normalization:
 
 
 def _block(width: int) -> tuple[int, int]:
+    """The rows and the columns that one program handles. Triton needs powers of two."""
     columns = 1 << (width - 1).bit_length()
     return max(_ELEMENTS // columns, 1), columns
 
@@ -97,6 +105,7 @@ def embed(
     COLUMNS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
+    """Look up ROWS tokens in a table that starts at `first_id`, and add their positions' rows."""
     if CHAINED:
         gdc_wait()
         gdc_launch_dependents()
@@ -127,6 +136,7 @@ def normalize(
     COLUMNS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
+    """RMS norm of ROWS groups of WIDTH columns, or layer norm if there is a bias."""
     if CHAINED:
         gdc_wait()
         gdc_launch_dependents()

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from samplepool._integers import ceil_div
 from samplepool.workers.cuda.target import Target
 
 FEWEST_TOKENS = 16
@@ -26,12 +27,18 @@ class Tile(NamedTuple):
 
 
 def segments_of(outputs: int, depth: int) -> Segments:
-    """It goes by the whole layer's shape, and never by the batch or by a shard's part.
+    """How to cut a layer's sums. It depends on the whole layer, never on the batch or the shard.
 
     With few tokens, a layer of 4,096 outputs has 64 tiles: too few for a GPU's processors.
+    Segments can run side by side, and so give them more to do.
     """
-    number = 1 if outputs > 16_384 or depth < 1024 else 2 if depth < 8192 else 4
-    return Segments(number, _DEEPEST_TILE * -(-depth // (number * _DEEPEST_TILE)))
+    if outputs > 16_384 or depth < 1024:
+        number = 1
+    elif depth < 8192:
+        number = 2
+    else:
+        number = 4
+    return Segments(number, length=_DEEPEST_TILE * ceil_div(depth, number * _DEEPEST_TILE))
 
 
 def size_class(tokens: int) -> int:
@@ -40,32 +47,48 @@ def size_class(tokens: int) -> int:
 
 
 def choose_tile(target: Target, tokens: int, outputs: int, segments: int) -> Tile:
-    """Outputs are the tensor cores' rows, and tokens their columns.
+    """The fastest tile for a product. Outputs are the tensor cores' rows, and tokens their columns.
 
     Hopper's wgmma needs 64 rows but takes as few as 16 columns. So one token and a thousand run
     on the same instruction, and a small batch wastes no shared memory on rows of zeros.
     """
-    tokens, processors = size_class(tokens), target.processors
-
-    def count(height: int, width: int) -> int:
-        return -(-outputs // height) * (tokens // width)
-
-    if target.dtype.itemsize == 4:  # No tensor cores, so registers hold the operands too.
-        height, width, depth = 64, min(tokens, 64), 32
-    elif tokens <= 64:  # Bound by memory: many programs, each with many bytes under way.
-        height, width, depth = 64, tokens, _DEEPEST_TILE if tokens <= 32 else 64
-    elif 2 * count(128, 128) * segments <= processors:
-        height, width, depth = 64, 128, 64
-    elif tokens >= 256 and segments == 1 and count(128, 256) >= processors:
-        height, width, depth = 128, 256, 64  # With segments, the two sums would spill.
-    else:
-        height, width, depth = 128, 128, 64
-
-    tiles = count(height, width)
+    tokens = size_class(tokens)
+    processors = target.processors
+    height, width, depth = _tile_shape(target, tokens, outputs, segments)
+    tiles = _count_tiles(tokens, outputs, height, width)
     parallel = segments > 1 and tiles <= (processors if tokens <= 64 else processors // 2)
     # Where two programs can share a processor, one loads while the other starts or ends.
-    shared = height == 64 and tiles * (segments if parallel else 1) > processors
-    room = target.shared_bytes // 2 - _RESERVED_BYTES if shared else target.shared_bytes
+    programs = tiles * segments if parallel else tiles
+    shares_processor = height == 64 and programs > processors
+    room = target.shared_bytes // 2 - _RESERVED_BYTES if shares_processor else target.shared_bytes
     stage_bytes = (height + width) * depth * target.dtype.itemsize
-    stages = min(max(room // stage_bytes, 3), 6, target.shared_bytes // stage_bytes)
-    return Tile(height, width, depth, 4 if height == 64 else 8, stages, parallel)
+    return Tile(
+        outputs=height,
+        tokens=width,
+        depth=depth,
+        warps=4 if height == 64 else 8,
+        stages=min(max(room // stage_bytes, 3), 6, target.shared_bytes // stage_bytes),
+        parallel=parallel,
+    )
+
+
+def _tile_shape(target: Target, tokens: int, outputs: int, segments: int) -> tuple[int, int, int]:
+    """A tile's outputs, tokens and inputs."""
+    if target.dtype.itemsize == 4:  # No tensor cores, so registers hold the operands too.
+        return 64, min(tokens, 64), 32
+    if tokens <= 64:  # Bound by memory: many programs, each with many bytes under way.
+        return 64, tokens, _DEEPEST_TILE if tokens <= 32 else 64
+    if 2 * _count_tiles(tokens, outputs, 128, 128) * segments <= target.processors:
+        return 64, 128, 64
+    # With several segments, the two sums of so wide a tile would spill from the registers.
+    if (
+        tokens >= 256
+        and segments == 1
+        and _count_tiles(tokens, outputs, 128, 256) >= target.processors
+    ):
+        return 128, 256, 64
+    return 128, 128, 64
+
+
+def _count_tiles(tokens: int, outputs: int, height: int, width: int) -> int:
+    return ceil_div(outputs, height) * (tokens // width)

@@ -15,7 +15,7 @@ from samplepool.workers.models.split import Split
 
 PROCESSORS = {80: 108, 86: 84, 90: 132}  # A100, A40, H100.
 ONE = torch.ones(1)
-KERNELS = {"embed", "normalize", "multiply", "turn_and_cache", "attend"}
+KERNELS = {"embed", "normalize", "multiply", "rotate_and_cache", "attend"}
 
 
 def launches_of(capability, config=LLAMA_8B, dtype=torch.bfloat16, most=8192, sizes=()):

@@ -9,12 +9,12 @@ from cuda_shards import assert_same_bits, cuda_spec, flat_batch, slow
 
 from samplepool.workers.cuda.inputs import Uploader
 from samplepool.workers.cuda.kernels.attention import PagedAttention
-from samplepool.workers.cuda.kernels.cache import Cache
+from samplepool.workers.cuda.kernels.cache import CudaKVCache
 from samplepool.workers.cuda.kernels.linear import Matrix
 from samplepool.workers.cuda.kernels.tiles import choose_tile, segments_of
-from samplepool.workers.cuda.schedule import FIELDS, Schedule
+from samplepool.workers.cuda.schedule import FIELDS, AttentionSchedule
 from samplepool.workers.cuda.target import find_target
-from samplepool.workers.models.ops import Attention
+from samplepool.workers.models.ops import AttentionLayer
 
 
 def normal(target, *shape):
@@ -40,7 +40,17 @@ def test_a_product_has_the_same_bits_in_every_tile(depth, dtype, tiles):
         target = replace(gpu, processors=processors)
         used.add(choose_tile(target, tokens, 72, segments.number)._replace(stages=0))
         arrivals = target.zeros(processors, dtype=torch.int32)
-        matrix = Matrix(target, weights, bias, 72, segments, None, False, torch.float32, arrivals)
+        matrix = Matrix(
+            target=target,
+            weights=weights,
+            bias=bias,
+            width=72,
+            segments=segments,
+            activation=None,
+            gated=False,
+            dtype=torch.float32,
+            arrivals=arrivals,
+        )
         found = matrix(x[-tokens:].clone())
         expected = found if expected is None else expected
         assert_same_bits(found, expected[-tokens:])
@@ -65,7 +75,10 @@ def test_attention_matches_torch_and_has_the_same_bits_split_or_whole(
     length, window, dtype, head_dim
 ):
     target, heads, blocks = find_target(dtype), (0, 0, 0, 1), -(-length // 64)
-    cache, schedule = Cache(target, range(1), 2, head_dim), Schedule(heads, 132, length)
+    cache, schedule = (
+        CudaKVCache(target, range(1), 2, head_dim),
+        AttentionSchedule(heads, 132, length),
+    )
     cache.allocate(blocks + 1)
     stored = normal(target, 2, blocks + 1, 2, 64, head_dim)
     cache.layers[0] = tuple(stored)
@@ -77,7 +90,7 @@ def test_attention_matches_torch_and_has_the_same_bits_split_or_whole(
         """Also gives the number of parts that the first item is split into."""
         batch = flat_batch([(0, length - 20 + first, [0] * count)], [table])
         work = uploader.upload(batch, count).work
-        layer = Attention(0, head_dim, heads, head_dim**-0.5, window)
+        layer = AttentionLayer(0, head_dim, heads, head_dim**-0.5, window)
         return attend(layer, work, queries[first : first + count].clone()), work[2 * FIELDS - 1]
 
     whole, parts = run(0, 20)
