@@ -50,24 +50,30 @@ def our_shard(target, model, source, most, context):
 def our_step(backend, rows, context):
     slots = np.arange(rows, dtype=np.int32)
     tables = np.arange(rows * context // BLOCK_SIZE, dtype=np.int32).reshape(rows, -1) + 1
-    batch = FlatBatch(slots, np.full_like(slots, context - 1), slots, slots, tables)
+    batch = FlatBatch(
+        token_ids=slots,
+        positions=np.full_like(slots, context - 1),
+        slots=slots,
+        sampled=slots,
+        block_tables=tables,
+    )
     return lambda _: backend.execute(batch)[0, 0].item()
 
 
-def torch_layer(x, weights, keys, values, waves):
+def torch_layer(x, weights, keys, values, rope_table):
     """The new token is the last of a contiguous cache, which spares this side any paging."""
     gain, qkv, out, gate_up, down = weights
     rows, kv_heads, _, head_dim = keys.shape
     heads = functional.linear(functional.rms_norm(x, gain.shape, gain), qkv).view(
         rows, -1, head_dim
     )
-    turning = heads[:, :-kv_heads]
+    to_rotate = heads[:, :-kv_heads]
     value = heads[:, -kv_heads:]
-    first, second = turning.chunk(2, -1)
-    turned = turning * waves[0] + torch.cat([-second, first], -1) * waves[1]
-    keys[:, :, -1] = turned[:, -kv_heads:]
+    first, second = to_rotate.chunk(2, -1)
+    rotated = to_rotate * rope_table[0] + torch.cat([-second, first], -1) * rope_table[1]
+    keys[:, :, -1] = rotated[:, -kv_heads:]
     values[:, :, -1] = value
-    queries = turned[:, :-kv_heads].reshape(rows, kv_heads, -1, head_dim)
+    queries = rotated[:, :-kv_heads].reshape(rows, kv_heads, -1, head_dim)
     mixed = functional.scaled_dot_product_attention(queries, keys, values)
     x = torch.addmm(x, mixed.reshape(rows, -1), out.T)
     gate, up = functional.linear(functional.rms_norm(x, gain.shape, gain), gate_up).chunk(2, -1)
@@ -86,7 +92,7 @@ class TorchShard:
         self.layers = [[normal(*size) for size in sizes] for _ in range(shape.layers)]
         self.caches = target.zeros(shape.layers, 2, most, shape.kv_heads, context, shape.head_dim)
         self.table = normal(shape.vocab_size, hidden)
-        self.waves = normal(2, shape.head_dim)
+        self.rope_table = normal(2, shape.head_dim)
 
     def step(self, rows):
         layer = torch_layer if INTERPRETED else torch.compile(torch_layer, dynamic=False)
@@ -95,7 +101,7 @@ class TorchShard:
         def forward():
             x = self.table[:rows].clone()
             for weights, cache in zip(self.layers, caches, strict=True):
-                x = layer(x, weights, *cache, self.waves)
+                x = layer(x, weights, *cache, self.rope_table)
             return functional.linear(functional.rms_norm(x, x.shape[1:]), self.table)
 
         logits = forward()

@@ -12,8 +12,14 @@ from samplepool.sampling.cpu.jit import kernel
 from samplepool.sampling.cpu.memory import data, load
 from samplepool.sampling.cpu.simd import LANES, fma, splat, sum_lanes
 
-WEIGHTS, ATTENTION_FLOPS = 134_479_872, 4 * 576 * 30  # In matrix products; for each key.
-STREAMS, ROUNDS, PROMPT, STEPS = 12, 20_000_000, 8, 24
+WEIGHTS = 134_479_872  # Those that take part in matrix products.
+ATTENTION_FLOPS = 4 * 576 * 30  # For each key.
+STREAMS = 12
+CHAINS = 12  # In `multiply_add`.
+ROUNDS = 20_000_000
+PROMPT = 8
+STEPS = 24
+ROWS = 256  # In the batch that is bound by arithmetic.
 
 
 @kernel
@@ -28,7 +34,10 @@ def read(words):
 
 @kernel
 def multiply_add(x):
-    """Twelve chains that wait for nothing but themselves."""
+    """Twelve independent chains, which keep the FMA units busy.
+
+    They are twelve variables because a kernel would keep an array in memory, and not in registers.
+    """
     a, b, c, d = splat(x), splat(x) + 1, splat(x) + 2, splat(x) + 3
     e, f, g, h, i, j, k, m = a + 4, b + 4, c + 4, d + 4, a + 8, b + 8, c + 8, d + 8
     for _ in range(ROUNDS):
@@ -52,9 +61,19 @@ def step_seconds(pool, rows):
     prompts = np.random.default_rng().integers(VOCAB, size=(rows, PROMPT)).tolist()
     params = SamplingParams(temperature=0, max_tokens=STEPS + 1, ignore_eos=True)
     results = pool.generate([{"prompt_token_ids": ids} for ids in prompts], params)
+    decoding = [result.metrics.latency - result.metrics.time_to_first_token for result in results]
+    return statistics.median(decoding) / STEPS
+
+
+def measure(pool, threads, memory, stored):
+    """Bytes a second that the machine and the pool read, and then the same for FLOP a second."""
+    peak_flops = CORES * ROUNDS * CHAINS * 2 * LANES
+    step_flops = ROWS * (2 * WEIGHTS + ATTENTION_FLOPS * (PROMPT + STEPS / 2))
     return (
-        statistics.median(x.metrics.latency - x.metrics.time_to_first_token for x in results)
-        / STEPS
+        memory.nbytes / best_seconds(threads, read, memory),
+        stored / step_seconds(pool, 1),
+        peak_flops / best_seconds(threads, multiply_add, [np.float32(0.5)] * CORES),
+        step_flops / step_seconds(pool, ROWS),
     )
 
 
@@ -63,28 +82,14 @@ def main():
         stored = pool.status().shards[0].weight_bytes
         length = stored // 4 // CORES // STREAMS // LANES | 1
         memory = np.ones((CORES, STREAMS, length * LANES), np.float32)
-        rounds = [
-            (
-                memory.nbytes / best_seconds(threads, read, memory),
-                stored / step_seconds(pool, 1),
-                CORES
-                * ROUNDS
-                * 12
-                * 2
-                * LANES
-                / best_seconds(threads, multiply_add, [np.float32(0.5)] * CORES),
-                256
-                * (2 * WEIGHTS + ATTENTION_FLOPS * (PROMPT + STEPS / 2))
-                / step_seconds(pool, 256),
-            )
-            for _ in range(RUNS + 1)
-        ]
+        measure(pool, threads, memory, stored)  # To warm up.
+        runs = [measure(pool, threads, memory, stored) for _ in range(RUNS)]
     can_read, reads, can_add, adds = (
-        statistics.median(x[1:]) / 1e9 for x in zip(*rounds, strict=True)
+        statistics.median(rates) / 1e9 for rates in zip(*runs, strict=True)
     )
     print(f"1 row: {stored / 1e6:.0f} MB of weights in {stored / reads / 1e6:.2f} ms a step")
     print(f"  {reads:.1f} of {can_read:.1f} GB/s: {reads / can_read:.0%}")
-    print(f"256 rows: {adds:.0f} of {can_add:.0f} GFLOP/s: {adds / can_add:.0%}")
+    print(f"{ROWS} rows: {adds:.0f} of {can_add:.0f} GFLOP/s: {adds / can_add:.0%}")
 
 
 if __name__ == "__main__":

@@ -39,10 +39,19 @@ def cuda_spec(folder, shards=1, **options):
 
 def flat_batch(chunks, block_tables):
     """From (slot, first position, token ids) chunks, with every token sampled."""
-    rows = [(x, at, slot) for slot, start, ids in chunks for at, x in enumerate(ids, start)]
-    columns = np.array(rows, np.int32).reshape(-1, 3).T
-    sampled = np.arange(len(rows), dtype=np.int32)
-    return FlatBatch(*columns, sampled, np.array(block_tables, np.int32))
+    tokens = [
+        (token_id, position, slot)
+        for slot, start, ids in chunks
+        for position, token_id in enumerate(ids, start)
+    ]
+    token_ids, positions, slots = np.array(tokens, np.int32).reshape(-1, 3).T
+    return FlatBatch(
+        token_ids=token_ids,
+        positions=positions,
+        slots=slots,
+        sampled=np.arange(len(tokens), dtype=np.int32),
+        block_tables=np.array(block_tables, np.int32),
+    )
 
 
 def assert_same_bits(found, expected):
@@ -103,13 +112,17 @@ class CudaShards:
             backend.allocate_cache()
             return backend
 
-        self.stages = [self._all(load, range(shards), [x] * shards) for x in range(spec.stages)]
+        self.stages = [
+            self._all(load, range(shards), [stage] * shards) for stage in range(spec.stages)
+        ]
 
     def logits(self, chunks, block_tables):
         batch = flat_batch(chunks, block_tables)
         results = [None] * self.spec.shards
         for stage in self.stages:
-            results = self._all(lambda backend, x: backend.execute(batch, x), stage, results)
+            results = self._all(
+                lambda backend, hidden: backend.execute(batch, hidden), stage, results
+            )
         return torch.hstack(results).cpu().numpy()
 
     def prefill(self, token_ids):

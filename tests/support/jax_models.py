@@ -50,7 +50,14 @@ class JaxModel:
         ]
         sampled = np.arange(len(tokens), dtype=np.int32)
         tables = np.array(block_tables, np.int32)
-        batch = FlatBatch(*np.array(tokens, np.int32).T, sampled, tables)
+        token_ids, positions, slots = np.array(tokens, np.int32).T
+        batch = FlatBatch(
+            token_ids=token_ids,
+            positions=positions,
+            slots=slots,
+            sampled=sampled,
+            block_tables=tables,
+        )
         result = None
         for stage in self.stages:
             result = stage.execute(batch, result)

@@ -36,7 +36,7 @@ class LocalShards:
         self._threads = ThreadPoolExecutor(shards)
         self._results = deque()
         *self._earlier_stages, self.runners = (
-            self._load(x, over_tcp) for x in range(self.spec.stages)
+            self._load(stage, over_tcp) for stage in range(self.spec.stages)
         )
 
     def _load(self, stage, over_tcp):
@@ -83,7 +83,13 @@ class LocalShards:
         )
         tokens, positions, slots = (np.array(column, np.int32) for column in columns)
         sampled = np.arange(len(tokens), dtype=np.int32)
-        batch = FlatBatch(tokens, positions, slots, sampled, np.array(block_tables, np.int32))
+        batch = FlatBatch(
+            token_ids=tokens,
+            positions=positions,
+            slots=slots,
+            sampled=sampled,
+            block_tables=np.array(block_tables, np.int32),
+        )
         return np.hstack(list(self._threads.map(lambda r: r._backend.execute(batch), self.runners)))
 
     def prefill(self, token_ids):

@@ -123,9 +123,8 @@ class VllmWorker:
         if self._on_gpu and envs.VLLM_BATCH_INVARIANT:
             words.append("invariant")
         # vLLM picks one of LongRoPE's two sets of factors by max_model_len, for all positions.
-        if any(
-            getattr(module, "use_long_rope", False) for module in self._worker.get_model().modules()
-        ):
+        modules = self._worker.get_model().modules()
+        if any(getattr(module, "use_long_rope", False) for module in modules):
             words.append("longrope")
         return words
 

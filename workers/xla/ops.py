@@ -125,7 +125,7 @@ class XlaOps:
 
 def _written(cache: Array, places: Array, keys: Array, values: Array) -> Array:
     """The cache with these keys and values written at `places`."""
-    # A masked value still meets a weight of zero, which would pass on its NaN to earlier tokens
+    # A masked value still gets a weight of zero, which would pass on its NaN to earlier tokens
     # and to the block's next owner. So the key carries the NaN instead.
     finite = jnp.isfinite(values).all(-1, keepdims=True)
     pairs = jnp.stack([jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)], 2)

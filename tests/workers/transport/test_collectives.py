@@ -13,16 +13,16 @@ def share(shards):
     return [SharedMemory(region, rank, shards) for rank in range(shards)]
 
 
-@pytest.mark.parametrize("link", [share, connect])
+@pytest.mark.parametrize("make_collectives", [share, connect])
 @pytest.mark.parametrize("shape", [(0, 3), (5,), (7, 3), (3000, 1001)])
-def test_arrays_of_any_size_are_gathered_and_broadcast(collective, shape):
+def test_arrays_of_any_size_are_gathered_and_broadcast(make_collectives, shape):
     arrays = np.random.default_rng(0).normal(size=(3, *shape))
 
     def both(shards):
         return shards.all_gather(arrays[shards.rank]), shards.broadcast(arrays[shards.rank])
 
     with ThreadPoolExecutor(3) as threads:
-        for gathered, first in threads.map(both, collective(3)):
+        for gathered, first in threads.map(both, make_collectives(3)):
             np.testing.assert_array_equal(gathered, arrays)
             np.testing.assert_array_equal(first, arrays[0])
 

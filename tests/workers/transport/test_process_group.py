@@ -15,12 +15,12 @@ from samplepool.workers.transport.sockets import PeerAddresses, SocketCollective
 
 for hosts in (["127.0.0.1"], ["127.0.0.1"] * 2, ["127.0.0.2", "127.0.0.3"]):
     listeners = [listen_on(host) for host in hosts]
-    mesh = PeerAddresses([listener.getsockname() for listener in listeners], b"secret")
+    peers = PeerAddresses([listener.getsockname() for listener in listeners], b"secret")
     for rank in range(len(hosts)):
         if not os.fork():
             own = listeners.pop(rank)
             listeners.clear()
-            start_process_group("gloo", SocketCollective(own, mesh, rank) if hosts[1:] else None)
+            start_process_group("gloo", SocketCollective(own, peers, rank) if hosts[1:] else None)
             total, sockets = torch.tensor(rank + 1), psutil.Process().net_connections()
             dist.all_reduce(total)
             listening = [x.laddr.ip for x in sockets if x.status == "LISTEN"]

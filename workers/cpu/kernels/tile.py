@@ -50,9 +50,8 @@ class _Sums:
         self._addresses = [_vector(builder, sums, _INT64(0), index) for index in range(2 * height)]
         self._running = [cgutils.alloca_once(builder, _FLOATS) for _ in self._addresses]
         for total, address in zip(self._running, self._addresses, strict=True):
-            builder.store(
-                builder.select(resume, builder.load(address, align=1), _FLOATS(None)), total
-            )
+            initial = builder.select(resume, builder.load(address, align=1), _FLOATS(None))
+            builder.store(initial, total)
 
     def add(self, line: Sequence[Llvm], column: int) -> None:
         """Add one line of weights, times each row's input at `column` of the current quad."""
@@ -67,8 +66,7 @@ class _Sums:
     def advance(self) -> None:
         """Move on to the next quad of inputs.
 
-        The empty assembly hides the cursors from LLVM, which would otherwise derive them all from
-        one.
+        The empty assembly hides the cursors from LLVM, which would derive them all from one.
         """
         builder = self._builder
         for cursor in self._cursors:

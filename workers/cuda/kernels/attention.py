@@ -14,17 +14,25 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from samplepool.workers.cuda import schedule as plan
 from samplepool.workers.cuda.kernels.cache import BLOCK, CudaKVCache
 from samplepool.workers.cuda.kernels.numerics import arrives_last, dot, narrow, widen
+from samplepool.workers.cuda.schedule import (
+    BLOCK_SIZE,
+    FIELDS,
+    QUERY_ROWS,
+    SEGMENT_BLOCKS,
+    SEGMENT_GROWTH,
+    SPLIT_ROWS,
+    AttentionSchedule,
+)
 from samplepool.workers.cuda.target import Target
 from samplepool.workers.models.ops import AttentionLayer
 
-_ROWS = tl.constexpr(plan.QUERY_ROWS)
-_SPLIT_ROWS = tl.constexpr(plan.SPLIT_ROWS)
-_SEGMENT = tl.constexpr(plan.SEGMENT_BLOCKS)
-_GROWTH = tl.constexpr(plan.SEGMENT_GROWTH)
-_FIELDS = tl.constexpr(plan.FIELDS)
+_ROWS = tl.constexpr(QUERY_ROWS)
+_SPLIT_ROWS = tl.constexpr(SPLIT_ROWS)
+_SEGMENT = tl.constexpr(SEGMENT_BLOCKS)
+_GROWTH = tl.constexpr(SEGMENT_GROWTH)
+_FIELDS = tl.constexpr(FIELDS)
 _NO_PEAK = tl.constexpr(-1e30)  # Finite, so that two of them differ by 0 and not by NaN.
 _NO_WINDOW = 2**30
 
@@ -32,18 +40,14 @@ _NO_WINDOW = 2**30
 class PagedAttention:
     """Launches `attend` for any layer of the cache. It holds the scratch space for split items."""
 
-    def __init__(
-        self, target: Target, cache: CudaKVCache, schedule: plan.AttentionSchedule
-    ) -> None:
+    def __init__(self, target: Target, cache: CudaKVCache, schedule: AttentionSchedule) -> None:
         self.cache = cache
         self._target = target
         self._schedule = schedule
         self._dims = max(1 << (cache.head_dim - 1).bit_length(), 16)
         self._packs = torch.tensor(schedule.packs, dtype=torch.int32).to(target.device)
         parts = schedule.max_parts * len(schedule.packs)
-        self._partials = target.empty(
-            parts, plan.SPLIT_ROWS * (self._dims + 2), dtype=torch.float32
-        )
+        self._partials = target.empty(parts, SPLIT_ROWS * (self._dims + 2), dtype=torch.float32)
         self._arrivals = target.zeros(parts, dtype=torch.int32)
 
     def __call__(
@@ -53,7 +57,7 @@ class PagedAttention:
         cache = self.cache
         schedule = self._schedule
         out = target.empty(*queries.shape)
-        tile_bytes = plan.BLOCK_SIZE * self._dims * target.dtype.itemsize
+        tile_bytes = BLOCK_SIZE * self._dims * target.dtype.itemsize
         key_cache, value_cache = cache.layers[layer.layer]
         attend[len(schedule.packs), schedule.programs(len(queries))](
             queries,

@@ -19,8 +19,7 @@ _TOKENS = 32
 class CudaKVCache:
     """One stage's keys and values.
 
-    The values are always finite, so attention may read a whole block and give a part of it weight
-    0.
+    The values are always finite, so attention may read a whole block and weight a part of it by 0.
     """
 
     def __init__(self, target: Target, layers: range, kv_heads: int, head_dim: int) -> None:
