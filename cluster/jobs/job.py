@@ -11,12 +11,12 @@ from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.jobs import lines as job_lines
 from samplepool.cluster.jobs import manifest as settings
-from samplepool.cluster.jobs.flight import as_finished
-from samplepool.cluster.jobs.ledger import Ledger
+from samplepool.cluster.jobs.input_file import Input, Source
+from samplepool.cluster.jobs.job_folder import Ledger
 from samplepool.cluster.jobs.manifest import Manifest
+from samplepool.cluster.jobs.progress import Tally
 from samplepool.cluster.jobs.requests import admitted
-from samplepool.cluster.jobs.source import Input, Source
-from samplepool.cluster.jobs.tally import Tally
+from samplepool.cluster.jobs.submission import as_finished
 from samplepool.cluster.outputs import RequestOutput
 from samplepool.cluster.requests.grammar_validator import grammar_library
 from samplepool.sampling.errors import InvalidParameterError

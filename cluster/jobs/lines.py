@@ -8,7 +8,7 @@ from typing import Any
 
 from samplepool.cluster.model.tokenizer import Tokenizer
 from samplepool.cluster.openai.requests import CHAT, COMPLETIONS
-from samplepool.cluster.openai.responses import response_body
+from samplepool.cluster.openai.shapes import response_body
 from samplepool.cluster.outputs import RequestOutput
 from samplepool.sampling.errors import InvalidParameterError
 

@@ -8,10 +8,10 @@ from typing import Any
 from samplepool.cluster.client import PoolClient
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.jobs import lines as job_lines
+from samplepool.cluster.jobs.disk_tables import name_set
+from samplepool.cluster.jobs.entries import Row
 from samplepool.cluster.jobs.lines import Line
-from samplepool.cluster.jobs.rows import Row
-from samplepool.cluster.jobs.scratch import name_set
-from samplepool.cluster.jobs.tally import Tally
+from samplepool.cluster.jobs.progress import Tally
 from samplepool.cluster.openai.requests import Request, load_object, read_request
 from samplepool.cluster.requests.admission import derive_seed
 from samplepool.cluster.requests.state import RequestState

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO
 
-from samplepool.cluster.jobs import rows
-from samplepool.cluster.jobs.rows import MAX_LINE_CHARACTERS, Row
+from samplepool.cluster.jobs import entries as rows
+from samplepool.cluster.jobs.entries import MAX_LINE_CHARACTERS, Row
 from samplepool.sampling.errors import InvalidParameterError
 
 _BLOCK_CHARACTERS = 1 << 16

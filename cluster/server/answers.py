@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from samplepool.cluster.model.tokenizer import Tokenizer
-from samplepool.cluster.openai.responses import response_body, usage
+from samplepool.cluster.openai.shapes import response_body, usage
 from samplepool.cluster.outputs import RequestOutput
 from samplepool.cluster.server.calls import Call
 

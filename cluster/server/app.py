@@ -14,7 +14,7 @@ from samplepool.cluster.server import tokens
 from samplepool.cluster.server.bodies import encode, too_large
 from samplepool.cluster.server.completions import Completion
 from samplepool.cluster.server.errors import RETRY_SOON, ApiError
-from samplepool.cluster.server.gate import Exchange, Gate
+from samplepool.cluster.server.middleware import Exchange, Gate
 from samplepool.cluster.server.service import Service
 
 

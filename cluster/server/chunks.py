@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from samplepool.cluster.model.tokenizer import Tokenizer
-from samplepool.cluster.openai import responses as shapes
+from samplepool.cluster.openai import shapes
 from samplepool.cluster.outputs import CompletionOutput, RequestOutput
 from samplepool.cluster.server.bodies import encode
 from samplepool.cluster.server.calls import Call
-from samplepool.cluster.server.inbox import Numbered
-from samplepool.cluster.server.pieces import joined, split
+from samplepool.cluster.server.deltas import joined, split
+from samplepool.cluster.server.result_queue import Numbered
 
 DONE = b"data: [DONE]\n\n"
 

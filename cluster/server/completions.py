@@ -12,8 +12,8 @@ from samplepool.cluster.server.bodies import encode
 from samplepool.cluster.server.calls import Call
 from samplepool.cluster.server.chunks import Chunks
 from samplepool.cluster.server.errors import from_failure
-from samplepool.cluster.server.gate import Exchange
-from samplepool.cluster.server.inbox import Inbox, Numbered
+from samplepool.cluster.server.middleware import Exchange
+from samplepool.cluster.server.result_queue import Inbox, Numbered
 from samplepool.cluster.server.service import Service
 
 _STREAM_HEADERS = [

@@ -8,8 +8,8 @@ from samplepool.cluster.client import PoolClient
 from samplepool.cluster.server.bodies import parse_body
 from samplepool.cluster.server.calls import Reader
 from samplepool.cluster.server.errors import RETRY_SOON, ApiError
-from samplepool.cluster.server.inbox import Courier
-from samplepool.cluster.server.threads import Result, Threads
+from samplepool.cluster.server.executors import Result, Threads
+from samplepool.cluster.server.result_queue import Courier
 from samplepool.sampling.errors import InvalidParameterError
 
 _LARGE_BYTES = 2**16

@@ -52,7 +52,7 @@ def _has_more_than_text(result: RequestOutput) -> bool:
 
 
 def _as_json(result: RequestOutput) -> str:
-    from samplepool.cluster.openai.responses import as_json_data
+    from samplepool.cluster.openai.shapes import as_json_data
 
     return json.dumps(as_json_data(result))
 

@@ -16,7 +16,7 @@ from samplepool.commands.common import Config, Model, open_pool, printable, stde
 from samplepool.flags import split_options, with_option_flags
 
 if TYPE_CHECKING:
-    from samplepool.cluster.jobs.tally import Tally
+    from samplepool.cluster.jobs.progress import Tally
 
 Show = Callable[["Tally"], None]
 
@@ -43,8 +43,8 @@ def run(
 ) -> None:
     """Run a batch job, or resume one. Sampling flags apply where a line leaves the field out."""
     options, sampling = split_options(config, {**flags, "seed": seed}, seed_of="pool")
+    from samplepool.cluster.jobs.input_file import Input
     from samplepool.cluster.jobs.job import Job
-    from samplepool.cluster.jobs.source import Input
     from samplepool.cluster.pool import client_of
 
     given = Input(source, input_format, input_encoding, prompt_column)

@@ -15,7 +15,7 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON line a pool.")] = False,
 ) -> None:
     """Show the replicas, shards, nodes, load and restarts of running pools."""
-    from samplepool.cluster.openai.responses import as_json_data
+    from samplepool.cluster.openai.shapes import as_json_data
     from samplepool.cluster.sharing import overview
 
     unready = []

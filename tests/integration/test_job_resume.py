@@ -15,9 +15,9 @@ from processes import SAMPLEPOOL, wait_until
 
 from samplepool import InvalidParameterError, Pool, PoolError, SamplingParams
 from samplepool.cluster.jobs import job as job_module
+from samplepool.cluster.jobs.file_store import LocalStore
+from samplepool.cluster.jobs.input_file import Input
 from samplepool.cluster.jobs.job import Job
-from samplepool.cluster.jobs.source import Input
-from samplepool.cluster.jobs.store import LocalStore
 from samplepool.cluster.pool import client_of
 from samplepool.cluster.requests import admission
 from samplepool.testing import kill_shard, make_tiny_model

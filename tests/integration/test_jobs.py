@@ -11,9 +11,9 @@ from processes import SAMPLEPOOL
 
 from samplepool import InvalidParameterError, SamplingParams
 from samplepool.cluster.jobs import manifest
+from samplepool.cluster.jobs.entries import MAX_LINE_CHARACTERS
+from samplepool.cluster.jobs.input_file import Input
 from samplepool.cluster.jobs.job import Job
-from samplepool.cluster.jobs.rows import MAX_LINE_CHARACTERS
-from samplepool.cluster.jobs.source import Input
 from samplepool.cluster.pool import client_of
 
 HELLO = [{"role": "user", "content": "Say héllo 🐝"}]

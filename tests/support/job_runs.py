@@ -1,7 +1,7 @@
 import json
 
+from samplepool.cluster.jobs.input_file import Input
 from samplepool.cluster.jobs.job import Job
-from samplepool.cluster.jobs.source import Input
 from samplepool.cluster.pool import client_of
 
 

@@ -19,9 +19,10 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from samplepool import InvalidParameterError
-from samplepool.cluster.jobs import scratch, text_files
-from samplepool.cluster.jobs.rows import MAX_LINE_CHARACTERS
-from samplepool.cluster.jobs.source import Input, Source
+from samplepool.cluster.jobs import disk_tables as scratch
+from samplepool.cluster.jobs import text_files
+from samplepool.cluster.jobs.entries import MAX_LINE_CHARACTERS
+from samplepool.cluster.jobs.input_file import Input, Source
 
 PROMPTS = ["Café, s'il vous plaît", ' [1] "quoted"; 🐝 ', "back\\slash\\", "{a}\tb"]
 ENTRIES = [{"prompt": prompt} for prompt in PROMPTS]

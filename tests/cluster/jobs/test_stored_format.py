@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from samplepool import InvalidParameterError
+from samplepool.cluster.jobs.disk_tables import merged
+from samplepool.cluster.jobs.input_file import Input
 from samplepool.cluster.jobs.job import Job
-from samplepool.cluster.jobs.ledger import Ledger
-from samplepool.cluster.jobs.scratch import merged
-from samplepool.cluster.jobs.source import Input
+from samplepool.cluster.jobs.job_folder import Ledger
 
 SAMPLE = Path(__file__).with_name("version_1")
 FLAGS = {"max_tokens": 2, "stop": ["."], "logit_bias": {7: 1.5}}

@@ -1,6 +1,6 @@
 import pytest
 
-from samplepool.cluster.openai.responses import Offsets
+from samplepool.cluster.openai.shapes import Offsets
 
 
 class Bytes:

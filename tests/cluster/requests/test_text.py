@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 
 from samplepool.cluster.model.tokenizer import Tokenizer as OurTokenizer
 from samplepool.cluster.model.tokenizer import _text_alone
-from samplepool.cluster.openai.responses import _offsets
+from samplepool.cluster.openai.shapes import _offsets
 from samplepool.cluster.requests.text import Detokenizer, StopMatcher
 
 

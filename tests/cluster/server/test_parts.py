@@ -20,8 +20,8 @@ from samplepool.cluster.server.answers import whole_answer
 from samplepool.cluster.server.calls import Call
 from samplepool.cluster.server.chunks import Chunks
 from samplepool.cluster.server.errors import ApiError
+from samplepool.cluster.server.executors import Threads
 from samplepool.cluster.server.service import Service
-from samplepool.cluster.server.threads import Threads
 from samplepool.sampling.results import Logprobs
 from samplepool.workers.messages import TokenDetails
 

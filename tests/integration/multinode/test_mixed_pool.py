@@ -13,8 +13,8 @@ from processes import wait_until
 
 from samplepool import InvalidParameterError, Pool, PoolError, SamplingParams
 from samplepool.cluster.config import PoolConfig
+from samplepool.cluster.jobs.input_file import Input
 from samplepool.cluster.jobs.job import Job
-from samplepool.cluster.jobs.source import Input
 from samplepool.cluster.pool import client_of
 from samplepool.cluster.replicas.hardware import resolve_hardware
 from samplepool.cluster.replicas.placement import Placer, Reservations

@@ -13,10 +13,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from samplepool.cluster.jobs import lines as job_lines
+from samplepool.cluster.jobs.disk_tables import merged
+from samplepool.cluster.jobs.file_store import DRAFT, draft_in, open_store, reason
 from samplepool.cluster.jobs.manifest import Manifest
-from samplepool.cluster.jobs.scratch import merged
-from samplepool.cluster.jobs.store import DRAFT, draft_in, open_store, reason
-from samplepool.cluster.jobs.tally import Tally
+from samplepool.cluster.jobs.progress import Tally
 from samplepool.sampling.errors import InvalidParameterError
 
 logger = logging.getLogger("samplepool")

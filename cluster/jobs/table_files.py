@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import IO, Any
 
-from samplepool.cluster.jobs import rows
-from samplepool.cluster.jobs.rows import MAX_LINE_CHARACTERS, Row
+from samplepool.cluster.jobs import entries as rows
+from samplepool.cluster.jobs.entries import MAX_LINE_CHARACTERS, Row
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
 

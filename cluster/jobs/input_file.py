@@ -14,9 +14,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import IO, Any
 
-from samplepool.cluster.jobs import formats, tables, text_files
-from samplepool.cluster.jobs.rows import UNDECODABLE, Row
-from samplepool.cluster.jobs.store import LocalStore, Store, open_store, reason
+from samplepool.cluster.jobs import formats, text_files
+from samplepool.cluster.jobs import table_files as tables
+from samplepool.cluster.jobs.entries import UNDECODABLE, Row
+from samplepool.cluster.jobs.file_store import LocalStore, Store, open_store, reason
 from samplepool.sampling.errors import InvalidParameterError
 
 _ESCAPE = "samplepool-escape"
