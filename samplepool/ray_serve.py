@@ -6,7 +6,7 @@ from typing import Any
 from ray.serve import Application
 
 from samplepool.cluster.server.deployment import application
-from samplepool.cluster.server.settings import Settings
+from samplepool.cluster.server.settings import ServerSettings
 from samplepool.flags import check_names, split_values
 from samplepool.sampling.errors import InvalidParameterError
 
@@ -14,10 +14,22 @@ __all__ = ["build_app"]
 
 
 def build_app(args: Mapping[str, Any]) -> Application:
-    """`args` has `model`, and any server, pool or sampling option by its YAML name."""
-    check_names(args, "args", Settings.model_fields)
+    """The application for `serve run` or a RayService. Its pool starts when it is deployed.
+
+    `args` must have `model`, a hub name or a folder. It may have `served_model_name`, `api_key`,
+    `drain_timeout`, and any pool or sampling option by its YAML name. Sampling options apply where
+    a request leaves the field out.
+
+    Raises InvalidParameterError if `model` is missing, a name is unknown or given twice, or a value
+    is not allowed.
+    """
+    check_names(args, "args", ServerSettings.model_fields)
     values = {name.replace("-", "_"): value for name, value in args.items()}
     if "model" not in values:
         raise InvalidParameterError("model", "is required: a hub name or a folder")
-    own = {name: values.pop(name) for name in Settings.model_fields if name in values}
-    return application(Settings(**own), *split_values(values, seed_of="pool"))
+    server_values = {
+        name: values.pop(name) for name in ServerSettings.model_fields if name in values
+    }
+    settings = ServerSettings(**server_values)
+    options, sampling = split_values(values, seed_of="pool")
+    return application(settings, options, sampling)

@@ -55,7 +55,14 @@ def body_of(entry: dict[str, Any]) -> Mapping[str, Any]:
 def answer(line: Line, model: str, result: RequestOutput, tokenizer: Tokenizer | None) -> bytes:
     if result.error:
         return _failure(line, 500, result.error.code, result.error.message, None)
-    body = response_body(str(line.number), model, result, tokenizer, line.is_chat, line.echo)
+    body = response_body(
+        result,
+        tokenizer,
+        request_id=str(line.number),
+        model=model,
+        is_chat=line.is_chat,
+        echo=line.echo,
+    )
     return _envelope(line, 200, body, None)
 
 

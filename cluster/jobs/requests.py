@@ -12,7 +12,7 @@ from samplepool.cluster.jobs.disk_tables import name_set
 from samplepool.cluster.jobs.entries import Row
 from samplepool.cluster.jobs.lines import Line
 from samplepool.cluster.jobs.progress import Tally
-from samplepool.cluster.openai.requests import Request, load_object, read_request
+from samplepool.cluster.openai.requests import OpenAIRequest, load_object, read_request
 from samplepool.cluster.requests.admission import derive_seed
 from samplepool.cluster.requests.state import RequestState
 from samplepool.sampling.errors import InvalidParameterError
@@ -62,7 +62,7 @@ def _entry_of(row: Row) -> dict[str, Any]:
     return load_object(row.content, "line") if isinstance(row.content, str) else row.content
 
 
-def _seeded(asked: Request, job_seed: int, line: Line) -> Request:
+def _seeded(asked: OpenAIRequest, job_seed: int, line: Line) -> OpenAIRequest:
     """With the seed that a pool of `job_seed` would give it."""
     own: dict[str, Any] = {"seed": asked.fields.get("seed")}
     if own["seed"] is not None and SamplingParams(**own).seed is not None:  # -1 asks for none.

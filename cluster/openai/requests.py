@@ -10,10 +10,13 @@ from samplepool.cluster.model.prompts import AnyPrompt, Chat, Text
 from samplepool.cluster.requests.state import RequestState
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
+from samplepool.sampling.validation import unknown_name
 
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
+
 # OpenAI's fields that we do not apply, each with the values that ask for nothing.
-_INERT: dict[str, tuple[object, ...]] = {
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
     "suffix": ("",),
     "tools": ([],),
@@ -40,11 +43,19 @@ _INERT: dict[str, tuple[object, ...]] = {
 # They describe a request and do not change its output.
 _LABELS = ("model", "user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier")
 _TEMPLATE_SWITCHES = ("add_generation_prompt", "continue_final_message")
-_MANY_CHARACTERS = 2**16
+_LONG_JSON_CHARACTERS = 2**16
+# The JSON parser holds the GIL except while it is in a Python function. With these hooks, other
+# threads can run while it reads a long list of numbers.
+_GIL_RELEASING_HOOKS: dict[str, Any] = {
+    "parse_int": lambda digits: int(digits),
+    "parse_float": lambda digits: float(digits),
+}
 
 
-@dataclass(frozen=True)
-class Request:
+@dataclass(frozen=True, kw_only=True)
+class OpenAIRequest:
+    """One prompt's request in our own terms. `params` and `admit` raise InvalidParameterError."""
+
     prompt: AnyPrompt
     fields: dict[str, Any]  # For SamplingParams.
     echo: bool
@@ -65,13 +76,11 @@ class Request:
 
 
 def load_object(text: str, name: str) -> dict[str, Any]:
-    """`name` stands for the text in errors."""
-    # The parser holds the GIL except while it is in a function of ours.
-    pauses: Any = {"parse_int": lambda x: int(x), "parse_float": lambda x: float(x)}
+    """Parse a JSON object. Raises InvalidParameterError, in which `name` stands for the text."""
     try:
         text.encode()
-        hooks = pauses if len(text) > _MANY_CHARACTERS else {}
-        entry = json.loads(text, object_pairs_hook=_without_repeats, **hooks)
+        hooks = _GIL_RELEASING_HOOKS if len(text) > _LONG_JSON_CHARACTERS else {}
+        parsed = json.loads(text, object_pairs_hook=_without_repeats, **hooks)
     except UnicodeEncodeError:
         raise InvalidParameterError(name, "has bytes that are not UTF-8") from None
     except json.JSONDecodeError as error:
@@ -81,26 +90,26 @@ def load_object(text: str, name: str) -> dict[str, Any]:
         raise
     except (RecursionError, ValueError):
         raise InvalidParameterError(name, "is nested too deeply, or has a huge number") from None
-    if not isinstance(entry, dict):
+    if not isinstance(parsed, dict):
         raise InvalidParameterError(name, "should be a JSON object")
-    return entry
+    return parsed
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    entry: dict[str, Any] = {}
+    parsed: dict[str, Any] = {}
     for name, value in pairs:
-        if name in entry:
+        if name in parsed:
             raise InvalidParameterError(name[:100], "is given twice")
-        entry[name] = value
-    return entry
+        parsed[name] = value
+    return parsed
 
 
-def read_request(body: Mapping[str, Any], defaults: Mapping[str, Any]) -> Request:
+def read_request(body: Mapping[str, Any], defaults: Mapping[str, Any]) -> OpenAIRequest:
     """As in OpenAI's API, a null field is a missing one, which `defaults` may fill in."""
     fields = {name: value for name, value in body.items() if value is not None}
     for name in _LABELS:
         fields.pop(name, None)
-    for name, harmless in _INERT.items():
+    for name, harmless in _UNSUPPORTED.items():
         if name in fields and fields.pop(name) not in harmless:
             raise InvalidParameterError(name, "not supported")
     if take_switch(fields, "stream"):  # The server takes it out beforehand.
@@ -109,7 +118,14 @@ def read_request(body: Mapping[str, Any], defaults: Mapping[str, Any]) -> Reques
     _translate_fields(fields, is_chat="messages" in fields)
     prompt = take_prompt(fields)
     fields = {**defaults, **fields}
-    return Request(prompt, fields, _take_echo(fields, isinstance(prompt, Chat)), return_token_ids)
+    echo = _take_echo(fields, is_chat=isinstance(prompt, Chat))
+    return OpenAIRequest(prompt=prompt, fields=fields, echo=echo, return_token_ids=return_token_ids)
+
+
+def refuse_remaining(fields: Mapping[str, Any], known: tuple[str, ...]) -> None:
+    """The `take_` functions remove the fields that they read, so any that is left is unknown."""
+    if fields:
+        raise unknown_name(next(iter(fields)), known)
 
 
 def take_switch(fields: dict[str, Any], name: str, default: bool = False) -> bool:
@@ -123,11 +139,13 @@ def take_prompt(fields: dict[str, Any]) -> AnyPrompt:
         raise InvalidParameterError("prompt", "give either a prompt or messages")
     if "messages" in fields:
         variables = fields.pop("chat_template_kwargs", {})
-        switches = {x: take_switch(fields, x) for x in _TEMPLATE_SWITCHES if x in fields}
+        switches = {
+            name: take_switch(fields, name) for name in _TEMPLATE_SWITCHES if name in fields
+        }
         if isinstance(variables, dict):  # The tokenizer refuses anything else.
             variables = variables | switches
         return Chat(fields.pop("messages"), variables, take_switch(fields, "add_special_tokens"))
-    add_special_tokens = take_switch(fields, "add_special_tokens", True)
+    add_special_tokens = take_switch(fields, "add_special_tokens", default=True)
     prompt = fields.pop("prompt" if "prompt" in fields else "prompt_token_ids")
     if isinstance(prompt, list) and all(isinstance(item, int) for item in prompt):
         return {"prompt_token_ids": prompt}
@@ -139,7 +157,8 @@ def take_prompt(fields: dict[str, Any]) -> AnyPrompt:
 def _take_echo(fields: dict[str, Any], is_chat: bool) -> bool:
     """Whether to repeat the prompt. Its logprobs then come along with the output's."""
     echo = fields.pop("echo", False)
-    if echo not in (False, not is_chat):
+    allowed = (False,) if is_chat else (False, True)
+    if echo not in allowed:
         raise InvalidParameterError("echo", "should be false, or true for a completion")
     if echo and fields.get("logprobs") is not None:
         fields.setdefault("prompt_logprobs", fields["logprobs"])

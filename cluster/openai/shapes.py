@@ -1,53 +1,60 @@
 """OpenAI's shapes for a result."""
 
-import codecs
 import dataclasses
 import json
-from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from samplepool.cluster.model.tokenizer import Tokenizer
+from samplepool.cluster.openai.offsets import text_offsets
 from samplepool.cluster.outputs import CompletionOutput, RequestOutput, TokenLogprobs
 
-LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks.
+MIN_LOGPROB = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks.
 
 
 def response_body(
-    name: str,
-    model: str,
     result: RequestOutput,
     tokenizer: Tokenizer | None,
+    *,
+    request_id: str,
+    model: str,
     is_chat: bool,
     echo: bool,
 ) -> dict[str, Any]:
-    """A whole completion, whose id ends in `name`."""
-    choices = [
-        chat_choice(result, output, tokenizer)
-        if is_chat
-        else completion_choice(result, output, tokenizer, echo)
-        for output in result.outputs
-    ]
-    read, written = len(result.prompt_token_ids), sum(len(o.token_ids) for o in result.outputs)
+    """A whole completion or chat completion."""
+    if is_chat:
+        choices = [_chat_choice(result, output, tokenizer) for output in result.outputs]
+    else:
+        choices = [_completion_choice(result, output, tokenizer, echo) for output in result.outputs]
+    completion_tokens = sum(len(output.token_ids) for output in result.outputs)
     body: dict[str, Any] = {
-        "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{name}",
+        "id": completion_id(request_id, is_chat),
         "object": "chat.completion" if is_chat else "text_completion",
         "created": int(result.metrics.arrival_time),
         "model": model,
         "system_fingerprint": result.system_fingerprint,
         "seed": result.seed,
         "choices": choices,
-        "usage": usage(read, written),
+        "usage": usage(len(result.prompt_token_ids), completion_tokens),
     }
     if result.prompt_logprobs is not None:
         scores = prompt_scores(result.prompt_logprobs)
-        for holder in [body] if is_chat else choices:  # As in vLLM's server.
+        holders = [body] if is_chat else choices  # As in vLLM's server.
+        for holder in holders:
             holder["prompt_logprobs"] = scores
     return body
 
 
-def usage(read: int, written: int) -> dict[str, int]:
-    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+def completion_id(request_id: str, is_chat: bool) -> str:
+    return f"chatcmpl-{request_id}" if is_chat else f"cmpl-{request_id}"
+
+
+def usage(prompt_tokens: int, completion_tokens: int) -> dict[str, int]:
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+    }
 
 
 def prompt_scores(positions: Sequence[TokenLogprobs | None]) -> list[Any]:
@@ -55,7 +62,7 @@ def prompt_scores(positions: Sequence[TokenLogprobs | None]) -> list[Any]:
     return [as_json_data(position) for position in positions]
 
 
-def chat_choice(
+def _chat_choice(
     result: RequestOutput, output: CompletionOutput, tokenizer: Tokenizer | None
 ) -> dict[str, Any]:
     logprobs = chat_logprobs(output, result.params.logprobs or 0, tokenizer)
@@ -67,8 +74,8 @@ def chat_logprobs(
 ) -> dict[str, Any] | None:
     def entry(position: TokenLogprobs, token_id: int) -> dict[str, Any]:
         return {
-            "token": _spell(token_id, tokenizer),
-            "logprob": max(position[token_id].logprob, LEAST_LOGPROB),
+            "token": _token_name(token_id, tokenizer),
+            "logprob": max(position[token_id].logprob, MIN_LOGPROB),
             "bytes": list(_bytes_of(token_id, tokenizer)),
         }
 
@@ -76,33 +83,39 @@ def chat_logprobs(
         return None
     content = []
     for token_id, position in zip(output.token_ids, output.logprobs, strict=False):
-        # The token itself comes first, and is one more than was asked for unless it is a best one.
-        best = list(position)[len(position) > alternatives :]
+        # The drawn token comes first. If it is not among the best, it is one more than was asked.
+        best = list(position)
+        if len(best) > alternatives:
+            del best[0]
         best.sort(key=lambda token: (position[token].rank, token))
         top = [entry(position, token) for token in best]
         content.append({**entry(position, token_id), "top_logprobs": top})
     return {"content": content}
 
 
-def completion_choice(
+def _completion_choice(
     result: RequestOutput, output: CompletionOutput, tokenizer: Tokenizer | None, echo: bool
 ) -> dict[str, Any]:
-    prompt, table = prompt_text(result, tokenizer) if echo else "", None
+    prompt = prompt_text(result, tokenizer) if echo else ""
+    table = None
     if output.logprobs is not None:
-        offsets = _offsets(output.text, output.token_ids, tokenizer, len(prompt))
+        offsets = text_offsets(output.text, output.token_ids, tokenizer, len(prompt))
         table = logprob_table(output.token_ids, output.logprobs, offsets, tokenizer)
         if echo:
-            table = {name: x + table[name] for name, x in prompt_table(result, tokenizer).items()}
+            echoed = prompt_table(result, tokenizer)
+            table = {name: echoed[name] + table[name] for name in echoed}
     return choice_of(output, table, text=prompt + output.text)
 
 
 def prompt_text(result: RequestOutput, tokenizer: Tokenizer | None) -> str:
-    return result.prompt or (tokenizer.decode(result.prompt_token_ids, False) if tokenizer else "")
+    if result.prompt:
+        return result.prompt
+    return tokenizer.decode(result.prompt_token_ids, False) if tokenizer else ""
 
 
 def prompt_table(result: RequestOutput, tokenizer: Tokenizer | None) -> dict[str, list[Any]]:
     token_ids = result.prompt_token_ids
-    offsets = _offsets(prompt_text(result, tokenizer), token_ids, tokenizer)
+    offsets = text_offsets(prompt_text(result, tokenizer), token_ids, tokenizer)
     return logprob_table(token_ids, result.prompt_logprobs or (), offsets, tokenizer)
 
 
@@ -112,83 +125,45 @@ def logprob_table(
     offsets: list[int],
     tokenizer: Tokenizer | None,
 ) -> dict[str, list[Any]]:
-    values = [
-        {token: max(entry.logprob, LEAST_LOGPROB) for token, entry in (position or {}).items()}
-        for position in positions
-    ]
+    """A completion's `logprobs`, which has a list for each field and an item for each token."""
+    token_logprobs = []
+    top_logprobs = []
+    for token_id, position in zip(token_ids, positions, strict=True):
+        entries = position or {}  # A prompt's first token has none.
+        logprobs = {token: max(entry.logprob, MIN_LOGPROB) for token, entry in entries.items()}
+        token_logprobs.append(logprobs.get(token_id))
+        by_name = {_token_name(token, tokenizer): value for token, value in logprobs.items()}
+        top_logprobs.append(by_name or None)
     return {
-        "tokens": [_spell(token, tokenizer) for token in token_ids],
-        "token_logprobs": [x.get(token) for token, x in zip(token_ids, values, strict=True)],
-        "top_logprobs": [{_spell(t, tokenizer): x[t] for t in x} or None for x in values],
+        "tokens": [_token_name(token_id, tokenizer) for token_id in token_ids],
+        "token_logprobs": token_logprobs,
+        "top_logprobs": top_logprobs,
         "text_offset": offsets,
     }
 
 
-class Offsets:
-    """Where each token starts. The text may lack a special token, or the first one's space."""
-
-    def __init__(self, tokenizer: Tokenizer | None, start: int) -> None:
-        self._tokenizer, self._offset = tokenizer, start
-        self._decoder = codecs.getincrementaldecoder("utf-8")()
-        self._raw = bytearray()  # The text from the start of the last token that has an offset.
-        self._unfinished = b""  # The start of a character that a later token may finish.
-        self._last: int | None = None
-        self._unplaced: deque[int] = deque()
-
-    def add(self, text: str, token_ids: Iterable[int], is_last: bool) -> list[int]:
-        """The offsets that are now certain. A stream's text may lag behind its tokens."""
-        self._raw += text.encode()
-        self._unplaced.extend(token_ids)
-        offsets = []
-        while self._unplaced and (self._last is None or self._pass(self._last, is_last)):
-            self._last = self._unplaced.popleft()
-            offsets.append(self._offset)
-        return offsets
-
-    def _pass(self, token_id: int, is_last: bool) -> bool:
-        """Move over a token's text, if all of that has come."""
-        raw, tokenizer = self._raw, self._tokenizer
-        # As in the text, bytes that are no character count as the replacement for one.
-        held = self._unfinished + _bytes_of(token_id, tokenizer)
-        characters, used = codecs.utf_8_decode(held, "replace", False)
-        piece = characters.encode()
-        if not raw.startswith(piece):
-            if not is_last and piece.startswith(raw):
-                return False
-            is_special = not (tokenizer and tokenizer.decode([token_id], True))
-            piece = b"" if is_special else piece.removeprefix(b" ")
-            if not is_last and len(piece) > len(raw):
-                return False
-        self._offset += len(self._decoder.decode(raw[: len(piece)]))
-        self._unfinished = held[used:]
-        del raw[: len(piece)]
-        return True
-
-
-def _offsets(
-    text: str, token_ids: Sequence[int], tokenizer: Tokenizer | None, start: int = 0
-) -> list[int]:
-    return Offsets(tokenizer, start).add(text, token_ids, is_last=True)
-
-
 def choice_of(output: CompletionOutput, logprobs: object, **content: object) -> dict[str, Any]:
-    beyond_openai = {"sampling_mask": output.sampling_mask, "observations": output.observations}
-    return {
+    """`content` is the field that holds the text: `text`, `message` or `delta`."""
+    choice = {
         "index": output.index,
         **content,
         "token_ids": output.token_ids,
         "logprobs": logprobs,
         "finish_reason": output.finish_reason,
         "stop_reason": output.stop_reason,
-        **{name: as_json_data(value) for name, value in beyond_openai.items() if value is not None},
     }
+    if output.sampling_mask is not None:
+        choice["sampling_mask"] = as_json_data(output.sampling_mask)
+    if output.observations is not None:
+        choice["observations"] = as_json_data(output.observations)
+    return choice
 
 
 def _bytes_of(token_id: int, tokenizer: Tokenizer | None) -> bytes:
     return tokenizer.token_bytes(token_id) if tokenizer else b""
 
 
-def _spell(token_id: int, tokenizer: Tokenizer | None) -> str:
+def _token_name(token_id: int, tokenizer: Tokenizer | None) -> str:
     """A name that no other token has, also for one that holds part of a character."""
     raw = _bytes_of(token_id, tokenizer)
     try:

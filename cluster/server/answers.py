@@ -6,29 +6,44 @@ from typing import Any
 from samplepool.cluster.model.tokenizer import Tokenizer
 from samplepool.cluster.openai.shapes import response_body, usage
 from samplepool.cluster.outputs import RequestOutput
-from samplepool.cluster.server.calls import Call
+from samplepool.cluster.server.calls import CompletionCall
 
 
 def whole_answer(
-    name: str, model: str, call: Call, results: Sequence[RequestOutput], tokenizer: Tokenizer | None
+    request_id: str,
+    model: str,
+    call: CompletionCall,
+    results: Sequence[RequestOutput],
+    tokenizer: Tokenizer | None,
 ) -> dict[str, Any]:
     """The choices of the first prompt come first, then those of the second, and so on."""
-    request, choices, written = call.request, [], 0
-    is_mixed = len({result.system_fingerprint for result in results}) > 1
+    request = call.request
+    fingerprints_differ = len({result.system_fingerprint for result in results}) > 1
+    choices = []
+    completion_tokens = 0
     for number, result in enumerate(results):
-        body = response_body(name, model, result, tokenizer, request.is_chat, request.echo)
-        written += body["usage"]["completion_tokens"]
+        body = response_body(
+            result,
+            tokenizer,
+            request_id=request_id,
+            model=model,
+            is_chat=request.is_chat,
+            echo=request.echo,
+        )
+        completion_tokens += body["usage"]["completion_tokens"]
         for choice in body["choices"]:
             choice["index"] += number * call.params.n
             if len(results) > 1:
                 choice["seed"] = result.seed
-            if is_mixed:
+            if fingerprints_differ:
                 choice["system_fingerprint"] = result.system_fingerprint
-            if request.return_token_ids:  # As in vLLM's server.
-                (body if request.is_chat else choice)["prompt_token_ids"] = result.prompt_token_ids
+            if request.return_token_ids:
+                holder = body if request.is_chat else choice  # As in vLLM's server.
+                holder["prompt_token_ids"] = result.prompt_token_ids
             else:
                 del choice["token_ids"]
             choices.append(choice)
+    # The last prompt's body gives the fields that they all share.
     if len(results) > 1:
         del body["seed"]
-    return body | {"choices": choices, "usage": usage(call.prompt_tokens, written)}
+    return body | {"choices": choices, "usage": usage(call.prompt_tokens, completion_tokens)}

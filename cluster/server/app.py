@@ -1,4 +1,4 @@
-"""The routes. gate.py has read each request's body, and turns what they raise into an answer."""
+"""The routes. middleware.py has read each request's body, and answers whatever they raise."""
 
 import asyncio
 import time
@@ -12,16 +12,17 @@ from starlette.exceptions import HTTPException
 from samplepool.cluster.openai.requests import CHAT, COMPLETIONS
 from samplepool.cluster.server import tokens
 from samplepool.cluster.server.bodies import encode, too_large
-from samplepool.cluster.server.completions import Completion
+from samplepool.cluster.server.completions import CompletionResponse
+from samplepool.cluster.server.context import context_of
 from samplepool.cluster.server.errors import RETRY_SOON, ApiError
-from samplepool.cluster.server.middleware import Exchange, Gate
+from samplepool.cluster.server.middleware import RequestMiddleware
 from samplepool.cluster.server.service import Service
 
 
 def make_app(service: Service, api_key: str | None, echo_id: bool = True) -> FastAPI:
     """Without `echo_id`, a proxy in front is trusted to put X-Request-Id into the answer."""
     app = FastAPI(title="samplepool", openapi_url=None)
-    app.add_middleware(Gate, service=service, api_key=api_key, echo_id=echo_id)
+    app.add_middleware(RequestMiddleware, service=service, api_key=api_key, echo_id=echo_id)
     app.add_exception_handler(HTTPException, _no_such_route)
     _add_api(app, service)
     _add_probes(app, service)
@@ -32,20 +33,31 @@ def _add_api(app: FastAPI, service: Service) -> None:
     created = int(time.time())
 
     async def complete(request: Request, is_chat: bool) -> Response:
-        exchange: Exchange = request.scope["exchange"]
-        read = partial(
-            service.reader.read, is_chat=is_chat, given_id=exchange.given_id, at=exchange.arrived
+        context = context_of(request.scope)
+        parse = partial(
+            service.parser.parse,
+            is_chat=is_chat,
+            given_id=context.given_id,
+            arrived=context.arrived,
         )
-        return Completion(service, exchange, await service.read(exchange.take_body(), read))
+        call = await service.run_on_body(context.take_body(), parse)
+        return CompletionResponse(service, context, call)
 
-    async def convert(raw: bytes, work: Callable[[dict[str, Any]], object]) -> Response:
-        answer = await service.read(raw, work)
-        return _json(await service.write(len(raw), partial(encode, answer)))
+    async def answer_with(raw: bytes, work: Callable[[dict[str, Any]], object]) -> Response:
+        answer = await service.run_on_body(raw, work)
+        # The body's length stands in for the size of the answer, which grows with it.
+        return _json(await service.run_encoder(len(raw), partial(encode, answer)))
 
-    def card() -> dict[str, Any]:
-        openai = {"id": service.model_name, "object": "model", "created": created}
-        vllm = {"root": service.pool.info.model, "max_model_len": service.pool.info.max_model_len}
-        return {**openai, "owned_by": "samplepool", **vllm}
+    def model_card() -> dict[str, Any]:
+        return {
+            "id": service.model_name,
+            "object": "model",
+            "created": created,
+            "owned_by": "samplepool",
+            # vLLM's server adds these two.
+            "root": service.pool.info.model,
+            "max_model_len": service.pool.info.max_model_len,
+        }
 
     @app.post(COMPLETIONS)
     async def completions(request: Request) -> Response:
@@ -57,24 +69,25 @@ def _add_api(app: FastAPI, service: Service) -> None:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return _json(encode({"object": "list", "data": [card()]}))
+        return _json(encode({"object": "list", "data": [model_card()]}))
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         service.check_model(name)
-        return _json(encode(card()))
+        return _json(encode(model_card()))
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        if len(raw := request.scope["exchange"].take_body()) > tokens.MAX_TOKENIZED_BYTES:
+        raw = context_of(request.scope).take_body()
+        if len(raw) > tokens.MAX_TOKENIZED_BYTES:
             raise too_large(tokens.MAX_TOKENIZED_BYTES)
         work = partial(tokens.tokenize, service.pool)
-        return await convert(raw, work)
+        return await answer_with(raw, work)
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
         work = partial(tokens.detokenize, service.pool)
-        return await convert(request.scope["exchange"].take_body(), work)
+        return await answer_with(context_of(request.scope).take_body(), work)
 
 
 def _add_probes(app: FastAPI, service: Service) -> None:
@@ -108,4 +121,4 @@ async def _no_such_route(request: Request, error: Exception) -> Response:
     code = "not_found" if error.status_code == 404 else "method_not_allowed"
     problem = f"there is no route for {request.method} {request.scope['path'][:200]}"
     headers = dict(error.headers or {})
-    raise ApiError(error.status_code, code, problem, None, "invalid_request", headers)
+    raise ApiError(error.status_code, code, problem, refusal="invalid_request", headers=headers)

@@ -24,4 +24,6 @@ def check_chat(body: Mapping[str, Any]) -> None:
 
 
 def _objects(items: object) -> list[dict[str, Any]]:
-    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
+    if not isinstance(items, list):
+        return []
+    return [item for item in items if isinstance(item, dict)]

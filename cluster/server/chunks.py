@@ -7,43 +7,58 @@ from typing import Any
 
 from samplepool.cluster.model.tokenizer import Tokenizer
 from samplepool.cluster.openai import shapes
+from samplepool.cluster.openai.offsets import TextOffsets
 from samplepool.cluster.outputs import CompletionOutput, RequestOutput
 from samplepool.cluster.server.bodies import encode
-from samplepool.cluster.server.calls import Call
-from samplepool.cluster.server.deltas import joined, split
-from samplepool.cluster.server.result_queue import Numbered
+from samplepool.cluster.server.calls import CompletionCall
+from samplepool.cluster.server.deltas import join_deltas, split_delta
+from samplepool.cluster.server.result_queue import NumberedResult
 
 DONE = b"data: [DONE]\n\n"
 
 
-class Chunks:
-    def __init__(self, name: str, model: str, call: Call, tokenizer: Tokenizer | None) -> None:
-        self.written = 0
-        self._call, self._request, self._tokenizer = call, call.request, tokenizer
-        self._params, first, is_chat = call.params, call.records[0], call.request.is_chat
-        self._is_chat, self._prompt_tokens = is_chat, call.prompt_tokens
-        head = {
-            "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{name}",
-            "object": "chat.completion.chunk" if is_chat else "text_completion",
+class ChunkEncoder:
+    """Encodes one call's stream. An `index` counts the choices of all its prompts, in order."""
+
+    def __init__(
+        self, request_id: str, model: str, call: CompletionCall, tokenizer: Tokenizer | None
+    ) -> None:
+        self._call = call
+        self._request = call.request
+        self._params = call.params
+        self._is_chat = call.request.is_chat
+        self._tokenizer = tokenizer
+        self._prompt_tokens = call.prompt_tokens
+        self._completion_tokens = 0
+
+        # The head is the fields with which every chunk starts. It is encoded only once.
+        first = call.states[0]
+        self._head_fields: dict[str, Any] = {
+            "id": shapes.completion_id(request_id, self._is_chat),
+            "object": "chat.completion.chunk" if self._is_chat else "text_completion",
             "created": int(first.arrival_time),
             "model": model,
-            **({"seed": first.seed} if len(call.records) == 1 else {}),
         }
-        self._head_fields = head
-        self._heads: dict[str, bytes] = {}  # By fingerprint: written once, not for every token.
+        if len(call.states) == 1:
+            self._head_fields["seed"] = first.seed
+        self._head_by_fingerprint: dict[str, bytes] = {}
         self._head = self._head_for(first.fingerprint)
-        self._prompts: dict[int, RequestOutput] = {}  # A result that tells all about each prompt.
-        self._pending: dict[int, list[CompletionOutput]] = defaultdict(list)  # by choice
-        self._offsets: dict[int, shapes.Offsets] = {}  # by choice, once it has begun
-        self._unplaced: dict[int, CompletionOutput] = {}  # Tokens that wait for their offsets.
+
+        # By the prompt's number: a result that has all that is reported about that prompt.
+        self._prompts: dict[int, RequestOutput] = {}
+        # These three are by index.
+        self._pending: dict[int, list[CompletionOutput]] = defaultdict(list)
+        self._offsets: dict[int, TextOffsets] = {}  # A choice is here once it has begun.
+        self._awaiting_offsets: dict[int, CompletionOutput] = {}
 
     @property
     def all_begun(self) -> bool:
-        return len(self._offsets) == self._params.n * len(self._call.records)
+        return len(self._offsets) == self._params.n * len(self._call.states)
 
-    def events(self, results: Sequence[Numbered], is_large: bool) -> bytes:
-        """A reader that has fallen behind gets several tokens in a chunk."""
-        params, pending = self._params, self._pending
+    def events(self, results: Sequence[NumberedResult], is_large: bool) -> bytes:
+        """A client that has fallen behind gets several tokens in a chunk."""
+        params = self._params
+        pending = self._pending
         for number, result in results:
             if params.prompt_logprobs is None or result.prompt_logprobs is not None:
                 self._prompts.setdefault(number, result)
@@ -53,58 +68,65 @@ class Chunks:
                     output = replace(output, finish_reason=None)
                 pending[number * params.n + output.index].append(output)
         events = []
-        # The first choice scores the prompt, and the others may be ahead of it.
+        # The first choice brings the prompt's logprobs, so any that is ahead of it stays pending.
         for index in [index for index in pending if index // params.n in self._prompts]:
             self._head = self._head_for(self._prompts[index // params.n].system_fingerprint)
-            for chunk in self._chunks(index, joined(pending.pop(index))):
+            for chunk in self._chunks(index, join_deltas(pending.pop(index))):
                 if self._call.include_usage:
                     chunk["usage"] = self._usage() if self._call.continuous_usage else None
                 events.append(self._event(chunk, is_large))
         return b"".join(events)
 
     def ending(self) -> bytes:
-        usage = {"choices": [], "usage": self._usage()}
-        return self._event(usage, False) + DONE if self._call.include_usage else DONE
+        if not self._call.include_usage:
+            return DONE
+        return self._event({"choices": [], "usage": self._usage()}, is_large=False) + DONE
 
     def _head_for(self, fingerprint: str) -> bytes:
         """In a mixed pool, a prompt's fingerprint is known only once it has begun."""
-        if fingerprint not in self._heads:
+        if fingerprint not in self._head_by_fingerprint:
             head = {**self._head_fields, "system_fingerprint": fingerprint}
-            self._heads[fingerprint] = encode(head)[:-1]
-        return self._heads[fingerprint]
+            self._head_by_fingerprint[fingerprint] = encode(head).removesuffix(b"}")
+        return self._head_by_fingerprint[fingerprint]
 
     def _chunks(self, index: int, output: CompletionOutput) -> Iterator[dict[str, Any]]:
+        """A chat's role and an echoed prompt get a chunk of their own, before the first token's."""
         opening: dict[str, Any] = {}
         if index not in self._offsets:
             opening = self._opening(index)
             if self._is_chat or self._request.echo:
                 yield opening
                 opening = {}
-        self.written += len(output.token_ids)
+        self._completion_tokens += len(output.token_ids)
         choice = self._choice(index, output)
         if opening:
             choice = opening["choices"][0] | choice
         yield {"choices": [choice]}
 
     def _opening(self, index: int) -> dict[str, Any]:
-        """It waits for the choice's first token, since clients take its time for the TTFT."""
-        result, tokenizer = self._prompts[index // self._params.n], self._tokenizer
+        """It is sent only with the choice's first token, since clients time that token by it."""
+        result = self._prompts[index // self._params.n]
         choice: dict[str, Any] = {"index": index, "logprobs": None, "finish_reason": None}
-        about: dict[str, Any] = {}
-        if not (self._is_chat and self._offsets):  # A chat tells of its prompt only once.
-            if result.prompt_logprobs is not None:
-                about["prompt_logprobs"] = shapes.prompt_scores(result.prompt_logprobs)
-            if self._request.return_token_ids:
-                about["prompt_token_ids"] = result.prompt_token_ids
-        prompt = shapes.prompt_text(result, tokenizer) if self._request.echo else ""
-        self._offsets[index] = shapes.Offsets(tokenizer, len(prompt))
+        # A chat reports its prompt only once, and a completion with each choice.
+        about_prompt = {} if self._is_chat and self._offsets else self._about_prompt(result)
+        prompt = shapes.prompt_text(result, self._tokenizer) if self._request.echo else ""
+        self._offsets[index] = TextOffsets(self._tokenizer, start=len(prompt))
         if self._is_chat:
-            return {"choices": [choice | {"delta": {"role": "assistant", "content": ""}}], **about}
+            choice["delta"] = {"role": "assistant", "content": ""}
+            return {"choices": [choice], **about_prompt}
         if self._request.echo and self._params.logprobs is not None:
-            choice["logprobs"] = shapes.prompt_table(result, tokenizer)
-        if len(self._call.records) > 1:
+            choice["logprobs"] = shapes.prompt_table(result, self._tokenizer)
+        if len(self._call.states) > 1:
             choice["seed"] = result.seed
-        return {"choices": [choice | {"text": prompt} | about]}
+        return {"choices": [choice | {"text": prompt} | about_prompt]}
+
+    def _about_prompt(self, result: RequestOutput) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        if result.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = shapes.prompt_scores(result.prompt_logprobs)
+        if self._request.return_token_ids:
+            fields["prompt_token_ids"] = result.prompt_token_ids
+        return fields
 
     def _choice(self, index: int, output: CompletionOutput) -> dict[str, Any]:
         if self._is_chat:
@@ -113,7 +135,7 @@ class Chunks:
         elif output.logprobs is None:
             choice = shapes.choice_of(output, None, text=output.text)
         else:
-            output, offsets = self._place(index, output)
+            output, offsets = self._with_offsets(index, output)
             positions = output.logprobs or ()
             table = shapes.logprob_table(output.token_ids, positions, offsets, self._tokenizer)
             choice = shapes.choice_of(output, table, text=output.text)
@@ -122,18 +144,21 @@ class Chunks:
             del choice["token_ids"]
         return choice
 
-    def _place(self, index: int, output: CompletionOutput) -> tuple[CompletionOutput, list[int]]:
+    def _with_offsets(
+        self, index: int, output: CompletionOutput
+    ) -> tuple[CompletionOutput, list[int]]:
         """Tokens whose offset depends on text that is held back are held back with it."""
         is_last = output.finish_reason is not None
         offsets = self._offsets[index].add(output.text, output.token_ids, is_last)
-        if earlier := self._unplaced.pop(index, None):
-            output = joined([earlier, output])
+        if earlier := self._awaiting_offsets.pop(index, None):
+            output = join_deltas([earlier, output])
         if len(offsets) < len(output.token_ids):
-            output, self._unplaced[index] = split(output, len(offsets))
+            output, self._awaiting_offsets[index] = split_delta(output, len(offsets))
         return output, offsets
 
     def _usage(self) -> dict[str, int]:
-        return shapes.usage(self._prompt_tokens, self.written)
+        return shapes.usage(self._prompt_tokens, self._completion_tokens)
 
     def _event(self, chunk: dict[str, Any], is_large: bool) -> bytes:
+        # The head lacks its closing brace, and the chunk loses its opening one.
         return b"data: %b,%b\n\n" % (self._head, encode(chunk, is_large)[1:])

@@ -9,11 +9,11 @@ from starlette.types import Receive, Scope, Send
 from samplepool.cluster.outputs import RequestOutput
 from samplepool.cluster.server.answers import whole_answer
 from samplepool.cluster.server.bodies import encode
-from samplepool.cluster.server.calls import Call
-from samplepool.cluster.server.chunks import Chunks
+from samplepool.cluster.server.calls import CompletionCall
+from samplepool.cluster.server.chunks import ChunkEncoder
+from samplepool.cluster.server.context import RequestContext
 from samplepool.cluster.server.errors import from_failure
-from samplepool.cluster.server.middleware import Exchange
-from samplepool.cluster.server.result_queue import Inbox, Numbered
+from samplepool.cluster.server.result_queue import NumberedResult, ResultQueue
 from samplepool.cluster.server.service import Service
 
 _STREAM_HEADERS = [
@@ -23,68 +23,95 @@ _STREAM_HEADERS = [
 ]
 
 
-class Completion(Response):
-    def __init__(self, service: Service, exchange: Exchange, call: Call) -> None:
+class CompletionResponse(Response):
+    """Sending it submits the call's requests. If the sending is cancelled, they are aborted."""
+
+    def __init__(self, service: Service, context: RequestContext, call: CompletionCall) -> None:
         super().__init__()
-        self._service, self._exchange, self._call = service, exchange, call
-        self._tokenizer, self._per_token = service.pool.tokenizer, call.per_token
-        self._inbox = Inbox(service.pool, call.records, self._per_token)
+        self._service = service
+        self._context = context
+        self._call = call
+        self._tokenizer = service.pool.tokenizer
+        self._queue = ResultQueue(service.pool, call.states, call.values_per_token)
+        self._values_per_token = call.values_per_token
+        if call.request.return_token_ids:
+            self._values_per_token += 1
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        records, name = self._call.records, self._exchange.request_id
-        for number, record in enumerate(records):  # For what the pool logs.
-            record.request_id = f"{name}-{number}" if len(records) > 1 else name
+        self._name_requests()
         try:
-            with self._inbox.running(self._service.courier):
+            with self._queue.running(self._service.batcher):
                 if self._call.stream:
                     await self._stream(send)
                 else:
-                    await (await self._whole())(scope, receive, send)
+                    response = await self._whole_response()
+                    await response(scope, receive, send)
         finally:
-            self._exchange.note = f"{self._call.prompt_tokens} + {self._tokens_drawn()} tokens"
+            generated = self._generated_tokens()
+            self._context.log_note = f"{self._call.prompt_tokens} + {generated} tokens"
 
-    def _tokens_drawn(self) -> int:
-        """A connected pool does not fill in our requests, so there only what came counts."""
-        choices = [choice for record in self._call.records for choice in record.choices]
-        return max(sum(len(choice.token_ids) for choice in choices), self._inbox.tokens_received)
+    def _name_requests(self) -> None:
+        """The pool then logs them under the id that the client sees."""
+        states = self._call.states
+        request_id = self._context.request_id
+        for number, state in enumerate(states):
+            state.request_id = f"{request_id}-{number}" if len(states) > 1 else request_id
 
-    async def _whole(self) -> Response:
+    def _generated_tokens(self) -> int:
+        """A connected pool does not update our states, so there only delivered tokens count."""
+        choices = [choice for state in self._call.states for choice in state.choices]
+        return max(sum(len(choice.token_ids) for choice in choices), self._queue.tokens_received)
+
+    async def _whole_response(self) -> Response:
         results: dict[int, RequestOutput] = {}
-        while self._inbox.unfinished:
-            results.update(news := await self._inbox.take())
-            _raise_failure(news)
+        while self._queue.unfinished:
+            new_results = await self._queue.take()
+            results.update(new_results)
+            _raise_failure(new_results)
 
-        def write(is_large: bool) -> bytes:
-            ordered = [results[number] for number in sorted(results)]
-            names = self._exchange.request_id, self._service.model_name
-            body = whole_answer(*names, self._call, ordered, self._tokenizer)
+        def encode_answer(is_large: bool) -> bytes:
+            body = whole_answer(
+                request_id=self._context.request_id,
+                model=self._service.model_name,
+                call=self._call,
+                results=[results[number] for number in sorted(results)],
+                tokenizer=self._tokenizer,
+            )
             return encode(body, is_large)
 
-        values = self._call.about_prompts + self._size(list(results.items()))
-        return Response(await self._service.write(values, write), media_type="application/json")
+        values = self._call.prompt_values + self._count_values(list(results.items()))
+        content = await self._service.run_encoder(values, encode_answer)
+        return Response(content, media_type="application/json")
 
     async def _stream(self, send: Send) -> None:
-        call, inbox, service = self._call, self._inbox, self._service
-        chunks = Chunks(self._exchange.request_id, service.model_name, call, self._tokenizer)
-        about_prompts = call.about_prompts
+        queue = self._queue
+        service = self._service
+        request_id = self._context.request_id
+        encoder = ChunkEncoder(request_id, service.model_name, self._call, self._tokenizer)
+        prompt_values = self._call.prompt_values
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        while inbox.unfinished:
-            news = await inbox.take()
-            values = self._size(news) + (0 if chunks.all_begun else about_prompts)
-            events = await service.write(values, partial(chunks.events, news))
-            goes_on = inbox.unfinished or any(result.error for _, result in news)
-            body = events if goes_on else events + chunks.ending()
-            inbox.wait_for_reader()
-            await send({"type": "http.response.body", "body": body, "more_body": bool(goes_on)})
-            _raise_failure(news)
+        while queue.unfinished:
+            results = await queue.take()
+            values = self._count_values(results)
+            if not encoder.all_begun:
+                values += prompt_values
+            body = await service.run_encoder(values, partial(encoder.events, results))
+            # After a failure, the middleware ends the stream with an event for the error.
+            more_body = queue.unfinished > 0 or any(result.error for _, result in results)
+            if not more_body:
+                body += encoder.ending()
+            queue.start_counting_unread()
+            await send({"type": "http.response.body", "body": body, "more_body": more_body})
+            _raise_failure(results)
 
-    def _size(self, results: Sequence[Numbered]) -> int:
+    def _count_values(self, results: Sequence[NumberedResult]) -> int:
+        """About how many JSON values these results become."""
         outputs = [output for _, result in results for output in result.outputs]
         tokens = sum(len(output.token_ids) for output in outputs)
-        return len(outputs) + tokens * (self._per_token + self._call.request.return_token_ids)
+        return len(outputs) + tokens * self._values_per_token
 
 
-def _raise_failure(results: Sequence[Numbered]) -> None:
+def _raise_failure(results: Sequence[NumberedResult]) -> None:
     for _, result in results:
         if result.error:
             raise from_failure(result.error)

@@ -1,4 +1,4 @@
-"""Join and split the pieces in which a choice is streamed."""
+"""Join and split deltas. A delta is what a streamed choice has added since its last one."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -8,36 +8,47 @@ from typing import Any
 from samplepool.cluster.outputs import CompletionOutput, SamplingMask
 
 
-def joined(pieces: Sequence[CompletionOutput]) -> CompletionOutput:
-    last = pieces[-1]
-    if len(pieces) == 1:
+def join_deltas(deltas: Sequence[CompletionOutput]) -> CompletionOutput:
+    last = deltas[-1]
+    if len(deltas) == 1:
         return last
-    masks = [piece.sampling_mask for piece in pieces if piece.sampling_mask]
-    observed = [piece.observations for piece in pieces if piece.observations]
+    logprobs = last.logprobs
+    if logprobs is not None:
+        logprobs = _flat(delta.logprobs or () for delta in deltas)
+    mask = last.sampling_mask
+    if mask:
+        masks = [delta.sampling_mask for delta in deltas if delta.sampling_mask]
+        mask = SamplingMask(
+            token_ids=_flat(part.token_ids for part in masks),
+            truncated=_flat(part.truncated for part in masks),
+        )
+    observations = last.observations
+    if observations:
+        observed = [delta.observations for delta in deltas if delta.observations]
+        observations = {name: _flat(part[name] for part in observed) for name in observations}
     return replace(
         last,
-        text="".join(piece.text for piece in pieces),
-        token_ids=_flat(piece.token_ids for piece in pieces),
-        logprobs=None if last.logprobs is None else _flat(x.logprobs or () for x in pieces),
-        sampling_mask=last.sampling_mask
-        and SamplingMask(_flat(x.token_ids for x in masks), _flat(x.truncated for x in masks)),
-        observations=last.observations
-        and {name: _flat(x[name] for x in observed) for name in last.observations},
+        text="".join(delta.text for delta in deltas),
+        token_ids=_flat(delta.token_ids for delta in deltas),
+        logprobs=logprobs,
+        sampling_mask=mask,
+        observations=observations,
     )
 
 
-def split(piece: CompletionOutput, count: int) -> tuple[CompletionOutput, CompletionOutput]:
+def split_delta(delta: CompletionOutput, count: int) -> tuple[CompletionOutput, CompletionOutput]:
     """The first `count` tokens with all of the text, and the other tokens."""
-    return _part(piece, slice(count), piece.text), _part(piece, slice(count, None), "")
+    return _part(delta, slice(count), delta.text), _part(delta, slice(count, None), "")
 
 
-def _part(piece: CompletionOutput, tokens: slice, text: str) -> CompletionOutput:
-    mask, observed = piece.sampling_mask, piece.observations
+def _part(delta: CompletionOutput, tokens: slice, text: str) -> CompletionOutput:
+    mask = delta.sampling_mask
+    observed = delta.observations
     return replace(
-        piece,
+        delta,
         text=text,
-        token_ids=piece.token_ids[tokens],
-        logprobs=piece.logprobs and piece.logprobs[tokens],
+        token_ids=delta.token_ids[tokens],
+        logprobs=delta.logprobs and delta.logprobs[tokens],
         sampling_mask=mask and SamplingMask(mask.token_ids[tokens], mask.truncated[tokens]),
         observations=observed and {name: values[tokens] for name, values in observed.items()},
     )

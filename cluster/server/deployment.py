@@ -12,28 +12,24 @@ from samplepool.cluster.pool import Pool, client_of
 from samplepool.cluster.runtime.ray_internals import head_node_resource
 from samplepool.cluster.server.app import make_app
 from samplepool.cluster.server.service import Service
-from samplepool.cluster.server.settings import API_KEY_VARIABLE, Settings
+from samplepool.cluster.server.settings import API_KEY_VARIABLE, ServerSettings
 
 
-class Server:
+class ServerDeployment:
+    """The Serve replica that owns the pool. `options` are the pool's, `defaults` its requests'."""
+
     def __init__(
-        self, settings: Settings, options: dict[str, Any], defaults: dict[str, Any]
+        self, settings: ServerSettings, options: dict[str, Any], defaults: dict[str, Any]
     ) -> None:
-        # Serve's handlers write to the replica's log file.
-        logger = logging.getLogger("samplepool")
-        logger.handlers, logger.propagate = list(logging.getLogger("ray.serve").handlers), False
-        logger.setLevel(logging.INFO)
-        # The key is read here, so that it need not be in Serve's configuration.
-        key = os.environ.get(API_KEY_VARIABLE)
-        self._settings = (
-            settings if settings.api_key else settings.model_copy(update={"api_key": key})
-        )
+        _log_to_replica_file()
+        # The variable is read here, so that the key need not be in Serve's configuration.
+        self._api_key = settings.api_key or os.environ.get(API_KEY_VARIABLE)
         self._service = Service(settings.name, defaults)
         self._pool = Pool(settings.model, **options)
         self._service.open(client_of(self._pool))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return make_app(self._service, self._settings.api_key, echo_id=False)
+        return make_app(self._service, self._api_key, echo_id=False)
 
     def check_health(self) -> None:
         """Serve replaces us when this raises. A pool that is rebuilding a replica is healthy."""
@@ -45,13 +41,21 @@ class Server:
             self._pool.close()
 
 
+def _log_to_replica_file() -> None:
+    logger = logging.getLogger("samplepool")
+    logger.handlers = list(logging.getLogger("ray.serve").handlers)
+    logger.propagate = False
+    logger.setLevel(logging.INFO)
+
+
 def application(
-    settings: Settings, options: dict[str, Any], defaults: dict[str, Any]
+    settings: ServerSettings, options: dict[str, Any], defaults: dict[str, Any]
 ) -> serve.Application:
     deployment = serve.deployment(
-        serve.ingress()(Server),
+        serve.ingress()(ServerDeployment),
         name="samplepool",
-        # Requests outlive any node but this process's own, and no cluster outlives its head.
+        # Requests survive the loss of any node but this process's own. So it runs on the head,
+        # whose loss ends the cluster anyway.
         ray_actor_options={"num_cpus": 0, "resources": {head_node_resource(): 0.001}},
         max_ongoing_requests=2**20,  # The pool has its own queue, and answers 429 when it is full.
         graceful_shutdown_timeout_s=settings.drain_timeout,

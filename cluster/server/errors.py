@@ -1,6 +1,6 @@
 """What can go wrong with a request, as an HTTP status and OpenAI's error object."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from samplepool.cluster.errors import PoolBusyError, PoolError
@@ -9,22 +9,30 @@ from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.results import NOTHING_LEFT, GrammarFailure
 
 RETRY_SOON = {"Retry-After": "1"}
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_TYPE_BY_STATUS = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 @dataclass(eq=False)
 class ApiError(Exception):
+    """A route raises it, and the middleware sends it to the client."""
+
     status: int
     code: str
     message: str
-    param: str | None = None
-    refusal: str | None = None  # The reason that the metrics count it under, if they have not yet.
+    _: KW_ONLY
+    param: str | None = None  # The field that is at fault.
+    refusal: str | None = None  # The reason to count it under, unless the pool has counted it.
     headers: dict[str, str] = field(default_factory=dict)
 
     def body(self) -> dict[str, Any]:
-        usual = "invalid_request_error" if self.status < 500 else "server_error"
-        error = {"message": self.message, "type": _TYPES.get(self.status, usual)}
-        return {"error": {**error, "param": self.param, "code": self.code}}
+        default_type = "invalid_request_error" if self.status < 500 else "server_error"
+        error = {
+            "message": self.message,
+            "type": _TYPE_BY_STATUS.get(self.status, default_type),
+            "param": self.param,
+            "code": self.code,
+        }
+        return {"error": error}
 
 
 def overloaded(message: str, refusal: str | None = None) -> ApiError:
@@ -33,7 +41,9 @@ def overloaded(message: str, refusal: str | None = None) -> ApiError:
 
 def from_exception(error: ApiError | InvalidParameterError | PoolError) -> ApiError:
     if isinstance(error, InvalidParameterError):
-        return ApiError(400, "invalid_request", str(error), error.field, "invalid_request")
+        return ApiError(
+            400, "invalid_request", str(error), param=error.field, refusal="invalid_request"
+        )
     if isinstance(error, PoolBusyError):
         return overloaded(str(error))
     if isinstance(error, PoolError):

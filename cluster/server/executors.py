@@ -1,4 +1,4 @@
-"""Work that must stay off the event loop. Each kind has threads of its own, and delays no other."""
+"""Threads for work that must stay off the event loop."""
 
 import asyncio
 from collections.abc import Callable
@@ -10,18 +10,25 @@ from samplepool.cluster.server.errors import overloaded
 Result = TypeVar("Result")
 
 
-class Threads:
-    def __init__(self, what: str, count: int, most_waiting: int | None = None) -> None:
-        self._what, self._most_waiting, self._waiting = what, most_waiting, 0
-        self._executor = ThreadPoolExecutor(count, "samplepool-server")
+class BoundedExecutor:
+    """Threads for one kind of work, so that it delays no other kind. Only the loop may call it.
+
+    `what` names the work in the 429 that `run` raises when `max_pending` calls are unfinished.
+    """
+
+    def __init__(self, what: str, threads: int, max_pending: int | None = None) -> None:
+        self._what = what
+        self._max_pending = max_pending
+        self._pending = 0
+        self._executor = ThreadPoolExecutor(threads, "samplepool-server")
 
     async def run(self, work: Callable[..., Result], *arguments: Any) -> Result:
         """Work that is cancelled while it waits for a thread never starts."""
-        if self._waiting == self._most_waiting:
-            problem = f"the server is busy: {self._waiting} {self._what} are waiting to be read"
+        if self._pending == self._max_pending:
+            problem = f"the server is busy: {self._pending} {self._what} are waiting to be read"
             raise overloaded(problem, refusal="queue_full")
-        self._waiting += 1
+        self._pending += 1
         try:
             return await asyncio.wrap_future(self._executor.submit(work, *arguments))
         finally:
-            self._waiting -= 1
+            self._pending -= 1

@@ -1,4 +1,4 @@
-"""What every request passes through: its id, the key, the body, a watch on the client, the log."""
+"""What every HTTP request passes through on its way to a route in app.py."""
 
 import asyncio
 import hmac
@@ -6,7 +6,7 @@ import logging
 import re
 import time
 import uuid
-from dataclasses import dataclass
+from functools import partial
 from urllib.parse import quote
 
 from starlette.requests import ClientDisconnect, Request
@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.server.bodies import encode, read_body
 from samplepool.cluster.server.chunks import DONE
+from samplepool.cluster.server.context import RequestContext, context_of
 from samplepool.cluster.server.errors import ApiError, from_exception
 from samplepool.cluster.server.service import Service
 from samplepool.sampling.errors import InvalidParameterError
@@ -25,85 +26,87 @@ logger = logging.getLogger("samplepool.server")
 PROBES = ("/health", "/ready", "/metrics")
 _REQUEST_ID = re.compile("[ -~]{1,200}")
 _BUFFERED_BYTES = 2**16
-_GONE = 499  # nginx's status for a client that left first. It appears only in the log.
+_CLIENT_CLOSED = 499  # nginx's status for a client that left first. It appears only in the log.
 
 
-@dataclass
-class Exchange:
-    arrived: float
-    request_id: str
-    given_id: str | None
-    body: bytes = b""
-    status: int = 0
-    complete: bool = False
-    note: str = ""  # For the log.
-
-    def take_body(self) -> bytes:
-        """It is not kept for as long as the answer takes."""
-        body, self.body = self.body, b""
-        return body
-
-
-def error_response(error: ApiError) -> Response:
+def _error_response(error: ApiError) -> Response:
     return Response(encode(error.body()), error.status, error.headers, "application/json")
 
 
-class Gate:
+class RequestMiddleware:
+    """Gives a request its id, checks its key, reads its body, answers its errors and logs it.
+
+    The probes need no key, are answered while the server loads or drains, and are not logged.
+    """
+
     def __init__(self, app: ASGIApp, service: Service, api_key: str | None, echo_id: bool) -> None:
-        self._app, self._service, self._echo_id = app, service, echo_id
-        self._key = api_key and api_key.encode(errors="surrogateescape")
+        self._app = app
+        self._service = service
+        self._key = api_key.encode(errors="surrogateescape") if api_key else None
+        self._echo_id = echo_id
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        request, service = Request(scope, receive), self._service
-        given = request.headers.get("x-request-id", "")
-        given_id = given if _REQUEST_ID.fullmatch(given) else None
-        exchange = Exchange(time.perf_counter(), given_id or f"req-{uuid.uuid4().hex}", given_id)
-        scope["exchange"] = exchange
+        request = Request(scope, receive)
+        context = _new_context(request)
+        context.attach_to(scope)
+        tracked_send = partial(self._send, context, send)
         is_probe = scope["path"].removeprefix(scope.get("root_path", "")) in PROBES
-
-        async def watched_send(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                exchange.status = message["status"]
-                own_id = [(b"x-request-id", exchange.request_id.encode())] * self._echo_id
-                message["headers"] = [*message["headers"], *own_id]
-            elif not message.get("more_body"):
-                exchange.complete = True
-                if len(message["body"]) > _BUFFERED_BYTES:
-                    # uvicorn waits for the client only before a write, and draining waits for us.
-                    await send({**message, "more_body": True})
-                    message = {**message, "body": b""}
-            await send(message)
-
-        service.in_flight += not is_probe  # Before the check for draining, so that none is missed.
+        if not is_probe:
+            # It is counted before the check for draining, so that a drain misses no request.
+            self._service.in_flight += 1
         try:
             if is_probe:
-                return await self._app(scope, receive, watched_send)
-            self._check_key(request.headers.get("authorization", ""))
-            service.check_open()
-            if given and not given_id:
-                problem = "should be at most 200 characters of printable ASCII"
-                raise InvalidParameterError("X-Request-Id", problem)
-            exchange.body = await read_body(request)
-            await self._while_connected(scope, receive, watched_send)
+                await self._app(scope, receive, tracked_send)
+            else:
+                self._check_request(request, context)
+                context.body = await read_body(request)
+                await self._while_connected(scope, receive, tracked_send)
         except ClientDisconnect:
-            exchange.status = _GONE
+            context.status = _CLIENT_CLOSED
         except Exception as error:
-            await self._answer_error(error, scope, receive, watched_send)
+            await self._answer_error(error, scope, receive, tracked_send)
         finally:
             if not is_probe:
-                service.in_flight -= 1
-                _log(request, exchange)
+                self._service.in_flight -= 1
+                _log(request, context)
 
-    def _check_key(self, authorization: str) -> None:
+    async def _send(self, context: RequestContext, send: Send, message: Message) -> None:
+        """Pass a message on, and note in the context how far the response has come."""
+        if message["type"] == "http.response.start":
+            context.status = message["status"]
+            if self._echo_id:
+                id_header = (b"x-request-id", context.request_id.encode())
+                message["headers"] = [*message["headers"], id_header]
+        elif not message.get("more_body"):
+            context.complete = True
+            if len(message["body"]) > _BUFFERED_BYTES:
+                # uvicorn waits for a slow client only before a write. An empty last write keeps
+                # the request in flight, and so holds up a drain, until the client has the body.
+                await send({**message, "more_body": True})
+                message = {**message, "body": b""}
+        await send(message)
+
+    def _check_request(self, request: Request, context: RequestContext) -> None:
+        if not self._is_authorized(request.headers.get("authorization", "")):
+            raise ApiError(
+                401,
+                "invalid_api_key",
+                "the API key is missing or wrong; send it as Authorization: Bearer KEY",
+                refusal="unauthorized",
+                headers={"WWW-Authenticate": "Bearer"},
+            )
+        self._service.check_open()
+        if request.headers.get("x-request-id") and not context.given_id:
+            problem = "should be at most 200 characters of printable ASCII"
+            raise InvalidParameterError("X-Request-Id", problem)
+
+    def _is_authorized(self, authorization: str) -> bool:
+        if not self._key:
+            return True
         scheme, _, token = authorization.encode("latin-1").partition(b" ")
-        if self._key and not (
-            scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), self._key)
-        ):
-            problem = "the API key is missing or wrong; send it as Authorization: Bearer KEY"
-            challenge = {"WWW-Authenticate": "Bearer"}
-            raise ApiError(401, "invalid_api_key", problem, None, "unauthorized", challenge)
+        return scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), self._key)
 
     async def _while_connected(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Cancel the work when the client leaves, whether it is queued, running or streaming."""
@@ -111,7 +114,7 @@ class Gate:
         async def watch() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
-            if not scope["exchange"].complete:
+            if not context_of(scope).complete:
                 deadline.reschedule(0)
 
         try:
@@ -129,32 +132,42 @@ class Gate:
     async def _answer_error(
         self, cause: Exception, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        exchange: Exchange = scope["exchange"]
+        context = context_of(scope)
         if isinstance(cause, ApiError | InvalidParameterError | PoolError):
             error = from_exception(cause)
         else:
-            logger.error("Request %r hit a bug", exchange.request_id, exc_info=cause)
+            logger.error("Request %r hit a bug", context.request_id, exc_info=cause)
             error = ApiError(500, "internal_error", "the server hit a bug; its log has the details")
-        exchange.note = ascii(error.message[:300])
+        context.log_note = ascii(error.message[:300])
         if error.refusal:
             self._service.count_refusal(error.refusal)
-        if not exchange.status:
-            await error_response(error)(scope, receive, send)
-        elif not exchange.complete:  # A stream has sent its status already.
+        if not context.status:
+            await _error_response(error)(scope, receive, send)
+        elif not context.complete:  # A stream has sent its status already.
             events = b"data: %b\n\n%b" % (encode(error.body()), DONE)
             await send({"type": "http.response.body", "body": events})
 
 
-def _log(request: Request, exchange: Exchange) -> None:
+def _new_context(request: Request) -> RequestContext:
+    header = request.headers.get("x-request-id", "")
+    given_id = header if _REQUEST_ID.fullmatch(header) else None
+    return RequestContext(
+        arrived=time.perf_counter(),
+        request_id=given_id or f"req-{uuid.uuid4().hex}",
+        given_id=given_id,
+    )
+
+
+def _log(request: Request, context: RequestContext) -> None:
     """What the client wrote is quoted, so that it cannot forge a line or steer a terminal."""
-    milliseconds = (time.perf_counter() - exchange.arrived) * 1000
+    milliseconds = (time.perf_counter() - context.arrived) * 1000
     logger.info(
         "%s %a %d id=%r %.0f ms%s",
-        # Behind a proxy, uvicorn takes it from X-Forwarded-For, whatever that holds.
+        # Behind a proxy, uvicorn takes the host from X-Forwarded-For, whatever that holds.
         quote(request.client.host[:64], safe=":") if request.client else "-",
         f"{request.method} {request.scope['path']}"[:200],
-        exchange.status,
-        exchange.request_id,
+        context.status,
+        context.request_id,
         milliseconds,
-        exchange.note and f", {exchange.note}",
+        context.log_note and f", {context.log_note}",
     )

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from samplepool.cluster.client import PoolClient
@@ -12,89 +12,104 @@ from samplepool.cluster.outputs import RequestOutput
 from samplepool.cluster.requests.state import Delivery, RequestState
 from samplepool.cluster.server.errors import ApiError
 
-Numbered = tuple[int, RequestOutput]  # With its prompt's place in the request.
+NumberedResult = tuple[int, RequestOutput]  # The number is its prompt's place in the call.
 
-MAX_UNREAD = 2**18  # Logprobs and the like. A bare token takes as much memory as four of them.
-_TOKEN_WEIGHT = 4
+# A stream is ended once this many values, such as logprobs, wait for a client that is not reading.
+MAX_UNREAD_VALUES = 2**18
+_VALUES_PER_BARE_TOKEN = 4  # By the memory that they take.
 
 
-class Courier:
-    """Wakes the loop once for all of a step's results. Each waking costs two system calls."""
+class DeliveryBatcher:
+    """Wakes the loop once for all of a step's results, since each waking costs two system calls.
+
+    It must be made on the loop. Any thread may call `post`.
+    """
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._bag: deque[tuple[Inbox, int, Delivery]] = deque()
-        self._called = False
+        self._pending: deque[tuple[Callable[[int, Delivery], None], int, Delivery]] = deque()
+        self._flush_scheduled = False
 
-    def post(self, inbox: "Inbox", number: int, delivery: Delivery) -> None:
-        self._bag.append((inbox, number, delivery))
-        if not self._called:
-            self._called = True
+    def post(self, put: Callable[[int, Delivery], None], number: int, delivery: Delivery) -> None:
+        """Have the loop call `put(number, delivery)`."""
+        self._pending.append((put, number, delivery))
+        if not self._flush_scheduled:
+            self._flush_scheduled = True
             with contextlib.suppress(RuntimeError):  # The loop has closed.
-                self._loop.call_soon_threadsafe(self._deliver)
+                self._loop.call_soon_threadsafe(self._flush)
 
-    def _deliver(self) -> None:
-        self._called = False  # First, so that nothing posted from now on is overlooked.
-        while self._bag:
-            inbox, number, delivery = self._bag.popleft()
-            inbox.put(number, delivery)
+    def _flush(self) -> None:
+        self._flush_scheduled = False  # First, so that nothing posted from here on is overlooked.
+        while self._pending:
+            put, number, delivery = self._pending.popleft()
+            put(number, delivery)
 
 
-class Inbox:
-    """The results of one HTTP request. `per_token` is how many values each token brings along."""
+class ResultQueue:
+    """The results of one HTTP request, which has a state for each prompt. It lives on the loop."""
 
-    def __init__(self, pool: PoolClient, records: Sequence[RequestState], per_token: int) -> None:
-        self.unfinished = len(records)
+    def __init__(
+        self, pool: PoolClient, states: Sequence[RequestState], values_per_token: int
+    ) -> None:
+        self.unfinished = len(states)
         self.tokens_received = 0
-        self._pool, self._records, self._weight = pool, records, _TOKEN_WEIGHT + per_token
-        self._results: list[Numbered] = []
+        self._pool = pool
+        self._states = states
+        self._values_per_token = _VALUES_PER_BARE_TOKEN + values_per_token
+        self._results: list[NumberedResult] = []
         self._error: Exception | None = None
-        self._unread: int | None = None  # What has come during the present write.
-        self._news = asyncio.Event()
+        self._unread_values: int | None = None  # None unless a write to the client is under way.
+        self._changed = asyncio.Event()
 
     @contextlib.contextmanager
-    def running(self, courier: Courier) -> Iterator[None]:
-        """Leaving aborts these very records, and not those of a client that chose the same id."""
-        for number, record in enumerate(self._records):
-            record.listener = partial(courier.post, self, number)
+    def running(self, batcher: DeliveryBatcher) -> Iterator[None]:
+        """Submit the requests. Leaving aborts them, but not another client's of the same id."""
+        for number, state in enumerate(self._states):
+            state.listener = partial(batcher.post, self._put, number)
         try:
-            self._pool.submit(self._records, wait=False)
+            self._pool.submit(self._states, wait=False)
             yield
         finally:
             self._stop(PoolError("the request has ended"))
 
-    async def take(self) -> list[Numbered]:
-        """All that has come since the last call."""
-        self._unread = None
-        await self._news.wait()
-        self._news.clear()
+    async def take(self) -> list[NumberedResult]:
+        """Wait for results, and return all that have come since the last call.
+
+        Raises PoolError if the pool refused a request, and ApiError if the client read too slowly.
+        """
+        self._unread_values = None
+        await self._changed.wait()
+        self._changed.clear()
         if self._error:
             raise self._error
-        results, self._results = self._results, []
+        results = self._results
+        self._results = []
         self.unfinished -= sum(result.finished for _, result in results)
         return results
 
-    def wait_for_reader(self) -> None:
-        """Until the next `take`, whatever comes piles up because the client is not reading."""
-        self._unread = 0
+    def start_counting_unread(self) -> None:
+        """Call it before a write. What comes until the next `take` waits for the client to read."""
+        self._unread_values = 0
 
-    def put(self, number: int, delivery: Delivery) -> None:
+    def _put(self, number: int, delivery: Delivery) -> None:
         if self._error:
             return
         if isinstance(delivery, PoolError):
             self._stop(delivery)
             return
         self._results.append((number, delivery))
-        self._news.set()
+        self._changed.set()
         tokens = sum(len(output.token_ids) for output in delivery.outputs)
         self.tokens_received += tokens
-        if self._unread is not None:
-            self._unread += self._weight * tokens
-            if self._unread > MAX_UNREAD:
+        if self._unread_values is not None:
+            self._unread_values += self._values_per_token * tokens
+            if self._unread_values > MAX_UNREAD_VALUES:
                 problem = "the stream was read too slowly, and too much of it was waiting"
                 self._stop(ApiError(408, "slow_reader", problem))
 
     def _stop(self, error: Exception) -> None:
-        self._pool.abandon(self._records)
-        self._error, self._results, self._records = error, [], ()
-        self._news.set()
+        self._pool.abandon(self._states)
+        self._error = error
+        self._results = []
+        self._states = ()
+        self._changed.set()

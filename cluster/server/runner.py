@@ -23,18 +23,21 @@ logger = logging.getLogger("samplepool.server")
 
 _BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients and load balancers keep an idle connection.
-_LAST_WORDS_SECONDS = 2
+_SHUTDOWN_SECONDS = 2  # After a drain, for sending errors to requests that were cut short.
 _POLL_SECONDS = 0.05
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """Raises InvalidParameterError if the host is unknown or the port cannot be had."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     except (OSError, UnicodeError) as error:
         raise InvalidParameterError("host", f"cannot resolve {host!r}: {error}") from None
-    both = family == socket.AF_INET6 and address[0] == "::" and socket.has_dualstack_ipv6()
+    dual_stack = family == socket.AF_INET6 and address[0] == "::" and socket.has_dualstack_ipv6()
     try:
-        return socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=both)
+        return socket.create_server(
+            address, family=family, backlog=_BACKLOG, dualstack_ipv6=dual_stack
+        )
     except OSError as error:
         problem = f"cannot listen on {host}:{port}: {os.strerror(error.errno or 0)}"
         raise InvalidParameterError("port", problem) from None
@@ -50,10 +53,11 @@ def url_of(listener: socket.socket) -> str:
 
 
 @contextlib.contextmanager
-def answering(app: ASGIApp, listener: socket.socket) -> Iterator[None]:
+def serving_http(app: ASGIApp, listener: socket.socket) -> Iterator[None]:
+    """Serve `app` from another thread for as long as the block lasts."""
     with contextlib.suppress(ValueError, OSError):  # Each connection takes a file descriptor.
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     config = uvicorn.Config(
         app,
         ws="none",
@@ -62,7 +66,7 @@ def answering(app: ASGIApp, listener: socket.socket) -> Iterator[None]:
         access_log=False,
         backlog=_BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=_LAST_WORDS_SECONDS,
+        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
     )
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), name="samplepool-http")
@@ -75,7 +79,10 @@ def answering(app: ASGIApp, listener: socket.socket) -> Iterator[None]:
 
 
 def serve_until_stopped(service: Service, url: str, drain_timeout: float) -> None:
-    """Returns once the requests in flight at a signal have ended, or have had their time."""
+    """Wait for a signal, and then drain. A second signal ends the drain early.
+
+    Raises PoolError if the pool fails for good before that.
+    """
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, _: signals.append(number))
@@ -85,8 +92,12 @@ def serve_until_stopped(service: Service, url: str, drain_timeout: float) -> Non
         if failure := service.failure:
             raise PoolError(failure)
         time.sleep(_POLL_SECONDS)
+    _drain(service, drain_timeout, signals)
 
-    service.draining, deadline = True, time.monotonic() + drain_timeout
+
+def _drain(service: Service, drain_timeout: float, signals: list[int]) -> None:
+    service.draining = True
+    deadline = time.monotonic() + drain_timeout
     logger.info("Draining %d requests for up to %g s", service.in_flight, drain_timeout)
     while service.in_flight and len(signals) == 1 and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)

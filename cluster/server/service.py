@@ -6,89 +6,103 @@ from typing import Any
 
 from samplepool.cluster.client import PoolClient
 from samplepool.cluster.server.bodies import parse_body
-from samplepool.cluster.server.calls import Reader
+from samplepool.cluster.server.calls import CallParser
 from samplepool.cluster.server.errors import RETRY_SOON, ApiError
-from samplepool.cluster.server.executors import Result, Threads
-from samplepool.cluster.server.result_queue import Courier
+from samplepool.cluster.server.executors import BoundedExecutor, Result
+from samplepool.cluster.server.result_queue import DeliveryBatcher
 from samplepool.sampling.errors import InvalidParameterError
 
-_LARGE_BYTES = 2**16
-_MOST_FIELDS = 256
-_PLAIN = {"type": "text"}
-_FEW_VALUES, _MANY_VALUES = 2**9, 2**15
+_LARGE_BODY_BYTES = 2**16
+_MAX_FIELDS = 256
+_PLAIN_TEXT = {"type": "text"}  # The one response_format that needs no grammar.
+_MAX_VALUES_ON_LOOP = 2**9
+_LARGE_ANSWER_VALUES = 2**15
 
 
 class Service:
+    """It exists before its pool does, so that probes are answered while the model loads.
+
+    `defaults` fills in the sampling fields that a request leaves out. Until `open` has been
+    called, `pool` and `parser` raise the ApiError that tells a client to try again.
+    """
+
     def __init__(self, model_name: str, defaults: Mapping[str, Any]) -> None:
         self.model_name = model_name
         self.draining = False
-        self.in_flight = 0
+        self.in_flight = 0  # HTTP requests, other than probes.
         self._defaults = defaults
-        self._reader: Reader | None = None
-        self._small = Threads("requests", 4, most_waiting=8192)
-        self._large = Threads("large requests", 2, most_waiting=256)
-        self._grammars = Threads("grammars", 32, most_waiting=8192)  # They wait for a process.
-        self._large_grammars = Threads("large requests", 2, most_waiting=256)
-        self._answers, self._large_answers = Threads("answers", 2), Threads("large answers", 2)
+        self._parser: CallParser | None = None
+        self._requests = BoundedExecutor("requests", threads=4, max_pending=8192)
+        self._large_requests = BoundedExecutor("large requests", threads=2, max_pending=256)
+        # These threads can be many, since they only wait for the process that checks grammars.
+        self._grammars = BoundedExecutor("grammars", threads=32, max_pending=8192)
+        self._large_grammars = BoundedExecutor("large requests", threads=2, max_pending=256)
+        self._answers = BoundedExecutor("answers", threads=2)
+        self._large_answers = BoundedExecutor("large answers", threads=2)
 
     def open(self, pool: PoolClient) -> None:
-        # A default that does not suit the model is the operator's mistake, and no client's.
+        """Start to serve. Raises InvalidParameterError if a default does not suit the model."""
         defaults = pool.sampling_params(**{"max_tokens": None, **self._defaults})
         pool.admit({"prompt_token_ids": [0]}, defaults, "never submitted")
         _ = pool.tokenizer  # A connected pool sends it on first use, which would block the loop.
-        self._reader = Reader(pool, self._defaults)
+        self._parser = CallParser(pool, self._defaults)
 
     @property
-    def reader(self) -> Reader:
-        if self._reader is None:
+    def parser(self) -> CallParser:
+        if self._parser is None:
             raise ApiError(503, "loading", "the model is loading", headers=RETRY_SOON)
-        return self._reader
+        return self._parser
 
     @property
     def pool(self) -> PoolClient:
-        return self.reader.pool
+        return self.parser.pool
 
     @functools.cached_property
-    def courier(self) -> Courier:
-        return Courier()
+    def batcher(self) -> DeliveryBatcher:
+        return DeliveryBatcher()
 
     @property
     def failure(self) -> str | None:
         """Why the pool will never serve again, unless that is because we are closing it."""
-        failure = self.pool.failure if self._reader and not self.draining else None
+        failure = self.pool.failure if self._parser and not self.draining else None
         return failure.message if failure else None
 
     def check_open(self) -> None:
+        """Raises ApiError while the server drains or loads."""
         if self.draining:
-            problem, headers = "the server is shutting down", RETRY_SOON | {"Connection": "close"}
+            problem = "the server is shutting down"
+            headers = RETRY_SOON | {"Connection": "close"}
             raise ApiError(503, "draining", problem, refusal="draining", headers=headers)
-        _ = self.reader
+        _ = self.parser
 
     def count_refusal(self, reason: str) -> None:
-        if self._reader:
+        if self._parser:
             self.pool.count_refusal(reason)
 
     def check_model(self, name: object) -> None:
         if name != self.model_name:
             problem = f"model: this server has only {self.model_name!r}"
-            raise ApiError(404, "model_not_found", problem, "model", "invalid_request")
+            raise ApiError(
+                404, "model_not_found", problem, param="model", refusal="invalid_request"
+            )
 
-    async def read(self, raw: bytes, work: Callable[[dict[str, Any]], Result]) -> Result:
-        """Parse a body, and do `work` on it in a thread."""
-        is_large = len(raw) > _LARGE_BYTES
-        body = await self._large.run(parse_body, raw) if is_large else parse_body(raw)
-        if len(body) > _MOST_FIELDS:  # pydantic would describe every one that it does not know.
-            raise InvalidParameterError("body", f"has more than {_MOST_FIELDS} fields")
+    async def run_on_body(self, raw: bytes, work: Callable[[dict[str, Any]], Result]) -> Result:
+        """Parse a body, check its model's name, and do `work` on the other fields in a thread."""
+        is_large = len(raw) > _LARGE_BODY_BYTES
+        body = await self._large_requests.run(parse_body, raw) if is_large else parse_body(raw)
+        if len(body) > _MAX_FIELDS:  # pydantic would describe every one that it does not know.
+            raise InvalidParameterError("body", f"has more than {_MAX_FIELDS} fields")
         self.check_model(body.pop("model", self.model_name))
-        if "structured_outputs" in body or body.get("response_format", _PLAIN) != _PLAIN:
-            threads = self._large_grammars if is_large else self._grammars
+        if "structured_outputs" in body or body.get("response_format", _PLAIN_TEXT) != _PLAIN_TEXT:
+            executor = self._large_grammars if is_large else self._grammars
         else:
-            threads = self._large if is_large else self._small
-        return await threads.run(work, body)
+            executor = self._large_requests if is_large else self._requests
+        return await executor.run(work, body)
 
-    async def write(self, values: int, work: Callable[[bool], bytes]) -> bytes:
-        """Shape and encode about this many values. `work` is told whether they are many."""
-        if values <= _FEW_VALUES:
-            return work(False)
-        is_large = values > _MANY_VALUES
-        return await (self._large_answers if is_large else self._answers).run(work, is_large)
+    async def run_encoder(self, values: int, encoder: Callable[[bool], bytes]) -> bytes:
+        """Call `encoder(is_large)`, in a thread unless the JSON `values` that it writes are few."""
+        if values <= _MAX_VALUES_ON_LOOP:
+            return encoder(False)
+        is_large = values > _LARGE_ANSWER_VALUES
+        executor = self._large_answers if is_large else self._answers
+        return await executor.run(encoder, is_large)

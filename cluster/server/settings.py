@@ -9,7 +9,9 @@ API_KEY_VARIABLE = "SAMPLEPOOL_API_KEY"
 DRAIN_SECONDS = 25.0  # Kubernetes kills a pod after 30 by default.
 
 
-class Settings(Options):
+class ServerSettings(Options):
+    """Raises InvalidParameterError for a value that is not allowed."""
+
     model: str = Field(min_length=1)
     served_model_name: str | None = Field(None, min_length=1)
     api_key: str | None = Field(None, repr=False)

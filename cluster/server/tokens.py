@@ -4,10 +4,9 @@ from typing import Any
 
 from samplepool.cluster.client import PoolClient
 from samplepool.cluster.model.prompts import encode_prompt, require_tokenizer
-from samplepool.cluster.openai.requests import take_prompt, take_switch
+from samplepool.cluster.openai.requests import refuse_remaining, take_prompt, take_switch
 from samplepool.cluster.server.chats import check_chat
 from samplepool.sampling.errors import InvalidParameterError
-from samplepool.sampling.validation import unknown_name
 from samplepool.sampling.vocabulary import checked_ids
 
 MAX_TOKENIZED_BYTES = 2 << 20  # Tokenizing takes about a hundred times a text's size in memory.
@@ -16,23 +15,27 @@ MAX_TOKENIZED_BYTES = 2 << 20  # Tokenizing takes about a hundred times a text's
 def tokenize(pool: PoolClient, body: dict[str, Any]) -> dict[str, Any]:
     """Text may be longer than the model takes, since clients ask in order to find that out."""
     check_chat(body)
-    with_pieces = take_switch(body, "return_token_strs")
+    with_token_strs = take_switch(body, "return_token_strs")
     prompt = take_prompt(body)
-    for name in body:
-        raise unknown_name(name, ("add_special_tokens", "return_token_strs"))
+    refuse_remaining(body, known=("add_special_tokens", "return_token_strs"))
     if isinstance(prompt, dict):
         raise InvalidParameterError("prompt", "should be text")
     _, tokens = encode_prompt(prompt, pool.tokenizer, pool.info.vocab_size, MAX_TOKENIZED_BYTES)
     assert pool.tokenizer
-    pieces = pool.tokenizer.pretrained.convert_ids_to_tokens(tokens) if with_pieces else None
-    counts = {"count": len(tokens), "max_model_len": pool.info.max_model_len}
-    return {**counts, "tokens": tokens, "token_strs": pieces}
+    token_strs = None
+    if with_token_strs:
+        token_strs = pool.tokenizer.pretrained.convert_ids_to_tokens(tokens)
+    return {
+        "count": len(tokens),
+        "max_model_len": pool.info.max_model_len,
+        "tokens": tokens,
+        "token_strs": token_strs,
+    }
 
 
 def detokenize(pool: PoolClient, body: dict[str, Any]) -> dict[str, Any]:
     tokens = body.pop("tokens", None)
-    for name in body:
-        raise unknown_name(name, ("tokens",))
+    refuse_remaining(body, known=("tokens",))
     if not isinstance(tokens, list):
         raise InvalidParameterError("tokens", "should be a list of integers")
     token_ids = checked_ids("tokens", tokens, pool.info.vocab_size)

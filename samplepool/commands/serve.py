@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from samplepool.cluster.server.settings import API_KEY_VARIABLE, DRAIN_SECONDS, Settings
+from samplepool.cluster.server.settings import API_KEY_VARIABLE, DRAIN_SECONDS, ServerSettings
 from samplepool.commands.common import Config, Model, open_client
 from samplepool.flags import split_options, with_option_flags
 
@@ -33,7 +33,7 @@ def serve(
 ) -> None:
     """Serve OpenAI's API. Sampling flags apply where a request leaves the field out."""
     options, sampling = split_options(config, {**flags, "seed": seed}, seed_of="pool")
-    settings = Settings(
+    settings = ServerSettings(
         model=model,
         served_model_name=served_model_name,
         api_key=os.environ.get(API_KEY_VARIABLE) if api_key is None else api_key,
@@ -45,12 +45,13 @@ def serve(
 
     logging.basicConfig(format="%(asctime)s %(levelname)s: %(message)s", force=True)
     runner.logger.setLevel(logging.INFO)
-    service, listener = Service(settings.name, sampling), runner.listen(host, port)
+    service = Service(settings.name, sampling)
+    listener = runner.listen(host, port)
     if not (settings.api_key or runner.is_loopback(listener)):
         runner.logger.warning("Anyone who can reach %s may use the model; see --api-key", host)
     # HTTP starts first and ends last, so that probes are answered and cut streams are told why.
     with (
-        runner.answering(make_app(service, settings.api_key), listener),
+        runner.serving_http(make_app(service, settings.api_key), listener),
         open_client(model, options) as pool,
     ):
         service.open(pool)

@@ -1,6 +1,6 @@
 import pytest
 
-from samplepool.cluster.openai.shapes import Offsets
+from samplepool.cluster.openai.offsets import TextOffsets
 
 
 class Bytes:
@@ -23,4 +23,4 @@ class Bytes:
     ],
 )
 def test_offsets_do_not_drift_after_bytes_that_are_no_character(raw, expected):
-    assert Offsets(Bytes(), 0).add(Bytes().decode(raw, True), raw, is_last=True) == expected
+    assert TextOffsets(Bytes(), 0).add(Bytes().decode(raw, True), raw, is_last=True) == expected

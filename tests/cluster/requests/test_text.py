@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 
 from samplepool.cluster.model.tokenizer import Tokenizer as OurTokenizer
 from samplepool.cluster.model.tokenizer import _text_alone
-from samplepool.cluster.openai.shapes import _offsets
+from samplepool.cluster.openai.offsets import text_offsets
 from samplepool.cluster.requests.text import Detokenizer, StopMatcher
 
 
@@ -129,5 +129,5 @@ def test_the_first_stop_to_complete_wins_and_only_a_possible_start_is_held(
 def test_offsets_skip_a_start_token_and_a_space_that_the_text_lacks(kind):
     ours = OurTokenizer(SimpleNamespace(backend_tokenizer=backend(kind), eos_token_id=None))
     token_ids = [backend(kind).token_to_id("<|im_end|>"), *backend(kind).encode("a é a").ids]
-    offsets = list(_offsets("a é a", token_ids, ours))
+    offsets = list(text_offsets("a é a", token_ids, ours))
     assert (offsets[:3], offsets[-1]) == ([0, 0, 1], 3)

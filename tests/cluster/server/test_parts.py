@@ -13,14 +13,14 @@ from live_server import events, join
 from samplepool import InvalidParameterError, SamplingParams
 from samplepool.cluster.messages import Progress
 from samplepool.cluster.model.tokenizer import Tokenizer
-from samplepool.cluster.openai.requests import Request
+from samplepool.cluster.openai.requests import OpenAIRequest
 from samplepool.cluster.requests.state import RequestState
 from samplepool.cluster.server import bodies
 from samplepool.cluster.server.answers import whole_answer
-from samplepool.cluster.server.calls import Call
-from samplepool.cluster.server.chunks import Chunks
+from samplepool.cluster.server.calls import CompletionCall
+from samplepool.cluster.server.chunks import ChunkEncoder
 from samplepool.cluster.server.errors import ApiError
-from samplepool.cluster.server.executors import Threads
+from samplepool.cluster.server.executors import BoundedExecutor
 from samplepool.cluster.server.service import Service
 from samplepool.sampling.results import Logprobs
 from samplepool.workers.messages import TokenDetails
@@ -45,7 +45,7 @@ def depth_and_values(value):
 def test_the_limits_on_a_body_are_exact_whatever_its_strings_hold(value, slice_size):
     body = {"a": value}
     raw, (depth, values) = json.dumps(body, ensure_ascii=False).encode(), depth_and_values(body)
-    with mock.patch.multiple(bodies, MAX_DEPTH=depth, MAX_VALUES=values, _SLICE=slice_size):
+    with mock.patch.multiple(bodies, MAX_DEPTH=depth, MAX_VALUES=values, _SLICE_BYTES=slice_size):
         assert bodies.parse_body(raw) == body
         for name, limit, cause in [("MAX_DEPTH", depth, "deep"), ("MAX_VALUES", values, "values")]:
             with (
@@ -84,7 +84,7 @@ def test_chunks_join_to_the_answer_in_any_order_and_grouping(smol, texts, echo, 
     outputs = [[*smol.encode("".join(text), 9999), 0] for text in texts]
 
     def start():
-        record = RequestState(
+        state = RequestState(
             request_id="r",
             prompt="Café 🐝",
             prompt_token_ids=prompt,
@@ -94,9 +94,9 @@ def test_chunks_join_to_the_answer_in_any_order_and_grouping(smol, texts, echo, 
             end_token_ids=frozenset([0]),
             tokenizer=smol,
         )
-        for choice in record.choices:
+        for choice in state.choices:
             choice.start_on(choice.index, 0)
-        return record
+        return state
 
     def advance(choice):
         at, token_id = len(choice.token_ids), outputs[choice.index][len(choice.token_ids)]
@@ -106,35 +106,38 @@ def test_chunks_join_to_the_answer_in_any_order_and_grouping(smol, texts, echo, 
         choice.accept(0, progress._replace(prompt_index=1))
 
     whole, streamed = start(), start()
-    call = Call(Request("Café 🐝", {}, echo, True), [streamed], True, True, False)
-    chunks, text, news = Chunks("r", "m", call, smol), b"", []
+    request = OpenAIRequest(prompt="Café 🐝", fields={}, echo=echo, return_token_ids=True)
+    call = CompletionCall(
+        request=request, states=[streamed], stream=True, include_usage=True, continuous_usage=False
+    )
+    chunks, text, results = ChunkEncoder("r", "m", call, smol), b"", []
     while going := [choice for choice in streamed.choices if not choice.finish_reason]:
         choice = random.choice(going)
         advance(choice)
         advance(whole.choices[choice.index])
-        news.append((0, streamed.take_output([choice])))
+        results.append((0, streamed.take_output([choice])))
         if random.random() < 0.5:
-            text, news = text + chunks.events(news, is_large=True), []
-    text += chunks.events(news, is_large=False) + chunks.ending()
+            text, results = text + chunks.events(results, is_large=True), []
+    text += chunks.events(results, is_large=False) + chunks.ending()
     expected = whole_answer("r", "m", call, [whole.take_output(whole.choices)], smol)
     assert join(events(text.decode())) == expected
 
 
 def test_work_beyond_a_queues_length_is_refused_and_cancelled_work_never_starts():
-    threads, release, done = Threads("things", 1, most_waiting=2), threading.Event(), []
+    executor, release, done = BoundedExecutor("things", 1, max_pending=2), threading.Event(), []
 
     async def main():
-        first = asyncio.create_task(threads.run(release.wait))
-        second = asyncio.create_task(threads.run(done.append, "second"))
+        first = asyncio.create_task(executor.run(release.wait))
+        second = asyncio.create_task(executor.run(done.append, "second"))
         await asyncio.sleep(0)
         with pytest.raises(ApiError) as refused:
-            await threads.run(done.append, "third")
+            await executor.run(done.append, "third")
         assert refused.value.status == 429
         second.cancel()
         await asyncio.wait([second])
         release.set()
         await first
-        await threads.run(done.append, "fourth")
+        await executor.run(done.append, "fourth")
 
     try:
         asyncio.run(main())
@@ -151,14 +154,14 @@ def test_large_bodies_with_grammars_are_bounded_too_and_delay_no_plain_request()
     async def main():
         held = []
         for raw in [small] * 32 + [large] * 256:
-            held.append(asyncio.create_task(service.read(raw, lambda _: release.wait())))
+            held.append(asyncio.create_task(service.run_on_body(raw, lambda _: release.wait())))
             await asyncio.sleep(0)
-            await service.read(b"{}" + b" " * 2**16, len)  # The parsers keep up.
+            await service.run_on_body(b"{}" + b" " * 2**16, len)  # The parsers keep up.
         async with asyncio.timeout(10):
-            assert await service.read(b'{"response_format": {"type": "text"}}', len) == 1
+            assert await service.run_on_body(b'{"response_format": {"type": "text"}}', len) == 1
             await asyncio.sleep(0.1)  # The last of them may still be with the other parser.
             with pytest.raises(ApiError, match="256 large requests"):
-                await service.read(large, len)
+                await service.run_on_body(large, len)
         release.set()
         await asyncio.gather(*held)
 

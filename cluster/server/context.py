@@ -1,0 +1,32 @@
+"""What the middleware and the routes both know of one HTTP request."""
+
+from dataclasses import dataclass
+
+from starlette.types import Scope
+
+_SCOPE_KEY = "samplepool.context"
+
+
+@dataclass(kw_only=True)
+class RequestContext:
+    arrived: float  # By time.perf_counter().
+    request_id: str  # `given_id`, or else a random one.
+    given_id: str | None  # The client's X-Request-Id, if it sent a valid one.
+    body: bytes = b""
+    status: int = 0  # It is 0 until the response has started.
+    complete: bool = False  # Whether the response has ended.
+    log_note: str = ""
+
+    def attach_to(self, scope: Scope) -> None:
+        scope[_SCOPE_KEY] = self
+
+    def take_body(self) -> bytes:
+        """The context lets go of the body, which would otherwise stay until the answer ends."""
+        body = self.body
+        self.body = b""
+        return body
+
+
+def context_of(scope: Scope) -> RequestContext:
+    context: RequestContext = scope[_SCOPE_KEY]
+    return context
