@@ -22,8 +22,10 @@ class ServerDeployment:
         self, settings: ServerSettings, options: dict[str, Any], defaults: dict[str, Any]
     ) -> None:
         _log_to_replica_file()
-        # The variable is read here, so that the key need not be in Serve's configuration.
-        self._api_key = settings.api_key or os.environ.get(API_KEY_VARIABLE)
+        if not settings.api_key:
+            # It is read here, so that it need not be in Serve's configuration. The copy checks it.
+            settings = settings.model_copy(update={"api_key": os.environ.get(API_KEY_VARIABLE)})
+        self._api_key = settings.api_key
         self._service = Service(settings.name, defaults)
         self._pool = Pool(settings.model, **options)
         self._service.open(client_of(self._pool))
