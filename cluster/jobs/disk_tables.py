@@ -21,6 +21,8 @@ def _table(columns: str) -> Iterator[sqlite3.Connection]:
 
 
 class NameSet:
+    """A set of strings, of which it keeps only digests."""
+
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
 
@@ -36,17 +38,20 @@ def name_set() -> Iterator[NameSet]:
         yield NameSet(database)
 
 
-def merged(runs: Iterable[list[tuple[int, bytes]]]) -> Iterator[bytes]:
-    """Each number's first value, in order. The runs are sorted, and come by their first number.
+def merge_sorted(runs: Iterable[list[tuple[int, bytes]]]) -> Iterator[bytes]:
+    """The first value that each number has, in the order of the numbers.
 
-    heapq.merge would hold every run that overlaps another in memory.
+    Each run is sorted, and the runs come in the order of their first numbers. heapq.merge would
+    hold every run that overlaps another in memory.
     """
     with _table("(number INTEGER PRIMARY KEY, value BLOB)") as database:
         for run in filter(None, runs):
-            settled = "FROM items WHERE number < ?"
-            for (value,) in database.execute(f"SELECT value {settled} ORDER BY number", run[0][:1]):
+            first_number, _ = run[0]
+            # No later run has a lower number than this one's first, so those below it are final.
+            query = "SELECT value FROM items WHERE number < ? ORDER BY number"
+            for (value,) in database.execute(query, [first_number]):
                 yield value
-            database.execute(f"DELETE {settled}", run[0][:1])
+            database.execute("DELETE FROM items WHERE number < ?", [first_number])
             database.executemany("INSERT OR IGNORE INTO items VALUES (?, ?)", run)
         for (value,) in database.execute("SELECT value FROM items ORDER BY number"):
             yield value

@@ -1,4 +1,4 @@
-"""What every kind of input file is read as."""
+"""Every kind of input file is read as entries: its lines, table rows or array items."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,31 +11,32 @@ UNDECODABLE = "\udcff"  # Stands for bytes that are not in the file's encoding.
 
 
 @dataclass(frozen=True)
-class Row:
-    """One request. Its number is a stored format: default ids, and so seeds, come from it."""
+class InputEntry:
+    """One request. How entries are numbered must not change: default ids and seeds come from it."""
 
     number: int
     place: str  # Where a person finds it, such as "line 3".
     content: str | dict[str, Any] | InvalidParameterError  # JSON, fields, or why it has neither.
 
 
-def bad_row(problem: str) -> InvalidParameterError:
+def bad_entry(problem: str) -> InvalidParameterError:
+    """An error in an entry as a whole. lines.py leaves this field's name out of the message."""
     return InvalidParameterError("line", problem)
 
 
 def too_long() -> InvalidParameterError:
-    return bad_row(f"is over {MAX_LINE_CHARACTERS} characters")
+    return bad_entry(f"is over {MAX_LINE_CHARACTERS} characters")
 
 
 def not_text(text: str) -> InvalidParameterError | None:
-    """JSON would refuse these. Plain text has no syntax that a wrong encoding could break."""
+    """Signs of a wrong encoding. It would break JSON's syntax, but plain text has none."""
     if UNDECODABLE in text or "\0" in text:
-        return bad_row("has bytes that are not text in the file's encoding; set --input-encoding")
+        return bad_entry("has bytes that are not text in the file's encoding; set --input-encoding")
     return None
 
 
 def cut_lines(file: IO[str]) -> Iterator[str]:
-    """Of an overlong line, only enough to show that it is."""
+    """The file's lines. One that is too long is cut just past the limit, to spare memory."""
     while text := file.readline(MAX_LINE_CHARACTERS + 1):
         rest = text
         while rest and not rest.endswith("\n"):
@@ -47,6 +48,6 @@ def numbered_lines(file: IO[str]) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, numbered as an editor would."""
     for number, text in enumerate(cut_lines(file), 1):
         if len(text) <= MAX_LINE_CHARACTERS:
-            text = text.removeprefix("\ufeff")  # Joined files have marks in between.
+            text = text.removeprefix("\ufeff")  # Joined files have byte order marks inside.
         if text.strip() or len(text) > MAX_LINE_CHARACTERS:
             yield number, text

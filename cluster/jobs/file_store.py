@@ -15,24 +15,28 @@ import fsspec
 from samplepool.cluster.errors import PoolError
 from samplepool.sampling.errors import InvalidParameterError
 
-DRAFT = re.compile(r"draft-[0-9a-f]{16}\.tmp")
+TEMP_FILE = re.compile(r"draft-[0-9a-f]{16}\.tmp")
 _BLOCK_BYTES = 1 << 20
 
 
-def open_store(field: str, name: str) -> tuple["Store", str]:
-    """The file system that holds `name`, and its path there."""
+def open_store(field: str, name: str) -> tuple["FileStore", str]:
+    """The file system that holds `name`, and its path there. Errors name `field`."""
     if "://" not in name:  # fsspec would give `::` and `~` a meaning.
-        return LocalStore(fsspec.filesystem("file")), os.path.join(os.getcwd(), name)
+        return LocalFileStore(fsspec.filesystem("file")), os.path.join(os.getcwd(), name)
     try:
         system, path = fsspec.core.url_to_fs(name)
     except Exception as error:  # An ImportError names the package to install.
-        raise InvalidParameterError(field, f"cannot open {name}: {reason(error)}") from None
+        raise InvalidParameterError(field, f"cannot open {name}: {describe_error(error)}") from None
     protocols = [system.protocol] if isinstance(system.protocol, str) else system.protocol
-    kind = LocalStore if "file" in protocols else S3Store if "s3" in protocols else Store
-    return kind(system), path
+    if "file" in protocols:
+        return LocalFileStore(system), path
+    if "s3" in protocols:
+        return S3FileStore(system), path
+    return FileStore(system), path
 
 
-def reason(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
+    """One short line, for the end of a message that has named the file already."""
     if isinstance(error, FileNotFoundError):
         return os.strerror(errno.ENOENT)
     if isinstance(error, NotImplementedError):
@@ -49,10 +53,12 @@ def _as_os_errors() -> Iterator[None]:
     except (OSError, PoolError):
         raise
     except Exception as error:
-        raise OSError(reason(error)) from error
+        raise OSError(describe_error(error)) from error
 
 
-class Store:
+class FileStore:
+    """One file system. Whatever its client raises comes out as an OSError."""
+
     def __init__(self, system: Any) -> None:
         self._system = system
 
@@ -87,19 +93,19 @@ class Store:
                 self._system.mkdir(folder, create_parents=False)
         return False
 
-    def create(self, path: str, blocks: Iterable[bytes], drafts: str) -> None:
-        """Raises FileExistsError. The file is put together in the folder `drafts`."""
-        draft = draft_in(drafts)
+    def create(self, path: str, blocks: Iterable[bytes], temp_folder: str) -> None:
+        """Raises FileExistsError. The file is written in `temp_folder`, and then renamed."""
+        temp_file = temp_file_in(temp_folder)
         try:
             with _as_os_errors():
-                with self._system.open(draft, "wb") as file:
+                with self._system.open(temp_file, "wb") as file:
                     for block in blocks:
                         file.write(block)
                     self._make_durable(file)
-                self._rename(draft, path)
+                self._rename(temp_file, path)
         finally:
             with suppress(OSError):
-                self.remove(draft)
+                self.remove(temp_file)
 
     def _open_for_one_pass(self, path: str) -> Any:
         # Over HTTP a block size of 0 streams, which works where a server has no ranges.
@@ -109,13 +115,13 @@ class Store:
     def _make_durable(self, file: IO[bytes]) -> None:
         pass
 
-    def _rename(self, draft: str, path: str) -> None:
+    def _rename(self, temp_file: str, path: str) -> None:
         if self.exists(path):
             raise FileExistsError(path)
-        self._system.mv(draft, path)
+        self._system.mv(temp_file, path)
 
 
-class LocalStore(Store):
+class LocalFileStore(FileStore):
     def exists(self, path: str) -> bool:
         return os.path.lexists(path)
 
@@ -139,24 +145,24 @@ class LocalStore(Store):
         file.flush()
         os.fsync(file.fileno())
 
-    def _rename(self, draft: str, path: str) -> None:
+    def _rename(self, temp_file: str, path: str) -> None:
         try:
-            os.link(draft, path)  # Unlike a rename, it fails if the name is taken.
+            os.link(temp_file, path)  # Unlike a rename, it fails if the name is taken.
         except OSError:  # The name is taken, or the file system has no hard links.
-            super()._rename(draft, path)
+            super()._rename(temp_file, path)
         with ExitStack() as cleanup, suppress(OSError):  # Not every file system can sync a folder.
             folder = os.open(os.path.dirname(path), os.O_RDONLY)
             cleanup.callback(os.close, folder)
             os.fsync(folder)
 
 
-class S3Store(Store):
+class S3FileStore(FileStore):
     """S3 has no folders and no renaming. An upload shows once it is completed."""
 
     def claim(self, folder: str, cleanup: ExitStack) -> bool:
         return False
 
-    def create(self, path: str, blocks: Iterable[bytes], drafts: str) -> None:
+    def create(self, path: str, blocks: Iterable[bytes], temp_folder: str) -> None:
         with _as_os_errors():
             # With autocommit, closing the file after an error would publish half of it.
             file = self._system.open(path, "xb", autocommit=False)
@@ -174,7 +180,7 @@ class S3Store(Store):
                 raise
 
 
-def draft_in(folder: str) -> str:
+def temp_file_in(folder: str) -> str:
     return f"{folder}/draft-{secrets.token_hex(8)}.tmp"
 
 

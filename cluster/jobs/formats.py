@@ -3,14 +3,22 @@
 import itertools
 import re
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, NamedTuple
 
 from samplepool.sampling.errors import InvalidParameterError
 
 FORMATS = ("jsonl", "json", "text", "csv", "parquet")
 
-_BY_SUFFIX = {"jsonl": "jsonl", "ndjson": "jsonl", "json": "jsonl", "txt": "text", "text": "text"}
-_BY_SUFFIX |= {"csv": "csv", "tsv": "csv", "parquet": "parquet"}
+_BY_SUFFIX = {
+    "jsonl": "jsonl",
+    "ndjson": "jsonl",
+    "json": "jsonl",
+    "txt": "text",
+    "text": "text",
+    "csv": "csv",
+    "tsv": "csv",
+    "parquet": "parquet",
+}
 _UNREADABLE = {
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a zip archive or a workbook; unpack it, or save it as CSV",
     rb"\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY&SY": "compressed, and not with gzip; unpack it",
@@ -20,7 +28,15 @@ _KEY = r"""["'](prompt|prompt_token_ids|messages|body|custom_id)["']\s*:"""
 _REQUEST = re.compile(rf"\s*(\{{.*)?{_KEY}")
 _ARRAY = re.compile(r'\s*\[\s*[{"\]]')
 _ARRAY_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
-_SAMPLE_LINES, _SAMPLE_CHARACTERS = 100, 4096
+_SAMPLE_LINES = 100
+_SAMPLE_CHARACTERS = 4096
+
+
+class _LineSample(NamedTuple):
+    """Only this much of a line is kept, since one line may be a whole array."""
+
+    start: str
+    last_character: str
 
 
 def refuse_unreadable(start: bytes) -> None:
@@ -31,21 +47,18 @@ def refuse_unreadable(start: bytes) -> None:
 
 def detect(name: str, file: IO[str], has_prompt_column: bool) -> str:
     """JSON is known by its content, whatever its name. Any file could pass for text or CSV."""
-    suffix = name.lower().partition("?")[0].removesuffix(".gz").rpartition(".")[2]
-    by_name = _BY_SUFFIX.get(suffix)
-    if has_prompt_column and by_name in (None, "text"):
-        by_name = "csv"
-    lines = list(itertools.islice(_outlines(file), _SAMPLE_LINES))
-    starts = [start for start, _ in lines]
+    by_name = _format_by_name(name, has_prompt_column)
+    lines = list(itertools.islice(_line_samples(file), _SAMPLE_LINES))
     if not lines:
         return "jsonl"
-    is_other = by_name in ("text", "csv")
-    if (_ARRAY_OF_OBJECTS if is_other else _ARRAY).match("".join(starts[:2])):
-        # In an array, a value that starts a line follows a comma or a bracket.
-        has_second_value = len(lines) > 1 and starts[1].lstrip().startswith(("{", "["))
-        return "jsonl" if has_second_value and lines[0][1] not in ",[:" else "json"
-    # A prompt may quote a request, so a few such lines do not overrule the file's name.
-    if sum(bool(_REQUEST.match(x)) for x in starts) >= (len(starts) / 2 if is_other else 1):
+    starts = [line.start for line in lines]
+    # A prompt may look like JSON, so it takes more evidence to overrule these names.
+    named_as_text = by_name in ("text", "csv")
+    array_start = _ARRAY_OF_OBJECTS if named_as_text else _ARRAY
+    if array_start.match("".join(starts[:2])):
+        return "jsonl" if _second_line_stands_alone(lines) else "json"
+    requests_needed = len(starts) / 2 if named_as_text else 1
+    if sum(bool(_REQUEST.match(start)) for start in starts) >= requests_needed:
         return "jsonl"
     if by_name:
         return by_name
@@ -55,14 +68,31 @@ def detect(name: str, file: IO[str], has_prompt_column: bool) -> str:
     raise InvalidParameterError("input", f"{problem} as --input-format")
 
 
-def _outlines(file: IO[str]) -> Iterator[tuple[str, str]]:
-    """The start and the last character of each line with any. One line may be a whole array."""
-    start = last = ""
-    while piece := file.readline(_SAMPLE_CHARACTERS):
-        if text := piece.lstrip("\ufeff").strip():
-            start, last = start or text, text[-1]
-        if start and piece.endswith("\n"):
-            yield start, last
+def _format_by_name(name: str, has_prompt_column: bool) -> str | None:
+    path = name.lower().partition("?")[0]  # A URL may have a query.
+    suffix = path.removesuffix(".gz").rpartition(".")[2]
+    by_suffix = _BY_SUFFIX.get(suffix)
+    if has_prompt_column and by_suffix in (None, "text"):
+        return "csv"
+    return by_suffix
+
+
+def _second_line_stands_alone(lines: list[_LineSample]) -> bool:
+    """Within an array, a value that starts a line follows a comma, a bracket or a colon."""
+    starts_value = len(lines) > 1 and lines[1].start.lstrip().startswith(("{", "["))
+    return starts_value and lines[0].last_character not in ",[:"
+
+
+def _line_samples(file: IO[str]) -> Iterator[_LineSample]:
+    """One for each line that is not blank."""
+    start = ""
+    last_character = ""
+    while block := file.readline(_SAMPLE_CHARACTERS):
+        if text := block.lstrip("\ufeff").strip():
+            start = start or text
+            last_character = text[-1]
+        if start and block.endswith("\n"):
+            yield _LineSample(start, last_character)
             start = ""
     if start:
-        yield start, last
+        yield _LineSample(start, last_character)

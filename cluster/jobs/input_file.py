@@ -14,16 +14,15 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import IO, Any
 
-from samplepool.cluster.jobs import formats, text_files
-from samplepool.cluster.jobs import table_files as tables
-from samplepool.cluster.jobs.entries import UNDECODABLE, Row
-from samplepool.cluster.jobs.file_store import LocalStore, Store, open_store, reason
+from samplepool.cluster.jobs import formats, table_files, text_files
+from samplepool.cluster.jobs.entries import UNDECODABLE, InputEntry
+from samplepool.cluster.jobs.file_store import FileStore, LocalFileStore, describe_error, open_store
 from samplepool.sampling.errors import InvalidParameterError
 
 _ESCAPE = "samplepool-escape"
 # Python's surrogateescape gives up on some bytes of UTF-16.
 codecs.register_error(_ESCAPE, lambda error: (UNDECODABLE, getattr(error, "end", 0)))
-_READERS = {
+_TEXT_READERS = {
     "jsonl": text_files.json_lines,
     "json": text_files.json_array,
     "text": text_files.plain_lines,
@@ -31,7 +30,7 @@ _READERS = {
 
 
 @dataclass(frozen=True)
-class Input:
+class InputSpec:
     """What the user says of the input. The rest is found out."""
 
     name: str
@@ -49,16 +48,20 @@ class Input:
             raise InvalidParameterError("input_encoding", f"{self.encoding!r} is unknown") from None
 
 
-class Source:
-    """Reads the input through at once, so that a broken file is refused before any work."""
+class InputFile:
+    """Reads the input through at once, so that a broken file is refused before any work.
 
-    def __init__(self, given: Input, cleanup: ExitStack) -> None:
-        self._given, self._format = given, given.format
+    It stays open until `cleanup` closes. Raises InvalidParameterError if it cannot be read.
+    """
+
+    def __init__(self, given: InputSpec, cleanup: ExitStack) -> None:
         self.notes: set[str] = set()  # What the user should know of how it is read.
+        self._given = given
+        self._format = given.format
         store, path = open_store("input", given.name)
-        with self._explained():
+        with self._as_input_errors():
             self._file = _seekable(store, path, cleanup)
-            self._stamp = self._current_stamp()
+            self._size_and_mtime = self._current_size_and_mtime()
             digest = hashlib.file_digest(self._file, "sha256").hexdigest()
             with self._bytes() as raw:
                 start = raw.read(512)
@@ -66,33 +69,36 @@ class Source:
             encoding = codecs.lookup(given.encoding or json.detect_encoding(start[:4])).name
             self._encoding = encoding.replace("utf-8-sig", "utf-8")
             self._format = given.format or self._detect(start)
-        if given.prompt_column is not None and self._format in _READERS:
+        if given.prompt_column is not None and self._format in _TEXT_READERS:
             problem = f"applies to CSV and Parquet, and {given.name} is read as {self._format}"
             raise InvalidParameterError("prompt_column", problem)
-        self.total = sum(1 for _ in self.rows())
-        self.identity = {
+        self.total = sum(1 for _ in self.entries())
+        self.identity = {  # A job resumes only with an input that agrees in all of these.
             "input": f"sha256:{digest}",
             "input_format": self._format,
             "input_encoding": self._encoding,
             "prompt_column": given.prompt_column,
         }
 
-    def rows(self) -> Iterator[Row]:
+    def entries(self) -> Iterator[InputEntry]:
+        assert self._format
         column = self._given.prompt_column
-        with self._explained():
+        with self._as_input_errors():
             if self._format == "parquet":
                 with self._bytes() as raw:
-                    yield from tables.parquet_rows(raw, column, self.notes.add)
+                    yield from table_files.parquet_entries(raw, column, self.notes.add)
+            elif self._format == "csv":
+                with self._text() as text:
+                    yield from table_files.csv_entries(text, column, self.notes.add)
             else:
                 with self._text() as text:
-                    read = _READERS.get(self._format or "")
-                    yield from read(text) if read else tables.csv_rows(text, column, self.notes.add)
+                    yield from _TEXT_READERS[self._format](text)
 
     def refuse_changed(self) -> None:
-        if self._current_stamp() != self._stamp:
+        if self._current_size_and_mtime() != self._size_and_mtime:
             raise InvalidParameterError("input", f"{self._given.name} changed while the job ran")
 
-    def _current_stamp(self) -> tuple[int, int]:
+    def _current_size_and_mtime(self) -> tuple[int, int]:
         status = os.fstat(self._file.fileno())
         return status.st_size, status.st_mtime_ns
 
@@ -116,17 +122,20 @@ class Source:
             yield text
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_input_errors(self) -> Iterator[None]:
         try:
             yield
         except (InvalidParameterError, OSError, EOFError, UnicodeError, zlib.error) as error:
-            cause = error.problem if isinstance(error, InvalidParameterError) else reason(error)
+            cause = (
+                error.problem if isinstance(error, InvalidParameterError) else describe_error(error)
+            )
             what = f"{self._given.name} as {self._format}" if self._format else self._given.name
             raise InvalidParameterError("input", f"cannot read {what}: {cause}") from None
 
 
-def _seekable(store: Store, path: str, cleanup: ExitStack) -> io.BufferedReader | io.FileIO:
-    if not isinstance(store, LocalStore):
+def _seekable(store: FileStore, path: str, cleanup: ExitStack) -> io.BufferedReader | io.FileIO:
+    """The file itself if it is a regular local one, and otherwise a temporary copy."""
+    if not isinstance(store, LocalFileStore):
         return _copy(store.blocks(path), cleanup)
     file = cleanup.enter_context(open(path, "rb"))  # noqa: SIM115
     if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
@@ -142,7 +151,9 @@ def _copy(blocks: Iterable[bytes], cleanup: ExitStack) -> io.FileIO:
             while block:
                 block = block[copy.write(block) :]
         except OSError as error:
-            problem = f"copying it to {tempfile.gettempdir()} (TMPDIR) failed: {reason(error)}"
+            problem = (
+                f"copying it to {tempfile.gettempdir()} (TMPDIR) failed: {describe_error(error)}"
+            )
             raise OSError(problem) from error
     copy.seek(0)
     return copy

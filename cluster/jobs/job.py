@@ -10,52 +10,58 @@ from samplepool.cluster.client import PoolClient
 from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.jobs import lines as job_lines
-from samplepool.cluster.jobs import manifest as settings
-from samplepool.cluster.jobs.input_file import Input, Source
-from samplepool.cluster.jobs.job_folder import Ledger
-from samplepool.cluster.jobs.manifest import Manifest
-from samplepool.cluster.jobs.progress import Tally
-from samplepool.cluster.jobs.requests import admitted
+from samplepool.cluster.jobs.input_file import InputFile, InputSpec
+from samplepool.cluster.jobs.job_folder import JobFolder
+from samplepool.cluster.jobs.manifest import (
+    JobSettings,
+    Manifest,
+    pool_settings,
+    refuse_changed,
+    request_settings,
+)
+from samplepool.cluster.jobs.progress import JobProgress
+from samplepool.cluster.jobs.requests import admit_entries
 from samplepool.cluster.jobs.submission import as_finished
 from samplepool.cluster.outputs import RequestOutput
 from samplepool.cluster.requests.grammar_validator import grammar_library
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.noise import random_seed
 
-Opened = TypeVar("Opened")
+OpenedPool = TypeVar("OpenedPool")
 
+# New lines are saved as a part once they are this large, or once a hundredth of the time so far
+# has passed, within these bounds. A long job then makes few files.
 PART_BYTES = 4 << 20
-# Between these, a part for each hundredth of the time so far: a long job makes few files.
-LEAST_PART_SECONDS, MOST_PART_SECONDS = 1.0, 30.0
+_MIN_PART_SECONDS = 1.0
+_MAX_PART_SECONDS = 30.0
 _REPORT_SECONDS = 0.1
 
 
 class Job:
     """Opens its files at once, so that a mistake is reported before a model is loaded.
 
-    `defaults` fills in the sampling fields that a request leaves out.
+    `defaults` fills in the sampling fields that a request leaves out, and requests without a seed
+    derive theirs from `seed`. Raises InvalidParameterError if a file cannot be used, or if the job
+    was begun with another input or other settings.
     """
 
     def __init__(
         self,
-        source: Input,
+        source: InputSpec,
         target: str | os.PathLike[str],
         defaults: Mapping[str, Any],
         seed: int | None = None,
     ) -> None:
-        self._defaults, self._seed = defaults, seed
+        self.progress = JobProgress()
+        self._defaults = defaults
+        self._seed = seed
+        self._saved_fingerprints: set[str | None] = set()
         with ExitStack() as cleanup:
-            self._ledger = ledger = Ledger(os.fspath(target), cleanup)
-            self.source = Source(source, cleanup)
-            self._settings = settings.request_settings(self.source.identity, defaults)
-            if stored := ledger.manifest:
-                self._refuse_changed(stored.request_settings, self._settings)
-                if seed is not None:
-                    self._refuse_changed({"seed": stored.seed}, {"seed": seed})
-            self.tally, self._fingerprints = Tally(), set[str | None]()
-            for line in ledger.saved_lines() if stored else ():
-                self.tally.count(line)
-                self._fingerprints.add(job_lines.fingerprint_of(line))
+            self._folder = JobFolder(os.fspath(target), cleanup)
+            self.input = InputFile(source, cleanup)
+            self._request_settings = request_settings(self.input.identity, defaults)
+            if self._folder.manifest:
+                self._resume(self._folder.manifest)
             self._cleanup = cleanup.pop_all()
 
     def __enter__(self) -> Self:
@@ -65,10 +71,14 @@ class Job:
         self._cleanup.close()
 
     def open_pool(
-        self, options: dict[str, Any], opener: Callable[[dict[str, Any]], Opened]
-    ) -> Opened:
-        """By default max_model_len and the device follow the cluster, so a job keeps its first."""
-        if not (stored := self._ledger.manifest):
+        self, options: dict[str, Any], opener: Callable[[dict[str, Any]], OpenedPool]
+    ) -> OpenedPool:
+        """Call `opener` with the pool's options, completed from the job's first run.
+
+        By default max_model_len and the device follow the cluster, which may have changed.
+        """
+        stored = self._folder.manifest
+        if not stored:
             return opener(options)
         kept = {"max_model_len": stored.pool_settings["max_model_len"]}
         config = PoolConfig(**options)
@@ -81,96 +91,135 @@ class Job:
         except InvalidParameterError as error:
             if error.field not in kept:
                 raise
-            origin = f"the job in {self._ledger.name} began with {stored.model} at this length"
+            origin = f"the job in {self._folder.name} began with {stored.model} at this length"
             raise InvalidParameterError(error.field, f"{error.problem} ({origin})") from None
 
-    def run(self, pool: PoolClient, on_progress: Callable[[Tally], None]) -> Tally:
-        """Do what is missing. The output appears only when every request has its line."""
-        manifest = self._agree_with(pool)
+    def run(self, pool: PoolClient, on_progress: Callable[[JobProgress], None]) -> JobProgress:
+        """Do what is missing. The output appears only when every request has its line.
+
+        Raises InvalidParameterError if the pool would answer otherwise than the job's first one.
+        After a PoolError or an OSError, another run goes on from what has been saved.
+        """
+        manifest = self._manifest_for(pool)
 
         def report() -> None:
-            pool.observe_job(self.source.total, self.tally.done, self.tally.failed)
-            on_progress(self.tally)
+            pool.observe_job(self.input.total, self.progress.done, self.progress.failed)
+            on_progress(self.progress)
 
         report()
-        if self.tally.done < self.source.total:
+        if self.progress.done < self.input.total:
             with closing(self._new_lines(pool, manifest)) as lines:
                 self._save_in_parts(lines, report)
             report()
-        self._ledger.publish(self.source.total)
-        return self.tally
+        self._folder.publish(self.input.total)
+        return self.progress
 
-    def _agree_with(self, pool: PoolClient) -> Manifest:
-        now = settings.pool_settings(pool)
-        if stored := self._ledger.manifest:
-            self._refuse_changed(stored.pool_settings, now)
-            # A grammar library's release shows only in the lines that used it.
-            plain = now["model"].split(" and ")
-            with_grammar = [f"{fingerprint}-{grammar_library()}" for fingerprint in plain]
-            for other in self._fingerprints - {None, *plain, *with_grammar}:
-                self._refuse_changed({"llguidance": other}, {"llguidance": with_grammar[0]})
+    def _resume(self, stored: Manifest) -> None:
+        self._refuse_changed(stored.request_settings, self._request_settings)
+        if self._seed is not None:
+            self._refuse_changed({"seed": stored.seed}, {"seed": self._seed})
+        for line in self._folder.saved_lines():
+            self.progress.count(line)
+            self._saved_fingerprints.add(job_lines.fingerprint_of(line))
+
+    def _manifest_for(self, pool: PoolClient) -> Manifest:
+        """The stored manifest if the pool matches it, or a new one for a job that is new."""
+        current = pool_settings(pool)
+        if stored := self._folder.manifest:
+            self._refuse_changed(stored.pool_settings, current)
+            self._refuse_other_grammar_library(current["model"].split(" and "))
             return stored
-        seed = random_seed() if self._seed is None else self._seed
-        self._ledger.begin(manifest := Manifest(seed, pool.info.model, self._settings, now))
+        manifest = Manifest(
+            seed=random_seed() if self._seed is None else self._seed,
+            model=pool.info.model,
+            request_settings=self._request_settings,
+            pool_settings=current,
+        )
+        self._folder.begin(manifest)
         return manifest
 
+    def _refuse_other_grammar_library(self, fingerprints: list[str]) -> None:
+        """Its release is not in the manifest, but in the fingerprints of the lines that used it."""
+        with_grammar = [f"{fingerprint}-{grammar_library()}" for fingerprint in fingerprints]
+        for other in self._saved_fingerprints - {None, *fingerprints, *with_grammar}:
+            self._refuse_changed({"llguidance": other}, {"llguidance": with_grammar[0]})
+
     def _new_lines(self, pool: PoolClient, manifest: Manifest) -> Generator[bytes | None]:
-        """A request that failed for a passing reason gets none, so the next run takes it up."""
-        tally, tokenizer, passing = self.tally, pool.tokenizer, None
-        requests = admitted(self.source.rows(), tally, pool, self._defaults, manifest.seed)
+        """Output lines as their requests end, and None while none does.
+
+        A request that failed for a transient reason gets no line, so the next run takes it up.
+        """
+        progress = self.progress
+        tokenizer = pool.tokenizer
+        transient_failure = None
+        requests = admit_entries(
+            self.input.entries(),
+            done=progress,
+            pool=pool,
+            defaults=self._defaults,
+            seed=manifest.seed,
+        )
         try:
-            with closing(requests), closing(as_finished(pool, requests)) as landings:
-                for landing in landings:
-                    match landing:
-                        case line, RequestOutput() as result if cause := _passing_cause(result):
-                            passing = f"{line.place}: {cause}"
-                        case line, RequestOutput() as result:
-                            tally.tokens += sum(len(x.token_ids) for x in result.outputs)
-                            yield job_lines.answer(line, manifest.model, result, tokenizer)
-                        case line, Exception() as error:
-                            yield job_lines.refusal(line, error)
-                        case _:
-                            yield None
+            with closing(requests), closing(as_finished(pool, requests)) as finished_requests:
+                for finished in finished_requests:
+                    if finished is None:
+                        yield None
+                        continue
+                    origin, result = finished
+                    if isinstance(result, Exception):
+                        yield job_lines.refusal_line(origin, result)
+                    elif cause := _transient_cause(result):
+                        transient_failure = f"{origin.place}: {cause}"
+                    else:
+                        progress.tokens += sum(len(output.token_ids) for output in result.outputs)
+                        yield job_lines.result_line(origin, manifest.model, result, tokenizer)
         except PoolError as error:
-            passing = str(error)
-        if passing:
-            missing = f"{self.source.total - tally.done} of {self.source.total} requests"
-            raise PoolError(f"{missing} are not done ({passing}); run again to resume")
+            transient_failure = str(error)
+        if transient_failure:
+            missing = f"{self.input.total - progress.done} of {self.input.total} requests"
+            raise PoolError(f"{missing} are not done ({transient_failure}); run again to resume")
 
     def _save_in_parts(self, lines: Iterator[bytes | None], report: Callable[[], None]) -> None:
         part: list[bytes] = []
-        size, started = 0, time.monotonic()
-        saved = reported = started
+        part_bytes = 0
+        started = time.monotonic()
+        saved_at = started
+        reported_at = started
         try:
             for line in lines:
                 if line:
                     part.append(line)
-                    size += len(line)
-                    self.tally.count(line)
+                    part_bytes += len(line)
+                    self.progress.count(line)
                 now = time.monotonic()
-                pause = min(max((now - started) / 100, LEAST_PART_SECONDS), MOST_PART_SECONDS)
-                if size >= PART_BYTES or (part and now - saved >= pause):
-                    self._commit(part)
-                    part, size, saved = [], 0, time.monotonic()
-                if now - reported >= _REPORT_SECONDS:
-                    reported = now
+                interval = min(max((now - started) / 100, _MIN_PART_SECONDS), _MAX_PART_SECONDS)
+                if part_bytes >= PART_BYTES or (part and now - saved_at >= interval):
+                    self._save(part)
+                    part = []
+                    part_bytes = 0
+                    saved_at = time.monotonic()
+                if now - reported_at >= _REPORT_SECONDS:
+                    reported_at = now
                     report()
         except BaseException:  # Ctrl-C and SIGTERM too.
             with suppress(OSError, InvalidParameterError):
-                self._commit(part)
+                self._save(part)
             raise
-        self._commit(part)
+        self._save(part)
 
-    def _commit(self, part: list[bytes]) -> None:
-        self.source.refuse_changed()
+    def _save(self, part: list[bytes]) -> None:
+        self.input.refuse_changed()
         if part:
-            self._ledger.commit(part)
+            self._folder.save_part(part)
 
-    def _refuse_changed(self, before: settings.Settings, now: settings.Settings) -> None:
-        settings.refuse_changed(before, now, self._ledger.name)
+    def _refuse_changed(self, before: JobSettings, now: JobSettings) -> None:
+        refuse_changed(before, now, self._folder.name)
 
 
-def _passing_cause(result: RequestOutput) -> str | None:
+def _transient_cause(result: RequestOutput) -> str | None:
+    """Why the request has no answer, if another run could give it one."""
     if error := result.error:
         return error.message if error.retryable or error.code == "pool_closed" else None
-    return "it was aborted" if any(x.finish_reason == "abort" for x in result.outputs) else None
+    if any(output.finish_reason == "abort" for output in result.outputs):
+        return "it was aborted"
+    return None

@@ -13,35 +13,44 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from samplepool.cluster.jobs import lines as job_lines
-from samplepool.cluster.jobs.disk_tables import merged
-from samplepool.cluster.jobs.file_store import DRAFT, draft_in, open_store, reason
+from samplepool.cluster.jobs.disk_tables import merge_sorted
+from samplepool.cluster.jobs.file_store import TEMP_FILE, describe_error, open_store, temp_file_in
 from samplepool.cluster.jobs.manifest import Manifest
-from samplepool.cluster.jobs.progress import Tally
+from samplepool.cluster.jobs.progress import JobProgress
 from samplepool.sampling.errors import InvalidParameterError
 
 logger = logging.getLogger("samplepool")
 
+_NAME_TAKEN = "exists, and is never overwritten"
 _MANIFEST = "job.json"
 _PART = re.compile(r"part-\d{12}-[0-9a-f]{8}-[0-9a-f]{16}\.jsonl")
-_RECEIPT = re.compile(r"done-[0-9a-f]{16}\.json")
+# It is named after the digest of the output, and so shows that the output is this job's.
+_DONE_MARKER = re.compile(r"done-[0-9a-f]{16}\.json")
 
 
-class Ledger:
+class JobFolder:
+    """Stores output lines in parts as they come, and joins those into the output at the end.
+
+    `target` is the output's name. Where the file system has locks, the folder is locked until
+    `cleanup` closes. Raises InvalidParameterError if the output or the folder cannot be used.
+    """
+
     def __init__(self, target: str, cleanup: ExitStack) -> None:
-        self.name, self._target = f"{target}.job", target
+        self.name = f"{target}.job"
         self.manifest: Manifest | None = None
-        self.is_complete = False
+        self.is_complete = False  # Whether an earlier run has published the output.
+        self._target = target
         self._store, self._output = open_store("output", target)
         self._folder = f"{self._output}.job"
-        self._key = b""  # The manifest as stored. It is in every digest, so jobs never mix.
-        self._is_stored = False
+        self._manifest_bytes = b""  # They are in every digest, so that jobs never mix.
+        self._manifest_is_stored = False
         self._damaged: set[str] = set()
         try:
             self._open(cleanup)
         except BlockingIOError:
             raise InvalidParameterError("output", f"another run is writing {target}") from None
         except OSError as error:
-            problem = f"cannot use {self.name}: {reason(error)}"
+            problem = f"cannot use {self.name}: {describe_error(error)}"
             raise InvalidParameterError("output", problem) from None
 
     def saved_lines(self) -> Iterator[bytes]:
@@ -53,12 +62,14 @@ class Ledger:
                 yield from self._read_part(name)
 
     def begin(self, manifest: Manifest) -> None:
-        """It is stored with the first part, so a run that achieves nothing binds nobody."""
-        self.manifest, self._key = manifest, manifest.encode()
+        """It is stored with the first part, so after a run with no results settings may change."""
+        self.manifest = manifest
+        self._manifest_bytes = manifest.encode()
 
-    def commit(self, lines: list[bytes]) -> None:
+    def save_part(self, lines: list[bytes]) -> None:
         lines = sorted(lines, key=job_lines.number_of)
-        content, first = b"".join(lines), job_lines.number_of(lines[0])
+        content = b"".join(lines)
+        first = job_lines.number_of(lines[0])
         # The random piece keeps a part that is run again from taking the name of a damaged one.
         name = f"part-{first:012}-{secrets.token_hex(4)}-{self._digest([content])}.jsonl"
         with self._writing(self.name):
@@ -66,12 +77,12 @@ class Ledger:
             self._create(name, content)
 
     def publish(self, total: int) -> None:
-        """Join the parts into the output, and then let them go."""
+        """Join the parts into the output, and then remove them."""
         with self._writing(self._target):
             self._store_manifest()
             try:
                 if not self.is_complete:
-                    self._store.create(self._output, self._joined(total), self._folder)
+                    self._store.create(self._output, self._output_lines(total), self._folder)
             except OSError:
                 if not self._store.exists(self._output):
                     raise
@@ -79,64 +90,82 @@ class Ledger:
                     problem = f"has appeared meanwhile; move it, and run again to use {self.name}"
                     raise InvalidParameterError("output", f"{self._target} {problem}") from None
         with suppress(OSError):  # The output is whole, and another run tidies up.
-            self._remove({*self._names(DRAFT), *filter(self._read_part, self._names(_PART))})
+            self._remove({*self._names(TEMP_FILE), *self._intact_parts()})
 
     def _open(self, cleanup: ExitStack) -> None:
-        store, taken = self._store, "exists, and is never overwritten"
-        if store.exists(f"{self._output}.partial"):
-            problem = "it records no settings, so it cannot be resumed: move it away"
-            raise InvalidParameterError("output", f"{self._target}.partial {taken}; {problem}")
-        if store.exists(self._output) and not self._names(_RECEIPT):
-            raise InvalidParameterError("output", f"{self._target} {taken}")
-        if store.claim(self._folder, cleanup):
-            self._remove(self._names(DRAFT))
-        with suppress(FileNotFoundError):
-            self._key, self._is_stored = store.read(f"{self._folder}/{_MANIFEST}"), True
-            self.manifest = Manifest.decode(self._key, f"{self.name}/{_MANIFEST}")
-        # Parts go only after the output has come, so they are looked for before it.
-        was_finished = self._names(_RECEIPT) and not any(map(self._read_part, self._names(_PART)))
-        if store.exists(self._output):
+        self._refuse_foreign_output()
+        if self._store.claim(self._folder, cleanup):
+            self._remove(self._names(TEMP_FILE))  # No other run can be writing them.
+        self._load_manifest()
+        # A run removes the parts only after it has published the output. Looking at them first
+        # means that a run which finishes just now is not taken for one whose output is gone.
+        was_finished = self._names(_DONE_MARKER) and not any(self._intact_parts())
+        if self._store.exists(self._output):
             self.is_complete = self._output_is_ours()
             if not self.is_complete:
-                raise InvalidParameterError("output", f"{self._target} {taken}")
+                raise InvalidParameterError("output", f"{self._target} {_NAME_TAKEN}")
             return
         if was_finished and self.manifest:  # Its output was taken away, so the name is free again.
-            self._remove([_MANIFEST, *self._names(_RECEIPT)])
-            self.manifest, self._is_stored = None, False
-        probe = draft_in(self._folder)  # Better to fail now than after the model has loaded.
-        store.create(probe, [b"\n"], self._folder)
-        store.remove(probe)
+            self._remove([_MANIFEST, *self._names(_DONE_MARKER)])
+            self.manifest = None
+            self._manifest_is_stored = False
+        self._check_writable()
+
+    def _refuse_foreign_output(self) -> None:
+        if self._store.exists(f"{self._output}.partial"):
+            advice = "it records no settings, so it cannot be resumed: move it away"
+            raise InvalidParameterError("output", f"{self._target}.partial {_NAME_TAKEN}; {advice}")
+        if self._store.exists(self._output) and not self._names(_DONE_MARKER):
+            raise InvalidParameterError("output", f"{self._target} {_NAME_TAKEN}")
+
+    def _load_manifest(self) -> None:
+        with suppress(FileNotFoundError):
+            self._manifest_bytes = self._store.read(f"{self._folder}/{_MANIFEST}")
+            self._manifest_is_stored = True
+            self.manifest = Manifest.decode(self._manifest_bytes, f"{self.name}/{_MANIFEST}")
+
+    def _check_writable(self) -> None:
+        """It is better to fail at once than after the model has loaded."""
+        probe = temp_file_in(self._folder)
+        self._store.create(probe, [b"\n"], self._folder)
+        self._store.remove(probe)
 
     def _store_manifest(self) -> None:
-        if not self._is_stored:
+        if not self._manifest_is_stored:
             with suppress(FileExistsError):
-                self._create(_MANIFEST, self._key)
-            if self._store.read(f"{self._folder}/{_MANIFEST}") != self._key:
+                self._create(_MANIFEST, self._manifest_bytes)
+            if self._store.read(f"{self._folder}/{_MANIFEST}") != self._manifest_bytes:
                 problem = f"another run began {self._target} meanwhile; run again to resume it"
                 raise InvalidParameterError("output", problem)
-            self._is_stored = True
+            self._manifest_is_stored = True
 
-    def _joined(self, total: int) -> Iterator[bytes]:
-        """The output's lines. Its receipt is stored after the last, and so before it appears."""
+    def _output_lines(self, total: int) -> Iterator[bytes]:
+        """The output's lines. The marker is stored after the last, and so before the output shows."""
         parts = map(self._read_part, self._names(_PART))
-        digest, tally = hashlib.sha256(self._key), Tally()
-        for line in merged([(job_lines.number_of(x), x) for x in part] for part in parts):
+        numbered_parts = ([(job_lines.number_of(line), line) for line in part] for part in parts)
+        digest = hashlib.sha256(self._manifest_bytes)
+        progress = JobProgress()
+        for line in merge_sorted(numbered_parts):
             digest.update(line)
-            tally.count(line)
+            progress.count(line)
             yield line
-        if tally.done != total:
-            raise OSError(f"{self.name} holds {tally.done} of its {total} lines")
-        receipt = json.dumps({"requests": tally.done, "failed": tally.failed}).encode()
+        if progress.done != total:
+            raise OSError(f"{self.name} holds {progress.done} of its {total} lines")
+        marker = json.dumps({"requests": progress.done, "failed": progress.failed}).encode()
         with suppress(FileExistsError):
-            self._create(f"done-{digest.hexdigest()[:16]}.json", receipt)
+            self._create(f"done-{digest.hexdigest()[:16]}.json", marker)
 
     def _output_is_ours(self) -> bool:
-        receipts = self._names(_RECEIPT)
+        markers = self._names(_DONE_MARKER)
         with suppress(IsADirectoryError, FileNotFoundError):
-            return f"done-{self._digest(self._store.blocks(self._output))}.json" in receipts
+            return f"done-{self._digest(self._store.blocks(self._output))}.json" in markers
         return False
 
+    def _intact_parts(self) -> Iterator[str]:
+        return filter(self._read_part, self._names(_PART))
+
     def _read_part(self, name: str) -> list[bytes]:
+        """It has no lines if it is damaged or gone."""
         if name not in self._damaged:
             with suppress(FileNotFoundError):
                 content = self._store.read(f"{self._folder}/{name}")
@@ -147,7 +176,7 @@ class Ledger:
         return []
 
     def _digest(self, blocks: Iterable[bytes]) -> str:
-        digest = hashlib.sha256(self._key)
+        digest = hashlib.sha256(self._manifest_bytes)
         for block in blocks:
             digest.update(block)
         return digest.hexdigest()[:16]
@@ -167,7 +196,9 @@ class Ledger:
         try:
             yield
         except OSError as error:
-            raise OSError(f"cannot write {name}: {reason(error)}; run again to resume") from error
+            raise OSError(
+                f"cannot write {name}: {describe_error(error)}; run again to resume"
+            ) from error
 
 
 def _lines_of(blocks: Iterable[bytes]) -> Iterator[bytes]:

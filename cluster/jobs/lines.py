@@ -18,9 +18,9 @@ _FINGERPRINT = re.compile(rb'"system_fingerprint": "([^"]*)"')
 _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
 
 
-@dataclass(frozen=True)
-class Line:
-    """Where a request came from, and how to answer it."""
+@dataclass(frozen=True, kw_only=True)
+class RequestOrigin:
+    """The entry that a request came from, and all else that its output line needs."""
 
     number: int
     place: str
@@ -29,21 +29,23 @@ class Line:
     echo: bool = False
 
 
-def take_custom_id(entry: dict[str, Any], number: int) -> str:
-    custom_id = entry.pop("custom_id", None)
+def take_custom_id(fields: dict[str, Any], number: int) -> str:
+    custom_id = fields.pop("custom_id", None)
     if type(custom_id) not in (str, int, type(None)):
         raise InvalidParameterError("custom_id", "should be a string or an integer")
     return str(number if custom_id is None else custom_id)
 
 
-def body_of(entry: dict[str, Any]) -> Mapping[str, Any]:
-    if "body" not in entry and "url" not in entry:
-        return entry
-    for name in sorted(entry.keys() - {"method", "url", "body"}):
-        raise InvalidParameterError(name, "unknown name beside body")
-    if entry.get("method", "POST") != "POST":
+def body_of(fields: dict[str, Any]) -> Mapping[str, Any]:
+    """In the short form, the entry itself is the request's body."""
+    if "body" not in fields and "url" not in fields:
+        return fields
+    if unknown := fields.keys() - {"method", "url", "body"}:
+        raise InvalidParameterError(min(unknown), "unknown name beside body")
+    if fields.get("method", "POST") != "POST":
         raise InvalidParameterError("method", "should be POST")
-    url, body = entry.get("url"), entry.get("body")
+    url = fields.get("url")
+    body = fields.get("body")
     if url not in (COMPLETIONS, CHAT):
         raise InvalidParameterError("url", f"should be {COMPLETIONS} or {CHAT}")
     needed = "messages" if url == CHAT else "prompt"
@@ -52,59 +54,64 @@ def body_of(entry: dict[str, Any]) -> Mapping[str, Any]:
     return body
 
 
-def answer(line: Line, model: str, result: RequestOutput, tokenizer: Tokenizer | None) -> bytes:
+def result_line(
+    origin: RequestOrigin, model: str, result: RequestOutput, tokenizer: Tokenizer | None
+) -> bytes:
     if result.error:
-        return _failure(line, 500, result.error.code, result.error.message, None)
+        return _error_line(origin, 500, result.error.code, result.error.message)
     body = response_body(
         result,
         tokenizer,
-        request_id=str(line.number),
+        request_id=str(origin.number),
         model=model,
-        is_chat=line.is_chat,
-        echo=line.echo,
+        is_chat=origin.is_chat,
+        echo=origin.echo,
     )
-    return _envelope(line, 200, body, None)
+    return _encode_line(origin, 200, body, error=None)
 
 
-def refusal(line: Line, error: Exception) -> bytes:
+def refusal_line(origin: RequestOrigin, error: Exception) -> bytes:
+    """For a request that never reached the pool."""
     if not isinstance(error, InvalidParameterError):
-        return _failure(line, 500, "internal_error", repr(error)[:500], None)
-    problem = error.problem if error.field == "line" else str(error)
-    field = None if error.field == "line" else error.field
-    return _failure(line, 400, "invalid_request", problem, field)
+        return _error_line(origin, 500, "internal_error", repr(error)[:500])
+    if error.field == "line":  # The entry as a whole is at fault.
+        return _error_line(origin, 400, "invalid_request", error.problem)
+    return _error_line(origin, 400, "invalid_request", str(error), error.field)
 
 
-def number_of(encoded: bytes) -> int:
-    match = _NUMBER.match(encoded)
+def number_of(line: bytes) -> int:
+    match = _NUMBER.match(line)
     assert match
     return int(match[1])
 
 
-def error_of(encoded: bytes) -> str | None:
-    if encoded.endswith(b'"error": null}\n'):
+def error_of(line: bytes) -> str | None:
+    if line.endswith(b'"error": null}\n'):
         return None
-    return str(json.loads(encoded)["error"]["message"])
+    return str(json.loads(line)["error"]["message"])
 
 
-def fingerprint_of(encoded: bytes) -> str | None:
-    match = _FINGERPRINT.search(encoded)
+def fingerprint_of(line: bytes) -> str | None:
+    match = _FINGERPRINT.search(line)
     return match and match[1].decode()
 
 
-def _failure(line: Line, status: int, code: str, problem: str, field: str | None) -> bytes:
-    message = f"{line.place}: {problem}"
-    error = {"code": code, "message": message, "param": field, "line": line.number}
-    return _envelope(line, status, {"error": error}, error)
+def _error_line(
+    origin: RequestOrigin, status: int, code: str, problem: str, field: str | None = None
+) -> bytes:
+    message = f"{origin.place}: {problem}"
+    error = {"code": code, "message": message, "param": field, "line": origin.number}
+    return _encode_line(origin, status, {"error": error}, error)
 
 
-def _envelope(line: Line, status: int, body: object, error: object) -> bytes:
-    entry = {
-        "id": f"batch_req_{line.number}",
-        "custom_id": line.custom_id,
-        "response": {"status_code": status, "request_id": line.custom_id, "body": body},
+def _encode_line(origin: RequestOrigin, status: int, body: object, error: object) -> bytes:
+    fields = {
+        "id": f"batch_req_{origin.number}",
+        "custom_id": origin.custom_id,
+        "response": {"status_code": status, "request_id": origin.custom_id, "body": body},
         "error": error,
     }
-    text = json.dumps(entry, ensure_ascii=False)
+    text = json.dumps(fields, ensure_ascii=False)
     text = _LINE_BREAKS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
     # A lone surrogate from the input comes out as the JSON escape that it came in as.
     return text.encode(errors="backslashreplace") + b"\n"

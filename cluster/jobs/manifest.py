@@ -9,16 +9,18 @@ from samplepool.cluster.client import PoolClient
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
 
-FORMAT, VERSION = "samplepool-job", 1
-Settings = dict[str, Any]
+FORMAT = "samplepool-job"
+VERSION = 1
+
+JobSettings = dict[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Manifest:
     seed: int
     model: str  # What responses call it. The same weights may lie elsewhere on the next cluster.
-    request_settings: Settings
-    pool_settings: Settings
+    request_settings: JobSettings
+    pool_settings: JobSettings
 
     @property
     def began_on_cpus(self) -> bool:
@@ -30,6 +32,7 @@ class Manifest:
 
     @classmethod
     def decode(cls, content: bytes, name: str) -> Self:
+        """Raises InvalidParameterError, in which `name` stands for the file."""
         try:
             stored = json.loads(content)
         except (ValueError, RecursionError):
@@ -46,22 +49,24 @@ class Manifest:
                 "request_settings": dict(requests),
                 "pool_settings": {"max_model_len": int()} as pool,
             }:
-                return cls(seed, model, requests, dict(pool))
+                return cls(
+                    seed=seed, model=model, request_settings=requests, pool_settings=dict(pool)
+                )
         problem = "is damaged or is not a job's, and is never overwritten"
         raise InvalidParameterError("output", f"{name} {problem}")
 
 
-def request_settings(identity: Mapping[str, Any], defaults: Mapping[str, Any]) -> Settings:
+def request_settings(identity: Mapping[str, Any], defaults: Mapping[str, Any]) -> JobSettings:
     """What is known before a model is loaded: the input, and the sampling flags."""
-    unlimited: Settings = {"max_tokens": None}
+    unlimited: JobSettings = {"max_tokens": None}
     params = SamplingParams(**unlimited | dict(defaults))
     return {**identity, **params.model_dump(mode="json", include={*defaults}, exclude_unset=True)}
 
 
-def pool_settings(pool: PoolClient) -> Settings:
+def pool_settings(pool: PoolClient) -> JobSettings:
     """Shards, replicas, batch limits, caches and speculation change no token, and are left out."""
     identity = pool.identity()
-    settings: Settings = {
+    settings: JobSettings = {
         "model": " and ".join(identity.fingerprints),
         "tokenizer": identity.tokenizer,
         "generation_config": identity.sampling_defaults,
@@ -74,14 +79,20 @@ def pool_settings(pool: PoolClient) -> Settings:
     return settings
 
 
-def refuse_changed(before: Settings, now: Settings, folder: str) -> None:
-    # As text, because the order of a schema's properties is the order of the output's.
-    shown = {
-        name: [json.dumps(side[name]) if name in side else "none" for side in (before, now)]
-        for name in {**before, **now}
-    }
-    if changed := [name for name, (old, new) in shown.items() if old != new]:
-        old, new = (text[:200] for text in shown[changed[0]])
-        others = f" ({', '.join(changed[1:])} changed too)" if changed[1:] else ""
-        problem = f"the job in {folder} began with {old}, and now has {new}{others}"
-        raise InvalidParameterError(changed[0], f"{problem}; restore it, or choose a new output")
+def refuse_changed(before: JobSettings, now: JobSettings, folder: str) -> None:
+    """Raises InvalidParameterError for the first setting that differs, and names the others."""
+    changed = [name for name in {**before, **now} if _as_text(before, name) != _as_text(now, name)]
+    if not changed:
+        return
+    first, *others = changed
+    old = _as_text(before, first)[:200]
+    new = _as_text(now, first)[:200]
+    problem = f"the job in {folder} began with {old}, and now has {new}"
+    if others:
+        problem += f" ({', '.join(others)} changed too)"
+    raise InvalidParameterError(first, f"{problem}; restore it, or choose a new output")
+
+
+def _as_text(settings: JobSettings, name: str) -> str:
+    """Values are compared as text, since the order of a schema's properties shapes the output."""
+    return json.dumps(settings[name]) if name in settings else "none"

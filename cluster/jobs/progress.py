@@ -5,13 +5,15 @@ import math
 from samplepool.cluster.jobs import lines as job_lines
 
 
-class Tally:
+class JobProgress:
+    """`number in progress` tells whether that request has its output line."""
+
     def __init__(self) -> None:
-        self.done = 0  # These two include earlier runs.
+        self.done = 0  # Earlier runs are included here and in `failed`.
         self.failed = 0
-        self.tokens = 0
+        self.tokens = 0  # Generated in this run.
         self.first_error: str | None = None
-        self._first_error_at = math.inf
+        self._first_error_number = math.inf
         self._has_line = bytearray()  # A bit for each number: 122 KiB for a million.
 
     def __contains__(self, number: int) -> bool:
@@ -24,10 +26,12 @@ class Tally:
         if number in self:
             return
         byte, bit = divmod(number, 8)
-        self._has_line.extend(bytes(max(byte + 1 - len(self._has_line), 0)))
+        if byte >= len(self._has_line):
+            self._has_line.extend(bytes(byte + 1 - len(self._has_line)))
         self._has_line[byte] |= 1 << bit
         self.done += 1
         if message := job_lines.error_of(line):
             self.failed += 1
-            if number < self._first_error_at:
-                self._first_error_at, self.first_error = number, message
+            if number < self._first_error_number:
+                self._first_error_number = number
+                self.first_error = message

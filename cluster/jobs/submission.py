@@ -5,53 +5,66 @@ from queue import Empty, SimpleQueue
 
 from samplepool.cluster.client import PoolClient
 from samplepool.cluster.errors import PoolError
-from samplepool.cluster.jobs.lines import Line
+from samplepool.cluster.jobs.lines import RequestOrigin
 from samplepool.cluster.outputs import RequestOutput
 from samplepool.cluster.requests.state import RequestState
 
-Landing = tuple[Line, RequestOutput | Exception]
+FinishedRequest = tuple[RequestOrigin, RequestOutput | Exception]
 
-_BATCHES_AHEAD = 3  # Replicas have work queued while a part is being stored.
-_TICK_SECONDS = 0.2
+_BATCHES_AHEAD = 3  # Replicas then have work queued while a part is being stored.
+_POLL_SECONDS = 0.2
 
 
 def as_finished(
-    pool: PoolClient, requests: Iterable[tuple[Line, RequestState | Exception]]
-) -> Generator[Landing | None]:
-    """In no order, so that a long request holds up no other. None marks a quiet moment."""
-    window = _BATCHES_AHEAD * pool.info.max_num_seqs * max(len(pool.status().replicas), 1)
-    inbox = SimpleQueue[Landing]()
-    flying: dict[Line, RequestState] = {}
-    choices = 0
+    pool: PoolClient, requests: Iterable[tuple[RequestOrigin, RequestState | Exception]]
+) -> Generator[FinishedRequest | None]:
+    """Results come in no order, so that a long request holds up no other.
 
-    def land(until_at_most: int) -> Iterator[Landing | None]:
-        nonlocal choices
-        while choices > until_at_most or not inbox.empty():
+    While none comes, it yields None a few times a second, so that the caller can save and report.
+    """
+    max_choices = _BATCHES_AHEAD * pool.info.max_num_seqs * max(len(pool.status().replicas), 1)
+    submitted = _SubmittedRequests(pool)
+    try:
+        for origin, request in requests:
+            if isinstance(request, RequestState):
+                submitted.add(origin, request)
+            else:
+                yield origin, request
+            yield from submitted.collect(until_at_most=max_choices)
+        yield from submitted.collect(until_at_most=0)
+    except PoolError:
+        # This waits for nothing, and keeps the results that have come already.
+        yield from submitted.collect(until_at_most=submitted.choices)
+        raise
+    finally:
+        submitted.abandon()
+
+
+class _SubmittedRequests:
+    """The requests that the pool has been given, and whose results have not been collected."""
+
+    def __init__(self, pool: PoolClient) -> None:
+        self.choices = 0  # Of all these requests together.
+        self._pool = pool
+        self._requests: dict[RequestOrigin, RequestState] = {}
+        self._finished = SimpleQueue[FinishedRequest]()
+
+    def add(self, origin: RequestOrigin, request: RequestState) -> None:
+        request.listener = lambda result: self._finished.put((origin, result))
+        self._pool.submit([request])
+        self._requests[origin] = request
+        self.choices += len(request.choices)
+
+    def collect(self, until_at_most: int) -> Iterator[FinishedRequest | None]:
+        """The results that have come, and more until at most this many choices are left."""
+        while self.choices > until_at_most or not self._finished.empty():
             try:
-                line, result = inbox.get(timeout=_TICK_SECONDS)
+                origin, result = self._finished.get(timeout=_POLL_SECONDS)
             except Empty:
                 yield None
             else:
-                choices -= len(flying.pop(line).choices)
-                yield line, result
+                self.choices -= len(self._requests.pop(origin).choices)
+                yield origin, result
 
-    def launch(line: Line, record: RequestState) -> None:
-        nonlocal choices
-        record.listener = lambda result: inbox.put((line, result))
-        pool.submit([record])
-        flying[line] = record
-        choices += len(record.choices)
-
-    try:
-        for line, request in requests:
-            if isinstance(request, RequestState):
-                launch(line, request)
-            else:
-                yield line, request
-            yield from land(until_at_most=window)
-        yield from land(until_at_most=0)
-    except PoolError:
-        yield from land(until_at_most=choices)  # What has ended already is worth keeping.
-        raise
-    finally:
-        pool.abandon(flying.values())
+    def abandon(self) -> None:
+        self._pool.abandon(self._requests.values())

@@ -1,81 +1,103 @@
 """Read JSON lines, a JSON array, or a prompt a line, one request at a time."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO
 
-from samplepool.cluster.jobs import entries as rows
-from samplepool.cluster.jobs.entries import MAX_LINE_CHARACTERS, Row
+from samplepool.cluster.jobs import entries
+from samplepool.cluster.jobs.entries import MAX_LINE_CHARACTERS, InputEntry
 from samplepool.sampling.errors import InvalidParameterError
 
 _BLOCK_CHARACTERS = 1 << 16
 _SYNTAX = re.compile(r'\\.|["\[\]{},]', re.DOTALL)
 
 
-def json_lines(file: IO[str]) -> Iterator[Row]:
-    for number, text in rows.numbered_lines(file):
-        fits = len(text) <= MAX_LINE_CHARACTERS
-        yield Row(number, f"line {number}", text if fits else rows.too_long())
+def json_lines(file: IO[str]) -> Iterator[InputEntry]:
+    for number, text in entries.numbered_lines(file):
+        content = entries.too_long() if len(text) > MAX_LINE_CHARACTERS else text
+        yield InputEntry(number, f"line {number}", content)
 
 
-def plain_lines(file: IO[str]) -> Iterator[Row]:
-    for number, text in rows.numbered_lines(file):
-        problem = rows.too_long() if len(text) > MAX_LINE_CHARACTERS else rows.not_text(text)
-        yield Row(number, f"line {number}", problem or {"prompt": text.removesuffix("\n")})
+def plain_lines(file: IO[str]) -> Iterator[InputEntry]:
+    for number, text in entries.numbered_lines(file):
+        problem = entries.too_long() if len(text) > MAX_LINE_CHARACTERS else entries.not_text(text)
+        yield InputEntry(number, f"line {number}", problem or {"prompt": text.removesuffix("\n")})
 
 
-def json_array(file: IO[str]) -> Iterator[Row]:
-    for number, text in enumerate(_items(file), 1):
+def json_array(file: IO[str]) -> Iterator[InputEntry]:
+    for number, text in enumerate(_array_items(file), 1):
         if len(text) > MAX_LINE_CHARACTERS:
-            yield Row(number, f"item {number}", rows.too_long())
+            yield InputEntry(number, f"item {number}", entries.too_long())
         else:
-            yield Row(number, f"item {number}", _as_prompt(text) or text)
+            yield InputEntry(number, f"item {number}", _as_prompt(text) or text)
 
 
 def _as_prompt(text: str) -> dict[str, str] | None:
-    if text.startswith('"') and rows.UNDECODABLE not in text:
+    """An item that is a string is a prompt."""
+    if text.startswith('"') and entries.UNDECODABLE not in text:
         with suppress(ValueError):
             return {"prompt": json.loads(text)}
     return None
 
 
-def _items(file: IO[str]) -> Iterator[str]:
-    """It only finds where items end. A JSON parser would give up on the file at a bad item."""
-    blocks = _blocks(file)
-    block = next((block.lstrip() for block in blocks if block.strip()), "")
-    if not block.startswith("["):
-        raise InvalidParameterError("input", "it does not start with [")
-    block, item, count, depth, in_string = block[1:] or next(blocks, ""), "", 0, 0, False
-    while block:
-        start = 0
+class _SeparatorFinder:
+    """Finds the commas and the closing bracket of the outermost array, block after block."""
+
+    def __init__(self) -> None:
+        self._depth = 0  # Within the current item.
+        self._in_string = False
+
+    def find(self, block: str) -> Iterator[re.Match[str]]:
         for match in _SYNTAX.finditer(block):
             sign = match[0]
             if sign == '"':
-                in_string = not in_string
-            elif in_string:
+                self._in_string = not self._in_string
+            elif self._in_string:
                 continue
             elif sign in "[{":
-                depth += 1
-            elif depth:
-                depth -= sign in "]}"
-            elif sign in ",]":
-                item += block[start : match.start()]
-                if len(item) > MAX_LINE_CHARACTERS or (item := item.strip()):
-                    count += 1
-                    yield item
-                item, start = "", match.end()
-                if sign == "]":
-                    if block[start:].strip() or any(map(str.strip, blocks)):
-                        problem = f"the array ends after item {count}, and more text follows"
-                        raise InvalidParameterError("input", problem)
-                    return
+                self._depth += 1
+            elif self._depth and sign in "]}":
+                self._depth -= 1
+            elif not self._depth and sign in ",]":
+                yield match
+
+
+def _array_items(file: IO[str]) -> Iterator[str]:
+    """It only finds where items end. A JSON parser would give up on the file at a bad item."""
+    blocks = _after_opening_bracket(_blocks(file))
+    separators = _SeparatorFinder()
+    item = ""
+    count = 0
+    for block in blocks:
+        start = 0
+        for separator in separators.find(block):
+            item += block[start : separator.start()]
+            if len(item) <= MAX_LINE_CHARACTERS:  # An item that was cut must stay over the limit.
+                item = item.strip()
+            if item:
+                count += 1
+                yield item
+            item = ""
+            start = separator.end()
+            if separator[0] == "]":
+                if block[start:].strip() or any(map(str.strip, blocks)):
+                    problem = f"the array ends after item {count}, and more text follows"
+                    raise InvalidParameterError("input", problem)
+                return
         if len(item) <= MAX_LINE_CHARACTERS:
             item += block[start:]
-        block = next(blocks, "")
     problem = f"the array is cut short, or item {count + 1} has an unclosed quote or bracket"
     raise InvalidParameterError("input", problem)
+
+
+def _after_opening_bracket(blocks: Iterator[str]) -> Iterator[str]:
+    first = next((block.lstrip() for block in blocks if block.strip()), "")
+    if not first.startswith("["):
+        raise InvalidParameterError("input", "it does not start with [")
+    return itertools.chain([first[1:]], blocks)
 
 
 def _blocks(file: IO[str]) -> Iterator[str]:

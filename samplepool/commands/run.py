@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich import progress
+from rich.progress import MofNCompleteColumn, Progress
 
 from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.errors import PoolError
@@ -16,9 +16,9 @@ from samplepool.commands.common import Config, Model, open_pool, printable, stde
 from samplepool.flags import split_options, with_option_flags
 
 if TYPE_CHECKING:
-    from samplepool.cluster.jobs.progress import Tally
+    from samplepool.cluster.jobs.progress import JobProgress
 
-Show = Callable[["Tally"], None]
+ShowProgress = Callable[["JobProgress"], None]
 
 _LOG_SECONDS = 10
 
@@ -43,51 +43,60 @@ def run(
 ) -> None:
     """Run a batch job, or resume one. Sampling flags apply where a line leaves the field out."""
     options, sampling = split_options(config, {**flags, "seed": seed}, seed_of="pool")
-    from samplepool.cluster.jobs.input_file import Input
+    from samplepool.cluster.jobs.input_file import InputSpec
     from samplepool.cluster.jobs.job import Job
     from samplepool.cluster.pool import client_of
 
-    given = Input(source, input_format, input_encoding, prompt_column)
+    given = InputSpec(
+        source, format=input_format, encoding=input_encoding, prompt_column=prompt_column
+    )
     with (
         Job(given, target, sampling, PoolConfig(**options).seed) as job,
         job.open_pool(options, partial(open_pool, model)) as pool,
     ):
-        for note in job.source.notes:
+        for note in job.input.notes:
             stderr.print(printable(note))
-        total, earlier, started = job.source.total, job.tally.done, time.perf_counter()
-        with (_bar if stderr.is_interactive else _log)(total, earlier) as show:
-            tally = job.run(client_of(pool), show)
-        rate = tally.tokens / (time.perf_counter() - started)
-    counts = f"{tally.done} requests, {tally.failed} failed"
-    counts += f", {earlier} from earlier runs" if earlier else ""
-    stderr.print(f"{counts}; {tally.tokens} tokens, {rate:.1f} tokens/s")
-    if tally.first_error:
-        raise PoolError(f"{target} has error lines; the first is {tally.first_error}")
+        earlier = job.progress.done
+        started = time.perf_counter()
+        display = _progress_bar if stderr.is_interactive else _progress_log
+        with display(job.input.total, earlier) as show:
+            progress = job.run(client_of(pool), show)
+        rate = progress.tokens / (time.perf_counter() - started)
+    counts = f"{progress.done} requests, {progress.failed} failed"
+    if earlier:
+        counts += f", {earlier} from earlier runs"
+    stderr.print(f"{counts}; {progress.tokens} tokens, {rate:.1f} tokens/s")
+    if progress.first_error:
+        raise PoolError(f"{target} has error lines; the first is {progress.first_error}")
 
 
 @contextmanager
-def _bar(total: int, earlier: int) -> Iterator[Show]:
-    columns = (*progress.Progress.get_default_columns(), progress.MofNCompleteColumn())
-    with progress.Progress(*columns, console=stderr) as bar:
+def _progress_bar(total: int, earlier: int) -> Iterator[ShowProgress]:
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=stderr) as bar:
         task = bar.add_task("Sampling", total=total, completed=earlier)
-        yield lambda tally: bar.update(task, completed=tally.done)
+        yield lambda progress: bar.update(task, completed=progress.done)
 
 
 @contextmanager
-def _log(total: int, earlier: int) -> Iterator[Show]:
+def _progress_log(total: int, earlier: int) -> Iterator[ShowProgress]:
     """Whole lines, for `ray job logs` and wherever else a bar could not be redrawn."""
-    started, shown_at, shown = time.monotonic(), -float("inf"), None
+    started = time.monotonic()
+    shown_at = -float("inf")
+    shown_done = None
 
-    def show(tally: "Tally") -> None:
-        nonlocal shown_at, shown
+    def show(progress: "JobProgress") -> None:
+        nonlocal shown_at, shown_done
         now = time.monotonic()
-        if now - shown_at < _LOG_SECONDS and not tally.done == total != shown:
+        has_just_finished = progress.done == total and shown_done != total
+        if now - shown_at < _LOG_SECONDS and not has_just_finished:
             return
-        shown_at, shown = now, tally.done
-        text = f"Sampling: {tally.done}/{total} done, {tally.failed} failed"
-        if earlier < tally.done < total:
-            left = (now - started) * (total - tally.done) / (tally.done - earlier)
-            text += f", {tally.tokens / (now - started):.0f} tokens/s"
+        shown_at = now
+        shown_done = progress.done
+        text = f"Sampling: {progress.done}/{total} done, {progress.failed} failed"
+        if earlier < progress.done < total:
+            left = (now - started) * (total - progress.done) / (progress.done - earlier)
+            text += f", {progress.tokens / (now - started):.0f} tokens/s"
             text += f", about {timedelta(seconds=round(left))} left"
         stderr.print(text)
 

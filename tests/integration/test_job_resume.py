@@ -15,8 +15,8 @@ from processes import SAMPLEPOOL, wait_until
 
 from samplepool import InvalidParameterError, Pool, PoolError, SamplingParams
 from samplepool.cluster.jobs import job as job_module
-from samplepool.cluster.jobs.file_store import LocalStore
-from samplepool.cluster.jobs.input_file import Input
+from samplepool.cluster.jobs.file_store import LocalFileStore
+from samplepool.cluster.jobs.input_file import InputSpec
 from samplepool.cluster.jobs.job import Job
 from samplepool.cluster.pool import client_of
 from samplepool.cluster.requests import admission
@@ -115,7 +115,7 @@ def test_a_job_resumes_from_whatever_a_kill_leaves(pool, source, tmp_path, monke
 
         with monkeypatch.context() as patch:
             for name in ("_make_durable", "_rename", "remove"):
-                patch.setattr(LocalStore, name, copying(getattr(LocalStore, name)))
+                patch.setattr(LocalFileStore, name, copying(getattr(LocalFileStore, name)))
             run_job(pool, source, folder / "out", FLAGS)
         return [tmp_path / copy for copy in copies]
 
@@ -209,7 +209,7 @@ def test_an_aborted_request_is_left_for_the_next_run(pool, tmp_path):
 def test_another_input_or_flag_is_refused_before_a_model_loads(source, halfway, field, change):
     copy = halfway.with_name("in.jsonl")
     copy.write_text(source.read_text() + change.get("more", ""))
-    before, given = files(halfway.parent), Input(str(copy), change.get("format"))
+    before, given = files(halfway.parent), InputSpec(str(copy), change.get("format"))
     with pytest.raises(InvalidParameterError, match="began with") as refusal:
         Job(given, halfway, change.get("defaults", FLAGS), change.get("seed"))
     assert (refusal.value.field, files(halfway.parent)) == (field, before)
@@ -228,7 +228,7 @@ def test_another_model_is_refused_with_all_that_differs(source, halfway, tmp_pat
 
 
 def test_a_job_keeps_its_max_model_len_and_device_on_any_cluster(model, source, halfway):
-    with Job(Input(str(source)), halfway, FLAGS) as job:
+    with Job(InputSpec(str(source)), halfway, FLAGS) as job:
         kept = {"max_model_len": 2048, "device": "cpu"}
         assert job.open_pool({"max_num_seqs": 9}, dict) == {"max_num_seqs": 9, **kept}
         assert job.open_pool({"max_model_len": "2048"}, dict) == kept

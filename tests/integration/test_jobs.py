@@ -12,7 +12,7 @@ from processes import SAMPLEPOOL
 from samplepool import InvalidParameterError, SamplingParams
 from samplepool.cluster.jobs import manifest
 from samplepool.cluster.jobs.entries import MAX_LINE_CHARACTERS
-from samplepool.cluster.jobs.input_file import Input
+from samplepool.cluster.jobs.input_file import InputSpec
 from samplepool.cluster.jobs.job import Job
 from samplepool.cluster.pool import client_of
 
@@ -34,10 +34,10 @@ TEXT = "".join(f"{json.dumps(line, ensure_ascii=False)}\n" for line in LINES)
 def run_job(pool, folder, content):
     folder.mkdir(exist_ok=True)
     (folder / "in").write_bytes(content)
-    with Job(Input(str(folder / "in")), folder / "out", {"max_tokens": 4}) as job:
+    with Job(InputSpec(str(folder / "in")), folder / "out", {"max_tokens": 4}) as job:
         tally = job.run(client_of(pool), lambda _: None)
     entries = [json.loads(line) for line in (folder / "out").read_text().splitlines()]
-    assert job.source.total == tally.done == len(entries)
+    assert job.input.total == tally.done == len(entries)
     assert tally.failed == sum(entry["error"] is not None for entry in entries)
     assert not [*folder.glob("out.partial"), *folder.glob("out.job/part-*")]
     return entries
@@ -160,7 +160,7 @@ def test_nobodys_file_is_overwritten(tmp_path, name):
     (tmp_path / "in").write_text(TEXT)
     (tmp_path / name).write_text("precious")
     with pytest.raises(InvalidParameterError, match="exists"):
-        Job(Input(str(tmp_path / "in")), tmp_path / "out", {})
+        Job(InputSpec(str(tmp_path / "in")), tmp_path / "out", {})
     assert (tmp_path / name).read_text() == "precious"
 
 

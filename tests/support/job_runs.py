@@ -1,12 +1,12 @@
 import json
 
-from samplepool.cluster.jobs.input_file import Input
+from samplepool.cluster.jobs.input_file import InputSpec
 from samplepool.cluster.jobs.job import Job
 from samplepool.cluster.pool import client_of
 
 
 def run_job(pool, source, target, defaults=None, seed=None, on_progress=lambda _: None):
-    with Job(Input(str(source)), target, defaults or {}, seed) as job:
+    with Job(InputSpec(str(source)), target, defaults or {}, seed) as job:
         return job.run(client_of(pool), on_progress)
 
 

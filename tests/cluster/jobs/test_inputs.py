@@ -19,10 +19,9 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from samplepool import InvalidParameterError
-from samplepool.cluster.jobs import disk_tables as scratch
-from samplepool.cluster.jobs import text_files
+from samplepool.cluster.jobs import disk_tables, text_files
 from samplepool.cluster.jobs.entries import MAX_LINE_CHARACTERS
-from samplepool.cluster.jobs.input_file import Input, Source
+from samplepool.cluster.jobs.input_file import InputFile, InputSpec
 
 PROMPTS = ["Café, s'il vous plaît", ' [1] "quoted"; 🐝 ', "back\\slash\\", "{a}\tb"]
 ENTRIES = [{"prompt": prompt} for prompt in PROMPTS]
@@ -40,13 +39,13 @@ def as_parquet(columns, **options):
 
 
 def contents(name, **options):
-    """Each row's fields, or its problem."""
+    """Each entry's fields, or its problem."""
     with ExitStack() as cleanup:
-        source = Source(Input(str(name), **options), cleanup)
-        rows = list(source.rows())
-    assert source.total == len(rows)
-    assert [row.number for row in rows] == sorted({row.number for row in rows})
-    return [plain(row.content) for row in rows]
+        source = InputFile(InputSpec(str(name), **options), cleanup)
+        entries = list(source.entries())
+    assert source.total == len(entries)
+    assert [entry.number for entry in entries] == sorted({entry.number for entry in entries})
+    return [plain(entry.content) for entry in entries]
 
 
 def plain(content):
@@ -132,7 +131,9 @@ def test_columns_give_the_fields_that_they_are_named_after(read, tmp_path):
     expected = [{"prompt": "two\nlines", **fields}, {"prompt": "b"}]
     assert read("a.csv", table, prompt_column="question") == expected
     with ExitStack() as cleanup:
-        [note] = Source(Input(str(tmp_path / "a.csv"), prompt_column="question"), cleanup).notes
+        [note] = InputFile(
+            InputSpec(str(tmp_path / "a.csv"), prompt_column="question"), cleanup
+        ).notes
     assert note == "Columns used: Question, Max Tokens, top_p, custom_id, stop; ignored: answer"
 
     chat = [{"role": "user", "content": "Hi"}]
@@ -229,12 +230,12 @@ def test_a_file_is_never_held_in_memory(tmp_path, name):
     with ExitStack() as cleanup:
         tracemalloc.start()
         cleanup.callback(tracemalloc.stop)
-        assert Source(Input(str(tmp_path / name)), cleanup).total == len(prompts)
+        assert InputFile(InputSpec(str(tmp_path / name)), cleanup).total == len(prompts)
         assert tracemalloc.get_traced_memory()[1] < 2 << 20
 
 
 def test_repeated_names_are_found_without_holding_the_names():
-    with scratch.name_set() as names, ExitStack() as cleanup:
+    with disk_tables.name_set() as names, ExitStack() as cleanup:
         tracemalloc.start()
         cleanup.callback(tracemalloc.stop)
         assert sum(names.add(f"id-{number % 30_000}") for number in range(40_000)) == 30_000
@@ -252,9 +253,9 @@ JSON = st.recursive(
 def test_an_array_is_split_as_a_json_parser_splits_it(items, block, indent):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(text_files, "_BLOCK_CHARACTERS", block)
-        rows = list(text_files.json_array(io.StringIO(f" \n{json.dumps(items, indent=indent)}")))
+        entries = list(text_files.json_array(io.StringIO(f" \n{json.dumps(items, indent=indent)}")))
     expected = [{"prompt": item} if isinstance(item, str) else item for item in items]
-    assert [plain(row.content) for row in rows] == expected
+    assert [plain(entry.content) for entry in entries] == expected
 
 
 WHOLE = {name: text.encode() for name, text in TEXTS.items()}

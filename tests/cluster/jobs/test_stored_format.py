@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from samplepool import InvalidParameterError
-from samplepool.cluster.jobs.disk_tables import merged
-from samplepool.cluster.jobs.input_file import Input
+from samplepool.cluster.jobs.disk_tables import merge_sorted
+from samplepool.cluster.jobs.input_file import InputSpec
 from samplepool.cluster.jobs.job import Job
-from samplepool.cluster.jobs.job_folder import Ledger
+from samplepool.cluster.jobs.job_folder import JobFolder
 
 SAMPLE = Path(__file__).with_name("version_1")
 FLAGS = {"max_tokens": 2, "stop": ["."], "logit_bias": {7: 1.5}}
@@ -22,8 +22,8 @@ def folder(tmp_path):
 
 
 def progress(folder):
-    with Job(Input(str(folder / "in.jsonl")), folder / "out.jsonl", FLAGS, seed=7) as job:
-        return [number for number in range(9) if number in job.tally], job.tally.first_error
+    with Job(InputSpec(str(folder / "in.jsonl")), folder / "out.jsonl", FLAGS, seed=7) as job:
+        return [number for number in range(9) if number in job.progress], job.progress.first_error
 
 
 def test_a_stored_job_opens_at_each_stage(folder):
@@ -36,7 +36,7 @@ def test_a_stored_job_opens_at_each_stage(folder):
 def test_stored_parts_join_into_the_stored_output(folder):
     (folder / "out.jsonl").unlink()
     with ExitStack() as cleanup:
-        Ledger(str(folder / "out.jsonl"), cleanup).publish(3)
+        JobFolder(str(folder / "out.jsonl"), cleanup).publish(3)
     assert (folder / "out.jsonl").read_bytes() == (SAMPLE / "out.jsonl").read_bytes()
     left = sorted(path.name for path in (folder / "out.jsonl.job").iterdir())
     assert left == ["done-67f432437087b87b.json", "job.json"]
@@ -61,4 +61,4 @@ def test_a_newer_or_foreign_manifest_is_refused_and_kept(folder, content, cause)
 
 def test_parts_that_overlap_or_repeat_are_merged_in_order():
     runs = [[(1, b"a"), (5, b"e")], [], [(1, b"?"), (2, b"b")], [(3, b"c"), (5, b"?")], [(4, b"d")]]
-    assert b"".join(merged(runs)) == b"abcde"
+    assert b"".join(merge_sorted(runs)) == b"abcde"

@@ -13,7 +13,7 @@ from processes import wait_until
 
 from samplepool import InvalidParameterError, Pool, PoolError, SamplingParams
 from samplepool.cluster.config import PoolConfig
-from samplepool.cluster.jobs.input_file import Input
+from samplepool.cluster.jobs.input_file import InputSpec
 from samplepool.cluster.jobs.job import Job
 from samplepool.cluster.pool import client_of
 from samplepool.cluster.replicas.hardware import resolve_hardware
@@ -82,7 +82,7 @@ def test_a_request_may_name_a_device_a_back_end_or_a_kind(pool):
 def test_a_jobs_lines_may_be_tied_and_each_names_the_kind_that_it_ran_on(pool, tmp_path):
     lines = [json.dumps({"prompt": "Hi", "device_kind": word}) for word in ("tpu", "cpu", "cuda")]
     (tmp_path / "in.jsonl").write_text("\n".join(lines))
-    with Job(Input(str(tmp_path / "in.jsonl")), tmp_path / "out", {"max_tokens": 4}) as job:
+    with Job(InputSpec(str(tmp_path / "in.jsonl")), tmp_path / "out", {"max_tokens": 4}) as job:
         job.run(client_of(pool), lambda _: None)
     *served, refused = map(json.loads, (tmp_path / "out").read_text().splitlines())
     for entry, group in zip(served, GROUPS, strict=True):
