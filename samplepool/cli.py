@@ -29,6 +29,7 @@ app.add_typer(bench, name="bench")
 
 
 def main() -> None:
+    """Exits with 2 for a mistake in the command, 1 for a failure, and 128 + N after signal N."""
     logging.basicConfig(format="%(levelname)s: %(message)s")
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the locale cannot.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -3,12 +3,13 @@
 import inspect
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import typer
 import yaml
+from pydantic.fields import FieldInfo
 
 from samplepool.cluster.config import PoolConfig
 from samplepool.sampling.errors import InvalidParameterError
@@ -17,13 +18,16 @@ from samplepool.sampling.validation import unknown_name
 
 Command = TypeVar("Command", bound=Callable[..., None])
 Values = dict[str, Any]
+SeedOwner = Literal["pool", "request"]  # Both have a `seed`, and a command says whose its flag is.
 
-_CALLS = ("logits_processors", "observers")
-# These are both a pool's option and a request's field, so the pool's go by another name.
-_REGISTRIES = {f"register_{name}": name for name in _CALLS}
+# A request's fields of these names call plugins. The pool's options of the same names register
+# them, so as flags and YAML keys those are `register_logits_processors` and `register_observers`.
+_PLUGIN_FIELDS = ("logits_processors", "observers")
+_REGISTRIES = {f"register_{name}": name for name in _PLUGIN_FIELDS}
+_FLAG_TYPES = {"integer": int, "number": float, "boolean": bool}  # Any other JSON type is text.
 _REPEATED = {
     **dict.fromkeys(("stop_token_ids", "allowed_token_ids"), list[int]),
-    **dict.fromkeys(("stop", "bad_words", *_CALLS, *_REGISTRIES), list[str]),
+    **dict.fromkeys(("stop", "bad_words", *_PLUGIN_FIELDS, *_REGISTRIES), list[str]),
 }
 _JSON = (
     "logit_bias",
@@ -38,49 +42,78 @@ _JSON = (
 def with_option_flags(command: Command) -> Command:
     """Give a command that takes `**flags` a flag for each option that it does not name itself."""
     signature = inspect.signature(command)
-    parameters = {name: p for name, p in signature.parameters.items() if name != "flags"}
-
-    def add(name: str, kind: Any, *declarations: str, **settings: Any) -> None:
-        annotation = Annotated[kind | None, typer.Option(*declarations, **settings)]
-        keyword = inspect.Parameter.KEYWORD_ONLY
-        parameters.setdefault(
-            name, inspect.Parameter(name, keyword, default=None, annotation=annotation)
-        )
-
-    for options in (SamplingParams, PoolConfig):
-        schema = options.model_json_schema()["properties"]
-        for name, field in options.model_fields.items():
-            json_type = schema[name].get("anyOf", [schema[name]])[0].get("type")
-            kind = {"integer": int, "number": float, "boolean": bool}.get(json_type, str)
-            default = "" if field.default in (None, ()) else f" Default: {field.default}."
-            name = f"register_{name}" if options is PoolConfig and name in _CALLS else name
-            flag = f"--{name.replace('_', '-')}"
-            add(
-                name,
-                _REPEATED.get(name, kind),
-                f"{flag}/--no-{flag[2:]}" if kind is bool else flag,
-                help=f"{field.description}{' Repeat it for more.' * (name in _REPEATED)}{default}",
-                metavar="JSON" if name in _JSON else None,
-            )
+    parameters = dict(signature.parameters)
+    del parameters["flags"]
+    for parameter in _option_parameters():
+        parameters.setdefault(parameter.name, parameter)
+    # Typer makes a command's flags from these two.
     command.__signature__ = signature.replace(parameters=list(parameters.values()))  # type: ignore[attr-defined]
-    command.__annotations__ = {name: p.annotation for name, p in parameters.items()}
+    command.__annotations__ = {name: parameter.annotation for name, parameter in parameters.items()}
     return command
 
 
+def _option_parameters() -> Iterator[inspect.Parameter]:
+    for options in (SamplingParams, PoolConfig):
+        properties = options.model_json_schema()["properties"]
+        for name, field in options.model_fields.items():
+            flag_type = _flag_type(properties[name])
+            if options is PoolConfig and name in _PLUGIN_FIELDS:
+                name = f"register_{name}"
+            yield _flag_parameter(name, flag_type, _help_text(name, field))
+
+
+def _flag_type(schema: dict[str, Any]) -> type:
+    """A field that takes several types, such as `int | None`, has a flag for the first."""
+    first = schema["anyOf"][0] if "anyOf" in schema else schema
+    return _FLAG_TYPES.get(first.get("type"), str)
+
+
+def _help_text(name: str, field: FieldInfo) -> str:
+    text = str(field.description)
+    if name in _REPEATED:
+        text += " Repeat it for more."
+    if field.default not in (None, ()):
+        text += f" Default: {field.default}."
+    return text
+
+
+def _flag_parameter(name: str, flag_type: type, help_text: str) -> inspect.Parameter:
+    """Its default is None, so that a flag that is not given leaves the option to the YAML file."""
+    flag = name.replace("_", "-")
+    option = typer.Option(
+        f"--{flag}/--no-{flag}" if flag_type is bool else f"--{flag}",
+        help=help_text,
+        metavar="JSON" if name in _JSON else None,
+    )
+    value_type: Any = _REPEATED.get(name, flag_type)
+    annotation = Annotated[value_type | None, option]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )
+
+
 def split_options(
-    config: Path | None, flags: Mapping[str, Any], seed_of: str
+    config: Path | None, flags: Mapping[str, Any], seed_of: SeedOwner
 ) -> tuple[Values, Values]:
     """The pool's options and the sampling fields, both checked. A flag beats the file."""
     given = {name: _parse(name, value) for name, value in flags.items() if value is not None}
-    return split_values({**(_read_config(config) if config else {}), **given}, seed_of)
+    from_file = _read_config(config) if config else {}
+    return split_values(from_file | given, seed_of)
 
 
-def split_values(values: Values, seed_of: str) -> tuple[Values, Values]:
-    """The same for options by their YAML names."""
-    of_requests = {*_CALLS, "seed"} if seed_of == "request" else {*_CALLS}
-    pool_names = {*PoolConfig.model_fields, *_REGISTRIES} - of_requests
-    pool = {_REGISTRIES.get(name, name): x for name, x in values.items() if name in pool_names}
-    sampling = {name: value for name, value in values.items() if name not in pool_names}
+def split_values(values: Values, seed_of: SeedOwner) -> tuple[Values, Values]:
+    """Like `split_options`, for values that are parsed already and have their YAML names."""
+    pool_names = {*PoolConfig.model_fields, *_REGISTRIES} - set(_PLUGIN_FIELDS)
+    if seed_of == "request":
+        pool_names.remove("seed")
+    pool = {}
+    sampling = {}
+    for name, value in values.items():
+        if name in pool_names:
+            pool[_REGISTRIES.get(name, name)] = value
+        else:
+            sampling[name] = value
+    # These two are made only so that they raise InvalidParameterError for a bad value.
     PoolConfig(**pool)
     unlimited: Values = {"max_tokens": None}  # The model or a job's line may give the limit.
     SamplingParams(**unlimited | sampling)
@@ -90,14 +123,19 @@ def split_values(values: Values, seed_of: str) -> tuple[Values, Values]:
 def _parse(name: str, value: Any) -> Any:
     if name in _JSON:
         return _parse_json(name, value)
-    if name in _CALLS:
-        return [_parse_json(name, x) if x.lstrip().startswith(("{", "[")) else x for x in value]
+    if name in _PLUGIN_FIELDS:
+        return [_parse_plugin_call(name, text) for text in value]
     if name in _REGISTRIES:
         pairs = [pair.split("=", 1) for pair in value]
         if any(len(pair) < 2 for pair in pairs) or len(dict(pairs)) < len(pairs):
             raise InvalidParameterError(name, "should be NAME=MODULE:FUNCTION, with each name once")
         return dict(pairs)
     return value
+
+
+def _parse_plugin_call(name: str, text: str) -> Any:
+    """It is a plugin's bare name, or JSON that also has arguments."""
+    return _parse_json(name, text) if text.lstrip().startswith(("{", "[")) else text
 
 
 def _parse_json(name: str, text: str) -> Any:
@@ -118,24 +156,30 @@ def _read_config(path: Path) -> Values:
         raise InvalidParameterError("config", f"cannot read {path}: {reason}") from None
     if not isinstance(content, dict):
         raise InvalidParameterError("config", f"{path} should map option names to values")
-    names = [key.value for key, _ in node.value] if node else []
-    check_names(names, str(path))
-    for key, value in node.value if node else ():
+    # Only the nodes still show a key that is given twice.
+    pairs = node.value if node else []
+    check_names([key.value for key, _ in pairs], str(path))
+    for key, value in pairs:
         if key.value in ("replica_groups", "replica-groups"):
-            _refuse_repeats(value, path)
+            _refuse_repeats_in_groups(value, path)
     return {str(name).replace("-", "_"): value for name, value in content.items()}
 
 
-def _refuse_repeats(node: yaml.Node, path: Path) -> None:
+def _refuse_repeats_in_groups(node: yaml.Node, path: Path) -> None:
     """A forgotten dash joins two groups into one, and YAML would keep the second's values."""
-    for group in node.value if isinstance(node, yaml.SequenceNode) else ():
-        keys = [key.value for key, _ in group.value] if isinstance(group, yaml.MappingNode) else []
+    if not isinstance(node, yaml.SequenceNode):
+        return
+    for group in node.value:
+        if not isinstance(group, yaml.MappingNode):
+            continue
+        keys = [key.value for key, _ in group.value]
         if repeated := next((key for key in keys if keys.count(key) > 1), None):
             problem = f"a group in {path} has {repeated} twice; each group starts with a dash"
             raise InvalidParameterError("replica_groups", problem)
 
 
 def check_names(given: Iterable[object], where: str, also_known: Iterable[str] = ()) -> None:
+    """Refuse a name that is unknown or repeated. A dash in a name counts as an underscore."""
     names = [str(name).replace("-", "_") for name in given]
     known = [*PoolConfig.model_fields, *SamplingParams.model_fields, *_REGISTRIES, *also_known]
     for name in names:

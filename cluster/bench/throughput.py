@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from samplepool.cluster import waiting
 from samplepool.cluster.bench.workloads import Workload
@@ -10,24 +10,29 @@ from samplepool.cluster.client import PoolClient
 from samplepool.cluster.errors import PoolError
 
 
+class _TimedRun(NamedTuple):
+    seconds: float  # It comes first, so that runs sort by it.
+    output_tokens: int
+
+
 def measure(pool: PoolClient, workload: Workload, runs: int) -> dict[str, Any]:
     """The median run, after one that warms up. Prefill is included."""
     timed = [_run(pool, workload, run) for run in range(runs + 1)][1:]
-    seconds, written = statistics.median_low(timed)
-    read = workload.num_prompts * workload.input_len
+    seconds, output_tokens = statistics.median_low(timed)
+    input_tokens = workload.num_prompts * workload.input_len
     return {
         "completed": workload.num_prompts,
-        "total_input_tokens": read,
-        "total_output_tokens": written,
+        "total_input_tokens": input_tokens,
+        "total_output_tokens": output_tokens,
         "duration": seconds,
         "request_throughput": workload.num_prompts / seconds,
-        "output_throughput": written / seconds,
-        "total_token_throughput": (read + written) / seconds,
-        "output_throughput_by_run": [tokens / duration for duration, tokens in timed],
+        "output_throughput": output_tokens / seconds,
+        "total_token_throughput": (input_tokens + output_tokens) / seconds,
+        "output_throughput_by_run": [run.output_tokens / run.seconds for run in timed],
     }
 
 
-def _run(pool: PoolClient, workload: Workload, run: int) -> tuple[float, int]:
+def _run(pool: PoolClient, workload: Workload, run: int) -> _TimedRun:
     prompts = [{"prompt_token_ids": ids} for ids in workload.prompts(pool.info.vocab_size, run)]
     params = [pool.sampling_params(**fields) for fields in workload.fields()]
     started = time.perf_counter()
@@ -37,4 +42,5 @@ def _run(pool: PoolClient, workload: Workload, run: int) -> tuple[float, int]:
     for result in results:
         if result.error:
             raise PoolError(result.error.message)
-    return seconds, sum(len(output.token_ids) for result in results for output in result.outputs)
+    output_tokens = sum(len(output.token_ids) for result in results for output in result.outputs)
+    return _TimedRun(seconds, output_tokens)

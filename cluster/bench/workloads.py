@@ -8,6 +8,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Workload:
+    """Prompts of random token ids. `sampling` has the fields that all its requests share."""
+
     num_prompts: int
     input_len: int
     output_len: int
@@ -25,7 +27,14 @@ class Workload:
 
 
 WORKLOADS = {
-    "single": Workload(1, 32, 64, {"temperature": 0}),
-    "mixed-32": Workload(32, 32, 64, {"top_p": 0.95, "repetition_penalty": 1.1}),
-    "long-prompt": Workload(4, 1720, 128, {"top_k": 8, "top_p": 0.5}),
+    "single": Workload(num_prompts=1, input_len=32, output_len=64, sampling={"temperature": 0}),
+    "mixed-32": Workload(
+        num_prompts=32,
+        input_len=32,
+        output_len=64,
+        sampling={"top_p": 0.95, "repetition_penalty": 1.1},
+    ),
+    "long-prompt": Workload(
+        num_prompts=4, input_len=1720, output_len=128, sampling={"top_k": 8, "top_p": 0.5}
+    ),
 }

@@ -12,7 +12,7 @@ import typer
 from samplepool.cluster.bench.workloads import WORKLOADS, Workload
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.server.settings import API_KEY_VARIABLE
-from samplepool.commands.common import Config, Model, open_client, stderr
+from samplepool.commands.common import ConfigFile, Model, open_client, stderr
 from samplepool.flags import split_options, with_option_flags
 from samplepool.sampling.errors import InvalidParameterError
 
@@ -21,11 +21,11 @@ if TYPE_CHECKING:
 
 bench = typer.Typer(help="Measure throughput and latency.", rich_markup_mode=None)
 
-Name = Annotated[str, typer.Option("--workload", help=f"One of {', '.join(WORKLOADS)}.")]
+WorkloadName = Annotated[str, typer.Option("--workload", help=f"One of {', '.join(WORKLOADS)}.")]
 Count = Annotated[int | None, typer.Option(min=1, max=10**6, help="By default the workload's.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
-_REMOTE_IDS = 256  # A server does not tell its vocabulary's size, and every model has these.
+_REMOTE_VOCAB_SIZE = 256  # A server does not tell its own, and no model's is smaller.
 _LABELS = {
     "completed": "Requests",
     "failed": "Failed requests",
@@ -48,18 +48,18 @@ _LATENCIES = {
 @with_option_flags
 def throughput(
     model: Model,
-    workload_name: Name = "mixed-32",
+    workload_name: WorkloadName = "mixed-32",
     num_prompts: Count = None,
     input_len: Count = None,
     output_len: Count = None,
     runs: Annotated[int, typer.Option(min=1, help="The median of this many is shown.")] = 5,
     as_json: AsJson = False,
-    config: Config = None,
+    config: ConfigFile = None,
     **flags: Any,
 ) -> None:
     """Time a batch of random prompts, prefill included."""
     options, sampling = split_options(config, flags, seed_of="request")
-    workload = _workload(workload_name, (num_prompts, input_len, output_len), sampling)
+    workload = _workload(workload_name, num_prompts, input_len, output_len, sampling)
     with _pool_for(workload, model, options) as pool, stderr.status("Measuring"):
         from samplepool.cluster.bench.throughput import measure
 
@@ -75,22 +75,48 @@ def serve(
         str | None, typer.Option(help="An OpenAI server to measure; else a pool is started.")
     ] = None,
     api_key: Annotated[str | None, typer.Option(envvar=API_KEY_VARIABLE)] = None,
-    workload_name: Name = "mixed-32",
+    workload_name: WorkloadName = "mixed-32",
     num_prompts: Count = None,
     input_len: Count = None,
     output_len: Count = None,
     request_rate: Annotated[float, typer.Option(help="Arrivals a second.")] = math.inf,
     max_concurrency: Annotated[int | None, typer.Option(min=1, help="Open streams.")] = None,
     as_json: AsJson = False,
-    config: Config = None,
+    config: ConfigFile = None,
     **flags: Any,
 ) -> None:
     """Stream random prompts, and report latencies as `vllm bench serve` does."""
     from samplepool.cluster.bench import serving, targets
 
     options, sampling = split_options(config, flags, seed_of="request")
-    workload = _workload(workload_name, (num_prompts, input_len, output_len), sampling)
-    if not request_rate > 0:
+    workload = _workload(workload_name, num_prompts, input_len, output_len, sampling)
+    _check_serve_options(request_rate, base_url, options, sampling)
+
+    async def measure() -> dict[str, Any]:
+        async with target as stream:
+            return await serving.measure(
+                stream, workload, vocab_size, rate=request_rate, concurrency=max_concurrency
+            )
+
+    with ExitStack() as cleanup:
+        if base_url:
+            target = targets.server_target(base_url, model, api_key)
+            vocab_size = _REMOTE_VOCAB_SIZE
+        else:
+            pool = cleanup.enter_context(_pool_for(workload, model, options))
+            target = targets.pool_target(pool)
+            vocab_size = pool.info.vocab_size
+        with stderr.status("Measuring"):
+            figures = asyncio.run(measure())
+    _show(figures, workload, as_json)
+    if figures["failed"]:
+        raise PoolError(f"{figures['failed']} requests failed: {figures['first_error']}")
+
+
+def _check_serve_options(
+    request_rate: float, base_url: str | None, options: dict[str, Any], sampling: dict[str, Any]
+) -> None:
+    if not request_rate > 0:  # This form also refuses NaN.
         raise InvalidParameterError("request_rate", "should be more than 0")
     if sampling.get("n", 1) != 1:
         raise InvalidParameterError("n", "should be 1, since latencies are those of one choice")
@@ -99,31 +125,26 @@ def serve(
     if base_url and not base_url.startswith(("http://", "https://")):
         raise InvalidParameterError("base_url", "should start with http:// or https://")
 
-    async def measure() -> dict[str, Any]:
-        async with target as stream:
-            return await serving.measure(stream, workload, ids, request_rate, max_concurrency)
 
-    with ExitStack() as cleanup:
-        if base_url:
-            target, ids = targets.of_server(base_url, model, api_key), _REMOTE_IDS
-        else:
-            pool = cleanup.enter_context(_pool_for(workload, model, options))
-            target, ids = targets.of_pool(pool), pool.info.vocab_size
-        with stderr.status("Measuring"):
-            figures = asyncio.run(measure())
-    _show(figures, workload, as_json)
-    if figures["failed"]:
-        raise PoolError(f"{figures['failed']} requests failed: {figures['first_error']}")
-
-
-def _workload(name: str, sizes: tuple[int | None, ...], sampling: dict[str, Any]) -> Workload:
+def _workload(
+    name: str,
+    num_prompts: int | None,
+    input_len: int | None,
+    output_len: int | None,
+    sampling: dict[str, Any],
+) -> Workload:
+    """The named workload, with whatever the flags change in it."""
     if name not in WORKLOADS:
         raise InvalidParameterError("workload", f"should be one of {', '.join(WORKLOADS)}")
     if "max_tokens" in sampling:
         raise InvalidParameterError("max_tokens", "is set by --output-len here")
-    usual, (prompts, read, written) = WORKLOADS[name], sizes
-    lengths = prompts or usual.num_prompts, read or usual.input_len, written or usual.output_len
-    return Workload(*lengths, {**usual.sampling, **sampling})
+    named = WORKLOADS[name]
+    return Workload(
+        num_prompts=num_prompts or named.num_prompts,
+        input_len=input_len or named.input_len,
+        output_len=output_len or named.output_len,
+        sampling={**named.sampling, **sampling},
+    )
 
 
 @contextmanager
@@ -131,27 +152,34 @@ def _pool_for(workload: Workload, model: str, options: dict[str, Any]) -> Iterat
     with open_client(model, options) as pool:
         # A pool would cut the outputs short, and so time less work than was asked for.
         length = workload.input_len + workload.output_len
-        if length > (most := pool.info.max_model_len):
-            problem = f"input and output come to {length} tokens, and max_model_len is {most}"
+        limit = pool.info.max_model_len
+        if length > limit:
+            problem = f"input and output come to {length} tokens, and max_model_len is {limit}"
             raise InvalidParameterError("input_len", problem)
         yield pool
 
 
 def _show(figures: dict[str, Any], workload: Workload, as_json: bool) -> None:
-    def row(label: str, *values: float | str | None) -> None:
-        cells = (f"{x:.2f}" if isinstance(x, float) else "-" if x is None else x for x in values)
-        print(f"{label:24}", *(f"{cell:>10}" for cell in cells))
-
     asked = figures["completed"] * workload.output_len * workload.sampling.get("n", 1)
     if figures["total_output_tokens"] < asked:
         stderr.print(f"warning: outputs ended early, so this timed fewer than {asked} tokens")
     if as_json:
         print(json.dumps(figures))
         return
-    for key in _LABELS:
+    for key, label in _LABELS.items():
         if key in figures:
-            row(_LABELS[key], figures[key])
+            _print_line(label, [figures[key]])
     if "mean_ttft_ms" in figures:
-        row("Milliseconds", "mean", "median", "P99")
+        _print_line("Milliseconds", ["mean", "median", "P99"])
         for key, label in _LATENCIES.items():
-            row(label, *(figures[f"{kind}_{key}_ms"] for kind in ("mean", "median", "p99")))
+            _print_line(label, [figures[f"{kind}_{key}_ms"] for kind in ("mean", "median", "p99")])
+
+
+def _print_line(label: str, values: list[float | str | None]) -> None:
+    print(f"{label:24}", *(f"{_format(value):>10}" for value in values))
+
+
+def _format(value: float | str | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.2f}" if isinstance(value, float) else str(value)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 Model = Annotated[str, typer.Argument(help="A hub name or a folder.")]
-Config = Annotated[Path | None, typer.Option(help="A YAML file of these options. Flags win.")]
+ConfigFile = Annotated[Path | None, typer.Option(help="A YAML file of these options. Flags win.")]
 
 
 @contextmanager
@@ -40,13 +40,16 @@ def open_pool(model: str, options: dict[str, Any]) -> "Pool":
 
 @contextmanager
 def _showing_progress(title: str) -> Iterator[None]:
-    """In the spinner on a terminal, and as lines in a log."""
+    """Show the pool's progress messages: in a spinner on a terminal, and otherwise as lines."""
     logger = logging.getLogger("samplepool.progress")
     with stderr.status(title) as spinner:
 
         def show(record: logging.LogRecord) -> bool:
-            (spinner.update if stderr.is_terminal else stderr.print)(record.getMessage())
-            return False
+            if stderr.is_terminal:
+                spinner.update(record.getMessage())
+            else:
+                stderr.print(record.getMessage())
+            return False  # No handler shows it a second time.
 
         logger.setLevel(logging.INFO)
         logger.addFilter(show)
@@ -58,4 +61,4 @@ def _showing_progress(title: str) -> Iterator[None]:
 
 def printable(line: str) -> str:
     """Users' text must not break the line or steer the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)

@@ -9,7 +9,7 @@ import typer
 
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.outputs import RequestOutput
-from samplepool.commands.common import Config, Model, open_pool, stderr
+from samplepool.commands.common import ConfigFile, Model, open_pool, stderr
 from samplepool.flags import split_options, with_option_flags
 
 
@@ -19,13 +19,14 @@ def generate(
     prompts: Annotated[list[str], typer.Argument(help="The texts to continue.")],
     chat: Annotated[bool, typer.Option("--chat", help="Send each as a user's message.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON line a prompt.")] = False,
-    config: Config = None,
+    config: ConfigFile = None,
     **flags: Any,
 ) -> None:
     """Print completions."""
     options, sampling = split_options(config, flags, seed_of="request")
     with open_pool(model, options) as pool:
-        params, started = pool.sampling_params(**sampling), time.perf_counter()
+        params = pool.sampling_params(**sampling)
+        started = time.perf_counter()
         if chat:
             results = pool.chat([[{"role": "user", "content": text}] for text in prompts], params)
         else:
@@ -47,8 +48,8 @@ def _as_text(result: RequestOutput, echo: bool) -> str:
 
 def _has_more_than_text(result: RequestOutput) -> bool:
     output = result.outputs[0]
-    more = result.prompt_logprobs, output.logprobs, output.sampling_mask, output.observations
-    return any(part is not None for part in more)
+    details = (result.prompt_logprobs, output.logprobs, output.sampling_mask, output.observations)
+    return any(detail is not None for detail in details)
 
 
 def _as_json(result: RequestOutput) -> str:

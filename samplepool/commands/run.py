@@ -12,7 +12,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.errors import PoolError
-from samplepool.commands.common import Config, Model, open_pool, printable, stderr
+from samplepool.commands.common import ConfigFile, Model, open_pool, printable, stderr
 from samplepool.flags import split_options, with_option_flags
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def run(
     prompt_column: Annotated[
         str | None, typer.Option(help="The column of prompts in CSV or Parquet. Default: prompt.")
     ] = None,
-    config: Config = None,
+    config: ConfigFile = None,
     seed: Annotated[int | None, typer.Option(help="Derives a seed from each custom_id.")] = None,
     **flags: Any,
 ) -> None:

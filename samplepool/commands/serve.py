@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from samplepool.cluster.server.settings import API_KEY_VARIABLE, DRAIN_SECONDS, ServerSettings
-from samplepool.commands.common import Config, Model, open_client
+from samplepool.commands.common import ConfigFile, Model, open_client
 from samplepool.flags import split_options, with_option_flags
 
 
@@ -25,7 +25,7 @@ def serve(
     drain_timeout: Annotated[
         float, typer.Option(help="Seconds that requests get to finish after SIGTERM or Ctrl-C.")
     ] = DRAIN_SECONDS,
-    config: Config = None,
+    config: ConfigFile = None,
     seed: Annotated[
         int | None, typer.Option(help="Derives the seeds of requests that have none.")
     ] = None,

@@ -26,6 +26,7 @@ def status(
         else:
             lines = [json.dumps(as_json_data(pool))] if as_json else list(overview.describe(pool))
         print(*map(printable, lines), sep="\n", flush=True)
-        unready += [pool_name] * (isinstance(pool, PoolError) or not pool.ready)
+        if isinstance(pool, PoolError) or not pool.ready:
+            unready.append(pool_name)
     if unready:
         raise PoolError(f"the pool {unready[0]!r} cannot serve now")

@@ -4,15 +4,15 @@ import math
 import pytest
 
 from samplepool import PoolError
-from samplepool.cluster.bench.serving import Chunk, Trace, measure, summarize
+from samplepool.cluster.bench.serving import RequestTrace, StreamEvent, measure, summarize
 from samplepool.cluster.bench.workloads import Workload
 
 
 def test_the_figures_follow_vllms_definitions():
     traces = [
-        Trace(sent=0, arrivals=[1, 2, 5], tokens=5),  # Some chunks hold several tokens.
-        Trace(sent=1, arrivals=[4], tokens=1),
-        Trace(sent=0, arrivals=[9], tokens=1, error="lost"),
+        RequestTrace(sent=0, arrivals=[1, 2, 5], tokens=5),  # Some chunks hold several tokens.
+        RequestTrace(sent=1, arrivals=[4], tokens=1),
+        RequestTrace(sent=0, arrivals=[9], tokens=1, error="lost"),
     ]
     figures = summarize(traces, input_len=7, seconds=10)
     expected = {"completed": 2, "failed": 1, "first_error": "lost", "request_throughput": 0.2}
@@ -37,7 +37,7 @@ def test_load_keeps_to_its_rate_and_concurrency_and_goes_on_past_a_failure(rate,
         open_now.remove(key)
         if fields["seed"] == 5:
             raise PoolError("refused")
-        yield Chunk(fields["max_tokens"])
+        yield StreamEvent(fields["max_tokens"])
 
     figures = asyncio.run(measure(stream, Workload(30, 9, 3), 1000, rate, limit))
     assert (max(counts), len(prompts)) == (most, 31)
