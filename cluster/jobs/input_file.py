@@ -20,7 +20,8 @@ from samplepool.cluster.jobs.file_store import FileStore, LocalFileStore, descri
 from samplepool.sampling.errors import InvalidParameterError
 
 _ESCAPE = "samplepool-escape"
-# Python's surrogateescape gives up on some bytes of UTF-16.
+# Bytes that cannot be decoded become a marker, so that they spoil only their own entry. Python's
+# own surrogateescape gives up on some bytes of UTF-16.
 codecs.register_error(_ESCAPE, lambda error: (UNDECODABLE, getattr(error, "end", 0)))
 _TEXT_READERS = {
     "jsonl": text_files.json_lines,
@@ -31,7 +32,7 @@ _TEXT_READERS = {
 
 @dataclass(frozen=True)
 class InputSpec:
-    """What the user says of the input. The rest is found out."""
+    """What the user says of the input. What is None is detected."""
 
     name: str
     format: str | None = None

@@ -62,7 +62,7 @@ class JobFolder:
                 yield from self._read_part(name)
 
     def begin(self, manifest: Manifest) -> None:
-        """It is stored with the first part, so after a run with no results settings may change."""
+        """It is stored only with the first part. Until then, a later run may change settings."""
         self.manifest = manifest
         self._manifest_bytes = manifest.encode()
 
@@ -70,7 +70,7 @@ class JobFolder:
         lines = sorted(lines, key=job_lines.number_of)
         content = b"".join(lines)
         first = job_lines.number_of(lines[0])
-        # The random piece keeps a part that is run again from taking the name of a damaged one.
+        # The random token keeps a part that is run again from taking the name of a damaged one.
         name = f"part-{first:012}-{secrets.token_hex(4)}-{self._digest([content])}.jsonl"
         with self._writing(self.name):
             self._store_manifest()
@@ -140,7 +140,7 @@ class JobFolder:
             self._manifest_is_stored = True
 
     def _output_lines(self, total: int) -> Iterator[bytes]:
-        """The output's lines. The marker is stored after the last, and so before the output shows."""
+        """The done marker is stored after the last line, and so before the output appears."""
         parts = map(self._read_part, self._names(_PART))
         numbered_parts = ([(job_lines.number_of(line), line) for line in part] for part in parts)
         digest = hashlib.sha256(self._manifest_bytes)
@@ -196,9 +196,8 @@ class JobFolder:
         try:
             yield
         except OSError as error:
-            raise OSError(
-                f"cannot write {name}: {describe_error(error)}; run again to resume"
-            ) from error
+            problem = f"cannot write {name}: {describe_error(error)}; run again to resume"
+            raise OSError(problem) from error
 
 
 def _lines_of(blocks: Iterable[bytes]) -> Iterator[bytes]:

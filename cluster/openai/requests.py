@@ -78,7 +78,7 @@ class OpenAIRequest:
 def load_object(text: str, name: str) -> dict[str, Any]:
     """Parse a JSON object. Raises InvalidParameterError, in which `name` stands for the text."""
     try:
-        text.encode()
+        text.encode()  # Bytes that were not UTF-8 have become surrogates, on which this fails.
         hooks = _GIL_RELEASING_HOOKS if len(text) > _LONG_JSON_CHARACTERS else {}
         parsed = json.loads(text, object_pairs_hook=_without_repeats, **hooks)
     except UnicodeEncodeError:

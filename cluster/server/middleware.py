@@ -76,9 +76,10 @@ class RequestMiddleware:
         """Pass a message on, and note in the context how far the response has come."""
         if message["type"] == "http.response.start":
             context.status = message["status"]
+            # It is copied, since all streams share one list of headers.
+            message["headers"] = list(message["headers"])
             if self._echo_id:
-                id_header = (b"x-request-id", context.request_id.encode())
-                message["headers"] = [*message["headers"], id_header]
+                message["headers"].append((b"x-request-id", context.request_id.encode()))
         elif not message.get("more_body"):
             context.complete = True
             if len(message["body"]) > _BUFFERED_BYTES:
