@@ -16,7 +16,7 @@ from samplepool.sampling.snapshot import Snapshot
 from samplepool.sampling.vocabulary import Vocabulary, checked_ids
 
 if TYPE_CHECKING:
-    from samplepool.sampling.grammar import GrammarState
+    from samplepool.sampling.grammar.grammar import GrammarState
     from samplepool.sampling.params import SamplingParams
 
 MAX_VOCAB_SIZE = 2**22  # Keeps a row's fixed-point mass inside 63 bits.

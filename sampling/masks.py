@@ -40,7 +40,7 @@ def _grammar_masks(step: "Snapshot", rows: list[int]) -> dict[int, Bitmask | Fai
     }
     if not places:
         return {}
-    from samplepool.sampling.grammar import fill_masks
+    from samplepool.sampling.grammar.grammar import fill_masks
 
     return dict(zip(places, fill_masks(list(places.values())), strict=True))
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from samplepool.sampling.errors import InvalidParameterError
 
 if TYPE_CHECKING:
-    from samplepool.sampling.grammar import Grammars
+    from samplepool.sampling.grammar.grammar import Grammars
 
 Bitmask = NDArray[np.uint8]  # A set bit allows a token. Id 0 is the lowest bit of the first byte.
 
@@ -67,7 +67,7 @@ class Vocabulary:
     @cached_property
     def grammars(self) -> "Grammars":
         """Takes up to a second to build, and holds the GIL meanwhile."""
-        from samplepool.sampling.grammar import Grammars
+        from samplepool.sampling.grammar.grammar import Grammars
 
         self.require_grammars()
         return Grammars(str(self.definition), self.mask_bits, sorted(self.end_token_ids))

@@ -1,75 +1,156 @@
-"""How the sampler's kernels read a row: in blocks, skipping those whose maximum is too small.
+"""The CPU's kernels behind the interface that the shared logic uses."""
 
-Every kernel starts with the same arguments:
-  claimed    [1] the counter from which threads claim rows
-  addresses  [rows] where each row's processed logits lie
-  maxima     [rows, blocks] the largest logit of each block
-  width      how many logits of a row can be drawn
-  first_id   the id of a row's first logit
-"""
-
-from typing import Any
+import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from samplepool.sampling.cpu.jit import inline
-from samplepool.sampling.cpu.maths import LOG2_E, exp2, maximum
-from samplepool.sampling.cpu.memory import Pointer, data, fetch_add, load, load_first
-from samplepool.sampling.cpu.simd import LANES, Vector, convert, fma, splat
+from samplepool.sampling.cpu.kernels import draw, largest, mass, members, scan
+from samplepool.sampling.cpu.kernels.edits import EDITS
+from samplepool.sampling.cpu.kernels.rows import BLOCK, Table
+from samplepool.sampling.cpu.seen import SeenTokens
+from samplepool.sampling.cpu.team import Team
+from samplepool.sampling.primitives import ANY_ID, Cutoff, Peak
+from samplepool.sampling.settings import SETTINGS
 
-BLOCK = 4 * LANES
-AHEAD = 1024  # How far to prefetch. Hardware prefetchers stop at each page's end.
-LIMB_BITS = 20  # A mass is exp(score) * 2**40, in two limbs that add up in 32-bit lanes.
-_LIMB = float(2**LIMB_BITS)
-
-Table = NDArray[Any]
-
-
-@inline
-def any_row(claimed: Table, rows: int) -> int:
-    """A row that no other thread has, or -1 when none is left."""
-    row: int = fetch_add(data(claimed))
-    return row if row < rows else -1
+_LOGITS_PER_THREAD = 200_000  # Reading fewer takes less time than waking a thread.
+_NOTHING_SEEN = SeenTokens(range(0))
+_NO_COPIES = np.empty((1, 1), np.float32)
 
 
-@inline
-def next_row(claimed: Table, active: Table) -> int:
-    """The same, among the active rows."""
-    while True:
-        row = any_row(claimed, len(active))
-        if row < 0 or active[row]:
-            return row
+@dataclass
+class CpuRows:
+    """See `primitives.Rows`. rows.py describes the tables that kernels start with."""
 
+    xp = np
 
-@inline
-def read(logits: Pointer, at: int, width: int) -> Vector:
-    """The logits from `at`, with -inf past the row's end."""
-    if at + LANES <= width:
-        return load(logits + at)
-    return load_first(logits + at, width - at, -np.inf)
+    team: Team
+    span: range  # The slice's ids.
+    width: int  # How many of them count.
+    addresses: Table
+    settings: Table
+    positions: Table
+    maxima: Table
+    peaks: Table
+    owners: list[Table] = field(default_factory=list)  # Of the memory that `addresses` point into.
 
+    @classmethod
+    def over(
+        cls, team: Team, span: range, width: int, logits: Table, settings: Table, positions: Table
+    ) -> Self:
+        """The rows are ready for use once they have been scanned."""
+        logits = logits if logits.strides[1] == logits.itemsize else logits.copy()
+        addresses = logits.ctypes.data + np.arange(len(logits)) * logits.strides[0]
+        maxima = np.empty((len(logits), -(-width // BLOCK)), np.float32)
+        peaks = np.empty((len(logits), 2))
+        return cls(team, span, width, addresses, settings, positions, maxima, peaks, [logits])
 
-@inline
-def inside(logits: Vector, token_ids: Vector, least: float, last_id: int) -> Vector:
-    """Which tokens a Cutoff keeps."""
-    return (logits > least) | ((logits == least) & (token_ids <= last_id))
+    @classmethod
+    def unedited(cls, team: Team, span: range, width: int, logits: Table) -> Self:
+        """Not yet scanned, at temperature 1."""
+        settings = np.zeros(len(logits), SETTINGS)
+        settings["temperature"] = 1
+        return cls.over(team, span, width, logits, settings, np.zeros(len(logits), np.int64))
 
+    def scan(
+        self,
+        edits: Table | None = None,
+        slots: Table | None = None,
+        seen: SeenTokens = _NOTHING_SEEN,
+        copies: Table = _NO_COPIES,
+    ) -> Self:
+        rows = len(self.addresses)
+        edits = np.zeros(rows, EDITS) if edits is None else edits
+        history = np.zeros(rows, np.int64) if slots is None else slots, seen.entries, seen.sizes
+        self._run(scan.scan, rows * self.width, self.settings, edits, *history, copies, self.peaks)
+        self.owners = [*self.owners, copies]
+        return self
 
-@inline
-def log2_scale(temperature: float) -> np.float32:
-    """Turns a logit's distance from the peak into a score in base 2."""
-    return np.float32(LOG2_E / temperature)
+    @cached_property
+    def temperatures(self) -> Table:
+        return self.settings["temperature"].copy()
 
+    def take(self, rows: Table) -> Self:
+        tables = ("addresses", "settings", "positions", "maxima", "peaks")
+        return replace(self, **{name: getattr(self, name)[rows] for name in tables})
 
-@inline
-def mass_limbs(logits: Vector, peak: float, scale: np.float32) -> tuple[Vector, Vector]:
-    weight = exp2(maximum((logits - peak) * scale, splat(np.float32(-64))))
-    high = convert(weight * _LIMB, np.int32)
-    rest = fma(convert(high, np.float32), -1 / _LIMB, weight)
-    return high, convert(fma(rest, _LIMB * _LIMB, 0.5), np.int32)
+    def values(self) -> Table:
+        values = np.empty((len(self.addresses), len(self.span)), np.float32)
+        values[:, self.width :] = -np.inf
+        for row, address in zip(values, self.addresses.tolist(), strict=True):
+            ctypes.memmove(row.ctypes.data, address, self.width * row.itemsize)
+        return values
 
+    def replace(self, rows: Table, values: Table) -> None:
+        new = self.unedited(self.team, self.span, self.width, values).scan()
+        self.addresses[rows], self.maxima[rows] = new.addresses, new.maxima
+        self.peaks[rows], self.owners = new.peaks, self.owners + new.owners
 
-@inline
-def join_limbs(high: Vector, low: Vector) -> Vector:
-    return (convert(high, np.int64) << LIMB_BITS) + convert(low, np.int64)
+    def logits_of(self, token_ids: Table) -> Table:
+        out = np.empty(token_ids.shape, np.float32)
+        token_ids = np.ascontiguousarray(token_ids, np.int32)
+        members.look_up(self.addresses, self.width, self.span.start, token_ids, out)
+        return out
+
+    def largest(self, counts: Table, most: int) -> Table:
+        out = np.full((len(counts), most), -np.inf, np.float32)
+        # A step of the heap costs about as much as reading eight blocks.
+        self._run(largest.largest, out.size * 8 * BLOCK, counts, out)
+        return out
+
+    def draw(self, peak: Peak, cutoff: Cutoff, active: Table) -> Table:
+        winners = np.zeros((len(active), 3))
+        arguments = self.settings, self.positions, *peak, *cutoff, active, winners
+        self._run(draw.draw, self._reads(active), *arguments)
+        return winners
+
+    def masses(self, peak: Peak, floor: Table, inner: Cutoff, active: Table) -> Table:
+        out = np.zeros((len(active), 2), np.int64)
+        arguments = self.temperatures, peak.logit, floor, *inner, active, out
+        self._run(mass.masses, self._reads(active), *arguments)
+        return out
+
+    def histogram(
+        self, peak: Peak, floor: Table, prefix: Table, known: int, bits: int, by_mass: bool
+    ) -> Table:
+        totals = np.empty((len(floor), 2**bits), np.int64)
+        scratch = np.empty((len(floor), 3, BLOCK), np.int32)
+        arguments = self.temperatures, peak.logit, floor, prefix, known, bits, by_mass
+        self._run(mass.histogram, len(floor) * self.width, *arguments, scratch, totals)
+        return totals
+
+    def count(self, cutoff: Cutoff) -> Table:
+        return self._walk(cutoff)[0][:, :2]
+
+    def nth_equal(self, logit: Table, numbers: Table) -> Table:
+        last_ids = np.full(len(logit), ANY_ID, np.int32)
+        return self._walk(Cutoff(logit, last_ids), numbers.astype(np.int32))[0][:, 2]
+
+    def members(self, cutoff: Cutoff, most: int) -> Table:
+        return self._walk(cutoff, most=most)[1]
+
+    def _walk(
+        self, cutoff: Cutoff, numbers: Table | None = None, most: int = 0
+    ) -> tuple[Table, Table]:
+        rows = len(self.addresses)
+        found, ids = np.empty((rows, 3), np.int32), np.full((rows, most), ANY_ID, np.int32)
+        numbers = np.zeros(rows, np.int32) if numbers is None else numbers
+        least = np.ascontiguousarray(cutoff.logit)
+        # Most walks end high in the ranking, and skip most blocks.
+        self._run(members.walk, rows * self.width // 8, least, cutoff.last_id, numbers, found, ids)
+        return found, ids
+
+    def _reads(self, active: Table) -> int:
+        """About how many logits a pass over the tokens that top-k keeps will read."""
+        if self.team.size == 1 or len(active) == 1:
+            return 0
+        top_k = self.settings["top_k"] * self.settings["top_p_after_top_k"]
+        return int(np.where(top_k > 0, np.minimum(top_k * BLOCK, self.width), self.width) @ active)
+
+    def _run(self, kernel: Callable[..., None], reads: int, *arguments: object) -> None:
+        threads = min(len(self.addresses), reads // _LOGITS_PER_THREAD)
+        tables = self.addresses, self.maxima, self.width, self.span.start
+        self.team.run(kernel, threads, np.zeros(1, np.int64), *tables, *arguments)

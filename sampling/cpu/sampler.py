@@ -10,14 +10,14 @@ import numpy as np
 
 from samplepool.sampling.batch import SamplingBatch
 from samplepool.sampling.controls import Controls
-from samplepool.sampling.cpu.edits import EDITS
-from samplepool.sampling.cpu.primitives import CpuRows
-from samplepool.sampling.cpu.rows import BLOCK, Table
+from samplepool.sampling.cpu.kernels.edits import EDITS
+from samplepool.sampling.cpu.kernels.rows import BLOCK, Table
+from samplepool.sampling.cpu.pipeline import Pipeline
+from samplepool.sampling.cpu.reports import raw_logprobs
+from samplepool.sampling.cpu.rows import CpuRows
 from samplepool.sampling.cpu.seen import SeenTokens
 from samplepool.sampling.cpu.team import Team
-from samplepool.sampling.pipeline import Pipeline
 from samplepool.sampling.primitives import ANY_ID, Collective, Unsplit
-from samplepool.sampling.reports import raw_logprobs
 from samplepool.sampling.results import Logits, Logprobs, SampleResult
 from samplepool.sampling.sampler import Sampler
 from samplepool.sampling.settings import BIAS, RAW_LOGPROBS

@@ -6,8 +6,8 @@ import numpy as np
 
 from samplepool.sampling.batch import History
 from samplepool.sampling.cpu.jit import inline, kernel
+from samplepool.sampling.cpu.kernels.rows import Table
 from samplepool.sampling.cpu.memory import Pointer, data, load
-from samplepool.sampling.cpu.rows import Table
 from samplepool.sampling.cpu.simd import LANES, lowest_bit, set_lanes
 from samplepool.sampling.settings import PENALTIES
 from samplepool.sampling.snapshot import Snapshot

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from samplepool.sampling.cuda import draw, edits, scan, search, sums
+from samplepool.sampling.cuda.kernels import draw, edits, scan, search, sums
 from samplepool.sampling.cuda.layout import LISTED, Layout, Tuning
 from samplepool.sampling.cuda.workspace import DRAW, Workspace
 from samplepool.sampling.primitives import Collective

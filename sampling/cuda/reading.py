@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from samplepool.sampling import reports as shared
+from samplepool.sampling.cpu import reports as shared
+from samplepool.sampling.cpu.ranking import UNIT_MASS
 from samplepool.sampling.cuda.layout import CHOSEN, FOUND, LAST_RANK, LISTED, MASS, PEAK, RANK, SIZE
 from samplepool.sampling.primitives import ANY_ID
-from samplepool.sampling.ranking import UNIT_MASS
 from samplepool.sampling.results import MAX_MASK_TOKENS, Logprobs, Survivors
 
 Keys = NDArray[np.int64]  # See keys.py.

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from samplepool.sampling.batch import SamplingBatch
 from samplepool.sampling.cuda import reading
-from samplepool.sampling.cuda.kernels import Kernels, list_size
 from samplepool.sampling.cuda.layout import Tuning, power_of_two
-from samplepool.sampling.cuda.lines import plain_lines, report_lines
+from samplepool.sampling.cuda.records import plain_lines, report_lines
+from samplepool.sampling.cuda.runner import Kernels, list_size
 from samplepool.sampling.cuda.step import Step
 from samplepool.sampling.cuda.transfers import current_device, download, upload
 from samplepool.sampling.cuda.workspace import LOGPROBS, Capacity, Workspace

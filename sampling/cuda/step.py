@@ -7,9 +7,8 @@ import torch
 
 from samplepool.sampling import settings as needs
 from samplepool.sampling.cuda import reading
-from samplepool.sampling.cuda.kernels import Kernels, list_size
 from samplepool.sampling.cuda.layout import power_of_two
-from samplepool.sampling.cuda.lines import (
+from samplepool.sampling.cuda.records import (
     ANY_LOGPROBS,
     Lines,
     draw_lines,
@@ -17,6 +16,7 @@ from samplepool.sampling.cuda.lines import (
     plan_draw,
     report_lines,
 )
+from samplepool.sampling.cuda.runner import Kernels, list_size
 from samplepool.sampling.cuda.transfers import OverArrays, capturing, download, uploaded
 from samplepool.sampling.cuda.workspace import DRAW, LOGPROBS, SURVIVORS
 from samplepool.sampling.outcome import Outcome

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from samplepool.sampling.reports import listed, tied_ranks
+from samplepool.sampling.cpu.reports import listed, tied_ranks
 from samplepool.sampling.results import MAX_MASK_TOKENS, Logprobs, Survivors
 from samplepool.sampling.xla.fields import Records, pack
 from samplepool.sampling.xla.graphs import PICKED, Graphs

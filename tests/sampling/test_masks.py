@@ -15,8 +15,8 @@ from samplepool.sampling import (
     SamplingParams,
     SamplingRequest,
     create_sampler,
-    grammar,
 )
+from samplepool.sampling.grammar import grammar
 
 VOCAB, END = 49_152, 2
 

@@ -7,8 +7,8 @@ from jax.extend.random import threefry_2x32
 from scipy import stats
 
 from samplepool.sampling import noise
-from samplepool.sampling.cpu import noise as numba_noise
 from samplepool.sampling.cpu.jit import kernel
+from samplepool.sampling.cpu.kernels import noise as numba_noise
 from samplepool.sampling.cpu.simd import lane, splat
 
 LEVEL = 0.001 / 20  # Family-wide, over the comparisons in this file.

@@ -1,7 +1,7 @@
 import triton
 import triton.language as tl
 
-from samplepool.sampling.cuda.noise import stream_key, token_bits, uniform32
+from samplepool.sampling.cuda.kernels.noise import stream_key, token_bits, uniform32
 
 
 @triton.jit

@@ -8,7 +8,8 @@ from tokenizers import Tokenizer, decoders, models
 from samplepool.cluster.driver.loop import Driver
 from samplepool.cluster.driver.scheduler import Scheduler, SchedulerLimits
 from samplepool.cluster.messages import Admit
-from samplepool.sampling import SamplingParams, SamplingRequest, grammar
+from samplepool.sampling import SamplingParams, SamplingRequest
+from samplepool.sampling.grammar import grammar
 from samplepool.sampling.vocabulary import Vocabulary
 
 

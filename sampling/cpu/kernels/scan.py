@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from samplepool.sampling.cpu.edits import edit, is_edited
 from samplepool.sampling.cpu.jit import inline, kernel
+from samplepool.sampling.cpu.kernels.edits import edit, is_edited
+from samplepool.sampling.cpu.kernels.rows import AHEAD, BLOCK, Table, any_row, read
 from samplepool.sampling.cpu.maths import maximum
 from samplepool.sampling.cpu.memory import Pointer, load, pointer, prefetch
-from samplepool.sampling.cpu.rows import AHEAD, BLOCK, Table, any_row, read
 from samplepool.sampling.cpu.simd import ALL_LANES, LANES, max_lanes, set_lanes, splat
 from samplepool.sampling.settings import PENALTIES
 

@@ -12,7 +12,7 @@ import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 
 from samplepool.sampling.errors import InvalidParameterError
-from samplepool.sampling.lark import brief, to_lark
+from samplepool.sampling.grammar.lark import brief, to_lark
 from samplepool.sampling.results import GrammarFailure
 from samplepool.sampling.vocabulary import Bitmask
 

@@ -4,8 +4,8 @@ Each filter keeps a prefix of one ranking, so together they are one cutoff. Thei
 only for which tokens top-p measures its share of.
 """
 
+from samplepool.sampling.cpu.ranking import LOWEST_FINITE, Ranking
 from samplepool.sampling.primitives import Array, Cutoff
-from samplepool.sampling.ranking import LOWEST_FINITE, Ranking
 from samplepool.sampling.results import NO_TOKEN
 from samplepool.sampling.settings import EXACT_TOP_K
 from samplepool.sampling.snapshot import Snapshot

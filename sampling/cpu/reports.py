@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from samplepool.sampling.cpu.ranking import UNIT_MASS, Ranking
 from samplepool.sampling.primitives import Array, Collective, Cutoff, Rows
-from samplepool.sampling.ranking import UNIT_MASS, Ranking
 from samplepool.sampling.results import MAX_MASK_TOKENS, Logprobs, Survivors
 
 

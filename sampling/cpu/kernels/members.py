@@ -3,8 +3,8 @@
 import numpy as np
 
 from samplepool.sampling.cpu.jit import inline, kernel
+from samplepool.sampling.cpu.kernels.rows import BLOCK, Table, any_row, read
 from samplepool.sampling.cpu.memory import Pointer, pointer
-from samplepool.sampling.cpu.rows import BLOCK, Table, any_row, read
 from samplepool.sampling.cpu.simd import LANES, count_bits, lane_numbers, lowest_bit, set_lanes
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from samplepool.sampling.cuda.graphs import Graphs
+from samplepool.sampling.cuda.kernels.search import LOGIT_ROUNDS
 from samplepool.sampling.cuda.launches import ALL_ROUNDS, Launches, Plan
 from samplepool.sampling.cuda.layout import LINE, Tuning, power_of_two
-from samplepool.sampling.cuda.search import LOGIT_ROUNDS
 from samplepool.sampling.cuda.workspace import DRAW, LOGPROBS, SURVIVORS, Workspace
 from samplepool.sampling.primitives import Collective
 from samplepool.sampling.results import MAX_MASK_TOKENS

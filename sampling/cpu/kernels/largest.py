@@ -3,8 +3,8 @@
 import numpy as np
 
 from samplepool.sampling.cpu.jit import inline, kernel, routine
+from samplepool.sampling.cpu.kernels.rows import BLOCK, Table, next_row, read
 from samplepool.sampling.cpu.memory import Pointer, data, pointer, prefetch
-from samplepool.sampling.cpu.rows import BLOCK, Table, next_row, read
 from samplepool.sampling.cpu.simd import LANES, lowest_bit, set_lanes
 
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from samplepool.sampling import settings
-from samplepool.sampling.cuda.keys import (
+from samplepool.sampling.cuda.kernels.keys import (
     BROKEN_ORDER,
     LOWEST_ORDER,
     UNMASKED,
@@ -13,7 +13,7 @@ from samplepool.sampling.cuda.keys import (
     value_of,
     with_ties,
 )
-from samplepool.sampling.cuda.rows import Logits, Rows, any_of, get, list_tiles, visit
+from samplepool.sampling.cuda.kernels.rows import Logits, Rows, any_of, get, list_tiles, visit
 
 EXACT_TOP_K = tl.constexpr(settings.EXACT_TOP_K)
 

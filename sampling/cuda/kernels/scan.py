@@ -8,7 +8,7 @@ only ever spare work, so their rounding, which depends on the split, reaches no 
 import triton
 import triton.language as tl
 
-from samplepool.sampling.cuda.keys import (
+from samplepool.sampling.cuda.kernels.keys import (
     ANY_ID,
     BROKEN,
     EVERYTHING,
@@ -18,8 +18,8 @@ from samplepool.sampling.cuda.keys import (
     log2_scale,
     order_of,
 )
-from samplepool.sampling.cuda.noise import stream_key, token_bits
-from samplepool.sampling.cuda.rows import (
+from samplepool.sampling.cuda.kernels.noise import stream_key, token_bits
+from samplepool.sampling.cuda.kernels.rows import (
     GROUP,
     Logits,
     any_of,

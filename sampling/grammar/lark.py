@@ -5,7 +5,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from samplepool.sampling.errors import InvalidParameterError
-from samplepool.sampling.schemas import tightened
+from samplepool.sampling.grammar.schemas import tightened
 
 if TYPE_CHECKING:
     from samplepool.sampling.structured import StructuredOutputsParams

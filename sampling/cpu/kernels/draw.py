@@ -3,10 +3,10 @@
 import numpy as np
 
 from samplepool.sampling.cpu.jit import inline, kernel, routine
+from samplepool.sampling.cpu.kernels.noise import gumbel, stream_key, token_bits
+from samplepool.sampling.cpu.kernels.rows import BLOCK, Table, log2_scale, next_row
 from samplepool.sampling.cpu.maths import LOG2_E
 from samplepool.sampling.cpu.memory import load_first, pointer
-from samplepool.sampling.cpu.noise import gumbel, stream_key, token_bits
-from samplepool.sampling.cpu.rows import BLOCK, Table, log2_scale, next_row
 from samplepool.sampling.cpu.simd import (
     LANES,
     Vector,

@@ -11,7 +11,8 @@ import math
 import triton
 import triton.language as tl
 
-from samplepool.sampling import primitives, ranking
+from samplepool.sampling import primitives
+from samplepool.sampling.cpu import ranking
 
 ANY_ID = tl.constexpr(primitives.ANY_ID)
 UNIT_MASS = tl.constexpr(ranking.UNIT_MASS)

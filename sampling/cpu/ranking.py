@@ -7,8 +7,8 @@ from typing import Self
 
 import numpy as np
 
+from samplepool.sampling.cpu.selection import select
 from samplepool.sampling.primitives import ANY_ID, Array, Collective, Cutoff, Peak, Rows
-from samplepool.sampling.selection import select
 
 LOWEST_FINITE = np.finfo(np.float32).min
 UNIT_MASS = 2.0**40

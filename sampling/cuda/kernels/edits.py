@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from samplepool.sampling.cuda import layout as formats
-from samplepool.sampling.cuda.rows import Rows, get, logits_of, put, rows_of
+from samplepool.sampling.cuda.kernels.rows import Rows, get, logits_of, put, rows_of
 
 ENTRY_WORDS = tl.constexpr(formats.ENTRY_WORDS)
 

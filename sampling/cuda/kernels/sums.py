@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from samplepool.sampling.cuda import layout as formats
-from samplepool.sampling.cuda.keys import (
+from samplepool.sampling.cuda.kernels.keys import (
     BROKEN,
     EVERYTHING,
     INFINITY,
@@ -16,7 +16,7 @@ from samplepool.sampling.cuda.keys import (
     value_of,
     with_ties,
 )
-from samplepool.sampling.cuda.rows import any_of, get, logits_of, read_from, rows_of
+from samplepool.sampling.cuda.kernels.rows import any_of, get, logits_of, read_from, rows_of
 
 PEAK, CHOSEN = tl.constexpr(formats.PEAK), tl.constexpr(formats.CHOSEN)
 MASS, RANK = tl.constexpr(formats.MASS), tl.constexpr(formats.RANK)

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from samplepool.sampling.cuda import layout as formats
-from samplepool.sampling.cuda.keys import ANY_ID, INFINITY, MASKED_ORDER
+from samplepool.sampling.cuda.kernels.keys import ANY_ID, INFINITY, MASKED_ORDER
 
 GROUP = tl.constexpr(formats.GROUP)
 HEADER_BYTES = tl.constexpr(formats.HEADER_BYTES)

@@ -3,8 +3,7 @@
 import numpy as np
 
 from samplepool.sampling.cpu.jit import kernel
-from samplepool.sampling.cpu.memory import data, pointer, prefetch, store
-from samplepool.sampling.cpu.rows import (
+from samplepool.sampling.cpu.kernels.rows import (
     AHEAD,
     BLOCK,
     LIMB_BITS,
@@ -17,6 +16,7 @@ from samplepool.sampling.cpu.rows import (
     next_row,
     read,
 )
+from samplepool.sampling.cpu.memory import data, pointer, prefetch, store
 from samplepool.sampling.cpu.simd import (
     LANES,
     lane_numbers,

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 
 from samplepool.sampling import results
-from samplepool.sampling.cuda.filters import before_top_p, keeps_exactly_k, kth_largest
-from samplepool.sampling.cuda.keys import (
+from samplepool.sampling.cuda.kernels.filters import before_top_p, keeps_exactly_k, kth_largest
+from samplepool.sampling.cuda.kernels.keys import (
     ANY_ID,
     EVERYTHING,
     INFINITY,
@@ -17,9 +17,9 @@ from samplepool.sampling.cuda.keys import (
     value_of,
     with_ties,
 )
-from samplepool.sampling.cuda.noise import gumbel, token_bits
-from samplepool.sampling.cuda.nucleus import estimate, measure
-from samplepool.sampling.cuda.rows import (
+from samplepool.sampling.cuda.kernels.noise import gumbel, token_bits
+from samplepool.sampling.cuda.kernels.nucleus import estimate, measure
+from samplepool.sampling.cuda.kernels.rows import (
     Logits,
     Rows,
     any_of,

@@ -5,12 +5,12 @@ Shards exchange a few numbers a row, and all reach the same token.
 
 import numpy as np
 
-from samplepool.sampling import reports
 from samplepool.sampling import settings as needs
-from samplepool.sampling.filters import Filters
+from samplepool.sampling.cpu import reports
+from samplepool.sampling.cpu.filters import Filters
+from samplepool.sampling.cpu.ranking import Ranking
 from samplepool.sampling.outcome import Outcome
 from samplepool.sampling.primitives import Array, Collective, Device
-from samplepool.sampling.ranking import Ranking
 from samplepool.sampling.results import NO_TOKEN, Logprobs, SampleResult, Survivors
 from samplepool.sampling.snapshot import Snapshot
 

@@ -4,8 +4,8 @@
 import triton
 import triton.language as tl
 
-from samplepool.sampling.cuda.keys import float_of, key_of, log2_scale, mass_of, share_of
-from samplepool.sampling.cuda.rows import (
+from samplepool.sampling.cuda.kernels.keys import float_of, key_of, log2_scale, mass_of, share_of
+from samplepool.sampling.cuda.kernels.rows import (
     Logits,
     Rows,
     any_of,

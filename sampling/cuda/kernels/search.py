@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 
 from samplepool.sampling.cuda import layout as formats
-from samplepool.sampling.cuda.filters import before_top_p, kth_tile
-from samplepool.sampling.cuda.keys import (
+from samplepool.sampling.cuda.kernels.filters import before_top_p, kth_tile
+from samplepool.sampling.cuda.kernels.keys import (
     UNMASKED,
     is_sound,
     key_of,
@@ -24,7 +24,7 @@ from samplepool.sampling.cuda.keys import (
     share_of,
     value_of,
 )
-from samplepool.sampling.cuda.rows import (
+from samplepool.sampling.cuda.kernels.rows import (
     Rows,
     any_of,
     get,

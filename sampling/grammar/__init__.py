@@ -1,0 +1,1 @@
+"""Structured outputs: JSON Schemas, regexes and grammars become masks of the allowed tokens."""
