@@ -2,50 +2,24 @@
 
 import heapq
 from collections.abc import Iterable, Mapping, Sequence, Sized
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Self, SupportsIndex
 
 import numpy as np
 
 from samplepool.sampling.controls import Controls
 from samplepool.sampling.errors import InvalidParameterError
-from samplepool.sampling.noise import random_seed
+from samplepool.sampling.history import History, SamplingRequest
 from samplepool.sampling.plugins import Plugin, Plugins
 from samplepool.sampling.settings import SETTINGS, settings_of
 from samplepool.sampling.snapshot import Snapshot
 from samplepool.sampling.vocabulary import Vocabulary, checked_ids
 
 if TYPE_CHECKING:
-    from samplepool.sampling.grammar.grammar import GrammarState
     from samplepool.sampling.params import SamplingParams
 
+__all__ = ["MAX_VOCAB_SIZE", "SamplingBatch", "SamplingRequest"]
+
 MAX_VOCAB_SIZE = 2**22  # Keeps a row's fixed-point mass inside 63 bits.
-
-
-@dataclass(frozen=True)
-class SamplingRequest:
-    """One choice of a request, with its history. Without a seed in `params` it is given one."""
-
-    params: "SamplingParams"
-    prompt_token_ids: Sequence[int] = ()
-    output_token_ids: Sequence[int] = ()
-    choice: int = 0
-    _fallback_seed: int = field(default_factory=random_seed, repr=False, compare=False)
-
-    @property
-    def seed(self) -> int:
-        return self._fallback_seed if self.params.seed is None else self.params.seed % 2**64
-
-
-@dataclass(frozen=True, eq=False)
-class History:
-    """A row's tokens. `output` only ever grows, so a length pins any earlier state of it."""
-
-    request: SamplingRequest
-    controls: Controls
-    prompt: tuple[int, ...]
-    output: list[int]
-    grammar: "GrammarState | None"
 
 
 class SamplingBatch:

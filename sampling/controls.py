@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from samplepool.sampling.plugins import Plugins
-from samplepool.sampling.vocabulary import Bitmask, Vocabulary, checked_ids
+from samplepool.sampling.primitives import Bitmask
+from samplepool.sampling.vocabulary import Vocabulary, checked_ids
 
 if TYPE_CHECKING:
     from samplepool.sampling.params import SamplingParams
@@ -35,8 +36,8 @@ class Controls:
             endings[word[:-1]].append(word[-1])
         self.mask = _fixed_mask(params.allowed_token_ids, endings.pop((), []), vocabulary)
         self._endings = dict(endings)
-        self._lead_lengths = {len(lead) for lead in endings}
-        self.longest_lead = max(self._lead_lengths, default=0)
+        self._prefix_lengths = {len(prefix) for prefix in endings}
+        self.longest_prefix = max(self._prefix_lengths, default=0)
 
     @cached_property
     def early_mask(self) -> Bitmask:
@@ -44,10 +45,34 @@ class Controls:
         mask = self.vocabulary.known_tokens if self.mask is None else self.mask
         return mask & ~self.vocabulary.bitmask(self.end_token_ids)
 
-    def banned_after(self, recent: tuple[int, ...]) -> list[int]:
-        """The ids that would complete a bad word. `recent` is the output's last `longest_lead`."""
-        leads = (recent[-length:] for length in self._lead_lengths)
-        return [token for lead in leads for token in self._endings.get(lead, ())]
+    def mask_after(
+        self, recent: tuple[int, ...], too_early: bool, grammar_mask: Bitmask | None
+    ) -> Bitmask | None:
+        """The tokens that a row may draw next, or None if that is all of them.
+
+        Args:
+            recent: The last `longest_prefix` tokens of the row's output.
+            too_early: Whether the row has fewer than `min_tokens`, and so may not end.
+            grammar_mask: What the row's grammar allows, if it has one.
+        """
+        banned = self._banned_after(recent)
+        if grammar_mask is None and not banned:
+            return self.early_mask if too_early else self.mask
+        mask = self.vocabulary.known_tokens if self.mask is None else self.mask
+        if grammar_mask is not None:
+            mask = mask & grammar_mask[: len(mask)]
+        mask = _without(mask, banned)
+        if too_early:
+            without_ends = _without(mask, self.end_token_ids)
+            # A grammar that can only end takes precedence over `min_tokens`.
+            if grammar_mask is None or without_ends.any():
+                return without_ends
+        return mask
+
+    def _banned_after(self, recent: tuple[int, ...]) -> list[int]:
+        """The ids that would complete a bad word."""
+        prefixes = (recent[-length:] for length in self._prefix_lengths)
+        return [token for prefix in prefixes for token in self._endings.get(prefix, ())]
 
 
 def _fixed_mask(
@@ -60,3 +85,10 @@ def _fixed_mask(
     if allowed is not None:
         mask &= vocabulary.bitmask(checked_ids("allowed_token_ids", allowed, vocabulary.size))
     return mask
+
+
+def _without(mask: Bitmask, token_ids: Sequence[int]) -> Bitmask:
+    bits = bytearray(mask)
+    for token in token_ids:
+        bits[token >> 3] &= ~(1 << (token & 7))
+    return np.frombuffer(bits, np.uint8)

@@ -1,14 +1,30 @@
-"""What a device and its collective supply to the shared sampling logic in pipeline.py."""
+"""The types, constants and terms that the samplers of all devices share.
 
-from collections.abc import Mapping
-from types import ModuleType
-from typing import Any, NamedTuple, Protocol, Self
+slice    The consecutive token ids whose logits one shard holds.
+ranking  A row's tokens by falling logit, with the lower id first on a tie.
+peak     The first token of the ranking.
+cutoff   A prefix of the ranking. Top-k, top-p and min-p each keep one.
+nucleus  The prefix that top-p keeps.
+score    (logit - the peak's logit) / temperature, which is at most 0.
+mass     exp(score) * UNIT_MASS as an integer. Sums of integers have no order, so they do
+         not depend on how the vocabulary is split.
+broken   Said of a row whose logits hold NaN or +inf.
+"""
 
-from samplepool.sampling.vocabulary import Bitmask
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 Array = Any  # An array of the device's own kind, with one entry for each row unless noted.
 
-ANY_ID = 2**24 - 1
+Bitmask = NDArray[np.uint8]  # A set bit allows a token. Id 0 is the lowest bit of the first byte.
+
+ANY_ID = 2**24 - 1  # Above every token id. As a cutoff's `last_id` it keeps all ties.
+UNIT_MASS = 2.0**40  # The peak's mass.
+# A sampler can apply top-p by drawing again until the winner lies inside the nucleus. Below this
+# top-p that takes more work than finding where the nucleus ends.
+TINY_NUCLEUS = 0.05
 
 
 class Peak(NamedTuple):
@@ -54,77 +70,3 @@ class Unsplit:
 
     def broadcast(self, array: Array) -> Array:
         return array
-
-
-class Rows(Protocol):
-    """Kernels over some rows of one slice of the vocabulary. Ids are always the global ones.
-
-    Rows outside `active` may hold anything in a result. A token's mass is exp(score) * 2**40 as an
-    integer, so that no sum of masses depends on how the vocabulary is split.
-    """
-
-    @property
-    def xp(self) -> ModuleType:
-        """The array namespace: NumPy, or one that works like it."""
-
-    @property
-    def temperatures(self) -> Array: ...
-
-    @property
-    def peaks(self) -> Array:
-        """[rows, 2]: the top logit (+inf in a broken row) and its lowest id."""
-
-    def take(self, rows: Array) -> Self: ...
-
-    def values(self) -> Array:
-        """[rows, slice]: a copy of the logits, with -inf for ids that can never be drawn."""
-
-    def replace(self, rows: Array, values: Array) -> None:
-        """Give these rows other logits."""
-
-    def logits_of(self, token_ids: Array) -> Array:
-        """The logits of [rows, n] ids, and -inf for those in other slices."""
-
-    def largest(self, counts: Array, most: int) -> Array:
-        """[rows, most]: each row's `counts` largest logits in any order, padded with -inf."""
-
-    def draw(self, peak: Peak, cutoff: Cutoff, active: Array) -> Array:
-        """[rows, 3]: perturbed score, id and logit of the best of the peak and the tokens kept."""
-
-    def masses(self, peak: Peak, floor: Array, inner: Cutoff, active: Array) -> Array:
-        """[rows, 2]: the mass of the logits of at least `floor`, and its part inside `inner`."""
-
-    def histogram(
-        self, peak: Peak, floor: Array, prefix: Array, known: int, bits: int, by_mass: bool
-    ) -> Array:
-        """[rows, 2**bits]: running totals of count or mass, by the rank key's next `bits` bits.
-
-        It covers the logits of at least `floor` whose key starts with the `known` bits of
-        `prefix`. selection.py describes the key.
-        """
-
-    def count(self, cutoff: Cutoff) -> Array:
-        """[rows, 2]: how many logits are above the cutoff's, and how many equal ones it keeps."""
-
-    def nth_equal(self, logit: Array, numbers: Array) -> Array:
-        """The id of the n-th token that has `logit`, from 1; or -1 if there is none."""
-
-    def members(self, cutoff: Cutoff, most: int) -> Array:
-        """[rows, most]: the lowest ids inside the cutoff, padded with ANY_ID."""
-
-
-class Device(Protocol):
-    """One step's logits on one shard, at each stage where the shared logic looks at them."""
-
-    @property
-    def span(self) -> range:
-        """The ids of this slice, padding included."""
-
-    def raw(self, rows: Array) -> Rows:
-        """As the model gave them, at temperature 1."""
-
-    def penalized(self, rows: Array) -> Rows:
-        """After the penalties, and the bias if it comes first."""
-
-    def masked(self, masks: Mapping[int, Bitmask]) -> Rows:
-        """Every row after bias, penalties and masks, at its own temperature."""

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samplepool.sampling import noise, plugins
-from samplepool.sampling.batch import History, SamplingRequest
+from samplepool.sampling.history import History, SamplingRequest
 from samplepool.sampling.results import (
     MAX_MASK_TOKENS,
     NO_TOKEN,

@@ -1,11 +1,13 @@
 """What a sampler gives back."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from samplepool.sampling.primitives import Array
 
 Logits = NDArray[np.float32]
 Tensor = Any  # A torch tensor or a NumPy array. Results are of the kind that the logits were.
@@ -64,3 +66,32 @@ class SampleResult:
     logprobs: Mapping[int, Logprobs] = field(default_factory=dict)
     sampling_masks: Mapping[int, Survivors] = field(default_factory=dict)
     observations: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)
+
+
+def tied_ranks(logits: Array, last: Array, last_rank: Array) -> Array:
+    """The ranks of [rows, n] falling `logits`: for example 1, 3, 3 for the logits 5, 4, 4.
+
+    Ties with a row's `last` logit may go on past the n listed, so the caller gives their rank.
+    """
+    most = logits.shape[1]
+    ranks = np.tile(np.arange(1, most + 1), (len(logits), 1))
+    ranks[:, :-1][logits[:, :-1] == logits[:, 1:]] = most  # Ties share the rank of their last.
+    ranks = np.minimum.accumulate(ranks[:, ::-1], axis=1)[:, ::-1]
+    return np.where(logits == last[:, None], last_rank[:, None], ranks)
+
+
+def build_logprobs(
+    chosen: Iterable[tuple[float, int]], ids: Array, values: Array, ranks: Array, sizes: Array
+) -> list[Logprobs]:
+    """Join each row's `chosen` logprob and rank with the first `sizes` of its alternatives."""
+    rows = zip(chosen, sizes.tolist(), ids.tolist(), values.tolist(), ranks.tolist(), strict=True)
+    return [
+        Logprobs(
+            logprob=logprob,
+            rank=rank,
+            top_token_ids=top_ids[:size],
+            top_logprobs=top_logprobs[:size],
+            top_ranks=top_ranks[:size],
+        )
+        for (logprob, rank), size, top_ids, top_logprobs, top_ranks in rows
+    ]

@@ -62,7 +62,7 @@ def settings_of(
     greedy = temperature < GREEDY_BELOW or params.top_k == 1
     top_k = params.top_k if not greedy and 0 < params.top_k < controls.vocabulary.drawable else 0
     penalties = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty)
-    changing_mask = controls.longest_lead or params.min_tokens or params.structured_outputs
+    changing_mask = controls.longest_prefix or params.min_tokens or params.structured_outputs
     needs = {
         PENALTIES: penalties != (1, 0, 0),
         BIAS: params.logit_bias,

@@ -3,31 +3,55 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from samplepool.sampling.masks import Masks, masks_of
+from samplepool.sampling.history import History
 from samplepool.sampling.plugins import Call, Subject
-
-if TYPE_CHECKING:
-    from samplepool.sampling.batch import History, SamplingBatch
+from samplepool.sampling.primitives import Bitmask
+from samplepool.sampling.results import Failure
+from samplepool.sampling.settings import MASK
 
 _NO_ROWS = np.zeros(0, np.int64)
 
 
+class SourceBatch(Protocol):
+    """The `SamplingBatch` that a snapshot was taken of. A sampler may key a cache on it."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def token_limit(self) -> int: ...
+
+
+class Masks(NamedTuple):
+    """For each row of logits, its allowed tokens or why its grammar failed.
+
+    A row that is in neither may draw any token.
+    """
+
+    allowed: dict[int, Bitmask]
+    failures: dict[int, Failure]
+
+
 @dataclass(frozen=True, eq=False)
 class Snapshot:
-    """Later changes to the batch leave it be. `settings` has the columns of settings.SETTINGS."""
+    """The rows of one sampling step, from `SamplingBatch.snapshot`.
 
-    batch: "SamplingBatch"
+    Later changes to the batch do not affect it. Its arrays and `histories` have an entry for each
+    row of logits, so a row of the batch with two draft tokens appears three times.
+    """
+
+    batch: SourceBatch
     slots: NDArray[np.int64]
-    positions: NDArray[np.int64]  # They count the drafts.
-    settings: NDArray[Any]
-    histories: Sequence["History"]
-    needs: int  # Of all rows together.
-    # For the rows that follow drafts: those tokens, which count as output.
+    positions: NDArray[np.int64]  # The output tokens before this draw, drafts included.
+    settings: NDArray[Any]  # Records of settings.SETTINGS.
+    histories: Sequence[History]
+    needs: int  # The union of all rows' `needs` bits.
+    # For each row of logits that comes after draft tokens: those tokens, which count as output.
     drafts: Mapping[int, Sequence[int]] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -35,21 +59,53 @@ class Snapshot:
 
     @cached_property
     def masks(self) -> Masks:
-        """They do not depend on the logits, so another thread can fill them during the forward."""
-        return masks_of(self)
+        """One bitmask a row for its allow-list, bad words, `min_tokens` and grammar together.
+
+        They do not depend on the logits, so another thread can fill them during the forward pass.
+        """
+        masks = Masks({}, {})
+        rows = self.rows_with(MASK).tolist()
+        grammar_masks = self._grammar_masks(rows) if rows else {}
+        for row in rows:
+            grammar_mask = grammar_masks.get(row)
+            if isinstance(grammar_mask, Failure):
+                masks.failures[row] = grammar_mask
+                continue
+            history = self.histories[row]
+            recent = self.output(row, history.controls.longest_prefix)
+            too_early = self.positions[row] < history.request.params.min_tokens
+            mask = history.controls.mask_after(recent, too_early, grammar_mask)
+            if mask is not None:
+                masks.allowed[row] = mask
+        return masks
 
     def rows_with(self, needs: int) -> NDArray[np.int64]:
+        """The rows that have any of these `needs` bits, ascending."""
         return np.flatnonzero(self.settings["needs"] & needs) if self.needs & needs else _NO_ROWS
 
     def confirmed(self, row: int) -> int:
-        """How much of the row's history comes before its drafts."""
+        """How many output tokens come before the row's drafts."""
         return int(self.positions[row]) - len(self.drafts.get(row, ()))
 
     def output(self, row: int, last: int | None = None) -> tuple[int, ...]:
-        """The output before this row's position, or its `last` tokens."""
+        """The output before this row's position, drafts included, or only its `last` tokens."""
         start = 0 if last is None else max(int(self.positions[row]) - last, 0)
         confirmed, drafts = self.confirmed(row), self.drafts.get(row, ())
         return (*self.histories[row].output[start:confirmed], *drafts[max(start - confirmed, 0) :])
 
     def subject(self, row: int, calls: Sequence[Call]) -> Subject:
         return Subject(calls, self.histories[row].prompt, partial(self.output, row))
+
+    def _grammar_masks(self, rows: list[int]) -> dict[int, Bitmask | Failure]:
+        positions = {}
+        for row in rows:
+            history = self.histories[row]
+            if history.grammar:
+                drafts = self.drafts.get(row, ())
+                positions[row] = history.grammar, history.output, self.confirmed(row), drafts
+        if not positions:
+            return {}
+        # Imported here so that only a process with a grammar loads llguidance.
+        from samplepool.sampling.grammar.grammar import fill_masks
+
+        return dict(zip(positions, fill_masks(list(positions.values())), strict=True))

@@ -8,14 +8,12 @@ from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from numpy.typing import NDArray
 
 from samplepool.sampling.errors import InvalidParameterError
+from samplepool.sampling.primitives import Bitmask
 
 if TYPE_CHECKING:
     from samplepool.sampling.grammar.grammar import Grammars
-
-Bitmask = NDArray[np.uint8]  # A set bit allows a token. Id 0 is the lowest bit of the first byte.
 
 
 @dataclass(frozen=True, eq=False)

@@ -40,7 +40,7 @@ def routine(function: Function) -> Function:
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls. It releases the GIL and is cached on disk."""
     dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
-    folder = _cache_folder(Path(function.__code__.co_filename).parent)
+    folder = _cache_folder(*_package_of(function))
     if folder is not None:
         shared, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
         try:
@@ -62,8 +62,25 @@ def compiling(name: str) -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext() if root is None else FileLock(root / f"{name}.lock")
 
 
+def sampling_sources() -> set[Path]:
+    """The files outside its own package whose code or constants a kernel may be compiled from."""
+    cpu = Path(__file__).parent
+    constants = {cpu.parent / "noise.py", cpu.parent / "settings.py"}
+    return {*cpu.rglob("*.py"), *constants}
+
+
+def _package_of(function: Callable[..., Any]) -> tuple[Path, str]:
+    """A folder and a glob: the kernel's whole `cpu` package, or else the files beside it."""
+    source = Path(function.__code__.co_filename)
+    if "cpu" in function.__module__.split(".")[:-1]:
+        for folder in source.parents:
+            if folder.name == "cpu":
+                return folder, "**/*.py"
+    return source.parent, "*.py"
+
+
 @functools.cache
-def _cache_folder(package: Path) -> Path | None:
+def _cache_folder(package: Path, pattern: str) -> Path | None:
     """A folder named after every source that a kernel may inline and the CPU it is built for.
 
     Numba alone notices changes to a kernel's own file only, and numbers one kernel's builds in a
@@ -72,8 +89,7 @@ def _cache_folder(package: Path) -> Path | None:
     root = cache_root("kernels")
     if root is None:
         return None
-    here = Path(__file__).parent
     digest = hashlib.sha256(repr(cpu_target.target_context.codegen().magic_tuple()).encode())
-    for source in sorted({*package.glob("*.py"), *here.glob("*.py"), *here.parent.glob("*.py")}):
+    for source in sorted({*package.glob(pattern), *sampling_sources()}):
         digest.update(source.read_bytes())
     return root / digest.hexdigest()[:16]

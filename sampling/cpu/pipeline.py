@@ -8,9 +8,10 @@ import numpy as np
 from samplepool.sampling import settings as needs
 from samplepool.sampling.cpu import reports
 from samplepool.sampling.cpu.filters import Filters
+from samplepool.sampling.cpu.protocols import StepLogits
 from samplepool.sampling.cpu.ranking import Ranking
 from samplepool.sampling.outcome import Outcome
-from samplepool.sampling.primitives import Array, Collective, Device
+from samplepool.sampling.primitives import Array, Collective
 from samplepool.sampling.results import NO_TOKEN, Logprobs, SampleResult, Survivors
 from samplepool.sampling.snapshot import Snapshot
 
@@ -19,7 +20,7 @@ _REPORTS |= needs.SAMPLING_MASK
 
 
 class Pipeline:
-    def __init__(self, device: Device, shards: Collective, step: Snapshot) -> None:
+    def __init__(self, device: StepLogits, shards: Collective, step: Snapshot) -> None:
         self._device, self._shards, self._step = device, shards, step
         self._outcome = Outcome(step, shards, device.span)
         self._outcome.observe(lambda some: device.penalized(some).values())
@@ -44,18 +45,18 @@ class Pipeline:
 
     def probabilities(self) -> Array:
         """This slice's part of the distribution."""
-        ranking, xp = self._ranking, self._ranking.xp
+        ranking = self._ranking
         least, last_id = (
-            part[:, None] for part in self._filters.survivors(xp.arange(len(ranking)))
+            part[:, None] for part in self._filters.survivors(np.arange(len(ranking)))
         )
         logits, span = ranking.rows.values(), self._device.span
         kept = (logits > least) | (
-            (logits == least) & (xp.arange(span.start, span.stop) <= last_id)
+            (logits == least) & (np.arange(span.start, span.stop) <= last_id)
         )
         scores = (logits - ranking.peak.logit[:, None]) / ranking.rows.temperatures[:, None]
-        weights = xp.where(kept, xp.exp(scores.astype(xp.float64)), 0)
+        weights = np.where(kept, np.exp(scores.astype(np.float64)), 0)
         total = self._shards.all_gather(weights.sum(1)).sum(0)
-        return (weights / xp.where(self._filters.sound, total, 1)[:, None]).astype(xp.float32)
+        return (weights / np.where(self._filters.sound, total, 1)[:, None]).astype(np.float32)
 
     def _asking(self, report: int) -> Array:
         rows = self._step.rows_with(report)

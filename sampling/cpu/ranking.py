@@ -7,26 +7,25 @@ from typing import Self
 
 import numpy as np
 
+from samplepool.sampling.cpu.protocols import SliceRows
 from samplepool.sampling.cpu.selection import select
-from samplepool.sampling.primitives import ANY_ID, Array, Collective, Cutoff, Peak, Rows
+from samplepool.sampling.primitives import ANY_ID, UNIT_MASS, Array, Collective, Cutoff, Peak
 
 LOWEST_FINITE = np.finfo(np.float32).min
-UNIT_MASS = 2.0**40
 # For a small k, shards exchange their k best logits, up to this many in all. Selection sends less.
 _GATHERED_LOGITS, _GATHERED_ALONE = 512, 1024
 
 
 class Ranking:
-    def __init__(self, rows: Rows, shards: Collective, peak: Peak) -> None:
+    def __init__(self, rows: SliceRows, shards: Collective, peak: Peak) -> None:
         self.rows = rows
         self.shards = shards
         self.peak = peak
-        self.xp = rows.xp
 
     @classmethod
-    def of(cls, rows: Rows, shards: Collective) -> Self:
+    def of(cls, rows: SliceRows, shards: Collective) -> Self:
         logit, token_id = _best(rows, shards, rows.peaks).T
-        peak = Peak(logit.astype(rows.xp.float32), token_id.astype(rows.xp.int32))
+        peak = Peak(logit.astype(np.float32), token_id.astype(np.int32))
         return cls(rows, shards, peak)
 
     def __len__(self) -> int:
@@ -41,28 +40,28 @@ class Ranking:
 
     def unmasked(self) -> Array:
         """A floor that only masked tokens fall below."""
-        return self.xp.full(len(self), LOWEST_FINITE)
+        return np.full(len(self), LOWEST_FINITE)
 
     def down_to(self, floor: Array) -> Cutoff:
-        return Cutoff(floor, self.xp.full(len(floor), ANY_ID, self.xp.int32))
+        return Cutoff(floor, np.full(len(floor), ANY_ID, np.int32))
 
     def shorter(self, one: Cutoff, other: Cutoff) -> Cutoff:
         sooner = (one.logit == other.logit) & (one.last_id < other.last_id)
         return self.where((one.logit > other.logit) | sooner, one, other)
 
     def where(self, rows: Array, chosen: Cutoff, other: Cutoff) -> Cutoff:
-        return Cutoff(*(self.xp.where(rows, a, b) for a, b in zip(chosen, other, strict=True)))
+        return Cutoff(*(np.where(rows, a, b) for a, b in zip(chosen, other, strict=True)))
 
     def draw(self, cutoff: Cutoff, active: Array) -> Array:
         return _best(self.rows, self.shards, self.rows.draw(self.peak, cutoff, active))
 
     def masses(self, floor: Array, inner: Cutoff, active: Array | None = None) -> Array:
         """The mass of the logits of at least `floor`, and its part inside `inner`."""
-        active = self.xp.ones(len(self), bool) if active is None else active
+        active = np.ones(len(self), bool) if active is None else active
         return self.shards.all_gather(self.rows.masses(self.peak, floor, inner, active)).sum(0).T
 
     def count(self, cutoff: Cutoff) -> Array:
-        return self.shards.all_gather(self.rows.count(cutoff).sum(1, self.xp.int32)).sum(0)
+        return self.shards.all_gather(self.rows.count(cutoff).sum(1, np.int32)).sum(0)
 
     def logits_of(self, token_ids: Array) -> Array:
         return self.shards.all_gather(self.rows.logits_of(token_ids)).max(0)
@@ -70,24 +69,24 @@ class Ranking:
     def members(self, cutoff: Cutoff, most: int) -> Array:
         """[rows, most]: the ids inside the cutoff, ascending and padded with ANY_ID."""
         found = self.shards.all_gather(self.rows.members(cutoff, most))
-        return found[0] if len(found) == 1 else self.xp.sort(self.xp.hstack(found))[:, :most]
+        return found[0] if len(found) == 1 else np.sort(np.hstack(found))[:, :most]
 
     def kth_largest(self, counts: Array) -> Array:
         """It is finite. Where the count is 0 or more than there are, it keeps all the unmasked."""
-        xp, floor = self.xp, self.unmasked()
+        floor = self.unmasked()
         gathered = _GATHERED_LOGITS // self.shards.size if self.shards.size > 1 else _GATHERED_ALONE
         most = int(counts.max(initial=0))
         if most > gathered:
-            large = xp.flatnonzero(counts > gathered)
+            large = np.flatnonzero(counts > gathered)
             part = self.take(large)
             kth, _ = select(part.rows, self.shards, part.peak, floor[large], counts[large], False)
-            floor[large] = xp.fmax(kth, LOWEST_FINITE)
+            floor[large] = np.fmax(kth, LOWEST_FINITE)
             counts = counts * (counts <= gathered)
             most = int(counts.max())
         if most:
-            best = xp.concatenate(self.shards.all_gather(self.rows.largest(counts, most)), 1)
-            kth = xp.sort(best)[xp.arange(len(counts)), -counts]
-            floor = xp.where(counts > 0, xp.maximum(kth, floor), floor)
+            best = np.concatenate(self.shards.all_gather(self.rows.largest(counts, most)), 1)
+            kth = np.sort(best)[np.arange(len(counts)), -counts]
+            floor = np.where(counts > 0, np.maximum(kth, floor), floor)
         return floor
 
     def exactly(self, counts: Array, kth_largest: Array) -> Cutoff:
@@ -96,25 +95,24 @@ class Ranking:
         return self._among_ties(kth_largest, equal, counts - above)
 
     def share_of(self, total: Array, share: Array) -> Array:
-        return self.xp.minimum(self.xp.ceil(total * share).astype(total.dtype), total)
+        return np.minimum(np.ceil(total * share).astype(total.dtype), total)
 
     def nucleus(self, floor: Array, share: Array, vocab_size: int) -> Cutoff:
         """The shortest prefix that has this share of the mass of the logits of at least `floor`."""
-        xp = self.xp
-        total, _ = self.masses(floor, self.down_to(xp.full_like(floor, xp.inf)))
+        total, _ = self.masses(floor, self.down_to(np.full_like(floor, np.inf)))
         target = self.share_of(total, share)
         # Tokens this light weigh less together than what is left out, so they need no bin.
         light = (total - target) / (4 * vocab_size * UNIT_MASS)
-        bound = (self.peak.logit + self.rows.temperatures * xp.log(light)).astype(xp.float32)
-        floor = xp.fmax(floor, xp.nextafter(bound, -xp.inf))
+        bound = (self.peak.logit + self.rows.temperatures * np.log(light)).astype(np.float32)
+        floor = np.fmax(floor, np.nextafter(bound, -np.inf))
 
         logit, missing = select(self.rows, self.shards, self.peak, floor, target, True)
         _, equal = self._ties(logit)
         ties = equal.sum(0)
         if not (ties > 1).any():
             return self.down_to(logit)
-        with_ties, without = self.masses(logit, Cutoff(logit, xp.full_like(equal[0], -1)), ties > 1)
-        each = xp.where(ties > 1, (with_ties - without) // ties, missing)
+        with_ties, without = self.masses(logit, Cutoff(logit, np.full_like(equal[0], -1)), ties > 1)
+        each = np.where(ties > 1, (with_ties - without) // ties, missing)
         return self._among_ties(logit, equal, -(-missing // each))
 
     def _ties(self, logit: Array) -> tuple[Array, Array]:
@@ -123,18 +121,18 @@ class Ranking:
         return counts[:, :, 0].sum(0), counts[:, :, 1]
 
     def _among_ties(self, logit: Array, equal: Array, wanted: Array) -> Cutoff:
-        xp, cut = self.xp, wanted < equal.sum(0)
+        cut = wanted < equal.sum(0)
         if not cut.any():
             return self.down_to(logit)
-        own_number = xp.where(cut, wanted - equal[: self.shards.rank].sum(0), 0)
+        own_number = np.where(cut, wanted - equal[: self.shards.rank].sum(0), 0)
         last_id = self.shards.all_gather(self.rows.nth_equal(logit, own_number)).max(0)
-        return Cutoff(logit, xp.where(cut, last_id, ANY_ID))
+        return Cutoff(logit, np.where(cut, last_id, ANY_ID))
 
 
-def _best(rows: Rows, shards: Collective, candidates: Array) -> Array:
+def _best(rows: SliceRows, shards: Collective, candidates: Array) -> Array:
     """Of each shard's (value, id, ...), the one with the largest value, then the lowest id."""
     best, *others = shards.all_gather(candidates)
     for other in others:
         tied = (other[:, 0] == best[:, 0]) & (other[:, 1] < best[:, 1])
-        best = rows.xp.where(((other[:, 0] > best[:, 0]) | tied)[:, None], other, best)
+        best = np.where(((other[:, 0] > best[:, 0]) | tied)[:, None], other, best)
     return best

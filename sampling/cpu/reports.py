@@ -1,20 +1,25 @@
 """What a request can ask to be told of a distribution: logprobs, ranks and the surviving ids."""
 
-from collections.abc import Iterable
-
 import numpy as np
 
-from samplepool.sampling.cpu.ranking import UNIT_MASS, Ranking
-from samplepool.sampling.primitives import Array, Collective, Cutoff, Rows
-from samplepool.sampling.results import MAX_MASK_TOKENS, Logprobs, Survivors
+from samplepool.sampling.cpu.protocols import SliceRows
+from samplepool.sampling.cpu.ranking import Ranking
+from samplepool.sampling.primitives import UNIT_MASS, Array, Collective, Cutoff
+from samplepool.sampling.results import (
+    MAX_MASK_TOKENS,
+    Logprobs,
+    Survivors,
+    build_logprobs,
+    tied_ranks,
+)
 
 
 def raw_logprobs(
-    rows: Rows, shards: Collective, token_ids: Array, counts: Array
+    rows: SliceRows, shards: Collective, token_ids: Array, counts: Array
 ) -> list[Logprobs | None]:
     """None for a row that is broken."""
     ranking = Ranking.of(rows, shards)
-    sound = rows.xp.flatnonzero(rows.xp.isfinite(ranking.peak.logit))
+    sound = np.flatnonzero(np.isfinite(ranking.peak.logit))
     found = {}
     if len(sound):
         part = ranking.take(sound)
@@ -27,7 +32,6 @@ def logprobs(
     ranking: Ranking, kept: Cutoff | None, token_ids: Array, counts: Array
 ) -> list[Logprobs]:
     """Under the softmax of the tokens `kept`, by default all, with `counts` alternatives."""
-    xp = ranking.xp
 
     def rank_of(logit: Array) -> Array:
         reaching = ranking.down_to(logit)
@@ -35,7 +39,7 @@ def logprobs(
 
     def logprob_of(logits: Array) -> Array:
         scores = (logits - ranking.peak.logit[:, None]) / ranking.rows.temperatures[:, None]
-        return (scores - xp.log(total / UNIT_MASS)[:, None]).astype(xp.float32)
+        return (scores - np.log(total / UNIT_MASS)[:, None]).astype(np.float32)
 
     if kept is None:
         total, _ = ranking.masses(ranking.unmasked(), ranking.down_to(ranking.peak.logit))
@@ -46,42 +50,20 @@ def logprobs(
     if not (most := int(counts.max())):
         return [Logprobs(logprob, rank, [], [], []) for logprob, rank in chosen]
 
-    last = xp.where(counts > 0, ranking.kth_largest(counts), xp.inf).astype(xp.float32)
+    last = np.where(counts > 0, ranking.kth_largest(counts), np.inf).astype(np.float32)
     best = ranking.exactly(counts, last)
     ids = ranking.members(best if kept is None else ranking.shorter(best, kept), most)
     logits = ranking.logits_of(ids)
-    order = xp.arange(len(ids))[:, None], xp.argsort(-logits, axis=1, kind="stable")
+    order = np.arange(len(ids))[:, None], np.argsort(-logits, axis=1, kind="stable")
     ids, logits = ids[order], logits[order]
     ranks = tied_ranks(logits, last, rank_of(last))
-    return listed(chosen, ids, logprob_of(logits), ranks, (logits > -xp.inf).sum(1))
-
-
-def tied_ranks(logits: Array, last: Array, last_rank: Array) -> Array:
-    """The ranks of each row's falling `logits`. Those equal to `last` may go on past the end."""
-    most = logits.shape[1]
-    ranks = np.tile(np.arange(1, most + 1), (len(logits), 1))
-    ranks[:, :-1][logits[:, :-1] == logits[:, 1:]] = most  # Ties share the rank of their last.
-    ranks = np.minimum.accumulate(ranks[:, ::-1], axis=1)[:, ::-1]
-    return np.where(logits == last[:, None], last_rank[:, None], ranks)
-
-
-def listed(
-    chosen: Iterable[tuple[float, int]], ids: Array, values: Array, ranks: Array, sizes: Array
-) -> list[Logprobs]:
-    """Each row's own logprob and rank, with the first `sizes` of its alternatives."""
-    tables = ids.tolist(), values.tolist(), ranks.tolist()
-    return [
-        Logprobs(logprob, rank, top_ids[:size], top_logprobs[:size], top_ranks[:size])
-        for (logprob, rank), size, top_ids, top_logprobs, top_ranks in zip(
-            chosen, sizes.tolist(), *tables, strict=True
-        )
-    ]
+    return build_logprobs(chosen, ids, logprob_of(logits), ranks, (logits > -np.inf).sum(1))
 
 
 def survivors(ranking: Ranking, kept: Cutoff) -> list[Survivors]:
-    xp, sizes = ranking.xp, ranking.count(kept)
-    if len(crowded := xp.flatnonzero(sizes > MAX_MASK_TOKENS)):
-        part, counts = ranking.take(crowded), xp.full(len(crowded), MAX_MASK_TOKENS, xp.int32)
+    sizes = ranking.count(kept)
+    if len(crowded := np.flatnonzero(sizes > MAX_MASK_TOKENS)):
+        part, counts = ranking.take(crowded), np.full(len(crowded), MAX_MASK_TOKENS, np.int32)
         kept = Cutoff(kept.logit.copy(), kept.last_id.copy())
         kept.logit[crowded], kept.last_id[crowded] = part.exactly(counts, part.kth_largest(counts))
     ids = ranking.members(kept, min(int(sizes.max()), MAX_MASK_TOKENS))

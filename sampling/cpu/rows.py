@@ -25,8 +25,6 @@ _NO_COPIES = np.empty((1, 1), np.float32)
 class CpuRows:
     """See `primitives.Rows`. rows.py describes the tables that kernels start with."""
 
-    xp = np
-
     team: Team
     span: range  # The slice's ids.
     width: int  # How many of them count.

@@ -8,7 +8,6 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from samplepool.sampling.batch import SamplingBatch
 from samplepool.sampling.controls import Controls
 from samplepool.sampling.cpu.kernels.edits import EDITS
 from samplepool.sampling.cpu.kernels.rows import BLOCK, Table
@@ -17,12 +16,11 @@ from samplepool.sampling.cpu.reports import raw_logprobs
 from samplepool.sampling.cpu.rows import CpuRows
 from samplepool.sampling.cpu.seen import SeenTokens
 from samplepool.sampling.cpu.team import Team
-from samplepool.sampling.primitives import ANY_ID, Collective, Unsplit
+from samplepool.sampling.primitives import ANY_ID, Bitmask, Collective, Unsplit
 from samplepool.sampling.results import Logits, Logprobs, SampleResult
 from samplepool.sampling.sampler import Sampler
 from samplepool.sampling.settings import BIAS, RAW_LOGPROBS
-from samplepool.sampling.snapshot import Snapshot
-from samplepool.sampling.vocabulary import Bitmask
+from samplepool.sampling.snapshot import Snapshot, SourceBatch
 
 _QUIETLY = np.errstate(over="ignore", invalid="ignore", divide="ignore")
 # Addresses are slow to ask for. Kept on the controls, they would be copied and go stale.
@@ -46,7 +44,7 @@ class CpuSampler(Sampler):
         self._team = team
         self._span = span
         self._shards = shards or Unsplit()
-        self._seen: WeakKeyDictionary[SamplingBatch, SeenTokens] = WeakKeyDictionary()
+        self._seen: WeakKeyDictionary[SourceBatch, SeenTokens] = WeakKeyDictionary()
         self._copies = np.empty((0, 0), np.float32)
         self._lock = threading.Lock()  # The two members above serve one call at a time.
 
@@ -88,12 +86,14 @@ class CpuSampler(Sampler):
         if len(self._copies) < len(step) or self._copies.shape[1] < len(span) + BLOCK:
             # Only the pages of edited rows are ever touched.
             self._copies = np.empty((len(step), (len(span) // BLOCK + 2) * BLOCK), np.float32)
-        device = CpuDevice(self._team, span, logits, step, seen, self._copies, self._owns_logits)
+        device = CpuStepLogits(
+            self._team, span, logits, step, seen, self._copies, self._owns_logits
+        )
         return Pipeline(device, self._shards, step)
 
 
 @dataclass
-class CpuDevice:
+class CpuStepLogits:
     """See `primitives.Device`. The rows of `penalized` last until `masked` is called."""
 
     team: Team

@@ -4,11 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from samplepool.sampling.batch import History
-from samplepool.sampling.cpu.jit import inline, kernel
-from samplepool.sampling.cpu.kernels.rows import Table
-from samplepool.sampling.cpu.memory import Pointer, data, load
-from samplepool.sampling.cpu.simd import LANES, lowest_bit, set_lanes
+from samplepool.sampling.cpu.kernels.seen import count_tokens
+from samplepool.sampling.cpu.simd import LANES
+from samplepool.sampling.history import History
 from samplepool.sampling.settings import PENALTIES
 from samplepool.sampling.snapshot import Snapshot
 
@@ -44,7 +42,7 @@ class SeenTokens:
         if arrivals:
             self._reserve(0, int(self.sizes.max()) + most)
             span = self._span
-            _count(self.entries, self.sizes, np.array(arrivals), span.start, len(span))
+            count_tokens(self.entries, self.sizes, np.array(arrivals), span.start, len(span))
 
     def _rebuild(self, slot: int, prompt: Sequence[int], output: list[int]) -> None:
         indices = np.array([*prompt, *output], np.int64) - self._span.start
@@ -63,26 +61,3 @@ class SeenTokens:
         if more_slots or more_size:
             self.entries = np.pad(self.entries, [(0, more_slots), (0, 0), (0, more_size)])
             self.sizes = np.pad(self.sizes, (0, more_slots))
-
-
-@inline
-def find(indices: Pointer, size: int, index: int) -> int:
-    """Where `index` is among the first `size`, or else `size`."""
-    for at in range(0, size, LANES):
-        matches = set_lanes(load(indices + at) == index)
-        if matches:
-            return int(min(at + lowest_bit(matches), size))
-    return size
-
-
-@kernel
-def _count(entries: Table, sizes: Table, arrivals: Table, first_id: int, width: int) -> None:
-    for arrival in range(len(arrivals)):
-        slot, index = arrivals[arrival, 0], arrivals[arrival, 1] - first_id
-        if not 0 <= index < width:
-            continue
-        size = sizes[slot]
-        entry = find(data(entries[slot, 0]), size, index)
-        if entry == size:
-            entries[slot, 0, entry], entries[slot, 1, entry], sizes[slot] = index, 0, size + 1
-        entries[slot, 1, entry] += 1

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from samplepool.sampling.batch import History
 from samplepool.sampling.cuda.layout import ENTRY_WORDS, HEADER_BYTES
 from samplepool.sampling.cuda.transfers import upload
+from samplepool.sampling.history import History
 from samplepool.sampling.settings import BIAS, PENALTIES
 from samplepool.sampling.snapshot import Snapshot
 

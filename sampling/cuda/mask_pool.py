@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from samplepool.sampling.cuda.layout import GROUP
 from samplepool.sampling.cuda.transfers import uploaded
-from samplepool.sampling.vocabulary import Bitmask
+from samplepool.sampling.primitives import Bitmask
 
 
 class MaskPool:

@@ -5,11 +5,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from samplepool.sampling.cpu import reports as shared
-from samplepool.sampling.cpu.ranking import UNIT_MASS
 from samplepool.sampling.cuda.layout import CHOSEN, FOUND, LAST_RANK, LISTED, MASS, PEAK, RANK, SIZE
-from samplepool.sampling.primitives import ANY_ID
-from samplepool.sampling.results import MAX_MASK_TOKENS, Logprobs, Survivors
+from samplepool.sampling.primitives import ANY_ID, UNIT_MASS
+from samplepool.sampling.results import (
+    MAX_MASK_TOKENS,
+    Logprobs,
+    Survivors,
+    build_logprobs,
+    tied_ranks,
+)
 
 Keys = NDArray[np.int64]  # See keys.py.
 _NO_KEY = -0x7F800001 << 32  # Its logit is -inf.
@@ -30,8 +34,8 @@ def logprobs(reports: Keys, temperatures: NDArray[np.float32]) -> list[Logprobs 
     keys = keys[:, : sizes.max()]
     logits = _logits(keys)
     last = logits.min(1, where=logits > -np.inf, initial=np.inf)
-    ranks = shared.tied_ranks(logits, last, totals[:, LAST_RANK])
-    found = shared.listed(chosen, _ids(keys), logprob_of(logits), ranks, sizes)
+    ranks = tied_ranks(logits, last, totals[:, LAST_RANK])
+    found = build_logprobs(chosen, _ids(keys), logprob_of(logits), ranks, sizes)
     return [
         one if sound else None for one, sound in zip(found, np.isfinite(peak[:, 0]), strict=True)
     ]

@@ -7,10 +7,10 @@ import torch
 from numpy.typing import NDArray
 
 from samplepool.sampling import settings as needs
-from samplepool.sampling.cpu.filters import TINY_NUCLEUS
 from samplepool.sampling.cuda.kernels.search import LOGIT_ROUNDS
 from samplepool.sampling.cuda.launches import ALL_ROUNDS, Plan
 from samplepool.sampling.cuda.layout import LINE
+from samplepool.sampling.primitives import TINY_NUCLEUS
 from samplepool.sampling.snapshot import Snapshot
 
 Lines = NDArray[Any]

@@ -13,8 +13,8 @@ from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.grammar.lark import brief, to_lark
+from samplepool.sampling.primitives import Bitmask
 from samplepool.sampling.results import GrammarFailure
-from samplepool.sampling.vocabulary import Bitmask
 
 if TYPE_CHECKING:
     from samplepool.sampling.structured import StructuredOutputsParams

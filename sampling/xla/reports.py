@@ -7,8 +7,13 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from samplepool.sampling.cpu.reports import listed, tied_ranks
-from samplepool.sampling.results import MAX_MASK_TOKENS, Logprobs, Survivors
+from samplepool.sampling.results import (
+    MAX_MASK_TOKENS,
+    Logprobs,
+    Survivors,
+    build_logprobs,
+    tied_ranks,
+)
 from samplepool.sampling.xla.fields import Records, pack
 from samplepool.sampling.xla.graphs import PICKED, Graphs
 from samplepool.sampling.xla.tiles import Rows, Tiles
@@ -34,7 +39,7 @@ def logprobs(
         ranks = tied_ranks(logits, logits[np.arange(len(rows)), sizes - 1], measures["last_rank"])
         own_ranks = np.where(measures["logit"] == -np.inf, vocab_size, measures["rank"])
         chosen = zip(values[:, 0].tolist(), own_ranks.tolist(), strict=True)
-        told = listed(chosen, ids, values[:, 1:], ranks, sizes)
+        told = build_logprobs(chosen, ids, values[:, 1:], ranks, sizes)
         found |= {int(rows[at]): told[at] for at in np.flatnonzero(np.isfinite(measures["peak"]))}
     return found
 

@@ -4,7 +4,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from samplepool.sampling.batch import History
+from samplepool.sampling.history import History
 from samplepool.sampling.settings import PENALTIES
 from samplepool.sampling.snapshot import Snapshot
 from samplepool.sampling.xla.graphs import Graphs, add_entries, take_rows

@@ -4,8 +4,8 @@ import numpy as np
 
 from samplepool.sampling.cpu.jit import inline, routine
 from samplepool.sampling.cpu.kernels.rows import AHEAD, Table, read
+from samplepool.sampling.cpu.kernels.seen import find
 from samplepool.sampling.cpu.memory import Pointer, data, pointer, prefetch, store_first
-from samplepool.sampling.cpu.seen import find
 from samplepool.sampling.cpu.simd import ALL_LANES, LANES, mask_of, where
 from samplepool.sampling.settings import PENALTIES
 

@@ -12,10 +12,9 @@ import triton
 import triton.language as tl
 
 from samplepool.sampling import primitives
-from samplepool.sampling.cpu import ranking
 
 ANY_ID = tl.constexpr(primitives.ANY_ID)
-UNIT_MASS = tl.constexpr(ranking.UNIT_MASS)
+UNIT_MASS = tl.constexpr(primitives.UNIT_MASS)
 LOG2_E = tl.constexpr(math.log2(math.e))
 INFINITY = tl.constexpr(math.inf)
 

@@ -1,6 +1,11 @@
+import ast
+import importlib.util
 import os
 import subprocess
 import sys
+from pathlib import Path
+
+from samplepool.sampling.cpu import jit
 
 KERNEL = """
 from samplepool.sampling.cpu.jit import compiling, kernel
@@ -29,3 +34,29 @@ def test_processes_that_start_together_compile_once_and_write_nothing_beside_the
     assert start_together(1, script, cache) == ["43 compiled"]
     assert start_together(1, script, script / "cannot be made") == ["43 compiled"]
     assert list(script.parent.iterdir()) == [script]
+
+
+def test_an_edit_anywhere_in_a_kernels_cpu_package_compiles_it_again(tmp_path):
+    kernels = tmp_path / "model" / "cpu" / "kernels"
+    kernels.mkdir(parents=True)
+    (kernels / "answer.py").write_text("from model.cpu.sizes import TWO\n" + KERNEL.format("TWO"))
+    script, cache = tmp_path / "main.py", tmp_path / "cache"
+    script.write_text("import model.cpu.kernels.answer")
+    (kernels.parent / "sizes.py").write_text("TWO = 2")
+    assert start_together(1, script, cache) == ["42 compiled"]
+    (tmp_path / "model" / "unrelated.py").write_text("TWO = 4")
+    assert start_together(1, script, cache) == ["42 loaded"]
+    (kernels.parent / "sizes.py").write_text("TWO = 2 + 1")
+    assert start_together(1, script, cache) == ["43 compiled"]
+
+
+def test_the_cache_key_covers_all_that_the_samplers_kernels_import():
+    imported = {
+        node.module
+        for source in (Path(jit.__file__).parent / "kernels").glob("*.py")
+        for node in ast.walk(ast.parse(source.read_text()))
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("samplepool")
+    }
+    assert "samplepool.sampling.settings" in imported
+    files = {Path(importlib.util.find_spec(module).origin) for module in imported}
+    assert files <= jit.sampling_sources()

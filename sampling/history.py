@@ -1,0 +1,52 @@
+"""What a row is: its request, and the tokens that it has so far."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from samplepool.sampling.controls import Controls
+from samplepool.sampling.noise import random_seed
+
+if TYPE_CHECKING:
+    from samplepool.sampling.grammar.grammar import GrammarState
+    from samplepool.sampling.params import SamplingParams
+
+
+@dataclass(frozen=True)
+class SamplingRequest:
+    """One choice of a request, which becomes one row of a `SamplingBatch`.
+
+    Nothing is checked here: `SamplingBatch.add` raises InvalidParameterError for a bad value.
+
+    Args:
+        params: How to sample. If it has no seed, the request is given a random one.
+        prompt_token_ids: The prompt, for the repetition penalty and for plugins.
+        output_token_ids: The output so far, for a row that resumes. Its length is the position
+            of the next draw.
+        choice: Which of the request's `n` choices this is. Each choice has its own noise.
+    """
+
+    params: "SamplingParams"
+    prompt_token_ids: Sequence[int] = ()
+    output_token_ids: Sequence[int] = ()
+    choice: int = 0
+    _fallback_seed: int = field(default_factory=random_seed, repr=False, compare=False)
+
+    @property
+    def seed(self) -> int:
+        """The seed that the draws use, as an unsigned 64-bit integer."""
+        return self._fallback_seed if self.params.seed is None else self.params.seed % 2**64
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    """A row's request and tokens, as its batch holds them.
+
+    `output` only ever grows, so a snapshot needs just its length to know an earlier state of it.
+    """
+
+    request: SamplingRequest
+    controls: Controls
+    prompt: tuple[int, ...]
+    output: list[int]
+    grammar: "GrammarState | None"
