@@ -1,4 +1,9 @@
-"""Samplers as a library of their own: no Ray and no model."""
+"""Samplers as a library of their own: no Ray and no model.
+
+The modules here hold what all devices share: the parameters, the batch, the noise and the reference
+sampler. cpu/, cuda/ and xla/ each hold one device's sampler, and do not import each other.
+primitives.py defines the terms that they use.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -1,7 +1,8 @@
-"""Batch metadata: each row's parameters, seed and history, in a slot that the row keeps."""
+"""The batch: each row's parameters, seed and history, in a slot that the row keeps."""
 
 import heapq
 from collections.abc import Iterable, Mapping, Sequence, Sized
+from dataclasses import replace
 from typing import TYPE_CHECKING, Self, SupportsIndex
 
 import numpy as np
@@ -23,7 +24,20 @@ MAX_VOCAB_SIZE = 2**22  # Keeps a row's fixed-point mass inside 63 bits.
 
 
 class SamplingBatch:
-    """Rows to sample. `merge` and `filter` change the map from rows to slots and move no row."""
+    """The rows to sample, with their parameters and their tokens so far.
+
+    A row keeps one slot for as long as it is in the batch. `merge` and `filter` change only the map
+    from rows to slots, so a sampler's state for a slot stays valid.
+
+    Args:
+        vocab_size: The width of the logits.
+        eos_token_ids: The model's end tokens, which `min_tokens` holds back.
+        token_limit: Ids from here on only pad the output layer. By default there are none.
+
+    Raises:
+        InvalidParameterError: From any method, for an id or a row that is out of range, or for
+            parameters that this vocabulary cannot serve.
+    """
 
     def __init__(
         self, vocab_size: int, eos_token_ids: Iterable[int] = (), token_limit: int | None = None
@@ -33,16 +47,19 @@ class SamplingBatch:
         self.eos_token_ids = frozenset(checked_ids("eos_token_ids", eos_token_ids, vocab_size))
         self._vocabulary = Vocabulary(vocab_size, token_limit or vocab_size, self.eos_token_ids)
         self._plugins = Plugins()
+        # The last parameters that `add` saw, and their controls.
         self._prepared: tuple[SamplingParams, Controls] | None = None
-        self._slots: list[int] = []  # by row
-        self._histories: dict[int, History] = {}  # by slot
-        self._settings = np.zeros(0, SETTINGS)  # by slot
+        self._slots: list[int] = []  # By row.
+        self._histories: dict[int, History] = {}  # By slot.
+        self._settings = np.zeros(0, SETTINGS)  # By slot.
         self._free_slots: list[int] = []
 
     @classmethod
     def over(cls, vocabulary: Vocabulary, plugins: Plugins) -> Self:
+        """An empty batch for a vocabulary that has been described already."""
         batch = cls(vocabulary.size, vocabulary.end_token_ids)
-        batch._vocabulary, batch._plugins = vocabulary, plugins
+        batch._vocabulary = vocabulary
+        batch._plugins = plugins
         return batch
 
     @classmethod
@@ -56,6 +73,11 @@ class SamplingBatch:
         logits_processors: Mapping[str, Plugin] | None = None,
         observers: Mapping[str, Plugin] | None = None,
     ) -> Self:
+        """A batch with a row for each request.
+
+        Bad words and structured outputs need `tokenizer`, one of transformers'. `logits_processors`
+        and `observers` map the names that requests may use to functions.
+        """
         batch = cls(vocab_size, eos_token_ids)
         batch._vocabulary = Vocabulary.of(vocab_size, batch.eos_token_ids, tokenizer)
         batch._plugins = Plugins(logits_processors or {}, observers or {})
@@ -96,16 +118,20 @@ class SamplingBatch:
         output = checked_ids("output_token_ids", request.output_token_ids, self.vocab_size)
         spec = request.params.structured_outputs
         grammar = self._vocabulary.grammars.compile(spec).follow() if spec else None
-        self._seat(History(request, controls, tuple(prompt), output, grammar))
+        history = History(
+            request=request, controls=controls, prompt=tuple(prompt), output=output, grammar=grammar
+        )
+        self._add_row(history)
 
     def merge(self, other: "SamplingBatch") -> None:
         """Append copies of `other`'s rows."""
         for name in ("vocab_size", "token_limit", "eos_token_ids"):
             if getattr(other, name) != getattr(self, name):
                 raise InvalidParameterError(name, "differs between the batches to merge")
-        for row in [other.history(row) for row in range(len(other))]:
-            grammar = row.grammar.grammar.follow() if row.grammar else None
-            self._seat(History(row.request, row.controls, row.prompt, list(row.output), grammar))
+        histories = [other.history(row) for row in range(len(other))]  # `other` may be `self`.
+        for history in histories:
+            grammar = history.grammar.grammar.follow() if history.grammar else None
+            self._add_row(replace(history, output=list(history.output), grammar=grammar))
 
     def filter(self, rows: Iterable[SupportsIndex]) -> None:
         """Keep these rows, in this order."""
@@ -131,9 +157,10 @@ class SamplingBatch:
         rows: Iterable[SupportsIndex] | None = None,
         drafts: Sequence[Iterable[SupportsIndex]] | None = None,
     ) -> Snapshot:
-        """The next position of each of `rows`, by default of every row.
+        """Freeze the next position of each of `rows`, by default of every row, for a sampler.
 
-        A row with `drafts` gets one more position after each of them.
+        `drafts` has a list of speculated tokens for each of those rows. A row gets one more
+        position, and so one more row of logits, after each of its drafts.
         """
         slots = self._slots_of(rows)
         before: dict[int, Sequence[int]] = {}
@@ -146,11 +173,20 @@ class SamplingBatch:
         index = np.array(slots, np.int64)
         settings = self._settings.take(index)
         needs = int(np.bitwise_or.reduce(settings["needs"]))
-        return Snapshot(self, index, positions, settings, histories, needs, before)
+        return Snapshot(
+            batch=self,
+            slots=index,
+            positions=positions,
+            settings=settings,
+            histories=histories,
+            needs=needs,
+            drafts=before,
+        )
 
     def _with_drafts(
         self, slots: list[int], drafts: Sequence[Iterable[SupportsIndex]]
     ) -> tuple[list[int], dict[int, Sequence[int]]]:
+        """The slot of each row of logits, and the draft tokens before those that have any."""
         if len(drafts) != len(slots):
             raise InvalidParameterError("drafts", f"got {len(drafts)} lists for {len(slots)} rows")
         repeated: list[int] = []
@@ -162,7 +198,8 @@ class SamplingBatch:
             repeated += [slot] * (len(tokens) + 1)
         return repeated, before
 
-    def _seat(self, history: History) -> None:
+    def _add_row(self, history: History) -> None:
+        """Append a row in the lowest free slot."""
         slot = heapq.heappop(self._free_slots) if self._free_slots else len(self._slots)
         if slot == len(self._settings):
             self._settings = np.resize(self._settings, 2 * slot + 8)

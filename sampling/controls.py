@@ -16,10 +16,16 @@ if TYPE_CHECKING:
 
 
 class Controls:
-    """It never changes, so rows and batches can share it."""
+    """A request's bias, masks, bad words and plugins. It never changes, so rows can share it.
+
+    Raises:
+        InvalidParameterError: For an id outside the vocabulary, a plugin that is not registered,
+            or a bad word that the vocabulary cannot spell.
+    """
 
     def __init__(self, params: "SamplingParams", vocabulary: Vocabulary, plugins: Plugins) -> None:
-        size, bias = vocabulary.size, params.logit_bias or {}
+        size = vocabulary.size
+        bias = params.logit_bias or {}
         self.vocabulary = vocabulary
         self.processors = plugins.bind("logits_processors", params.logits_processors)
         self.observers = plugins.bind("observers", params.observers)
@@ -31,6 +37,7 @@ class Controls:
         for word in params.bad_words_token_ids:
             checked_ids("bad_words_token_ids", word, size)
         self.bad_words = (*params.bad_words_token_ids, *vocabulary.spellings(params.bad_words))
+        # The bad word (7, 8, 9) bans 9 after the prefix (7, 8). A word of one id is always banned.
         endings = defaultdict(list)
         for word in self.bad_words:
             endings[word[:-1]].append(word[-1])
@@ -41,7 +48,11 @@ class Controls:
 
     @cached_property
     def early_mask(self) -> Bitmask:
-        """The fixed mask before `min_tokens`. Being one object, it is sent to a device once."""
+        """The fixed mask without the end tokens, for rows that are short of `min_tokens`.
+
+        It is cached because a device keeps its copy of a mask for as long as the object is the
+        same.
+        """
         mask = self.vocabulary.known_tokens if self.mask is None else self.mask
         return mask & ~self.vocabulary.bitmask(self.end_token_ids)
 

@@ -5,7 +5,16 @@ from samplepool.sampling.sampler import Sampler
 
 
 def create_sampler(device: str = "cpu", *, threads: int | None = None) -> Sampler:
-    """The `cpu`, `cuda`, `xla` or `reference` sampler. `threads` is the CPU sampler's."""
+    """Make the sampler for a device.
+
+    Args:
+        device: "cpu", "cuda", "xla", or "reference" for the slow specification.
+        threads: The CPU sampler's threads, by default one for each core that it may use.
+
+    Raises:
+        InvalidParameterError: If the device is unknown, its package is not installed, "cuda"
+            finds no GPU, or `threads` is below 1.
+    """
     if threads is not None and threads < 1:
         raise InvalidParameterError("threads", f"should be at least 1, got {threads}")
     if device == "reference":

@@ -5,7 +5,12 @@ from contextlib import contextmanager
 
 
 class InvalidParameterError(ValueError):
-    """A value that cannot be used. `field` names the argument or option that held it."""
+    """A value that cannot be used. It prints as "top_p: should be greater than 0, got 0".
+
+    Args:
+        field: The argument or option that held the value.
+        problem: What is wrong with it.
+    """
 
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(field, problem)
@@ -18,7 +23,7 @@ class InvalidParameterError(ValueError):
 
 @contextmanager
 def needing_extra(field: str, extra: str, *packages: str) -> Iterator[None]:
-    """Turn the failed import of an optional package into advice."""
+    """Turn a failed import of one of `packages` into an error that names the extra to install."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -30,7 +30,8 @@ def stream_key(
 ) -> tuple[Words, Words]:
     """Two words for one draw: Threefry-2x32-20 of (choice, position), keyed by the seed."""
     keys = (seed_low, seed_high, seed_low ^ seed_high ^ np.uint32(KEY_PARITY))
-    left, right = choice + keys[0], position + keys[1]
+    left = choice + keys[0]
+    right = position + keys[1]
     for group in range(1, 6):
         for rotation in ROTATIONS[:4] if group % 2 else ROTATIONS[4:]:
             left = left + right
@@ -47,7 +48,7 @@ def _mix(word: Words) -> Words:
 
 
 def token_bits(key: tuple[Words, Words], token_ids: Words) -> Words:
-    """32 bits for each token. Lower bits mean more noise in the token's favour."""
+    """32 random bits for each token. The smaller they are as a number, the larger its noise."""
     return _mix(_mix(token_ids ^ key[0]) + key[1])
 
 
@@ -57,5 +58,9 @@ def uniform32(bits: Words) -> Any:
 
 
 def gumbel(bits: Words) -> Any:
-    """Gumbel noise in float64. The winning end lies near 0, where floats resolve all 32 bits."""
+    """Gumbel noise in float64.
+
+    The largest noise comes from uniforms near 0 and not near 1, so that floats resolve all 32 bits
+    of the tokens that are likely to win.
+    """
     return -np.log(-np.log1p(-(bits + 0.5) * 2.0**-32))

@@ -45,9 +45,14 @@ Ids = Annotated[tuple[TokenId, ...], FAIL_FAST]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 WordIds = Annotated[Ids, Field(min_length=1), at_most(MAX_BAD_WORD_LENGTH)]
 
-# Fields of vllm.SamplingParams that steer vLLM's own plumbing and never the tokens.
-_VLLM_PLUMBING = {"output_kind", "output_text_buffer_length", "skip_clone"}
-_VLLM_PLUMBING |= {"skip_reading_prefix_cache", "detokenize"}
+# Fields of vllm.SamplingParams that never change the tokens, and so can be ignored.
+_VLLM_IGNORED = {
+    "detokenize",
+    "output_kind",
+    "output_text_buffer_length",
+    "skip_clone",
+    "skip_reading_prefix_cache",
+}
 
 
 class PluginCall(Options):
@@ -74,7 +79,14 @@ PluginCalls = Annotated[
 
 
 class SamplingParams(Options):
-    """How to sample one request. Names and defaults are vLLM's; see docs/sampling.md."""
+    """How to sample one request. Names and defaults are vLLM's; see docs/sampling.md.
+
+    It takes the fields below as keywords. It is frozen: `model_copy(update=...)` gives a changed
+    copy. Token ids are checked against a vocabulary only when the request joins a pool or a batch.
+
+    Raises:
+        InvalidParameterError: For an unknown name, or a value of the wrong type or out of range.
+    """
 
     temperature: Real = Field(default=1.0, ge=0, description="Divides the logits; 0 is greedy.")
     top_k: Integer = Field(default=0, ge=-1, description="Keep the k best tokens; 0 keeps all.")
@@ -169,7 +181,7 @@ class SamplingParams(Options):
     def _check_seed(cls, seed: int | None) -> int | None:
         if seed is not None and not -(2**63) <= seed < 2**64:
             raise ValueError("should fit in 64 bits")
-        return None if seed == -1 else seed
+        return None if seed == -1 else seed  # In vLLM, -1 means no seed.
 
     @field_validator(
         "stop",
@@ -198,8 +210,11 @@ class SamplingParams(Options):
     def _from_vllm(cls, value: object) -> object:
         if not type(value).__module__.startswith("vllm"):
             return value
-        fields = vars(value).items()
-        return {name: x for name, x in fields if name[0] != "_" and x not in (None, False)}
+        return {
+            name: setting
+            for name, setting in vars(value).items()
+            if name[0] != "_" and setting not in (None, False)
+        }
 
     @field_validator("logit_bias")
     @classmethod
@@ -222,7 +237,11 @@ class SamplingParams(Options):
 
     @classmethod
     def coerce(cls, params: object) -> Self:
-        """Accept this class or `vllm.SamplingParams`, refusing what the latter asks beyond ours."""
+        """Accept this class, or convert a `vllm.SamplingParams`.
+
+        Raises:
+            InvalidParameterError: For any other type, or if vLLM's sets a field that this lacks.
+        """
         if isinstance(params, cls):
             return params
         kind: Any = type(params)
@@ -234,7 +253,7 @@ class SamplingParams(Options):
                 name: getattr(params, name)
                 for name in kind.__struct_fields__
                 if not name.startswith("_")
-                and name not in _VLLM_PLUMBING
+                and name not in _VLLM_IGNORED
                 and getattr(params, name) != getattr(defaults, name)
             }
         )

@@ -17,7 +17,11 @@ if TYPE_CHECKING:
 
 
 class PluginRow:
-    """What a processor or an observer is told of one row of logits."""
+    """What a processor or an observer is told of one row of logits.
+
+    `args` are those that the row's request gave for this plugin. `output_token_ids` includes any
+    draft tokens before this position.
+    """
 
     def __init__(self, args: Mapping[str, Any], prompt: Sequence[int], output: "Output") -> None:
         self.args = MappingProxyType(args)
@@ -33,26 +37,35 @@ Output = Callable[[], Sequence[int]]  # Few plugins read a history, so it is cop
 Plugin = Callable[[Logits, Sequence[PluginRow]], Any]
 
 
-class Call(NamedTuple):
+class BoundPlugin(NamedTuple):
+    """A request's `PluginCall`, with the function that its name stands for."""
+
     name: str
     function: Plugin
     args: Mapping[str, Any]
 
 
-class Subject(NamedTuple):
-    """A row, and the calls that it asks for."""
+class PluginInput(NamedTuple):
+    """The plugins that one row of logits asks for, in order, and the tokens that they may read."""
 
-    calls: Sequence[Call]
+    calls: Sequence[BoundPlugin]
     prompt: Sequence[int]
     output: Output
 
 
 @dataclass(frozen=True)
 class Plugins:
+    """The functions that requests may name. Each takes [rows, vocabulary] logits and `PluginRow`s.
+
+    A logits processor edits the logits in place or returns new ones. An observer returns one JSON
+    value for each row.
+    """
+
     logits_processors: Mapping[str, Plugin] = field(default_factory=dict)
     observers: Mapping[str, Plugin] = field(default_factory=dict)
 
-    def bind(self, kind: str, calls: Sequence["PluginCall"]) -> tuple[Call, ...]:
+    def bind(self, kind: str, calls: Sequence["PluginCall"]) -> tuple[BoundPlugin, ...]:
+        """Look `calls` up in the field that `kind` names. Raises for a name that is not there."""
         registered = getattr(self, kind)
         for call in calls:
             if call.name not in registered:
@@ -60,24 +73,24 @@ class Plugins:
                 raise InvalidParameterError(
                     kind, f"{call.name!r} is not registered; known: {known}"
                 )
-        return tuple(Call(call.name, registered[call.name], call.args) for call in calls)
+        return tuple(BoundPlugin(call.name, registered[call.name], call.args) for call in calls)
 
 
-def process(logits: Logits, subjects: Sequence[Subject]) -> dict[int, PluginFailure]:
+def process(logits: Logits, inputs: Sequence[PluginInput]) -> dict[int, PluginFailure]:
     """Run each row's processors on `logits`, in place."""
     failures: dict[int, PluginFailure] = {}
-    for _, row, values in _run(_processed, "logits processor", logits, subjects, failures):
+    for _, row, values in _run(_processed, "logits processor", logits, inputs, failures):
         logits[row] = values
     return failures
 
 
 def observe(
-    logits: Logits, subjects: Sequence[Subject]
+    logits: Logits, inputs: Sequence[PluginInput]
 ) -> tuple[list[dict[str, Any]], dict[int, PluginFailure]]:
     """What each row's observers saw, by name."""
     failures: dict[int, PluginFailure] = {}
-    seen: list[dict[str, Any]] = [{} for _ in subjects]
-    for name, row, value in _run(_observed, "observer", logits, subjects, failures):
+    seen: list[dict[str, Any]] = [{} for _ in inputs]
+    for name, row, value in _run(_observed, "observer", logits, inputs, failures):
         seen[row][name] = value
     return seen, failures
 
@@ -86,35 +99,43 @@ def _run(
     invoke: Callable[[Plugin, Logits, list[PluginRow]], Any],
     kind: str,
     logits: Logits,
-    subjects: Sequence[Subject],
+    inputs: Sequence[PluginInput],
     failures: dict[int, PluginFailure],
 ) -> Iterator[tuple[str, int, Any]]:
-    """Each call's name, row and result."""
-    for group in _groups(subjects):
-        attempts = [[(row, call) for row, call in group if row not in failures]]
-        for attempt in filter(None, attempts):
-            rows, (name, function, _) = [row for row, _ in attempt], attempt[0][1]
-            told = [PluginRow(call.args, *subjects[row][1:]) for row, call in attempt]
+    """Yield each call's name, row and result. Rows whose call raises are added to `failures`."""
+    for group in _groups(inputs):
+        live = [(row, call) for row, call in group if row not in failures]
+        attempts = [live] if live else []
+        for attempt in attempts:  # It grows when an attempt fails.
+            rows = [row for row, _ in attempt]
+            _, plugin = attempt[0]
+            plugin_rows = [
+                PluginRow(call.args, inputs[row].prompt, inputs[row].output)
+                for row, call in attempt
+            ]
             try:
-                results = invoke(function, logits[rows], told)
+                results = invoke(plugin.function, logits[rows], plugin_rows)
             except KeyboardInterrupt:
                 raise
             except BaseException as error:  # sys.exit, a cancelled task or a panic in Rust too.
-                if len(attempt) > 1:  # One row's arguments must not fail its neighbours.
+                if len(attempt) > 1:
+                    # One row's arguments must not fail its neighbours, so each is tried alone.
                     attempts += [[one] for one in attempt]
                 else:
                     cause = " ".join(f"{type(error).__name__}: {error}".split())[:500]
-                    failures[rows[0]] = PluginFailure(f"the {kind} {name!r} failed: {cause}")
+                    failures[rows[0]] = PluginFailure(f"the {kind} {plugin.name!r} failed: {cause}")
             else:
-                yield from ((name, *pair) for pair in zip(rows, results, strict=True))
+                for row, result in zip(rows, results, strict=True):
+                    yield plugin.name, row, result
 
 
-def _groups(subjects: Sequence[Subject]) -> Iterator[list[tuple[int, Call]]]:
-    """The calls to make together, keeping each row's order.
+def _groups(inputs: Sequence[PluginInput]) -> Iterator[list[tuple[int, BoundPlugin]]]:
+    """The (row, call) pairs that one call of a function can serve, keeping each row's order.
 
-    A plugin gets one group, unless the rows' orders contradict each other.
+    A plugin gets one group unless the rows' orders contradict each other. If one row asks for (a,
+    b) and another for (b, a), the groups are a, then b for both rows, then a.
     """
-    pending = {row: list(subject.calls) for row, subject in enumerate(subjects)}
+    pending = {row: list(plugin_input.calls) for row, plugin_input in enumerate(inputs)}
     while pending := {row: calls for row, calls in pending.items() if calls}:
         heads = [_identity(calls[0]) for calls in pending.values()]
         later = {_identity(call) for calls in pending.values() for call in calls[1:]}
@@ -123,7 +144,7 @@ def _groups(subjects: Sequence[Subject]) -> Iterator[list[tuple[int, Call]]]:
         yield [(row, pending[row].pop(0)) for row in rows]
 
 
-def _identity(call: Call) -> tuple[str, int]:
+def _identity(call: BoundPlugin) -> tuple[str, int]:
     return call.name, id(call.function)  # Merged batches may give one name to two functions.
 
 

@@ -45,7 +45,11 @@ class Cutoff(NamedTuple):
 
 
 class Collective(Protocol):
-    """Shards are numbered in the order of their slices, and all make the same calls."""
+    """How the shards that split a vocabulary exchange arrays.
+
+    Shards are numbered in the order of their slices. All of them make the same calls in the same
+    order, and a call returns when all have made it.
+    """
 
     @property
     def rank(self) -> int: ...
@@ -63,7 +67,8 @@ class Collective(Protocol):
 class Unsplit:
     """The collective of a sampler whose one slice is the whole vocabulary."""
 
-    rank, size = 0, 1
+    rank = 0
+    size = 1
 
     def all_gather(self, array: Array) -> Array:
         return array[None]

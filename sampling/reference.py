@@ -26,7 +26,7 @@ from samplepool.sampling.snapshot import Snapshot
 if TYPE_CHECKING:
     from samplepool.sampling.params import SamplingParams
 
-Row = NDArray[np.float32]
+RowLogits = NDArray[np.float32]
 Ids = NDArray[np.int64]
 
 
@@ -40,11 +40,11 @@ class RowError(Exception):
 class Distribution(NamedTuple):
     """The softmax over the ids in `ranked`, which go from best to worst."""
 
-    logits: Row
+    logits: RowLogits
     ranked: Ids
     temperature: float = 1
 
-    def scores(self) -> Row:
+    def scores(self) -> RowLogits:
         scores = np.full_like(self.logits, -np.inf)
         gaps = self.logits[self.ranked] - self.logits[self.ranked[0]]
         scores[self.ranked] = gaps / positive_float32(self.temperature)
@@ -56,23 +56,35 @@ class Distribution(NamedTuple):
     def logprobs(self, token: int, count: int) -> Logprobs:
         values = (self.scores() - np.log(self.weights().sum())).astype(np.float32)
         tokens = [token, *self.ranked[:count].tolist()]
-        pool = self.logits if values[token] == -np.inf else self.logits[self.ranked]
-        ranks = [int((pool >= self.logits[one]).sum()) for one in tokens]
+        # A token with no probability, as a scored prompt may have, ranks among all tokens.
+        counted = self.logits if values[token] == -np.inf else self.logits[self.ranked]
+        ranks = [int((counted >= self.logits[token_id]).sum()) for token_id in tokens]
         logprobs = values[tokens].tolist()
-        return Logprobs(logprobs[0], ranks[0], tokens[1:], logprobs[1:], ranks[1:])
+        return Logprobs(
+            logprob=logprobs[0],
+            rank=ranks[0],
+            top_token_ids=tokens[1:],
+            top_logprobs=logprobs[1:],
+            top_ranks=ranks[1:],
+        )
 
 
 class ReferenceSampler(Sampler):
+    """Samples one row at a time by sorting it. Tests hold every other sampler to its results."""
+
     @np.errstate(over="ignore", invalid="ignore")
-    def _sample(self, logits: Row, step: Snapshot) -> SampleResult:
-        token_ids = np.full(len(step), NO_TOKEN)
-        errors, logprobs, masks, observations = {}, {}, {}, {}
-        for row, history in enumerate(step.histories):
+    def _sample(self, logits: RowLogits, snapshot: Snapshot) -> SampleResult:
+        token_ids = np.full(len(snapshot), NO_TOKEN)
+        errors = {}
+        logprobs = {}
+        masks = {}
+        observations = {}
+        for row, history in enumerate(snapshot.histories):
             params = history.request.params
             try:
-                processed, seen = process(logits[row], step, row)
+                processed, seen = process(logits[row], snapshot, row)
                 whole, kept = truncate(processed, params)
-                token = draw(kept.scores(), history.request, int(step.positions[row]))
+                token = draw(kept.scores(), history.request, int(snapshot.positions[row]))
                 if params.logprobs is not None:
                     modes = {"temperature_logprobs": whole, "processed_logprobs": kept}
                     measured = modes.get(params.logprobs_mode) or softmax(logits[row])
@@ -86,14 +98,20 @@ class ReferenceSampler(Sampler):
                 masks[row] = Survivors(best, len(best) < len(kept.ranked))
             if params.observers:
                 observations[row] = seen
-        return SampleResult(token_ids, errors, logprobs, masks, observations)
+        return SampleResult(
+            token_ids=token_ids,
+            errors=errors,
+            logprobs=logprobs,
+            sampling_masks=masks,
+            observations=observations,
+        )
 
     @np.errstate(over="ignore", invalid="ignore")
-    def _probabilities(self, logits: Row, step: Snapshot) -> Row:
+    def _probabilities(self, logits: RowLogits, snapshot: Snapshot) -> RowLogits:
         probabilities = np.zeros_like(logits)
-        for row, history in enumerate(step.histories):
+        for row, history in enumerate(snapshot.histories):
             try:
-                _, kept = truncate(process(logits[row], step, row)[0], history.request.params)
+                _, kept = truncate(process(logits[row], snapshot, row)[0], history.request.params)
             except RowError:
                 continue
             probabilities[row] = kept.weights() / kept.weights().sum()
@@ -101,7 +119,7 @@ class ReferenceSampler(Sampler):
 
     @np.errstate(over="ignore", invalid="ignore")
     def _score(
-        self, logits: Row, token_ids: NDArray[np.int32], counts: NDArray[np.int32]
+        self, logits: RowLogits, token_ids: NDArray[np.int32], counts: NDArray[np.int32]
     ) -> list[Logprobs | None]:
         return [
             softmax(row).logprobs(int(token), count) if np.isfinite(row.max()) else None
@@ -109,10 +127,13 @@ class ReferenceSampler(Sampler):
         ]
 
 
-def process(logits: Row, step: Snapshot, row: int) -> tuple[Row, dict[str, Any]]:
+def process(logits: RowLogits, snapshot: Snapshot, row: int) -> tuple[RowLogits, dict[str, Any]]:
     """The logits after bias, penalties, masks and processors; and what the observers saw."""
-    history, output, logits = step.histories[row], step.output(row), logits.copy()
-    params, controls = history.request.params, history.controls
+    history = snapshot.histories[row]
+    output = snapshot.output(row)
+    logits = logits.copy()
+    params = history.request.params
+    controls = history.controls
     if params.convention == "sglang":
         subtract_penalties(logits, params, output)
         scale_repeats(logits, params, output)
@@ -122,42 +143,47 @@ def process(logits: Row, step: Snapshot, row: int) -> tuple[Row, dict[str, Any]]
         subtract_penalties(logits, params, output)
 
     allowed = allowed_tokens(history, output)
-    [seen], failures = plugins.observe(logits[None], [step.subject(row, controls.observers)])
+    [seen], failures = plugins.observe(
+        logits[None], [snapshot.plugin_input(row, controls.observers)]
+    )
     logits[~allowed] = -np.inf
     if params.convention == "sglang":
         add_bias(logits, params)
-    failures = failures or plugins.process(logits[None], [step.subject(row, controls.processors)])
+    failures = failures or plugins.process(
+        logits[None], [snapshot.plugin_input(row, controls.processors)]
+    )
     if failures:
         raise RowError(failures[0])
-    logits[step.batch.token_limit :] = -np.inf
+    logits[snapshot.batch.token_limit :] = -np.inf
     return logits, seen
 
 
-def add_bias(logits: Row, params: "SamplingParams") -> None:
+def add_bias(logits: RowLogits, params: "SamplingParams") -> None:
     for token, bias in (params.logit_bias or {}).items():
         logits[token] += np.float32(bias)
 
 
-def scale_repeats(logits: Row, params: "SamplingParams", seen: Sequence[int]) -> None:
+def scale_repeats(logits: RowLogits, params: "SamplingParams", seen: Sequence[int]) -> None:
     penalty = positive_float32(params.repetition_penalty)
     for token in set(seen):
         logits[token] = logits[token] / penalty if logits[token] > 0 else logits[token] * penalty
 
 
-def subtract_penalties(logits: Row, params: "SamplingParams", output: Sequence[int]) -> None:
+def subtract_penalties(logits: RowLogits, params: "SamplingParams", output: Sequence[int]) -> None:
     for token, count in Counter(output).items():
         logits[token] -= np.float32(params.frequency_penalty) * np.float32(count)
         logits[token] -= np.float32(params.presence_penalty)
 
 
 def allowed_tokens(history: History, output: tuple[int, ...]) -> NDArray[np.bool_]:
-    params, vocabulary = history.request.params, history.controls.vocabulary
+    params = history.request.params
+    vocabulary = history.controls.vocabulary
     ids = np.arange(vocabulary.size)
     allowed: NDArray[np.bool_] = (ids < vocabulary.token_limit) & ~np.isin(ids, vocabulary.holes)
     if params.allowed_token_ids is not None:
         allowed &= np.isin(ids, params.allowed_token_ids)
-    for *lead, last in history.controls.bad_words:
-        if not lead or list(output[-len(lead) :]) == lead:
+    for *prefix, last in history.controls.bad_words:
+        if not prefix or list(output[-len(prefix) :]) == prefix:
             allowed[last] = False
     if history.grammar:
         bits = history.grammar.grammar.mask_after(output)
@@ -171,7 +197,7 @@ def allowed_tokens(history: History, output: tuple[int, ...]) -> NDArray[np.bool
     return allowed
 
 
-def softmax(logits: Row) -> Distribution:
+def softmax(logits: RowLogits) -> Distribution:
     if not (logits < np.inf).all():
         raise RowError(NOT_FINITE)
     ranked = np.argsort(-logits, kind="stable")
@@ -181,9 +207,10 @@ def softmax(logits: Row) -> Distribution:
     return Distribution(logits, ranked)
 
 
-def truncate(logits: Row, params: "SamplingParams") -> tuple[Distribution, Distribution]:
-    """The distribution after the temperature, and the one that is drawn from."""
-    whole, temperature = softmax(logits), params.temperature
+def truncate(logits: RowLogits, params: "SamplingParams") -> tuple[Distribution, Distribution]:
+    """The distribution after the temperature, and the one after top-k, top-p and min-p too."""
+    whole = softmax(logits)
+    temperature = params.temperature
     if params.convention == "vllm" and temperature > 0:
         temperature = max(temperature, VLLM_LEAST_TEMPERATURE)
     if temperature < GREEDY_BELOW or params.top_k == 1:
@@ -214,9 +241,13 @@ def truncate(logits: Row, params: "SamplingParams") -> tuple[Distribution, Distr
     return whole, whole._replace(ranked=third(second(first(whole.ranked))))
 
 
-def draw(scores: Row, request: SamplingRequest, position: int) -> int:
-    """The Gumbel-max: a draw from the softmax of `scores`."""
-    words = [request.seed % 2**32, request.seed >> 32, request.choice, position]
-    key = noise.stream_key(*np.array(words, np.uint32)[:, None])
+def draw(scores: RowLogits, request: SamplingRequest, position: int) -> int:
+    """Draw from the softmax of `scores`: add Gumbel noise to each, and take the largest."""
+    key = noise.stream_key(
+        seed_low=np.array([request.seed % 2**32], np.uint32),
+        seed_high=np.array([request.seed >> 32], np.uint32),
+        choice=np.array([request.choice], np.uint32),
+        position=np.array([position], np.uint32),
+    )
     bits = noise.token_bits(key, np.arange(len(scores), dtype=np.uint32))
     return int(np.argmax(scores + noise.gumbel(bits)))

@@ -1,4 +1,4 @@
-"""What a sampler gives back."""
+"""What a sampler gives back, and how the samplers build logprobs from their arrays."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -13,11 +13,11 @@ Logits = NDArray[np.float32]
 Tensor = Any  # A torch tensor or a NumPy array. Results are of the kind that the logits were.
 
 NO_TOKEN = -1
-MAX_MASK_TOKENS = 4096
+MAX_MASK_TOKENS = 4096  # The most ids that a sampling mask lists.
 
 
 class Failure(str):
-    """Why a row has no token. `code` is for programs."""
+    """Why a row has no token. The string is for people, and `code` for programs."""
 
     code = "bad_logits"
 

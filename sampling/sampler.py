@@ -17,8 +17,23 @@ from samplepool.sampling.vocabulary import checked_ids
 
 
 class Sampler(ABC):
+    """Turns [rows, vocabulary] logits into tokens. `create_sampler` makes one for a device.
+
+    Logits are a NumPy array or a torch tensor, and arrays in a result are of the same kind. A row's
+    result depends only on its own logits, parameters, seed and history.
+
+    A device's sampler implements `_sample`, `_probabilities` and `_score`.
+
+    Raises:
+        InvalidParameterError: From any method, for logits of the wrong shape or an id that is out
+            of range. A row that cannot be sampled raises nothing: the result says why it failed.
+    """
+
     def sample(self, logits: Tensor, batch: SamplingBatch | Snapshot) -> SampleResult:
-        """Draw a token for each row of `logits`. Changes neither argument."""
+        """Draw a token for each row of `logits`.
+
+        It changes neither argument: the caller adds the tokens with `SamplingBatch.append`.
+        """
         result = self._sample(*self._checked(logits, batch))
         if _is_torch(logits):
             return replace(result, token_ids=_like(logits, result.token_ids))
@@ -39,16 +54,17 @@ class Sampler(ABC):
         if array.ndim != 2:
             raise InvalidParameterError("logits", f"should have two axes, got {tuple(array.shape)}")
         ids = checked_ids("token_ids", token_ids, self._id_limit(array))
-        counts = checked_ids("top", [top] * len(ids) if isinstance(top, int) else top, 2**16)
+        tops = [top] * len(ids) if isinstance(top, int) else top
+        counts = checked_ids("top", tops, 2**16)
         if not len(array) == len(ids) == len(counts):
             raise InvalidParameterError("token_ids", f"should have one id for {len(array)} rows")
         return self._score(array, np.array(ids, np.int32), np.array(counts, np.int32))
 
     @abstractmethod
-    def _sample(self, logits: Logits, step: Snapshot) -> SampleResult: ...
+    def _sample(self, logits: Logits, snapshot: Snapshot) -> SampleResult: ...
 
     @abstractmethod
-    def _probabilities(self, logits: Logits, step: Snapshot) -> Logits: ...
+    def _probabilities(self, logits: Logits, snapshot: Snapshot) -> Logits: ...
 
     @abstractmethod
     def _score(
@@ -60,18 +76,21 @@ class Sampler(ABC):
         plain = logits.detach().float().cpu().numpy() if _is_torch(logits) else logits
         return np.asarray(plain, np.float32)
 
-    def _width(self, step: Snapshot) -> int:
-        return step.batch.vocab_size
+    def _width(self, snapshot: Snapshot) -> int:
+        """How many columns this sampler's logits should have."""
+        return snapshot.batch.vocab_size
 
     def _id_limit(self, logits: Logits) -> int:
+        """One past the largest id that `score` accepts."""
         return int(logits.shape[1])
 
     def _checked(self, logits: Tensor, batch: SamplingBatch | Snapshot) -> tuple[Logits, Snapshot]:
-        step = batch if isinstance(batch, Snapshot) else batch.snapshot()
-        array, wanted = self._as_array(logits), (len(step), self._width(step))
+        snapshot = batch if isinstance(batch, Snapshot) else batch.snapshot()
+        array = self._as_array(logits)
+        wanted = (len(snapshot), self._width(snapshot))
         if (shape := tuple(array.shape)) != wanted:
             raise InvalidParameterError("logits", f"should have shape {wanted}, got {shape}")
-        return array, step
+        return array, snapshot
 
 
 def _is_torch(value: Tensor) -> bool:

@@ -13,16 +13,25 @@ GREEDY_BELOW = 1e-5
 VLLM_LEAST_TEMPERATURE = 0.01
 _FLOAT32 = np.finfo(np.float32)
 
-# The bits of `needs`: work that most rows do without.
-PENALTIES, BIAS, MASK, PROCESSORS, OBSERVERS, EXACT_TOP_K = (1 << n for n in range(6))
-SAMPLING_MASK, RAW_LOGPROBS, TEMPERATURE_LOGPROBS, PROCESSED_LOGPROBS = (64 << n for n in range(4))
+# The bits of `needs`. Each stands for work that a sampler skips unless some row has it set.
+PENALTIES = 1 << 0
+BIAS = 1 << 1
+MASK = 1 << 2
+PROCESSORS = 1 << 3
+OBSERVERS = 1 << 4
+EXACT_TOP_K = 1 << 5  # Top-k keeps exactly k tokens, and not every tie with the k-th.
+SAMPLING_MASK = 1 << 6
+RAW_LOGPROBS = 1 << 7
+TEMPERATURE_LOGPROBS = 1 << 8
+PROCESSED_LOGPROBS = 1 << 9
+ANY_LOGPROBS = RAW_LOGPROBS | TEMPERATURE_LOGPROBS | PROCESSED_LOGPROBS
 _LOGPROBS = {
     "raw_logprobs": RAW_LOGPROBS,
     "temperature_logprobs": TEMPERATURE_LOGPROBS,
     "processed_logprobs": PROCESSED_LOGPROBS,
 }
 
-# A filter that is off, as on greedy rows, is neutral.
+# One row's record. A filter that is off, as on greedy rows, has the value that keeps every token.
 SETTINGS = np.dtype(
     [
         ("top_p", np.float64),
@@ -38,10 +47,12 @@ SETTINGS = np.dtype(
         ("choice", np.uint32),
         ("needs", np.uint16),
         ("greedy", np.bool_),
+        # Whether top-p takes its share of only the tokens that the other filter kept.
         ("top_p_after_top_k", np.bool_),
         ("top_p_after_min_p", np.bool_),
-        ("repetition_last", np.bool_),  # It then counts the output only.
-        ("bias_last", np.bool_),
+        # The repetition penalty comes after the other two, and ignores the prompt.
+        ("repetition_last", np.bool_),
+        ("bias_last", np.bool_),  # The bias is added after the penalties.
     ],
     align=True,
 )
@@ -55,7 +66,9 @@ def positive_float32(value: float) -> np.float32:
 def settings_of(
     params: "SamplingParams", controls: Controls, seed: int, choice: int
 ) -> tuple[object, ...]:
-    vllm, sglang = params.convention == "vllm", params.convention == "sglang"
+    """A row's values, in the order of the fields of SETTINGS."""
+    vllm = params.convention == "vllm"
+    sglang = params.convention == "sglang"
     temperature = params.temperature
     if vllm and temperature > 0:
         temperature = max(temperature, VLLM_LEAST_TEMPERATURE)
@@ -82,13 +95,13 @@ def settings_of(
         params.frequency_penalty,
         top_k,
         params.logprobs or 0,
-        seed % 2**32,
-        seed >> 32,
+        seed % 2**32,  # seed_low
+        seed >> 32,  # seed_high
         choice,
         sum(bit for bit, needed in needs.items() if needed),
         greedy,
-        not sglang,
-        vllm,
-        sglang,
-        sglang,
+        not sglang,  # top_p_after_top_k
+        vllm,  # top_p_after_min_p
+        sglang,  # repetition_last
+        sglang,  # bias_last
     )

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samplepool.sampling.history import History
-from samplepool.sampling.plugins import Call, Subject
+from samplepool.sampling.plugins import BoundPlugin, PluginInput
 from samplepool.sampling.primitives import Bitmask
 from samplepool.sampling.results import Failure
 from samplepool.sampling.settings import MASK
@@ -90,11 +90,12 @@ class Snapshot:
     def output(self, row: int, last: int | None = None) -> tuple[int, ...]:
         """The output before this row's position, drafts included, or only its `last` tokens."""
         start = 0 if last is None else max(int(self.positions[row]) - last, 0)
-        confirmed, drafts = self.confirmed(row), self.drafts.get(row, ())
+        confirmed = self.confirmed(row)
+        drafts = self.drafts.get(row, ())
         return (*self.histories[row].output[start:confirmed], *drafts[max(start - confirmed, 0) :])
 
-    def subject(self, row: int, calls: Sequence[Call]) -> Subject:
-        return Subject(calls, self.histories[row].prompt, partial(self.output, row))
+    def plugin_input(self, row: int, calls: Sequence[BoundPlugin]) -> PluginInput:
+        return PluginInput(calls, self.histories[row].prompt, partial(self.output, row))
 
     def _grammar_masks(self, rows: list[int]) -> dict[int, Bitmask | Failure]:
         positions = {}

@@ -19,7 +19,23 @@ warnings.filterwarnings("ignore", 'Field name "json" in "StructuredOutputsParams
 
 
 class StructuredOutputsParams(Options):
-    """Give exactly one of the first five fields. The others apply to JSON."""
+    """The shape that the output must have. Give exactly one of the first five fields.
+
+    Args:
+        json: A JSON Schema, as a dict, as text or as a pydantic model class.
+        json_object: True for any JSON object.
+        regex: A regular expression that the whole output matches.
+        choice: Strings, of which the output is one.
+        grammar: A grammar in Lark with the rule `start`, or in GBNF.
+        disable_any_whitespace: For JSON, allow no optional whitespace.
+        disable_additional_properties: For a schema, an object that lists properties has no others
+            unless it says so.
+        whitespace_pattern: For JSON, a regular expression for the optional whitespace.
+
+    Raises:
+        InvalidParameterError: If the fields conflict, or a value is malformed or too long. Whether
+            the grammar compiles is checked only when the request joins a pool or a batch.
+    """
 
     json: dict[str, Any] | None = None  # type: ignore[assignment]
     json_object: bool | None = None
@@ -67,8 +83,9 @@ class StructuredOutputsParams(Options):
         if len(given) != 1:
             problem = f"give exactly one of {', '.join(KINDS)}"
             raise InvalidParameterError("structured_outputs", problem)
-        spacings = self.disable_any_whitespace + (self.whitespace_pattern is not None)
-        if spacings > (given[0] in ("json", "json_object")):
+        spacings = [self.disable_any_whitespace, self.whitespace_pattern is not None]
+        is_json = given[0] in ("json", "json_object")
+        if all(spacings) or (any(spacings) and not is_json):
             problem = "disable_any_whitespace and whitespace_pattern are for JSON, one at a time"
             raise InvalidParameterError("structured_outputs", problem)
         if self.disable_additional_properties and self.json is None:

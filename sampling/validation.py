@@ -1,4 +1,4 @@
-"""The base of every set of options that users write: frozen, strict about names, terse in error."""
+"""The base class and the checks for every set of options that users write."""
 
 import difflib
 import json
@@ -22,7 +22,7 @@ Real = Annotated[float, BeforeValidator(_refuse_bool)]
 
 
 class _FirstErrorOnly:
-    """Describing every bad item of a long list would hold the GIL for seconds."""
+    """Stops pydantic at a list's first bad item. Describing all would hold the GIL for seconds."""
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
         return {**handler(source), "fail_fast": True}
@@ -34,7 +34,7 @@ MAX_JSON_DEPTH = 64
 
 
 class FrozenDict(dict[Any, Any]):
-    """Keeps frozen options frozen: what was checked is what reaches the workers."""
+    """A dict that refuses changes, so that what was checked is what reaches the workers."""
 
     def _refuse(self, *_: Any, **__: Any) -> Any:
         raise TypeError("this is part of frozen options; make new ones with model_copy")
@@ -55,7 +55,7 @@ def _refuse_other_keys(value: object) -> object:
     return value
 
 
-NAMED = BeforeValidator(_refuse_other_keys)  # For options within options.
+NAMED = BeforeValidator(_refuse_other_keys)  # Marks a field that holds other `Options`.
 
 
 def at_most(limit: int) -> BeforeValidator:
@@ -79,13 +79,17 @@ def check_text(text: str) -> str:
 
 def plain_json(value: object, max_characters: int) -> Any:
     """A copy of `value`, which must be JSON data of bounded size: no objects, and so no code."""
-    level, items = [value], 0
+    # Level by level and not by recursion, so that a deep or cyclic value is refused early.
+    level = [value]
+    items = 0
     for _ in range(MAX_JSON_DEPTH + 1):
         nested = [item for item in level if isinstance(item, dict | list | tuple)]
         items += sum(map(len, nested))
         if items > max_characters:
             raise ValueError(f"is over {max_characters} characters of JSON")
-        level = [x for item in nested for x in (item.values() if isinstance(item, dict) else item)]
+        level = []
+        for container in nested:
+            level.extend(container.values() if isinstance(container, dict) else container)
     if nested:
         raise ValueError(f"is nested more than {MAX_JSON_DEPTH} deep")
     try:
@@ -98,6 +102,12 @@ def plain_json(value: object, max_characters: int) -> Any:
 
 
 class Options(BaseModel):
+    """A frozen pydantic model that takes keywords and refuses names that it does not know.
+
+    Raises:
+        InvalidParameterError: For the first bad value, in one line that names its field.
+    """
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     def __init__(self, /, **values: Any) -> None:
@@ -143,6 +153,7 @@ class Options(BaseModel):
 
 
 def unknown_name(name: str, known: Iterable[str]) -> InvalidParameterError:
+    """The error for a misspelt name, which suggests the closest known one."""
     close = difflib.get_close_matches(name[:100], list(known), n=1)
     hint = f"; did you mean {close[0]}?" if close else ""
     return InvalidParameterError(name[:100], f"unknown name{hint}")

@@ -18,6 +18,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Vocabulary:
+    """The ids that a model can draw, and the tokenizer behind bad words and grammars.
+
+    Without a `definition` it refuses structured outputs, and without an `encoder` bad words.
+    """
+
     size: int  # The output layer's width.
     token_limit: int  # One past the tokenizer's last id. Ids from here on only pad the layer.
     end_token_ids: frozenset[int] = frozenset()
@@ -30,11 +35,14 @@ class Vocabulary:
         """`tokenizer` is one of transformers', or anything else that has the right length."""
         ends = frozenset(end_token_ids)
         encoder = getattr(tokenizer, "backend_tokenizer", None)
-        if tokenizer is None or encoder is None:
-            return cls(size, size if tokenizer is None else len(tokenizer) or size, ends)
-        known, key = _BY_TOKENIZER.setdefault(tokenizer, {}), (size, ends, len(tokenizer))
+        if tokenizer is None:
+            return cls(size, size, ends)
+        if encoder is None:
+            return cls(size, len(tokenizer) or size, ends)
+        known = _BY_TOKENIZER.setdefault(tokenizer, {})
+        key = (size, ends, len(tokenizer))
         if key not in known:
-            # A copy, since transformers leaves each call's padding and truncation set on its own.
+            # Copy it, because transformers leaves its last call's padding and truncation set on it.
             encoder = type(encoder).from_str(encoder.to_str())
             encoder.no_padding()
             encoder.no_truncation()
@@ -42,7 +50,14 @@ class Vocabulary:
             holes = tuple(token for token in range(min(max(ids), size)) if token not in ids)
             all_ends = (*ends, getattr(tokenizer, "eos_token_id", None))
             ends = frozenset(token for token in all_ends if token is not None and 0 <= token < size)
-            known[key] = cls(size, max(ids) + 1, ends, holes, encoder.to_str(), encoder)
+            known[key] = cls(
+                size=size,
+                token_limit=max(ids) + 1,
+                end_token_ids=ends,
+                holes=holes,
+                definition=encoder.to_str(),
+                encoder=encoder,
+            )
         return known[key]
 
     def without_encoder(self) -> Self:
@@ -51,11 +66,12 @@ class Vocabulary:
 
     @property
     def drawable(self) -> int:
+        """One past the last id that both the output layer and the tokenizer have."""
         return min(self.size, self.token_limit)
 
     @property
     def mask_bits(self) -> int:
-        """Whole words, and one more so that a kernel may read past a row's end."""
+        """A bitmask's length: whole 32-bit words, and a spare one for kernels that read ahead."""
         return (max(self.size, self.token_limit) // 32 + 2) * 32
 
     @cached_property
@@ -64,7 +80,7 @@ class Vocabulary:
 
     @cached_property
     def grammars(self) -> "Grammars":
-        """Takes up to a second to build, and holds the GIL meanwhile."""
+        """The grammar compiler. It takes up to a second to build, and holds the GIL meanwhile."""
         from samplepool.sampling.grammar.grammar import Grammars
 
         self.require_grammars()
@@ -86,15 +102,19 @@ class Vocabulary:
         if self.encoder is None:
             raise InvalidParameterError("bad_words", "needs a tokenizer")
         # Some tokenizers start every text with a space. Only after a line break is a word bare.
-        texts = [lead + (word.lstrip(" ") or word) for word in words for lead in ("", " ", "\n")]
+        leads = ("", " ", "\n")
+        texts = [lead + (word.lstrip(" ") or word) for word in words for lead in leads]
         encodings = self.encoder.encode_batch_fast(["\n", *texts], add_special_tokens=False)
         line_break, *spelled = (tuple(encoding.ids) for encoding in encodings)
-        for word, ids in zip(words, spelled[::3], strict=True):
+        at_start = spelled[::3]
+        after_space = spelled[1::3]
+        after_break = spelled[2::3]
+        for word, ids in zip(words, at_start, strict=True):
             if not ids:
                 raise InvalidParameterError("bad_words", f"{word!r} has no tokens")
         cut = len(line_break)
-        bare = [ids[cut:] for ids in spelled[2::3] if ids[:cut] == line_break]
-        forms = (*spelled[::3], *spelled[1::3], *bare)
+        bare = [ids[cut:] for ids in after_break if ids[:cut] == line_break]
+        forms = (*at_start, *after_space, *bare)
         return {ids for ids in forms if ids and max(ids) < self.size}
 
 
@@ -103,7 +123,7 @@ _BY_TOKENIZER: WeakKeyDictionary[Any, dict[object, Vocabulary]] = WeakKeyDiction
 
 
 def checked_ids(name: str, values: Iterable[SupportsIndex], limit: int) -> list[int]:
-    """`values` as a new list of integers in [0, limit)."""
+    """`values` as a new list of integers in [0, limit), or an InvalidParameterError for `name`."""
     try:
         listed = values.tolist() if hasattr(values, "tolist") else list(values)
         if isinstance(values, bytes) or bool in map(type, listed):

@@ -22,6 +22,8 @@ MODES = ("raw_logprobs", "temperature_logprobs", "processed_logprobs")
 
 @dataclass(frozen=True)
 class Case:
+    """A batch to sample for some steps. All its rows have the same prompt, output and drafts."""
+
     name: str
     rows: Sequence[Fields]  # Each row's sampling fields. Its seed defaults to its number.
     reshape: Callable[[Logits], Logits] = lambda logits: logits
@@ -32,7 +34,7 @@ class Case:
     steps: int = 2  # After each, a row appends the token that it drew.
 
     def logits(self, step: int, rows: int, size: int) -> Logits:
-        """Bell-shaped, with a spread of 2.3."""
+        """[rows, size] bell-shaped logits with a standard deviation of 2.3, after `reshape`."""
         words = np.array([[zlib.crc32(self.name.encode())], [0], [0], [step]], np.uint32)
         ids = np.arange(2 * rows * size, dtype=np.uint32)
         bits = noise.token_bits(noise.stream_key(*words), ids).reshape(2, rows, size)
@@ -41,10 +43,11 @@ class Case:
 
 
 def _plain(size: int, token_limit: int | None = None, holes: tuple[int, ...] = ()) -> Vocabulary:
-    return Vocabulary(size, token_limit or size, frozenset({END}), holes)
+    return Vocabulary(size, token_limit or size, end_token_ids=frozenset({END}), holes=holes)
 
 
 def bytes_and_pairs() -> Vocabulary:
+    """A small vocabulary with a real tokenizer, for grammars: all bytes and some pairs of them."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
     pairs = map("".join, itertools.product('aeno01":,{}', repeat=2))
@@ -53,19 +56,26 @@ def bytes_and_pairs() -> Vocabulary:
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(pieces[:3])
-    return Vocabulary(400, len(pieces), frozenset({END}), (), tokenizer.to_str())
+    return Vocabulary(
+        size=400,
+        token_limit=len(pieces),
+        end_token_ids=frozenset({END}),
+        definition=tokenizer.to_str(),
+    )
 
 
 def _grid(**options: Sequence[Any]) -> list[Fields]:
+    """A row for each combination of the options' values."""
     return [dict(zip(options, row, strict=True)) for row in itertools.product(*options.values())]
 
 
-def _told(rows: Sequence[Fields]) -> list[Fields]:
+def _with_logprobs(rows: Sequence[Fields]) -> list[Fields]:
     """The same rows, asking for what shows a small error: logprobs of the final distribution."""
     return [{"logprobs": 3, "logprobs_mode": "processed_logprobs", **row} for row in rows]
 
 
 def _lift_history(logits: Logits) -> Logits:
+    """Make the ids in the rows' history the likely ones, so that penalties change the draw."""
     logits[:, 2:12] = logits[:, 2:12] / 4 + 7
     logits[:, 6] = -logits[:, 6]
     return logits
@@ -77,11 +87,14 @@ def _mask_most(logits: Logits) -> Logits:
 
 
 def _break_some(logits: Logits) -> Logits:
-    logits[0, 999], logits[2, 0], logits[4] = np.nan, np.inf, -np.inf
+    logits[0, 999] = np.nan
+    logits[2, 0] = np.inf
+    logits[4] = -np.inf
     return logits
 
 
 def _lift_missing(logits: Logits) -> Logits:
+    """Make the ids that the tokenizer lacks the likeliest."""
     logits[:, 950:] = logits[:, 40:42] = 12
     return logits
 
@@ -146,16 +159,26 @@ _WIDE: list[Fields] = [
 CASES = [
     Case("greedy", _grid(temperature=(0, 1), top_k=(1,)), np.round),
     Case("seeds", _grid(seed=(0, 1, 2**32, 2**63, -2), temperature=(0.7, 1.5)), steps=4),
-    Case("filters", _FILTERS + _told(_FILTERS), steps=1),
-    Case("ties", _FILTERS + _told(_FILTERS), np.round, steps=1),
-    Case("flat rows", _told(_grid(top_p=(1, 0.3125), top_k=(0, 9))), lambda x: x * 0, steps=1),
-    Case("masked slices", _told(_grid(top_k=(0, 5, 300), top_p=(1, 0.9))), _mask_most, steps=1),
-    Case("extreme settings", _told(_EXTREMES)),
-    Case("penalties and bias", _told(_PENALTIES), _lift_history),
-    Case("masks", _told([{**row, "top_k": 12} for row in _MASKS]), _lift_history, steps=3),
+    Case("filters", _FILTERS + _with_logprobs(_FILTERS), steps=1),
+    Case("ties", _FILTERS + _with_logprobs(_FILTERS), np.round, steps=1),
+    Case(
+        "flat rows",
+        _with_logprobs(_grid(top_p=(1, 0.3125), top_k=(0, 9))),
+        lambda logits: logits * 0,
+        steps=1,
+    ),
+    Case(
+        "masked slices",
+        _with_logprobs(_grid(top_k=(0, 5, 300), top_p=(1, 0.9))),
+        _mask_most,
+        steps=1,
+    ),
+    Case("extreme settings", _with_logprobs(_EXTREMES)),
+    Case("penalties and bias", _with_logprobs(_PENALTIES), _lift_history),
+    Case("masks", _with_logprobs([{**row, "top_k": 12} for row in _MASKS]), _lift_history, steps=3),
     Case(
         "ids that the tokenizer lacks",
-        _told([{}, {"top_k": 5}]),
+        _with_logprobs([{}, {"top_k": 5}]),
         _lift_missing,
         lambda: _plain(1000, 950, (40, 41)),
     ),
@@ -168,16 +191,22 @@ CASES = [
             top_k=(4,),
             presence_penalty=(2,),
         ),
-        lambda x: np.round(_lift_history(x)),
+        lambda logits: np.round(_lift_history(logits)),
     ),
     Case(
         "sampling masks", _grid(return_sampling_mask=(True, False), top_k=(1, 20), top_p=(1, 0.7))
     ),
-    Case("broken rows", _told(_grid(top_p=(1, 0.5, 0.9), top_k=(0, 5))), _break_some),
-    Case("drafts", _told(_PENALTIES[4::5] + _MASKS[2:5]), _lift_history, drafts=(3, 3, 8), steps=1),
+    Case("broken rows", _with_logprobs(_grid(top_p=(1, 0.5, 0.9), top_k=(0, 5))), _break_some),
+    Case(
+        "drafts",
+        _with_logprobs(_PENALTIES[4::5] + _MASKS[2:5]),
+        _lift_history,
+        drafts=(3, 3, 8),
+        steps=1,
+    ),
     Case(
         "processors and observers",
-        _told(
+        _with_logprobs(
             _grid(
                 logits_processors=((), [_FAVOUR, "halve"], ["halve", _FAVOUR], ["favour"]),
                 observers=((), [_PICK]),
@@ -195,5 +224,7 @@ CASES = [
         output=(),
         steps=6,
     ),
-    Case("a wide vocabulary", _WIDE + _told(_WIDE[2:]), vocabulary=lambda: _plain(128_256)),
+    Case(
+        "a wide vocabulary", _WIDE + _with_logprobs(_WIDE[2:]), vocabulary=lambda: _plain(128_256)
+    ),
 ]

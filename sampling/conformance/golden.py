@@ -10,7 +10,7 @@ _ROUNDING = 2e-6
 
 
 def vectors(case: Case) -> list[Fields]:
-    """Refuses a case that rounding could decide, since a correct sampler might fail it."""
+    """The reference's outcomes. It refuses a case that rounding could decide either way."""
     expected = outcomes(ReferenceSampler(), case)
     for nudge in (1 - _ROUNDING, 1 + _ROUNDING):
         if difference := first_difference(outcomes(ReferenceSampler(), case, nudge), expected):

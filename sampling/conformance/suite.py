@@ -18,11 +18,14 @@ TOLERANCE = 5e-5  # It leaves room for a token within rounding of a threshold.
 
 
 class Verdict(NamedTuple):
+    """A case's name, and its first difference from the golden vectors, or None if it passed."""
+
     case: str
     problem: str | None
 
 
 def check(sampler: Sampler) -> Iterator[Verdict]:
+    """Run every case on `sampler`. An exception becomes that case's verdict."""
     golden = json.loads(resources.files(__package__).joinpath("golden.json").read_text())["cases"]
     for case in CASES:
         try:
@@ -32,34 +35,40 @@ def check(sampler: Sampler) -> Iterator[Verdict]:
 
 
 def outcomes(sampler: Sampler, case: Case, nudge: float = 1) -> list[Fields]:
-    """One for each row of logits of each step. `nudge` scales the settings that rounding moves."""
+    """What the sampler gives for each row of logits of each step.
+
+    `nudge` scales the temperature, top-p and min-p, which shows whether rounding could matter.
+    """
     vocabulary = case.vocabulary()
     batch = SamplingBatch.over(vocabulary, PLUGINS)
     for number, fields in enumerate(case.rows):
-        nudged = {n: fields[n] * nudge for n in ("top_p", "min_p") if fields.get(n, 1) < 1}
+        shares = [name for name in ("top_p", "min_p") if fields.get(name, 1) < 1]
+        nudged = {name: fields[name] * nudge for name in shares}
         nudged["temperature"] = fields.get("temperature", 1) * nudge
         params = SamplingParams(**{"seed": number, **fields, **nudged})
         batch.add(SamplingRequest(params, case.prompt, case.output, choice=number % 3))
 
     found = []
     for number in range(case.steps):
-        step = batch.snapshot(drafts=[case.drafts] * len(batch))
-        logits = case.logits(number, len(step), vocabulary.size)
-        result, probabilities = sampler.sample(logits, step), sampler.probabilities(logits, step)
+        snapshot = batch.snapshot(drafts=[case.drafts] * len(batch))
+        logits = case.logits(number, len(snapshot), vocabulary.size)
+        result = sampler.sample(logits, snapshot)
+        probabilities = sampler.probabilities(logits, snapshot)
         tokens = [max(token, 0) for token in result.token_ids.tolist()]
         scores = sampler.score(logits, tokens)
         for row, token in enumerate(tokens):
-            raw = scores[row]
-            measured = {
-                "probability": float(probabilities[row, token]),
-                "raw": raw and list(raw[:2]),
-            }
-            found.append(describe(result, row) | ({} if row in result.errors else measured))
+            outcome = describe(result, row)
+            if row not in result.errors:
+                raw = scores[row]
+                outcome["probability"] = float(probabilities[row, token])
+                outcome["raw"] = None if raw is None else [raw.logprob, raw.rank]
+            found.append(outcome)
         batch.append(tokens[:: 1 + len(case.drafts)])
     return found
 
 
 def describe(result: SampleResult, row: int) -> Fields:
+    """One row of a result as JSON data. A sampling mask is reduced to its length and a checksum."""
     described: Fields = {"token": int(result.token_ids[row])}
     if row in result.errors:
         described["error"] = result.errors[row].code

@@ -16,7 +16,7 @@ from samplepool.sampling.disk_cache import cache_root
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Without the runtime a kernel cannot allocate, and threads do not fight over reference counts.
+# Numba's runtime is off: a kernel cannot allocate, but threads share no reference counts either.
 # There is no fastmath: every operation rounds as written, on every instruction set.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _KERNELS: list[Any] = []
@@ -27,7 +27,7 @@ def has_avx512() -> bool:
 
 
 def inline(function: Function) -> Function:
-    """Compile a helper that disappears into its callers."""
+    """Compile a helper that is inlined into the kernels that call it."""
     compile_ = numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
     return cast(Function, compile_(function))
 
@@ -42,7 +42,9 @@ def kernel(function: Function) -> Function:
     dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
     folder = _cache_folder(*_package_of(function))
     if folder is not None:
-        shared, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+        # A cache reads its folder from Numba's global setting, once, when it is made.
+        shared = numba.config.CACHE_DIR
+        numba.config.CACHE_DIR = str(folder)
         try:
             dispatcher._cache = FunctionCache(function)
         finally:
@@ -52,7 +54,7 @@ def kernel(function: Function) -> Function:
 
 
 def compiled_kernels() -> int:
-    """How many this process has compiled, or loaded from disk."""
+    """How many kernels this process has compiled, or loaded from disk."""
     return sum(len(dispatcher.overloads) for dispatcher in _KERNELS)
 
 

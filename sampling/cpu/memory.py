@@ -23,6 +23,7 @@ from samplepool.sampling.cpu.simd import (
 Pointer = Any  # In kernels, a C pointer. `pointer[i]` and `pointer + i` count in elements.
 
 _INT32 = ir.IntType(32)
+_FLOAT_ALIGNMENT = _INT32(4)
 
 
 def _type_offset(base: Llvm, offset: Llvm) -> Llvm:
@@ -43,32 +44,41 @@ def vector_at(builder: Llvm, base: Llvm, lane: Llvm) -> Llvm:
 
 @primitive
 def pointer(address: Llvm, element: Llvm) -> Typed:
+    """An integer address as a pointer: `pointer(address, np.float32)`."""
     result = types.CPointer(element.instance_type)
-    return result, lambda context, builder, value, _: builder.inttoptr(
-        value, context.get_value_type(result)
-    )
+
+    def emit(context: Llvm, builder: Llvm, value: Llvm, _: Llvm) -> Llvm:
+        return builder.inttoptr(value, context.get_value_type(result))
+
+    return result, emit
 
 
 @primitive
 def data(array: Llvm) -> Typed:
     """A pointer to an array's first element."""
-    return types.CPointer(
-        array.dtype
-    ), lambda context, builder, value: context.make_array(array)(context, builder, value).data
+
+    def emit(context: Llvm, builder: Llvm, value: Llvm) -> Llvm:
+        return context.make_array(array)(context, builder, value).data
+
+    return types.CPointer(array.dtype), emit
 
 
 @primitive
 def load(base: Llvm) -> Typed:
-    return VectorType(base.dtype), lambda context, builder, value: builder.load(
-        vector_at(builder, value, context.get_value_type(base.dtype)), align=1
-    )
+    """The vector that starts at a pointer, which need not be aligned."""
+
+    def emit(context: Llvm, builder: Llvm, source: Llvm) -> Llvm:
+        return builder.load(vector_at(builder, source, context.get_value_type(base.dtype)), align=1)
+
+    return VectorType(base.dtype), emit
 
 
 @primitive
 def store(base: Llvm, vector: Llvm) -> Typed:
-    return types.void, lambda _, builder, target, value: builder.store(
-        value, vector_at(builder, target, value.type.element), align=1
-    )
+    def emit(_: Llvm, builder: Llvm, target: Llvm, value: Llvm) -> Llvm:
+        return builder.store(value, vector_at(builder, target, value.type.element), align=1)
+
+    return types.void, emit
 
 
 def _first_lanes(builder: Llvm, count: Llvm) -> Llvm:
@@ -82,23 +92,32 @@ def load_first(base: Llvm, count: Llvm, fill: Llvm) -> Typed:
 
     def emit(context: Llvm, builder: Llvm, source: Llvm, first: Llvm, filler: Llvm) -> Llvm:
         rest = broadcast(builder, context.cast(builder, filler, fill, types.float32))
-        values = vector_at(builder, source, ir.FloatType()), _INT32(4), _first_lanes(builder, first)
-        return call(builder, f"llvm.masked.load.v{LANES}f32.p0", rest.type, *values, rest)
+        address = vector_at(builder, source, ir.FloatType())
+        mask = _first_lanes(builder, first)
+        name = f"llvm.masked.load.v{LANES}f32.p0"
+        return call(builder, name, rest.type, address, _FLOAT_ALIGNMENT, mask, rest)
 
     return FLOATS, emit
 
 
 @primitive
 def store_first(base: Llvm, count: Llvm, vector: Llvm) -> Typed:
+    """Store up to `count` floats. Memory past them is not touched."""
+
     def emit(_: Llvm, builder: Llvm, target: Llvm, first: Llvm, value: Llvm) -> Llvm:
-        values = vector_at(builder, target, ir.FloatType()), _INT32(4), _first_lanes(builder, first)
-        return call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), value, *values)
+        address = vector_at(builder, target, ir.FloatType())
+        mask = _first_lanes(builder, first)
+        name = f"llvm.masked.store.v{LANES}f32.p0"
+        return call(builder, name, ir.VoidType(), value, address, _FLOAT_ALIGNMENT, mask)
 
     return types.void, emit
 
 
 def emit_prefetch(builder: Llvm, target: Llvm, nearest: bool = False) -> None:
-    read, level, is_data = _INT32(0), _INT32(3 if nearest else 2), _INT32(1)
+    """Prefetch into the second-level cache, or with `nearest` into the first."""
+    read = _INT32(0)
+    level = _INT32(3 if nearest else 2)
+    is_data = _INT32(1)
     line = builder.bitcast(target, cgutils.voidptr_t)
     call(builder, "llvm.prefetch.p0", ir.VoidType(), line, read, level, is_data)
 
@@ -112,11 +131,14 @@ def prefetch(base: Llvm) -> Typed:
 @primitive
 def fetch_add(counter: Llvm) -> Typed:
     """Add 1 atomically, publishing this thread's writes, and return the old value."""
-    return counter.dtype, lambda _, builder, target: builder.atomic_rmw(
-        "add", target, ir.IntType(64)(1), "acq_rel"
-    )
+
+    def emit(_: Llvm, builder: Llvm, target: Llvm) -> Llvm:
+        return builder.atomic_rmw("add", target, ir.IntType(64)(1), "acq_rel")
+
+    return counter.dtype, emit
 
 
 @primitive
 def load_acquire(counter: Llvm) -> Typed:
+    """Read a counter, and see the writes that `fetch_add` published with it."""
     return counter.dtype, lambda _, builder, source: builder.load_atomic(source, "acquire", 8)

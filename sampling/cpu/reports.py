@@ -1,4 +1,4 @@
-"""What a request can ask to be told of a distribution: logprobs, ranks and the surviving ids."""
+"""What a request can ask to have reported: logprobs, ranks and the ids that survive the filters."""
 
 import numpy as np
 
@@ -17,21 +17,24 @@ from samplepool.sampling.results import (
 def raw_logprobs(
     rows: SliceRows, shards: Collective, token_ids: Array, counts: Array
 ) -> list[Logprobs | None]:
-    """None for a row that is broken."""
+    """The logprobs of `token_ids` under unfiltered `rows`, with None for a row that is broken."""
     ranking = Ranking.of(rows, shards)
-    sound = np.flatnonzero(np.isfinite(ranking.peak.logit))
+    valid = np.flatnonzero(np.isfinite(ranking.peak.logit))
     found = {}
-    if len(sound):
-        part = ranking.take(sound)
-        measured = logprobs(part, None, token_ids[sound], counts[sound])
-        found = dict(zip(sound.tolist(), measured, strict=True))
+    if len(valid):
+        part = ranking.take(valid)
+        measured = logprobs(part, None, token_ids[valid], counts[valid])
+        found = dict(zip(valid.tolist(), measured, strict=True))
     return [found.get(row) for row in range(len(ranking))]
 
 
 def logprobs(
     ranking: Ranking, kept: Cutoff | None, token_ids: Array, counts: Array
 ) -> list[Logprobs]:
-    """Under the softmax of the tokens `kept`, by default all, with `counts` alternatives."""
+    """The logprobs of `token_ids`, each with `counts` alternatives.
+
+    They are taken under the softmax of the tokens inside `kept`, or of all tokens if that is None.
+    """
 
     def rank_of(logit: Array) -> Array:
         reaching = ranking.down_to(logit)
@@ -47,25 +50,34 @@ def logprobs(
         _, total = ranking.masses(kept.logit, kept)
     logit = ranking.logits_of(token_ids[:, None])
     chosen = zip(logprob_of(logit)[:, 0].tolist(), rank_of(logit[:, 0]).tolist(), strict=True)
-    if not (most := int(counts.max())):
-        return [Logprobs(logprob, rank, [], [], []) for logprob, rank in chosen]
+    most = int(counts.max())
+    if most == 0:
+        return [
+            Logprobs(logprob, rank, top_token_ids=[], top_logprobs=[], top_ranks=[])
+            for logprob, rank in chosen
+        ]
 
     last = np.where(counts > 0, ranking.kth_largest(counts), np.inf).astype(np.float32)
     best = ranking.exactly(counts, last)
     ids = ranking.members(best if kept is None else ranking.shorter(best, kept), most)
     logits = ranking.logits_of(ids)
     order = np.arange(len(ids))[:, None], np.argsort(-logits, axis=1, kind="stable")
-    ids, logits = ids[order], logits[order]
+    ids = ids[order]
+    logits = logits[order]
     ranks = tied_ranks(logits, last, rank_of(last))
     return build_logprobs(chosen, ids, logprob_of(logits), ranks, (logits > -np.inf).sum(1))
 
 
 def survivors(ranking: Ranking, kept: Cutoff) -> list[Survivors]:
+    """The ids inside `kept`, or the likeliest MAX_MASK_TOKENS of them."""
     sizes = ranking.count(kept)
-    if len(crowded := np.flatnonzero(sizes > MAX_MASK_TOKENS)):
-        part, counts = ranking.take(crowded), np.full(len(crowded), MAX_MASK_TOKENS, np.int32)
+    too_many = np.flatnonzero(sizes > MAX_MASK_TOKENS)
+    if len(too_many):
+        part = ranking.take(too_many)
+        counts = np.full(len(too_many), MAX_MASK_TOKENS, np.int32)
         kept = Cutoff(kept.logit.copy(), kept.last_id.copy())
-        kept.logit[crowded], kept.last_id[crowded] = part.exactly(counts, part.kth_largest(counts))
+        likeliest = part.exactly(counts, part.kth_largest(counts))
+        kept.logit[too_many], kept.last_id[too_many] = likeliest
     ids = ranking.members(kept, min(int(sizes.max()), MAX_MASK_TOKENS))
     return [
         Survivors(row[:size].tolist(), size > MAX_MASK_TOKENS)

@@ -1,4 +1,4 @@
-"""The CPU's kernels behind the interface that the shared logic uses."""
+"""`protocols.SliceRows` on the CPU's kernels."""
 
 import ctypes
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from typing import Self
 
 import numpy as np
 
+from samplepool._integers import ceil_div
 from samplepool.sampling.cpu.kernels import draw, largest, mass, members, scan
 from samplepool.sampling.cpu.kernels.edits import EDITS
 from samplepool.sampling.cpu.kernels.rows import BLOCK, Table
@@ -23,32 +24,46 @@ _NO_COPIES = np.empty((1, 1), np.float32)
 
 @dataclass
 class CpuRows:
-    """See `primitives.Rows`. rows.py describes the tables that kernels start with."""
+    """Rows of logits, held by address so that taking some of them copies no logit.
+
+    `protocols.SliceRows` describes the methods, and kernels/rows.py the arrays.
+    """
 
     team: Team
     span: range  # The slice's ids.
-    width: int  # How many of them count.
+    width: int  # How many of them are tokens. The rest pad the output layer.
     addresses: Table
     settings: Table
     positions: Table
     maxima: Table
     peaks: Table
-    owners: list[Table] = field(default_factory=list)  # Of the memory that `addresses` point into.
+    # The arrays that `addresses` point into, which this keeps alive.
+    owners: list[Table] = field(default_factory=list)
 
     @classmethod
     def over(
         cls, team: Team, span: range, width: int, logits: Table, settings: Table, positions: Table
     ) -> Self:
-        """The rows are ready for use once they have been scanned."""
+        """The rows of `logits`. Call `scan` before any query."""
         logits = logits if logits.strides[1] == logits.itemsize else logits.copy()
         addresses = logits.ctypes.data + np.arange(len(logits)) * logits.strides[0]
-        maxima = np.empty((len(logits), -(-width // BLOCK)), np.float32)
+        maxima = np.empty((len(logits), ceil_div(width, BLOCK)), np.float32)
         peaks = np.empty((len(logits), 2))
-        return cls(team, span, width, addresses, settings, positions, maxima, peaks, [logits])
+        return cls(
+            team=team,
+            span=span,
+            width=width,
+            addresses=addresses,
+            settings=settings,
+            positions=positions,
+            maxima=maxima,
+            peaks=peaks,
+            owners=[logits],
+        )
 
     @classmethod
     def unedited(cls, team: Team, span: range, width: int, logits: Table) -> Self:
-        """Not yet scanned, at temperature 1."""
+        """As `over`, at temperature 1 and with no penalties."""
         settings = np.zeros(len(logits), SETTINGS)
         settings["temperature"] = 1
         return cls.over(team, span, width, logits, settings, np.zeros(len(logits), np.int64))
@@ -60,10 +75,21 @@ class CpuRows:
         seen: SeenTokens = _NOTHING_SEEN,
         copies: Table = _NO_COPIES,
     ) -> Self:
+        """Apply `edits` and the penalties, into `copies`, and find the block maxima and peaks."""
         rows = len(self.addresses)
         edits = np.zeros(rows, EDITS) if edits is None else edits
-        history = np.zeros(rows, np.int64) if slots is None else slots, seen.entries, seen.sizes
-        self._run(scan.scan, rows * self.width, self.settings, edits, *history, copies, self.peaks)
+        slots = np.zeros(rows, np.int64) if slots is None else slots
+        self._run(
+            scan.scan,
+            rows * self.width,
+            self.settings,
+            edits,
+            slots,
+            seen.entries,
+            seen.sizes,
+            copies,
+            self.peaks,
+        )
         self.owners = [*self.owners, copies]
         return self
 
@@ -84,8 +110,10 @@ class CpuRows:
 
     def replace(self, rows: Table, values: Table) -> None:
         new = self.unedited(self.team, self.span, self.width, values).scan()
-        self.addresses[rows], self.maxima[rows] = new.addresses, new.maxima
-        self.peaks[rows], self.owners = new.peaks, self.owners + new.owners
+        self.addresses[rows] = new.addresses
+        self.maxima[rows] = new.maxima
+        self.peaks[rows] = new.peaks
+        self.owners = self.owners + new.owners
 
     def logits_of(self, token_ids: Table) -> Table:
         out = np.empty(token_ids.shape, np.float32)
@@ -101,14 +129,33 @@ class CpuRows:
 
     def draw(self, peak: Peak, cutoff: Cutoff, active: Table) -> Table:
         winners = np.zeros((len(active), 3))
-        arguments = self.settings, self.positions, *peak, *cutoff, active, winners
-        self._run(draw.draw, self._reads(active), *arguments)
+        self._run(
+            draw.draw,
+            self._reads(active),
+            self.settings,
+            self.positions,
+            peak.logit,
+            peak.token_id,
+            cutoff.logit,
+            cutoff.last_id,
+            active,
+            winners,
+        )
         return winners
 
     def masses(self, peak: Peak, floor: Table, inner: Cutoff, active: Table) -> Table:
         out = np.zeros((len(active), 2), np.int64)
-        arguments = self.temperatures, peak.logit, floor, *inner, active, out
-        self._run(mass.masses, self._reads(active), *arguments)
+        self._run(
+            mass.masses,
+            self._reads(active),
+            self.temperatures,
+            peak.logit,
+            floor,
+            inner.logit,
+            inner.last_id,
+            active,
+            out,
+        )
         return out
 
     def histogram(
@@ -116,25 +163,40 @@ class CpuRows:
     ) -> Table:
         totals = np.empty((len(floor), 2**bits), np.int64)
         scratch = np.empty((len(floor), 3, BLOCK), np.int32)
-        arguments = self.temperatures, peak.logit, floor, prefix, known, bits, by_mass
-        self._run(mass.histogram, len(floor) * self.width, *arguments, scratch, totals)
+        self._run(
+            mass.histogram,
+            len(floor) * self.width,
+            self.temperatures,
+            peak.logit,
+            floor,
+            prefix,
+            known,
+            bits,
+            by_mass,
+            scratch,
+            totals,
+        )
         return totals
 
     def count(self, cutoff: Cutoff) -> Table:
-        return self._walk(cutoff)[0][:, :2]
+        found, _ = self._walk(cutoff)
+        return found[:, :2]
 
     def nth_equal(self, logit: Table, numbers: Table) -> Table:
         last_ids = np.full(len(logit), ANY_ID, np.int32)
-        return self._walk(Cutoff(logit, last_ids), numbers.astype(np.int32))[0][:, 2]
+        found, _ = self._walk(Cutoff(logit, last_ids), numbers.astype(np.int32))
+        return found[:, 2]
 
     def members(self, cutoff: Cutoff, most: int) -> Table:
-        return self._walk(cutoff, most=most)[1]
+        _, token_ids = self._walk(cutoff, most=most)
+        return token_ids
 
     def _walk(
         self, cutoff: Cutoff, numbers: Table | None = None, most: int = 0
     ) -> tuple[Table, Table]:
         rows = len(self.addresses)
-        found, ids = np.empty((rows, 3), np.int32), np.full((rows, most), ANY_ID, np.int32)
+        found = np.empty((rows, 3), np.int32)
+        ids = np.full((rows, most), ANY_ID, np.int32)
         numbers = np.zeros(rows, np.int32) if numbers is None else numbers
         least = np.ascontiguousarray(cutoff.logit)
         # Most walks end high in the ranking, and skip most blocks.
@@ -145,10 +207,20 @@ class CpuRows:
         """About how many logits a pass over the tokens that top-k keeps will read."""
         if self.team.size == 1 or len(active) == 1:
             return 0
-        top_k = self.settings["top_k"] * self.settings["top_p_after_top_k"]
+        top_k = np.where(self.settings["top_p_after_top_k"], self.settings["top_k"], 0)
         return int(np.where(top_k > 0, np.minimum(top_k * BLOCK, self.width), self.width) @ active)
 
     def _run(self, kernel: Callable[..., None], reads: int, *arguments: object) -> None:
+        """Run a kernel on as many threads as reading about `reads` logits is worth."""
         threads = min(len(self.addresses), reads // _LOGITS_PER_THREAD)
-        tables = self.addresses, self.maxima, self.width, self.span.start
-        self.team.run(kernel, threads, np.zeros(1, np.int64), *tables, *arguments)
+        claimed = np.zeros(1, np.int64)
+        self.team.run(
+            kernel,
+            threads,
+            claimed,
+            self.addresses,
+            self.maxima,
+            self.width,
+            self.span.start,
+            *arguments,
+        )

@@ -1,4 +1,4 @@
-"""The sampler that runs the shared logic over the CPU's kernels."""
+"""The sampler that runs pipeline.py over the Numba kernels."""
 
 import threading
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ import numpy as np
 from samplepool.sampling.controls import Controls
 from samplepool.sampling.cpu.kernels.edits import EDITS
 from samplepool.sampling.cpu.kernels.rows import BLOCK, Table
-from samplepool.sampling.cpu.pipeline import Pipeline
+from samplepool.sampling.cpu.pipeline import CpuPipeline
 from samplepool.sampling.cpu.reports import raw_logprobs
 from samplepool.sampling.cpu.rows import CpuRows
 from samplepool.sampling.cpu.seen import SeenTokens
@@ -22,15 +22,20 @@ from samplepool.sampling.sampler import Sampler
 from samplepool.sampling.settings import BIAS, RAW_LOGPROBS
 from samplepool.sampling.snapshot import Snapshot, SourceBatch
 
-_QUIETLY = np.errstate(over="ignore", invalid="ignore", divide="ignore")
-# Addresses are slow to ask for. Kept on the controls, they would be copied and go stale.
+_ignore_float_errors = np.errstate(over="ignore", invalid="ignore", divide="ignore")
+# NumPy is slow to give an array's address, so those of the biases are cached. The cache is not on
+# the `Controls`, because a copy of one would then point into the original's arrays.
 _BIASES: WeakKeyDictionary[Controls, tuple[int, int, int]] = WeakKeyDictionary()
 
 
 class CpuSampler(Sampler):
-    """Samples from the ids in `span`, by default all. `shards` hold the other slices.
+    """The sampler for CPUs. Several threads may call it, and it serves them one at a time.
 
-    With `owns_logits` it may write into them, which spares copying the rows that it edits.
+    Args:
+        team: The threads that run its kernels.
+        span: The ids that its logits are of, by default the whole vocabulary.
+        shards: The collective of the samplers that hold the other slices.
+        owns_logits: Lets it write into the logits, which spares copying the rows that it edits.
     """
 
     def __init__(
@@ -53,24 +58,24 @@ class CpuSampler(Sampler):
         """For a `SplitSampler`, which already has a thread for each slice."""
         return cls(Team(1), span, shards)
 
-    def _width(self, step: Snapshot) -> int:
-        return step.batch.vocab_size if self._span is None else len(self._span)
+    def _width(self, snapshot: Snapshot) -> int:
+        return snapshot.batch.vocab_size if self._span is None else len(self._span)
 
     def _id_limit(self, logits: Logits) -> int:
         return super()._id_limit(logits) if self._span is None else ANY_ID
 
-    @_QUIETLY
-    def _sample(self, logits: Logits, step: Snapshot) -> SampleResult:
+    @_ignore_float_errors
+    def _sample(self, logits: Logits, snapshot: Snapshot) -> SampleResult:
         with self._lock:
-            return self._pipeline(logits, step).sample()
+            return self._pipeline(logits, snapshot).sample()
 
-    @_QUIETLY
-    def _probabilities(self, logits: Logits, step: Snapshot) -> Logits:
+    @_ignore_float_errors
+    def _probabilities(self, logits: Logits, snapshot: Snapshot) -> Logits:
         with self._lock:
-            probabilities: Logits = self._pipeline(logits, step).probabilities()
+            probabilities: Logits = self._pipeline(logits, snapshot).probabilities()
         return probabilities
 
-    @_QUIETLY
+    @_ignore_float_errors
     def _score(self, logits: Logits, token_ids: Table, counts: Table) -> list[Logprobs | None]:
         span = self._span_of(logits)
         rows = CpuRows.unedited(self._team, span, len(span), logits).scan()
@@ -79,27 +84,36 @@ class CpuSampler(Sampler):
     def _span_of(self, logits: Logits) -> range:
         return range(logits.shape[1]) if self._span is None else self._span
 
-    def _pipeline(self, logits: Logits, step: Snapshot) -> Pipeline:
+    def _pipeline(self, logits: Logits, snapshot: Snapshot) -> CpuPipeline:
         span = self._span_of(logits)
-        seen = self._seen.get(step.batch) or self._seen.setdefault(step.batch, SeenTokens(span))
-        seen.catch_up(step)
-        if len(self._copies) < len(step) or self._copies.shape[1] < len(span) + BLOCK:
-            # Only the pages of edited rows are ever touched.
-            self._copies = np.empty((len(step), (len(span) // BLOCK + 2) * BLOCK), np.float32)
-        device = CpuStepLogits(
-            self._team, span, logits, step, seen, self._copies, self._owns_logits
+        seen = self._seen.get(snapshot.batch)
+        if seen is None:
+            seen = SeenTokens(span)
+            self._seen[snapshot.batch] = seen
+        seen.catch_up(snapshot)
+        if len(self._copies) < len(snapshot) or self._copies.shape[1] < len(span) + BLOCK:
+            # It takes little real memory, since only the pages of edited rows are ever touched.
+            self._copies = np.empty((len(snapshot), (len(span) // BLOCK + 2) * BLOCK), np.float32)
+        step_logits = CpuStepLogits(
+            team=self._team,
+            span=span,
+            logits=logits,
+            snapshot=snapshot,
+            seen=seen,
+            copies=self._copies,
+            owns_logits=self._owns_logits,
         )
-        return Pipeline(device, self._shards, step)
+        return CpuPipeline(step_logits, self._shards, snapshot)
 
 
 @dataclass
 class CpuStepLogits:
-    """See `primitives.Device`. The rows of `penalized` last until `masked` is called."""
+    """See `protocols.StepLogits`. `masked` overwrites the rows that `penalized` returned."""
 
     team: Team
     span: range
     logits: Logits
-    step: Snapshot
+    snapshot: Snapshot
     seen: SeenTokens
     copies: Logits
     owns_logits: bool
@@ -109,38 +123,52 @@ class CpuStepLogits:
 
     def penalized(self, rows: Table) -> CpuRows:
         edits, _drafts = self._edits({})
-        edits["biases"] *= ~self.step.settings["bias_last"]
+        edits["bias_count"][self.snapshot.settings["bias_last"]] = 0
         part = self._rows(len(self.span)).take(rows)
-        return part.scan(edits[rows], self.step.slots[rows], self.seen, self.copies)
+        return part.scan(edits[rows], self.snapshot.slots[rows], self.seen, self.copies)
 
     def masked(self, masks: Mapping[int, Bitmask]) -> CpuRows:
         edits, _drafts = self._edits(masks)
-        if self.owns_logits:
-            edits["in_place"] = self.step.settings["needs"] & RAW_LOGPROBS == 0
-        drawable = len(range(self.span.start, min(self.span.stop, self.step.batch.token_limit)))
-        return self._rows(drawable).scan(edits, self.step.slots, self.seen, self.copies)
+        if self.owns_logits:  # Raw logprobs need the unedited logits later.
+            edits["in_place"] = (self.snapshot.settings["needs"] & RAW_LOGPROBS) == 0
+        drawable = len(range(self.span.start, min(self.span.stop, self.snapshot.batch.token_limit)))
+        return self._rows(drawable).scan(edits, self.snapshot.slots, self.seen, self.copies)
 
     def _rows(self, width: int) -> CpuRows:
-        step = self.step
-        return CpuRows.over(self.team, self.span, width, self.logits, step.settings, step.positions)
+        snapshot = self.snapshot
+        return CpuRows.over(
+            self.team, self.span, width, self.logits, snapshot.settings, snapshot.positions
+        )
 
     def _edits(self, masks: Mapping[int, Bitmask]) -> tuple[Table, list[Table]]:
-        """The table, and arrays that it points into, which must outlive the scan."""
-        step, edits, drafts = self.step, np.zeros(len(self.step), EDITS), []
+        """A record of EDITS for each row, and arrays that they point into.
+
+        The caller must hold on to those arrays until the scan has run.
+        """
+        snapshot = self.snapshot
+        edits = np.zeros(len(self.snapshot), EDITS)
+        drafts = []
         if masks:
             edits["mask"][list(masks)] = [mask.ctypes.data for mask in masks.values()]
-        if len(rows := step.rows_with(BIAS)):
-            biases = np.array([_bias_of(step.histories[row].controls) for row in rows.tolist()])
-            edits["bias_ids"][rows], edits["bias_values"][rows], edits["biases"][rows] = biases.T
-        for row, tokens in step.drafts.items():
-            drafts.append(np.array([*tokens, *tokens], np.int32))  # Half is the kernel's room.
-            edits["drafts"][row], edits["depth"][row] = drafts[-1].ctypes.data, len(tokens)
+        if len(rows := snapshot.rows_with(BIAS)):
+            biases = np.array([_bias_of(snapshot.histories[row].controls) for row in rows.tolist()])
+            edits["bias_ids"][rows], edits["bias_values"][rows], edits["bias_count"][rows] = (
+                biases.T
+            )
+        for row, tokens in snapshot.drafts.items():
+            # The second half is scratch space for the kernel.
+            drafts.append(np.array([*tokens, *tokens], np.int32))
+            edits["drafts"][row] = drafts[-1].ctypes.data
+            edits["depth"][row] = len(tokens)
         return edits, drafts
 
 
 def _bias_of(controls: Controls) -> tuple[int, int, int]:
-    """The addresses of its ids and its values, and their count."""
-    if (known := _BIASES.get(controls)) is None:
-        ids, values = controls.bias_ids, controls.bias_values
-        known = _BIASES[controls] = ids.ctypes.data, values.ctypes.data, len(ids)
-    return known
+    """The addresses of the biased ids and of their values, and their count."""
+    bias = _BIASES.get(controls)
+    if bias is None:
+        ids = controls.bias_ids
+        values = controls.bias_values
+        bias = ids.ctypes.data, values.ctypes.data, len(ids)
+        _BIASES[controls] = bias
+    return bias

@@ -12,31 +12,39 @@ from samplepool.sampling.snapshot import Snapshot
 
 
 class SeenTokens:
-    """Follows one batch by applying what changed, for the ids in `span`."""
+    """Follows one batch for the penalties, for the ids in `span`.
+
+    A step adds only the tokens that are new, so its cost does not grow with the output's length.
+    """
 
     def __init__(self, span: range) -> None:
         self._span = span
         # [slot, 0] holds indices into the span, and [slot, 1] how often each one was output.
         self.entries = np.zeros((1, 2, LANES), np.int32)
         self.sizes = np.zeros(1, np.int64)
+        # By slot: whose history the slot's list is of, and how many output tokens it has counted.
         self._counted: dict[int, tuple[History, int]] = {}
 
-    def catch_up(self, step: Snapshot) -> None:
+    def catch_up(self, snapshot: Snapshot) -> None:
         """Bring the slots of penalized rows to the step's positions, drafts aside."""
-        rows = [row for row in step.rows_with(PENALTIES).tolist() if row not in step.drafts]
+        rows = [row for row in snapshot.rows_with(PENALTIES).tolist() if row not in snapshot.drafts]
         if not rows:
             return
-        slots, positions = step.slots.tolist(), step.positions.tolist()
-        arrivals, most = [], 0
+        slots = snapshot.slots.tolist()
+        positions = snapshot.positions.tolist()
+        arrivals = []
+        most = 0
         for row in rows:
-            slot, position, history = slots[row], positions[row], step.histories[row]
+            slot = slots[row]
+            position = positions[row]
+            history = snapshot.histories[row]
             known, counted = self._counted.get(slot, (None, 0))
             new = history.output[counted:position]
             if known is history and counted <= position:
                 arrivals += [(slot, token) for token in new]
                 most = max(most, position - counted)
             else:
-                prompt = () if step.settings["repetition_last"][row] else history.prompt
+                prompt = () if snapshot.settings["repetition_last"][row] else history.prompt
                 self._rebuild(slot, prompt, history.output[:position])
             self._counted[slot] = history, position
         if arrivals:
@@ -54,6 +62,7 @@ class SeenTokens:
         self.sizes[slot] = len(distinct)
 
     def _reserve(self, slots: int, size: int) -> None:
+        """Grow to hold `slots` lists of `size` entries. Growing at least doubles, so it is rare."""
         old_slots, _, old_size = self.entries.shape
         size += LANES  # The search reads whole vectors.
         more_slots = slots if slots > old_slots else 0

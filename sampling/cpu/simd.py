@@ -40,7 +40,11 @@ MASK = VectorType(types.boolean)
 
 
 def primitive(define: Callable[..., Typed]) -> Callable[..., Any]:
-    """An intrinsic from `define(*types) -> (result type, emit(context, builder, *values))`."""
+    """Turn `define` into a function that kernels can call, made of LLVM instructions.
+
+    When a kernel is compiled, `define` gets the Numba types of the call's arguments. It returns the
+    result's type and a function `emit(context, builder, *values)` that generates the code.
+    """
 
     def typer(_: Llvm, *kinds: Llvm) -> Llvm:
         if len(kinds) == 1 and isinstance(kinds[0], types.StarArgTuple | types.StarArgUniTuple):
@@ -74,6 +78,7 @@ def broadcast(builder: Llvm, scalar: Llvm) -> Llvm:
 
 
 def call(builder: Llvm, name: str, result: Llvm, *values: Llvm) -> Llvm:
+    """Emit a call to the LLVM intrinsic `name`, whose result has the type `result`."""
     signature = ir.FunctionType(result, [value.type for value in values])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
 
@@ -83,6 +88,7 @@ def emit_fma(builder: Llvm, *values: Llvm) -> Llvm:
 
 
 def _spread(context: Llvm, builder: Llvm, kinds: Llvm, values: Llvm) -> list[Llvm]:
+    """The values as vectors: a scalar is cast to the first vector's type and put in every lane."""
     element = _first_vector(kinds).element
     return [
         value
@@ -118,6 +124,8 @@ def _define_operator(name: str, emit: Callable[..., Llvm], compares: bool = Fals
 def _instruction(
     on_floats: str, on_signed: str, on_unsigned: str, *lead: str
 ) -> Callable[..., Llvm]:
+    """An emitter that picks one of three builder methods by the lanes' type."""
+
     def emit(builder: Llvm, element: Llvm, left: Llvm, right: Llvm) -> Llvm:
         on_integers = on_signed if getattr(element, "signed", False) else on_unsigned
         method = getattr(builder, on_floats if element == types.float32 else on_integers)
@@ -145,11 +153,13 @@ for _name, _symbol in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "=="}
 
 @primitive
 def splat(scalar: Llvm) -> Typed:
+    """A vector with `scalar` in every lane."""
     return VectorType(scalar), lambda _, builder, value: broadcast(builder, value)
 
 
 @primitive
 def lane_numbers() -> Typed:
+    """The vector 0, 1, ..., 15."""
     return VectorType(types.int32), lambda *_: lanes_of(range(LANES))
 
 
@@ -161,51 +171,70 @@ def lane(vector: Llvm, index: Llvm) -> Typed:
 @primitive
 def fma(*kinds: Llvm) -> Typed:
     """a * b + c, rounded once."""
-    return FLOATS, lambda context, builder, *values: emit_fma(
-        builder, *_spread(context, builder, kinds, values)
-    )
+
+    def emit(context: Llvm, builder: Llvm, *values: Llvm) -> Llvm:
+        return emit_fma(builder, *_spread(context, builder, kinds, values))
+
+    return FLOATS, emit
 
 
 @primitive
 def where(mask: Llvm, *kinds: Llvm) -> Typed:
-    return _first_vector(kinds), lambda context, builder, chosen, *values: builder.select(
-        chosen, *_spread(context, builder, kinds, values)
-    )
+    """As `np.where`, lane by lane."""
+
+    def emit(context: Llvm, builder: Llvm, chosen: Llvm, *values: Llvm) -> Llvm:
+        return builder.select(chosen, *_spread(context, builder, kinds, values))
+
+    return _first_vector(kinds), emit
 
 
 @primitive
 def view(vector: Llvm, element: Llvm) -> Typed:
     """The same bits as another type."""
     result = VectorType(element.instance_type)
-    return result, lambda context, builder, value, _: builder.bitcast(
-        value, context.get_value_type(result)
-    )
+
+    def emit(context: Llvm, builder: Llvm, value: Llvm, _: Llvm) -> Llvm:
+        return builder.bitcast(value, context.get_value_type(result))
+
+    return result, emit
 
 
 @primitive
 def convert(vector: Llvm, element: Llvm) -> Typed:
     """Convert between float32 and int32, truncating, or from int32 to int64."""
     result = VectorType(element.instance_type)
-    name = "fptosi" if vector == FLOATS else "sitofp" if result == FLOATS else "sext"
-    return result, lambda context, builder, value, _: getattr(builder, name)(
-        value, context.get_value_type(result)
-    )
+    if vector == FLOATS:
+        instruction = "fptosi"
+    elif result == FLOATS:
+        instruction = "sitofp"
+    else:
+        instruction = "sext"
+
+    def emit(context: Llvm, builder: Llvm, value: Llvm, _: Llvm) -> Llvm:
+        return getattr(builder, instruction)(value, context.get_value_type(result))
+
+    return result, emit
 
 
 @primitive
 def set_lanes(mask: Llvm) -> Typed:
-    """A mask as an integer, lane 0 in the lowest bit."""
-    return types.int64, lambda _, builder, value: builder.zext(
-        builder.bitcast(value, ir.IntType(LANES)), ir.IntType(64)
-    )
+    """The lanes that are set in a mask, as an integer with lane 0 in the lowest bit."""
+
+    def emit(_: Llvm, builder: Llvm, value: Llvm) -> Llvm:
+        return builder.zext(builder.bitcast(value, ir.IntType(LANES)), ir.IntType(64))
+
+    return types.int64, emit
 
 
 @primitive
 def mask_of(bits: Llvm) -> Typed:
     """The inverse of `set_lanes`. Higher bits are dropped."""
-    return MASK, lambda context, builder, value: builder.bitcast(
-        builder.trunc(value, ir.IntType(LANES)), context.get_value_type(MASK)
-    )
+
+    def emit(context: Llvm, builder: Llvm, value: Llvm) -> Llvm:
+        low_bits = builder.trunc(value, ir.IntType(LANES))
+        return builder.bitcast(low_bits, context.get_value_type(MASK))
+
+    return MASK, emit
 
 
 @primitive
@@ -215,25 +244,33 @@ def count_bits(bits: Llvm) -> Typed:
 
 @primitive
 def lowest_bit(bits: Llvm) -> Typed:
+    """The position of the lowest set bit. `bits` must not be 0."""
     return bits, lambda _, builder, value: builder.cttz(value, cgutils.true_bit)
 
 
 def _fold(builder: Llvm, vector: Llvm, combine: Callable[[Llvm, Llvm], Llvm]) -> Llvm:
+    """Combine the lower half of the lanes with the upper half until one lane is left."""
     while (count := vector.type.count) > 1:
-        halves = (range(count // 2), range(count // 2, count))
-        vector = combine(*(builder.shuffle_vector(vector, vector, lanes_of(h)) for h in halves))
+        lower = builder.shuffle_vector(vector, vector, lanes_of(range(count // 2)))
+        upper = builder.shuffle_vector(vector, vector, lanes_of(range(count // 2, count)))
+        vector = combine(lower, upper)
     return builder.extract_element(vector, ir.IntType(32)(0))
 
 
 @primitive
 def sum_lanes(vector: Llvm) -> Typed:
-    return vector.element, lambda _, builder, value: _fold(
-        builder, value, builder.fadd if vector == FLOATS else builder.add
-    )
+    def emit(_: Llvm, builder: Llvm, value: Llvm) -> Llvm:
+        return _fold(builder, value, builder.fadd if vector == FLOATS else builder.add)
+
+    return vector.element, emit
 
 
 @primitive
 def max_lanes(vector: Llvm) -> Typed:
-    return vector.element, lambda _, builder, value: _fold(
-        builder, value, lambda a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b)
-    )
+    def emit(_: Llvm, builder: Llvm, value: Llvm) -> Llvm:
+        def larger(left: Llvm, right: Llvm) -> Llvm:
+            return builder.select(builder.fcmp_ordered(">", left, right), left, right)
+
+        return _fold(builder, value, larger)
+
+    return vector.element, emit

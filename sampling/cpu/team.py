@@ -12,7 +12,7 @@ def usable_cores() -> int:
 
 
 class Team:
-    """The caller and `size - 1` helpers.
+    """Runs a kernel on the calling thread and `size - 1` helpers, by default one thread a core.
 
     Kernels claim their tasks from an atomic counter. A helper that wakes late does less, and one
     that never got a core is not waited for, which matters when cores are shared.

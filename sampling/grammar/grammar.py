@@ -19,19 +19,30 @@ from samplepool.sampling.results import GrammarFailure
 if TYPE_CHECKING:
     from samplepool.sampling.structured import StructuredOutputsParams
 
-_KEPT_UNUSED = 32
-_SHARED_FUEL, _OWN_FUEL = 200_000, 5_000_000  # The lexer's work for one mask; 14,000 take 1 ms.
-# The whole step waits for a mask. A row may cost this many CPU seconds in masks that are slow.
-SLOW_SECONDS, MOST_SLOW_SECONDS = 0.05, 5
+_KEPT_UNUSED = 32  # The most recent grammars stay compiled even when no row uses them.
+# Fuel is llguidance's limit on the lexer's work for one mask. 14,000 units take about 1 ms.
+_SHARED_FUEL = 200_000
+_OWN_FUEL = 5_000_000
+# The whole step waits for each mask. One that takes longer than SLOW_SECONDS of CPU time counts
+# against its row, which fails when those add up to MOST_SLOW_SECONDS.
+SLOW_SECONDS = 0.05
+MOST_SLOW_SECONDS = 5
 
 
 class Grammar:
+    """A compiled grammar, which any number of rows can follow.
+
+    Raises:
+        InvalidParameterError: If it does not compile, or no token can start it.
+    """
+
     def __init__(self, tokenizer: LLTokenizer, lark: str) -> None:
         self.mask_bytes = tokenizer.vocab_size // 8
-        self._tokenizer, self._lark = tokenizer, lark
+        self._tokenizer = tokenizer
+        self._lark = lark
         self._end_token_ids = frozenset(tokenizer.eos_tokens)
         for fuel in (_SHARED_FUEL, _OWN_FUEL):
-            # A first mask finds dead starts, and warms the lexer for all rows.
+            # The first mask shows whether any token can start, and warms the lexer for all rows.
             self._start = self._build(fuel)
             self._start.compute_bitmask()
             if not _ran_out(self._start):
@@ -40,22 +51,22 @@ class Grammar:
             raise InvalidParameterError("structured_outputs", _explain(self._start))
 
     def shared(self) -> LLMatcher:
-        """It is quick to make. All these have one lexer, and all fail when it runs out of fuel."""
+        """A cheap new matcher. These share a lexer, and fail together if it runs out of fuel."""
         return self._start.deep_copy()
 
     def own(self) -> LLMatcher:
-        """It owes nothing to other rows, to drafts or to earlier masks."""
+        """A new matcher with its own lexer, which no other row, draft or earlier mask has used."""
         return self._build(_OWN_FUEL)
 
     def feed(self, matcher: LLMatcher, token_ids: Sequence[int]) -> LLMatcher:
-        """One at a time, so that a replay ends in the state that the first run had."""
+        """Advance `matcher` a token at a time, so that a replay ends in the first run's state."""
         for token in token_ids:
             if not (token in self._end_token_ids and matcher.is_stopped()):
                 matcher.consume_token(token)
         return matcher
 
     def mask_after(self, token_ids: Sequence[int]) -> Bitmask | GrammarFailure:
-        """Replayed from the start, for the reference sampler."""
+        """The mask after replaying `token_ids` from the start, for the reference sampler."""
         return self.mask_of(self.feed(self.own(), token_ids))
 
     def mask_of(self, matcher: LLMatcher) -> Bitmask | GrammarFailure:
@@ -71,7 +82,11 @@ class Grammar:
 
 
 class Grammars:
-    """Compiles for one tokenizer, on any thread and without the GIL."""
+    """Compiles and caches grammars for one tokenizer, on any thread and without the GIL.
+
+    Raises:
+        InvalidParameterError: If llguidance cannot use the tokenizer, or cannot compile a grammar.
+    """
 
     def __init__(self, definition: str, mask_bits: int, end_token_ids: list[int]) -> None:
         try:
@@ -83,6 +98,7 @@ class Grammars:
         self._recent: deque[Grammar] = deque(maxlen=_KEPT_UNUSED)
 
     def compile(self, spec: "StructuredOutputsParams") -> Grammar:
+        """The grammar for `spec`, from the cache if it is there."""
         key = spec.model_dump_json()
         grammar = self._in_use.get(key)
         if grammar is None:
@@ -91,6 +107,7 @@ class Grammars:
         return grammar
 
     def build(self, spec: "StructuredOutputsParams") -> Grammar:
+        """Compile `spec` without the cache."""
         return Grammar(self._tokenizer, to_lark(spec))
 
 
@@ -99,59 +116,76 @@ class GrammarState:
 
     def __init__(self, grammar: Grammar) -> None:
         self.grammar = grammar
-        self.watched = False  # Its masks may be slow, so they are made and timed one by one.
+        self.timed = False  # Set when its masks may be slow: they are then timed one by one.
         self._matcher: LLMatcher | None = None
         self._consumed = 0
         self._slow_seconds = 0.0
 
     def at(self, output: Sequence[int], length: int, drafts: Sequence[int]) -> LLMatcher:
         """A matcher that has read `length` tokens of the output, and then the drafts."""
-        if length < self._consumed:  # An old snapshot.
+        if length < self._consumed:  # A snapshot from before the last mask needs a replay.
             return self.grammar.feed(self.grammar.shared(), [*output[:length], *drafts])
-        matcher = self._matcher = self._matcher or self.grammar.shared()
+        self._matcher = self._matcher or self.grammar.shared()
+        matcher = self._matcher
         self.grammar.feed(matcher, output[self._consumed : length])
         self._consumed = length
         # Drafts go to a copy, since not every grammar can roll back.
         return self.grammar.feed(matcher.deep_copy(), drafts) if drafts else matcher
 
-    def careful_mask(
+    def timed_mask(
         self, output: Sequence[int], length: int, drafts: Sequence[int]
     ) -> Bitmask | GrammarFailure:
+        """Make and time one mask. If the shared lexer runs out of fuel, change to an own one."""
         if self._slow_seconds > MOST_SLOW_SECONDS and not drafts:
             return GrammarFailure(f"the grammar is too slow: over {MOST_SLOW_SECONDS} s of delays")
         started = time.thread_time()
-        mask = self.grammar.mask_of(matcher := self.at(output, length, drafts))
+        matcher = self.at(output, length, drafts)
+        mask = self.grammar.mask_of(matcher)
         if _ran_out(matcher):
-            self._matcher, self._consumed = self.grammar.own(), 0
+            self._matcher = self.grammar.own()
+            self._consumed = 0
             mask = self.grammar.mask_of(self.at(output, length, drafts))
         seconds = time.thread_time() - started
-        self.watched = seconds > SLOW_SECONDS
-        self._slow_seconds += seconds * self.watched
+        self.timed = seconds > SLOW_SECONDS
+        if self.timed:
+            self._slow_seconds += seconds
         return mask
 
 
-Place = tuple[GrammarState, Sequence[int], int, Sequence[int]]  # The arguments of `at`.
+# A row's state, with the output, length and drafts that `GrammarState.at` takes.
+GrammarPosition = tuple[GrammarState, Sequence[int], int, Sequence[int]]
 
 _FILLING = threading.Lock()  # A matcher serves one thread at a time.
 
 
-def fill_masks(places: Sequence[Place]) -> list[Bitmask | GrammarFailure]:
-    """Every place's mask. All the ordinary ones come from one call, which runs without the GIL."""
-    masks = np.zeros((len(places), places[0][0].grammar.mask_bytes // 4), np.uint32).view(np.uint8)
+def fill_masks(positions: Sequence[GrammarPosition]) -> list[Bitmask | GrammarFailure]:
+    """The mask at each position.
+
+    One call to llguidance makes most of them in parallel, without the GIL. Those of rows that are
+    slow, finished or in error are made one by one.
+    """
+    states = [position[0] for position in positions]
+    words = states[0].grammar.mask_bytes // 4
+    masks = np.zeros((len(positions), words), np.uint32).view(np.uint8)
     with _FILLING:
-        matchers = [(GrammarState.at(*x), at) for at, x in enumerate(places) if not x[0].watched]
+        matchers = [
+            (state.at(output, length, drafts), index)
+            for index, (state, output, length, drafts) in enumerate(positions)
+            if not state.timed
+        ]
         # The executor would take a finished matcher for an error.
-        live = [(matcher, at) for matcher, at in matchers if not matcher.is_stopped()]
+        live = [(matcher, index) for matcher, index in matchers if not matcher.is_stopped()]
         started = time.perf_counter()
         if live:
             _executor().unsafe_compute_mask_ptr(live, masks.ctypes.data, masks.shape[1], len(masks))
         was_slow = time.perf_counter() - started > SLOW_SECONDS
-        done = {at for matcher, at in live if not matcher.is_error()}
-        for at in done if was_slow else ():
-            places[at][0].watched = True
+        done = {index for matcher, index in live if not matcher.is_error()}
+        if was_slow:  # Any of them may be the cause.
+            for index in done:
+                states[index].timed = True
         return [
-            masks[at] if at in done else GrammarState.careful_mask(*place)
-            for at, place in enumerate(places)
+            masks[index] if index in done else state.timed_mask(output, length, drafts)
+            for index, (state, output, length, drafts) in enumerate(positions)
         ]
 
 

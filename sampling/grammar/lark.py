@@ -1,4 +1,4 @@
-"""Every kind of structured output as one kind of text: a grammar in llguidance's Lark dialect."""
+"""Translate every kind of structured output into a grammar in llguidance's Lark dialect."""
 
 import json
 import re
@@ -35,14 +35,14 @@ def to_lark(spec: "StructuredOutputsParams") -> str:
     else:
         schema = {"type": "object"} if spec.json is None else spec.json
         schema = tightened(schema, spec.disable_additional_properties)
-        # Ours replace the schema's own options, some of which let invalid output through.
+        # This replaces any `x-guidance` options in the schema: some let invalid output through.
         rules = f"start: %json {json.dumps({**schema, 'x-guidance': _spacing(spec)})}"
     return rules + _ANY_SPELLING
 
 
 def brief(message: str) -> str:
     """One of llguidance's messages as a short line."""
-    # It quotes the Lark text, which the user may never have seen, and suggests an unsafe option.
+    # Drop its quote of the Lark text, which the user never wrote, and its hint at an unsafe option.
     message = re.sub(r"(?ms)^ *\d+ \| .*|<non-verbose/>|Enable 'coerce_one_of'[^\n]*", "", message)
     line = " ".join(message.split())
     return line if len(line) <= 300 else f"{line[:200]} ... {line[-95:]}"

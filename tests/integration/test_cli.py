@@ -105,7 +105,7 @@ def test_check_passes_here_and_on_a_clusters_nodes(pool):
 
 
 def test_check_names_the_cases_that_fail():
-    sabotage = "import samplepool.sampling.cpu.ranking as r; r.UNIT_MASS *= 1.01"
+    sabotage = "import samplepool.sampling.primitives as r; r.UNIT_MASS *= 1.01"
     script = f"{sabotage}; from samplepool.cli import main; main()"
     done = subprocess.run([sys.executable, "-c", script, "check"], capture_output=True, text=True)
     assert done.returncode == 1

@@ -1,4 +1,4 @@
-"""The Gumbel-max over a row, taking logarithms only for the few tokens that could lead."""
+"""The draw: the token whose score plus Gumbel noise is largest."""
 
 import numpy as np
 
@@ -32,7 +32,7 @@ def _noise_ceiling(bits: Vector) -> Vector:
     The noise is at most -log(uniform), and a float's bits, read as an integer, are a straight-line
     estimate of its logarithm that is never too high.
     """
-    uniform = convert(view(bits >> 1, np.int32), np.float32)  # times 2**31
+    uniform = convert(view(bits >> 1, np.int32), np.float32)  # Scaled by 2**31.
     return fma(convert(view(uniform, np.int32), np.float32), -(2.0**-23), 127.0 + 31.0)
 
 
@@ -57,46 +57,64 @@ def draw(
     active: Table,
     winners: Table,
 ) -> None:
+    """Write each active row's best noisy score inside its cutoff, with its id and logit.
+
+    The exact noise takes two logarithms in float64, so it is computed only for tokens that pass
+    three cheaper bounds. First a block's largest logit must be within reach of the best score so
+    far. Then the same must hold with the block's largest noise, which needs the hash but no logit.
+    Last, each token's own logit and a bound on its own noise must reach that score.
+    """
     while True:
         row = next_row(claimed, active)
         if row < 0:
             return
-        logits, setting = pointer(addresses[row], np.float32), settings[row]
-        peak, least, last_id = peak_logits[row], least_logits[row], last_ids[row]
-        temperature, scale = setting.temperature, log2_scale(setting.temperature)
+        logits = pointer(addresses[row], np.float32)
+        setting = settings[row]
+        peak = peak_logits[row]
+        least = least_logits[row]
+        last_id = last_ids[row]
+        temperature = setting.temperature
+        scale = log2_scale(setting.temperature)
         key = stream_key(setting.seed_low, setting.seed_high, setting.choice, positions[row])
 
         # The peak always survives, so it sets the first score to beat.
-        best_id, best_logit = np.int64(peak_ids[row]), peak
+        best_id = np.int64(peak_ids[row])
+        best_logit = peak
         best = _noise_of(key, best_id)
         to_beat = np.float32(best * LOG2_E - _SLACK)
-        hopeless = max(least, peak + (best - _MOST_NOISE) * temperature)
+        least_contender = max(least, peak + (best - _MOST_NOISE) * temperature)
         for block in range(maxima.shape[1]):
-            if maxima[row, block] < hopeless:
+            if maxima[row, block] < least_contender:
                 continue
-            # Most blocks lose even with their largest logit and their most noise, and go unread.
-            start, luckiest = block * BLOCK, splat(np.uint32(2**32 - 1))
+            # Most blocks lose even with their largest logit and largest noise, and are never read.
+            start = block * BLOCK
+            least_bits = splat(np.uint32(2**32 - 1))
             for offset in range(0, BLOCK, LANES):
                 bits = token_bits(key, lane_numbers() + (first_id + start + offset))
-                luckiest = where(bits < luckiest, bits, luckiest)
-            ceiling = fma(splat(maxima[row, block] - peak), scale, _noise_ceiling(luckiest))
+                least_bits = where(bits < least_bits, bits, least_bits)
+            ceiling = fma(splat(maxima[row, block] - peak), scale, _noise_ceiling(least_bits))
             if not set_lanes(ceiling >= to_beat):
                 continue
-            hopeful = 0
+            candidates = 0  # A bit for each token of the block that could still win.
             for offset in range(0, BLOCK, LANES):
                 at = start + offset
                 values = load_first(logits + at, width - at, -np.inf)
                 bits = token_bits(key, lane_numbers() + (first_id + at))
                 ceiling = fma(values - peak, scale, _noise_ceiling(bits))
-                hopeful |= set_lanes((ceiling >= to_beat) & (values >= least)) << offset
-            while hopeful:
-                at = start + lowest_bit(hopeful)
-                hopeful &= hopeful - 1
-                logit, token_id = logits[at], first_id + at
+                candidates |= set_lanes((ceiling >= to_beat) & (values >= least)) << offset
+            while candidates:
+                at = start + lowest_bit(candidates)
+                candidates &= candidates - 1
+                logit = logits[at]
+                token_id = first_id + at
                 if logit == least and token_id > last_id:
                     continue
                 score = (logit - peak) / temperature + _noise_of(key, token_id)
                 if score > best or (score == best and token_id < best_id):
-                    best, best_id, best_logit = score, token_id, logit
+                    best = score
+                    best_id = token_id
+                    best_logit = logit
                     to_beat = np.float32(best * LOG2_E - _SLACK)
-        winners[row, 0], winners[row, 1], winners[row, 2] = best, best_id, best_logit
+        winners[row, 0] = best
+        winners[row, 1] = best_id
+        winners[row, 2] = best_logit

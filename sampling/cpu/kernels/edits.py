@@ -1,4 +1,4 @@
-"""Bias, penalties and masks. They change a copy of the row, unless the caller has given it up."""
+"""Bias, penalties and masks. They change a copy of the row, unless it may be edited in place."""
 
 import numpy as np
 
@@ -12,13 +12,22 @@ from samplepool.sampling.settings import PENALTIES
 Float = np.float32
 
 # What a row needs beyond its settings. The first four are addresses, and 0 where there is nothing.
-_FIELDS = "mask", "bias_ids", "bias_values", "drafts", "biases", "depth", "in_place"
-EDITS = np.dtype([(name, np.int64) for name in _FIELDS])
+EDITS = np.dtype(
+    [
+        ("mask", np.int64),
+        ("bias_ids", np.int64),
+        ("bias_values", np.int64),
+        ("drafts", np.int64),  # `depth` token ids, and then as many words of scratch space.
+        ("bias_count", np.int64),  # How many ids have a bias.
+        ("depth", np.int64),  # How many draft tokens come before this row of logits.
+        ("in_place", np.int64),  # Whether the caller's logits may be overwritten.
+    ]
+)
 
 
 @inline
 def is_edited(setting: np.record, edits: np.record) -> bool:
-    return bool(setting.needs & PENALTIES or edits.mask or edits.biases)
+    return bool(setting.needs & PENALTIES or edits.mask or edits.bias_count)
 
 
 @routine
@@ -32,12 +41,18 @@ def edit(
     seen: Table,
     seen_size: int,
 ) -> None:
-    """Masks go first, in the same pass as the copy. The result is the same, as -inf stays -inf."""
+    """Write the edited row to `copy`, which is `logits` itself for an edit in place.
+
+    The mask is applied first, in the pass that copies the row. That gives the same result as the
+    specification's order, since -inf stays -inf.
+    """
     mask = pointer(edits.mask, np.uint8)
-    for at in range(0, width if edits.mask or not edits.in_place else 0, LANES):
+    end = width if edits.mask or not edits.in_place else 0  # 0 if there is nothing to write.
+    for at in range(0, end, LANES):
         prefetch(logits + at + AHEAD)
         allowed = ALL_LANES
         if edits.mask:
+            # A slice need not start on a byte, so a vector's 16 bits may lie in three bytes.
             byte = (first_id + at) >> 3
             bits = np.int64(mask[byte]) | np.int64(mask[byte + 1]) << 8
             bits |= np.int64(mask[byte + 2]) << 16
@@ -55,8 +70,9 @@ def edit(
 
 @inline
 def _add_bias(logits: Pointer, width: int, first_id: int, edits: np.record) -> None:
-    token_ids, values = pointer(edits.bias_ids, np.int32), pointer(edits.bias_values, np.float32)
-    for entry in range(edits.biases):
+    token_ids = pointer(edits.bias_ids, np.int32)
+    values = pointer(edits.bias_values, np.float32)
+    for entry in range(edits.bias_count):
         if 0 <= token_ids[entry] - first_id < width:
             logits[token_ids[entry] - first_id] += values[entry]
 
@@ -71,7 +87,11 @@ def _penalize(
     seen: Table,
     size: int,
 ) -> None:
-    # Drafts are not among the seen tokens. Their logits wait in the room behind their ids.
+    """Penalize the `size` tokens in `seen`, and the row's draft tokens.
+
+    `seen` does not count drafts. So a draft token's logit is saved first, and penalized afresh at
+    the end with its whole count.
+    """
     drafts = pointer(edits.drafts, np.int32)
     unpenalized = pointer(edits.drafts, np.float32) + edits.depth
     for draft in range(edits.depth):
@@ -79,7 +99,9 @@ def _penalize(
             unpenalized[draft] = logits[drafts[draft] - first_id]
 
     penalties = setting.repetition_penalty, setting.presence_penalty, setting.frequency_penalty
-    last, indices, counts = setting.repetition_last, data(seen[0]), data(seen[1])
+    last = setting.repetition_last
+    indices = data(seen[0])
+    counts = data(seen[1])
     for entry in range(size):
         index = indices[entry]
         logits[index] = _penalized(logits[index], np.float32(counts[entry]), penalties, last)

@@ -18,14 +18,18 @@ def largest(
     counts: Table,
     out: Table,
 ) -> None:
-    """`out` arrives filled with -inf."""
+    """Write each row's `counts` largest logits to `out`, which arrives filled with -inf.
+
+    A row of `out` serves as a min-heap, first of the block maxima and then of the logits.
+    """
     blocks = maxima.shape[1]
     while True:
         row = next_row(claimed, counts)
         if row < 0:
             return
         count = counts[row]
-        logits, heap = pointer(addresses[row], np.float32), data(out[row])
+        logits = pointer(addresses[row], np.float32)
+        heap = data(out[row])
         # k blocks reach the k-th largest maximum, so k logits do: only larger ones can matter.
         _offer(heap, count, data(maxima[row]), 0, blocks)
         bound = heap[0]
@@ -42,6 +46,7 @@ def largest(
 
 @routine
 def _offer(heap: Pointer, size: int, values: Pointer, start: int, stop: int) -> None:
+    """Put each of values[start:stop] that exceeds the heap's least value in its place."""
     for at in range(start, stop, LANES):
         hits = set_lanes(read(values, at, stop) > heap[0])
         while hits:
@@ -56,6 +61,7 @@ def _replace_least(heap: Pointer, size: int, value: float) -> None:
     parent = 0
     while 2 * parent + 1 < size:
         child = 2 * parent + 1
+        # Step to the smaller child without a branch, which would often be mispredicted.
         child += heap[min(child + 1, size - 1)] < heap[child]
         if heap[child] >= value:
             break

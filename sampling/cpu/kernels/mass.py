@@ -28,7 +28,7 @@ from samplepool.sampling.cpu.simd import (
     where,
 )
 
-_WEIGHTLESS = -42.0  # A score in base 2 below this rounds to a mass of 0.
+_ZERO_MASS_BELOW = -42.0  # A score in base 2 below this rounds to a mass of 0.
 
 
 @kernel
@@ -46,13 +46,21 @@ def masses(
     active: Table,
     out: Table,
 ) -> None:
+    """Write each active row's mass from its floor up, and the part of that inside its cutoff.
+
+    Within a block the two limbs of the masses add up in 32-bit lanes, which are twice as many as
+    64-bit ones. They are joined once a block.
+    """
     while True:
         row = next_row(claimed, active)
         if row < 0:
             return
-        logits, scale = pointer(addresses[row], np.float32), log2_scale(temperatures[row])
-        peak, floor, least = peak_logits[row], floors[row], least_logits[row]
-        negligible = max(floor, peak + _WEIGHTLESS / scale)
+        logits = pointer(addresses[row], np.float32)
+        scale = log2_scale(temperatures[row])
+        peak = peak_logits[row]
+        floor = floors[row]
+        least = least_logits[row]
+        negligible = max(floor, peak + _ZERO_MASS_BELOW / scale)
         total = inner = splat(np.int64(0))
         for block in range(maxima.shape[1]):
             if maxima[row, block] < negligible:
@@ -64,8 +72,10 @@ def masses(
                 prefetch(logits + at + AHEAD)
                 values = read(logits, at, width)
                 high, low = mass_limbs(values, peak, scale)
-                high, low = where(values >= floor, high, 0), where(values >= floor, low, 0)
-                total_high, total_low = total_high + high, total_low + low
+                high = where(values >= floor, high, 0)
+                low = where(values >= floor, low, 0)
+                total_high = total_high + high
+                total_low = total_low + low
                 if reaches_inner:
                     kept = inside(values, lane_numbers() + (first_id + at), least, last_ids[row])
                     inner_high += where(kept, high, 0)
@@ -73,7 +83,8 @@ def masses(
             total += join_limbs(total_high, total_low)
             if reaches_inner:
                 inner += join_limbs(inner_high, inner_low)
-        out[row, 0], out[row, 1] = sum_lanes(total), sum_lanes(inner)
+        out[row, 0] = sum_lanes(total)
+        out[row, 1] = sum_lanes(inner)
 
 
 @kernel
@@ -93,14 +104,24 @@ def histogram(
     scratch: Table,
     totals: Table,
 ) -> None:
-    """`scratch` is [rows, 3, BLOCK] of int32. A block's bins and amounts wait there."""
+    """Write each row's running totals by digit, as `protocols.SliceRows.histogram` describes.
+
+    Vector code finds a block's digits and masses and leaves them in `scratch`, which is [rows, 3,
+    BLOCK] of int32. A scalar loop then adds only the matching tokens to their bins.
+    """
     while True:
         row = any_row(claimed, len(addresses))
         if row < 0:
             return
-        logits, scale = pointer(addresses[row], np.float32), log2_scale(temperatures[row])
-        peak, floor, prefix, bins = peak_logits[row], floors[row], prefixes[row], data(totals[row])
-        digits, highs, lows = data(scratch[row, 0]), data(scratch[row, 1]), data(scratch[row, 2])
+        logits = pointer(addresses[row], np.float32)
+        scale = log2_scale(temperatures[row])
+        peak = peak_logits[row]
+        floor = floors[row]
+        prefix = prefixes[row]
+        bins = data(totals[row])
+        digits = data(scratch[row, 0])
+        highs = data(scratch[row, 1])
+        lows = data(scratch[row, 2])
         for digit in range(1 << bits):
             bins[digit] = 0
         for block in range(maxima.shape[1]):
@@ -109,12 +130,13 @@ def histogram(
             hits = 0
             for offset in range(0, BLOCK, LANES):
                 prefetch(logits + block * BLOCK + offset + AHEAD)
-                values = read(logits, block * BLOCK + offset, width) + 0.0  # -0.0 ranks with 0.0.
+                # The sum turns -0.0 into 0.0, so that the two get one key.
+                values = read(logits, block * BLOCK + offset, width) + 0.0
                 signed = view(values, np.int32)
                 leading = view(where(signed < 0, signed, signed ^ 0x7FFFFFFF), np.uint32)
                 leading >>= 32 - known - bits
-                hits |= set_lanes((values >= floor) & (leading >> bits == prefix)) << offset
-                store(digits + offset, view(leading & (1 << bits) - 1, np.int32))
+                hits |= set_lanes((values >= floor) & ((leading >> bits) == prefix)) << offset
+                store(digits + offset, view(leading & ((1 << bits) - 1), np.int32))
             if hits and by_mass:
                 for offset in range(0, BLOCK, LANES):
                     high, low = mass_limbs(read(logits, block * BLOCK + offset, width), peak, scale)
@@ -123,7 +145,8 @@ def histogram(
             while hits:
                 at = lowest_bit(hits)
                 hits &= hits - 1
-                bins[digits[at]] += (np.int64(highs[at]) << LIMB_BITS) + lows[at] if by_mass else 1
+                amount = (np.int64(highs[at]) << LIMB_BITS) + lows[at] if by_mass else 1
+                bins[digits[at]] += amount
         running = 0
         for digit in range(1 << bits):
             running += bins[digit]

@@ -15,7 +15,8 @@ def _compare(
     """For one block, a bit for each larger logit, and one for each equal one up to `last_index`."""
     larger = equal = 0
     for offset in range(0, BLOCK, LANES):
-        values, indices = read(logits, start + offset, width), lane_numbers() + (start + offset)
+        values = read(logits, start + offset, width)
+        indices = lane_numbers() + (start + offset)
         larger |= set_lanes(values > least) << offset
         equal |= set_lanes((values == least) & (indices <= min(last_index, width - 1))) << offset
     return larger, equal
@@ -34,17 +35,21 @@ def walk(
     found: Table,
     members: Table,
 ) -> None:
-    """Fill in each row's first `members`, and in `found` three numbers.
+    """Go through the tokens inside each row's cutoff, in order of id.
 
-    They are the count of larger logits, the count of equal ones kept, and the id of the equal one
-    that has the place given in `numbers`.
+    `members` gets the first ids, as many as fit. `found` is [rows, 3]: the count of logits above
+    the cutoff's, the count of equal ones that it keeps, and the id of the `numbers`-th equal one.
     """
     while True:
         row = any_row(claimed, len(addresses))
         if row < 0:
             return
-        logits, least = pointer(addresses[row], np.float32), least_logits[row]
-        above, ties, nth, listed = 0, 0, -1, 0
+        logits = pointer(addresses[row], np.float32)
+        least = least_logits[row]
+        above = 0
+        ties = 0
+        nth = -1
+        listed = 0
         for block in range(maxima.shape[1]):
             if maxima[row, block] < least:
                 continue
@@ -52,18 +57,23 @@ def walk(
             inside = larger | equal
             while inside and listed < members.shape[1]:
                 members[row, listed] = first_id + block * BLOCK + lowest_bit(inside)
-                inside, listed = inside & inside - 1, listed + 1
+                inside &= inside - 1
+                listed += 1
             before = ties
-            above, ties = above + count_bits(larger), ties + count_bits(equal)
+            above += count_bits(larger)
+            ties += count_bits(equal)
             if before < numbers[row] <= ties:
                 for _ in range(numbers[row] - before - 1):
                     equal &= equal - 1
                 nth = first_id + block * BLOCK + lowest_bit(equal)
-        found[row, 0], found[row, 1], found[row, 2] = above, ties, nth
+        found[row, 0] = above
+        found[row, 1] = ties
+        found[row, 2] = nth
 
 
 @kernel
 def look_up(addresses: Table, width: int, first_id: int, token_ids: Table, out: Table) -> None:
+    """Write the logits of [rows, n] ids to `out`, with -inf for ids in other slices."""
     for row in range(len(addresses)):
         logits = pointer(addresses[row], np.float32)
         for column in range(token_ids.shape[1]):

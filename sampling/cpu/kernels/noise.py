@@ -1,4 +1,4 @@
-"""The noise of ../noise.py for Numba kernels."""
+"""The noise of sampling/noise.py for Numba kernels."""
 
 import math
 
@@ -14,16 +14,19 @@ _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = MULTIPLIERS
 
 @routine
 def stream_key(seed_low: int, seed_high: int, choice: int, position: int) -> tuple[int, int]:
-    first, second = np.int64(seed_low), np.int64(seed_high)
+    first = np.int64(seed_low)
+    second = np.int64(seed_high)
     third = first ^ second ^ KEY_PARITY
-    left, right = (first + choice) & _WORD, (second + position) & _WORD
+    left = (first + choice) & _WORD
+    right = (second + position) & _WORD
     for group in range(5):
         for index in range(4):
             rotation = ROTATIONS[group % 2 * 4 + index]
             left = (left + right) & _WORD
             right = ((right << rotation | right >> (32 - rotation)) & _WORD) ^ left
         first, second, third = second, third, first
-        left, right = (left + first) & _WORD, (right + second + group + 1) & _WORD
+        left = (left + first) & _WORD
+        right = (right + second + group + 1) & _WORD
     return int(left), int(right)
 
 

@@ -19,7 +19,7 @@ from samplepool.sampling.cpu.memory import Pointer, data, fetch_add, load, load_
 from samplepool.sampling.cpu.simd import LANES, Vector, convert, fma, splat
 
 BLOCK = 4 * LANES
-AHEAD = 1024  # How far to prefetch. Hardware prefetchers stop at each page's end.
+AHEAD = 1024  # How many logits ahead to prefetch. Hardware prefetchers stop at each page's end.
 LIMB_BITS = 20  # A mass is exp(score) * 2**40, in two limbs that add up in 32-bit lanes.
 _LIMB = float(2**LIMB_BITS)
 
@@ -28,14 +28,14 @@ Table = NDArray[Any]
 
 @inline
 def any_row(claimed: Table, rows: int) -> int:
-    """A row that no other thread has, or -1 when none is left."""
+    """Claim a row that no other thread has, or return -1 when none is left."""
     row: int = fetch_add(data(claimed))
     return row if row < rows else -1
 
 
 @inline
 def next_row(claimed: Table, active: Table) -> int:
-    """The same, among the active rows."""
+    """As `any_row`, among the rows for which `active` is not 0."""
     while True:
         row = any_row(claimed, len(active))
         if row < 0 or active[row]:
@@ -64,6 +64,7 @@ def log2_scale(temperature: float) -> np.float32:
 
 @inline
 def mass_limbs(logits: Vector, peak: float, scale: np.float32) -> tuple[Vector, Vector]:
+    """The tokens' masses, as the int32 limbs of high * 2**LIMB_BITS + low."""
     weight = exp2(maximum((logits - peak) * scale, splat(np.float32(-64))))
     high = convert(weight * _LIMB, np.int32)
     rest = fma(convert(high, np.float32), -1 / _LIMB, weight)

@@ -26,7 +26,12 @@ def scan(
     copies: Table,
     peaks: Table,
 ) -> None:
-    """An edited row's copy is its line of `copies`, and its address then points there."""
+    """Edit each row, and write its block maxima and its peak.
+
+    Later kernels skip blocks by their maxima, so this is the only pass that reads every logit.
+    Unless it is edited in place, an edited row goes to its row of `copies`, and its entry of
+    `addresses` then points there.
+    """
     while True:
         row = any_row(claimed, len(addresses))
         if row < 0:
@@ -35,8 +40,10 @@ def scan(
         if is_edited(settings[row], edits[row]):
             if not edits[row].in_place:
                 addresses[row] = copies[row].ctypes.data
-            copy, setting = pointer(addresses[row], np.float32), settings[row]
-            slot = slots[row] if setting.needs & PENALTIES else 0  # Others have no line of `seen`.
+            copy = pointer(addresses[row], np.float32)
+            setting = settings[row]
+            # The slot of a row without penalties may lie past the end of `seen`.
+            slot = slots[row] if setting.needs & PENALTIES else 0
             edit(logits, copy, width, first_id, setting, edits[row], seen[slot], seen_sizes[slot])
             logits = copy
         peak, index = _find_maxima(logits, width, maxima[row])
@@ -46,8 +53,10 @@ def scan(
 
 @inline
 def _find_maxima(logits: Pointer, width: int, maxima: Table) -> tuple[np.float32, int]:
-    peak, peak_block = np.float32(-np.inf), 0
-    sound = splat(peak) < np.inf
+    """Fill in `maxima`. Return the largest logit and its first index, or +inf for a broken row."""
+    peak = np.float32(-np.inf)
+    peak_block = 0
+    valid = splat(peak) < np.inf
     for block in range(len(maxima)):
         start = block * BLOCK
         largest = splat(np.float32(-np.inf))
@@ -55,17 +64,19 @@ def _find_maxima(logits: Pointer, width: int, maxima: Table) -> tuple[np.float32
             for offset in range(0, BLOCK, LANES):
                 prefetch(logits + start + offset + AHEAD)
                 values = load(logits + start + offset)
-                sound &= values < np.inf
+                valid &= values < np.inf
                 largest = maximum(values, largest)
         else:
             for at in range(start, width, LANES):
                 values = read(logits, at, width)
-                sound &= values < np.inf
+                valid &= values < np.inf
                 largest = maximum(values, largest)
-        maxima[block] = top = max_lanes(largest)
+        top = max_lanes(largest)
+        maxima[block] = top
         if top > peak:
-            peak, peak_block = top, block
-    if set_lanes(sound) != ALL_LANES:
+            peak = top
+            peak_block = block
+    if set_lanes(valid) != ALL_LANES:
         return np.float32(np.inf), 0
     at = peak_block * BLOCK
     while at < width and logits[at] < peak:

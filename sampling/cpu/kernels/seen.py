@@ -20,11 +20,14 @@ def find(indices: Pointer, size: int, index: int) -> int:
 def count_tokens(entries: Table, sizes: Table, arrivals: Table, first_id: int, width: int) -> None:
     """Add the [n, 2] (slot, token id) pairs in `arrivals` to the slots' lists, which have room."""
     for arrival in range(len(arrivals)):
-        slot, index = arrivals[arrival, 0], arrivals[arrival, 1] - first_id
+        slot = arrivals[arrival, 0]
+        index = arrivals[arrival, 1] - first_id
         if not 0 <= index < width:
             continue
         size = sizes[slot]
         entry = find(data(entries[slot, 0]), size, index)
         if entry == size:
-            entries[slot, 0, entry], entries[slot, 1, entry], sizes[slot] = index, 0, size + 1
+            entries[slot, 0, entry] = index
+            entries[slot, 1, entry] = 0
+            sizes[slot] = size + 1
         entries[slot, 1, entry] += 1
