@@ -14,7 +14,8 @@ from sampler_cases import CASES, VOCAB, compare, is_filtered, random_history, se
 from samplepool.sampling.cuda.sampler import CudaSampler
 from samplepool.sampling.cuda.transfers import current_device
 
-TIMES_THE_PEER, MOST_MICROSECONDS = 2, 150
+TIMES_THE_PEER = 2
+MOST_MICROSECONDS = 150
 SPREADS = {"normal": 3, "flat": 0.01}
 
 
@@ -52,7 +53,8 @@ def peer_step(sample, fields, history, like):
 
 def kernel_microseconds(sampler, logits, batch):
     """The GPU's own time for a step, with the logits pushed out of its cache."""
-    times, filler = [], torch.empty(2**26, device=logits.device)
+    times = []
+    filler = torch.empty(2**26, device=logits.device)
     for _ in range(20):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         step = sampler.stage(logits, batch)
@@ -74,8 +76,8 @@ def measure(sampler, logits, fields):
     if not (logits.is_cuda and is_filtered(fields)):
         peers.pop()
     steps = [
-        lambda x: x.amax(1).tolist(),
-        lambda x: batch.append(sampler.sample(x, batch).token_ids),
+        lambda logits: logits.amax(1).tolist(),
+        lambda logits: batch.append(sampler.sample(logits, batch).token_ids),
     ]
     steps += [peer_step(peer, fields, history, logits) for peer in peers]
     read, ours, *theirs = compare(steps, lambda: logits)
@@ -91,15 +93,19 @@ def main():
     parser.add_argument("--tiny", action="store_true", help="rehearse, and judge nothing")
     arguments = parser.parse_args()
     torch.manual_seed(0)
-    device, sampler, missed = current_device(), CudaSampler(), []
+    device = current_device()
+    sampler = CudaSampler()
+    missed = []
     vocab = 6000 if arguments.tiny else VOCAB
     sizes = [(kind, rows) for kind in arguments.logits for rows in arguments.rows]
+    if arguments.tiny:
+        sizes = [("normal", 2)]
 
     print(
         "| logits | rows | case | one read, ms | samplepool | sorting | ratio | our kernels, µs |"
     )
     print("|---" * 8 + "|")
-    for kind, rows in [("normal", 2)] if arguments.tiny else sizes:
+    for kind, rows in sizes:
         logits = torch.randn(rows, vocab, device=device) * SPREADS[kind]
         for name, fields in CASES.items():
             if "logprobs" in fields:

@@ -6,7 +6,9 @@ from samplepool.sampling import SamplingBatch, SamplingParams, SamplingRequest
 from samplepool.sampling.cpu.sampler import CpuSampler
 from samplepool.sampling.split import SplitSampler, even_cuts
 
-VOCAB, ROWS, SLICES = 128_256, 32, (2, 3, 8)
+VOCAB = 128_256
+ROWS = 32
+SLICES = (2, 3, 8)
 PROCESSED = {"logprobs": 0, "logprobs_mode": "processed_logprobs"}
 CASES = {
     "temperature": {},

@@ -19,7 +19,8 @@ TARGET = 30
 
 
 def our_step(fields, prompts, outputs):
-    sampler, batch = create_sampler("cpu"), seeded_batch(fields, prompts, outputs)
+    sampler = create_sampler("cpu")
+    batch = seeded_batch(fields, prompts, outputs)
     return lambda logits: batch.append(sampler.sample(logits, batch).token_ids)
 
 
@@ -28,7 +29,9 @@ def vllm_step(fields, prompts, outputs):
     from vllm.v1.sample.metadata import SamplingMetadata
     from vllm.v1.sample.sampler import Sampler
 
-    rows, greedy, histories = len(prompts), fields["temperature"] == 0, outputs.tolist()
+    rows = len(prompts)
+    greedy = fields["temperature"] == 0
+    histories = outputs.tolist()
 
     def column(name):
         return torch.full((rows,), fields[name]) if name in fields else None
@@ -87,10 +90,11 @@ def main():
     worst = float("inf")
     for kind in arguments.logits:
         for rows in arguments.rows:
-            logits, history = refilling(INPUTS[kind](rows)), random_history(rows)
+            logits = refilling(INPUTS[kind](rows))
+            history = random_history(rows)
             for name, fields in CASES.items():
                 steps = [make({"temperature": 0.8, **fields}, *history) for make in MAKERS]
-                read, ours, theirs = compare([lambda x: x.amax(1), *steps], logits)
+                read, ours, theirs = compare([lambda logits: logits.amax(1), *steps], logits)
                 figures = f"{read:.2f} | {ours:.2f} | {theirs:.1f} | {theirs / ours:.0f}"
                 print(f"| {kind} | {rows} | {name} | {figures} |", flush=True)
                 if is_filtered(fields):

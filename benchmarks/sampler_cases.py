@@ -10,7 +10,9 @@ import torch
 from samplepool.sampling import SamplingBatch, SamplingParams, SamplingRequest
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-VOCAB, PROMPT, OUTPUT = 128_256, 1720, 128
+VOCAB = 128_256
+PROMPT = 1720
+OUTPUT = 128
 RUNS = 5
 PENALTIES = {"repetition_penalty": 1.1, "presence_penalty": 0.3, "frequency_penalty": 0.2}
 CASES = {
@@ -68,11 +70,14 @@ def is_filtered(fields):
 def time_run(step, fresh_logits):
     """Mean seconds a call."""
     time.sleep(0.05)  # Lets the last runner's threads stop spinning.
-    spent, calls = 0.0, 0
+    spent = 0.0
+    calls = 0
     while spent < 0.1:
-        logits, started = fresh_logits(), time.perf_counter()
+        logits = fresh_logits()
+        started = time.perf_counter()
         step(logits)
-        spent, calls = spent + time.perf_counter() - started, calls + 1
+        spent += time.perf_counter() - started
+        calls += 1
     return spent / calls
 
 

@@ -20,7 +20,8 @@ TARGET = 5
 
 
 def our_step(fields, prompts, outputs):
-    sampler, batch = XlaSampler(), seeded_batch(fields, prompts, outputs)
+    sampler = XlaSampler()
+    batch = seeded_batch(fields, prompts, outputs)
     sampler.warm_up(VOCAB, [len(batch)], row_bucket(len(batch)))
 
     def step(logits):
@@ -78,13 +79,14 @@ def main():
     worst = float("inf")
     for kind in arguments.logits:
         for rows in arguments.rows:
-            logits, history = jnp.asarray(INPUTS[kind](rows).numpy()), random_history(rows)
+            logits = jnp.asarray(INPUTS[kind](rows).numpy())
+            history = random_history(rows)
             for name, fields in CASES.items():
                 if "logprobs" in fields:
                     continue
                 steps = [make({"temperature": 0.8, **fields}, *history) for make in MAKERS]
-                steps.insert(0, lambda x: np.asarray(largest(x)))
-                read, ours, theirs = compare(steps, lambda x=logits: x)
+                steps.insert(0, lambda logits: np.asarray(largest(logits)))
+                read, ours, theirs = compare(steps, lambda logits=logits: logits)
                 figures = f"{read:.2f} | {ours:.2f} | {theirs:.1f} | {theirs / ours:.1f}"
                 print(f"| {kind} | {rows} | {name} | {figures} |", flush=True)
                 if is_filtered(fields):

@@ -44,7 +44,7 @@ class StepOutcome:
     def observe(self, penalized: Fetch) -> None:
         """Run the observers on the logits after penalties."""
         snapshot = self._snapshot
-        rows = self._snapshot.rows_with(OBSERVERS)
+        rows = snapshot.rows_with(OBSERVERS)
         if not len(rows):
             return
         logits = self._whole(penalized(rows))
@@ -55,13 +55,15 @@ class StepOutcome:
             snapshot.plugin_input(row, snapshot.histories[row].controls.observers) for row in listed
         ]
         seen, failures = plugins.observe(logits, inputs)
-        self.failures = {listed[at]: why for at, why in failures.items()} | self.failures
+        self.failures = {
+            listed[index]: failure for index, failure in failures.items()
+        } | self.failures
         self._observations = dict(zip(listed, seen, strict=True))
 
     def process(self, masked: Fetch, replace: Callable[[Array, Logits], None]) -> None:
         """Run the processors on the logits after masks, and hand their results to `replace`."""
         snapshot = self._snapshot
-        rows = self._snapshot.rows_with(PROCESSORS)
+        rows = snapshot.rows_with(PROCESSORS)
         if not len(rows):
             return
         logits = self._whole(masked(rows))
@@ -72,7 +74,7 @@ class StepOutcome:
                 calls = () if row in self.failures else snapshot.histories[row].controls.processors
                 inputs.append(snapshot.plugin_input(row, calls))
             failures = plugins.process(logits, inputs)
-            self.failures |= {listed[at]: why for at, why in failures.items()}
+            self.failures |= {listed[index]: failure for index, failure in failures.items()}
         replace(rows, self._shards.broadcast(logits)[:, self._span.start : self._span.stop])
 
     def result(

@@ -34,14 +34,16 @@ class Sampler(ABC):
 
         It changes neither argument: the caller adds the tokens with `SamplingBatch.append`.
         """
-        result = self._sample(*self._checked(logits, batch))
+        array, snapshot = self._checked(logits, batch)
+        result = self._sample(array, snapshot)
         if _is_torch(logits):
             return replace(result, token_ids=_like(logits, result.token_ids))
         return result
 
     def probabilities(self, logits: Tensor, batch: SamplingBatch | Snapshot) -> Tensor:
         """The distribution that `sample` draws from. A row that would fail is all zeros."""
-        return _like(logits, self._probabilities(*self._checked(logits, batch)))
+        array, snapshot = self._checked(logits, batch)
+        return _like(logits, self._probabilities(array, snapshot))
 
     def score(
         self, logits: Tensor, token_ids: Sequence[int], top: int | Sequence[int] = 0

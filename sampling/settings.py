@@ -1,5 +1,7 @@
 """A row's parameters as kernels want them. This is where the conventions become plain flags."""
 
+from collections.abc import Callable
+from operator import itemgetter
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -56,6 +58,7 @@ SETTINGS = np.dtype(
     ],
     align=True,
 )
+_in_field_order: Callable[..., tuple[object, ...]] = itemgetter(*(SETTINGS.names or ()))
 
 
 def positive_float32(value: float) -> np.float32:
@@ -86,22 +89,23 @@ def settings_of(
         SAMPLING_MASK: params.return_sampling_mask,
         _LOGPROBS[params.logprobs_mode]: params.logprobs is not None,
     }
-    return (
-        1.0 if greedy else params.top_p,
-        1.0 if greedy else positive_float32(temperature),
-        -np.inf if greedy or params.min_p == 0 else np.log(params.min_p),
-        positive_float32(params.repetition_penalty),
-        params.presence_penalty,
-        params.frequency_penalty,
-        top_k,
-        params.logprobs or 0,
-        seed % 2**32,  # seed_low
-        seed >> 32,  # seed_high
-        choice,
-        sum(bit for bit, needed in needs.items() if needed),
-        greedy,
-        not sglang,  # top_p_after_top_k
-        vllm,  # top_p_after_min_p
-        sglang,  # repetition_last
-        sglang,  # bias_last
-    )
+    values = {
+        "top_p": 1.0 if greedy else params.top_p,
+        "temperature": 1.0 if greedy else positive_float32(temperature),
+        "log_min_p": -np.inf if greedy or params.min_p == 0 else np.log(params.min_p),
+        "repetition_penalty": positive_float32(params.repetition_penalty),
+        "presence_penalty": params.presence_penalty,
+        "frequency_penalty": params.frequency_penalty,
+        "top_k": top_k,
+        "logprobs": params.logprobs or 0,
+        "seed_low": seed % 2**32,
+        "seed_high": seed >> 32,
+        "choice": choice,
+        "needs": sum(bit for bit, needed in needs.items() if needed),
+        "greedy": greedy,
+        "top_p_after_top_k": not sglang,
+        "top_p_after_min_p": vllm,
+        "repetition_last": sglang,
+        "bias_last": sglang,
+    }
+    return _in_field_order(values)

@@ -35,9 +35,15 @@ class Case:
 
     def logits(self, step: int, rows: int, size: int) -> Logits:
         """[rows, size] bell-shaped logits with a standard deviation of 2.3, after `reshape`."""
-        words = np.array([[zlib.crc32(self.name.encode())], [0], [0], [step]], np.uint32)
+        zero = np.zeros(1, np.uint32)
+        key = noise.stream_key(
+            seed_low=np.array([zlib.crc32(self.name.encode())], np.uint32),
+            seed_high=zero,
+            choice=zero,
+            position=np.array([step], np.uint32),
+        )
         ids = np.arange(2 * rows * size, dtype=np.uint32)
-        bits = noise.token_bits(noise.stream_key(*words), ids).reshape(2, rows, size)
+        bits = noise.token_bits(key, ids).reshape(2, rows, size)
         bell = ((bits >> 16) + (bits & 0xFFFF)).sum(0).astype(np.int64) - 2 * 0xFFFF
         return self.reshape((bell / 2**14).astype(np.float32))
 

@@ -146,15 +146,16 @@ class CpuStepLogits:
         The caller must hold on to those arrays until the scan has run.
         """
         snapshot = self.snapshot
-        edits = np.zeros(len(self.snapshot), EDITS)
+        edits = np.zeros(len(snapshot), EDITS)
         drafts = []
         if masks:
             edits["mask"][list(masks)] = [mask.ctypes.data for mask in masks.values()]
         if len(rows := snapshot.rows_with(BIAS)):
             biases = np.array([_bias_of(snapshot.histories[row].controls) for row in rows.tolist()])
-            edits["bias_ids"][rows], edits["bias_values"][rows], edits["bias_count"][rows] = (
-                biases.T
-            )
+            ids, values, counts = biases.T
+            edits["bias_ids"][rows] = ids
+            edits["bias_values"][rows] = values
+            edits["bias_count"][rows] = counts
         for row, tokens in snapshot.drafts.items():
             # The second half is scratch space for the kernel.
             drafts.append(np.array([*tokens, *tokens], np.int32))

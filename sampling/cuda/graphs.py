@@ -1,14 +1,16 @@
-"""Replays sequences of launches as CUDA graphs, since a launch from Python outlasts its kernel."""
+"""Replay kernel launches as CUDA graphs, since launching from Python takes longer than a kernel."""
 
 from collections.abc import Callable, Hashable
 
 import torch
 
 
-class Graphs:
+class LaunchGraphs:
+    """A CUDA graph for each key, captured the first time that the key is run."""
+
     def __init__(self) -> None:
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
-        self._pool = torch.cuda.graph_pool_handle()  # No graph leaves a result in it.
+        self._pool = torch.cuda.graph_pool_handle()  # Shared, as no graph leaves a result in it.
         self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
     def __len__(self) -> int:
@@ -16,7 +18,7 @@ class Graphs:
 
     def run(self, key: Hashable, launch: Callable[[], None]) -> None:
         """`launch` has to do the same for the same `key`, on the same memory."""
-        if torch.cuda.is_current_stream_capturing():  # Into a graph of the caller's.
+        if torch.cuda.is_current_stream_capturing():  # The caller is capturing its own graph.
             launch()
         elif key in self._graphs:
             self._graphs[key].replay()

@@ -1,4 +1,4 @@
-"""The order of the kernels. It follows a plan from the settings, and never the logits."""
+"""The order of the kernels. It depends on the rows' settings, and never on the logits."""
 
 import threading
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from samplepool.sampling.cuda.kernels import draw, edits, scan, search, sums
-from samplepool.sampling.cuda.layout import LISTED, Layout, Tuning
+from samplepool.sampling.cuda.layout import LISTED, SamplerLayout, Tuning
 from samplepool.sampling.cuda.workspace import DRAW, Workspace
 from samplepool.sampling.primitives import Collective
 
@@ -17,95 +17,123 @@ ALL_ROUNDS = len(search.SHIFTS)
 _PATCH_PROGRAMS = 4
 _NO_SPILLS = {"maxnreg": 255}  # Left to itself, ptxas spills to get down to 64 or 128 registers.
 _LARGEST_TENSOR = 2**20  # Triton's limit, which only the interpreter's programs come near.
-_INTERPRETER = threading.Lock()  # It keeps the running program in global variables.
+_INTERPRETER = threading.Lock()  # Triton's interpreter keeps its state in global variables.
 
 
-class Plan(NamedTuple):
-    """The kernels that a draw needs beyond the plainest one's."""
+class DrawPlan(NamedTuple):
+    """The optional kernels of a draw: for bias and penalties, and the rounds of each search."""
 
     patched: bool
     top_k_rounds: int
     top_p_rounds: int
 
 
-class Launches:
-    """For up to `rows` lines of a table. Nothing here waits for the device."""
+class KernelLauncher:
+    """Queues the kernels for tables of up to `rows` records. Nothing here waits for the device."""
 
     def __init__(
-        self, space: Workspace, shards: Collective, tuning: Tuning, dtype: torch.dtype, rows: int
+        self,
+        workspace: Workspace,
+        shards: Collective,
+        tuning: Tuning,
+        dtype: torch.dtype,
+        rows: int,
     ) -> None:
-        self._space, self._shards, self._tuning, self._rows = space, shards, tuning, rows
+        self._workspace = workspace
+        self._shards = shards
+        self._tuning = tuning
+        self._rows = rows
         name = str(dtype).removeprefix("torch.")
-        alone = Layout.of(space.span, name, 1, tuning.stride)
-        largest = max(alone.tiles * alone.tile // 32, max(alone.swept, alone.few) * alone.tile, 256)
+        # Under the interpreter a program takes many rows: as many as its largest tensor allows.
+        alone = SamplerLayout.of(workspace.span, name, 1, tuning.stride)
+        largest = max(
+            alone.tiles * alone.tile // 32,
+            max(alone.sweep_tiles, alone.register_tiles) * alone.tile,
+            256,
+        )
         together = min(tuning.rows, rows, _LARGEST_TENSOR // largest)
-        self.layout = Layout.of(space.span, name, together, tuning.stride)
+        self.layout = SamplerLayout.of(workspace.span, name, together, tuning.stride)
 
-    def draw(self, plan: Plan) -> None:
-        """Leaves `outcomes` and `cutoffs`."""
-        space = self._space
+    def draw(self, plan: DrawPlan) -> None:
+        """Draw a token for each row, into the workspace's `outcomes` and `cutoffs`."""
+        workspace = self._workspace
         if plan.patched:
             self.patch(observing=False)
         self._launch(scan.key_noise, DRAW, warps=1)
         self._find_peaks(DRAW)
         self._search(DRAW, plan.top_k_rounds, by_mass=False)
         self._search(DRAW, plan.top_p_rounds, by_mass=True)
-        self._launch(draw.draw, DRAW, space.peaks, space.cutoffs, space.winners, **_NO_SPILLS)
-        self._merge(space.winners, torch.amax)
-        self._launch(draw.conclude, DRAW, space.peaks, space.winners, space.outcomes, warps=1)
+        self._launch(
+            draw.draw, DRAW, workspace.peaks, workspace.cutoffs, workspace.winners, **_NO_SPILLS
+        )
+        self._merge(workspace.winners, torch.amax)
+        self._launch(
+            draw.conclude, DRAW, workspace.peaks, workspace.winners, workspace.outcomes, warps=1
+        )
 
     def patch(self, observing: bool) -> None:
-        lists, parts = self._space.histories.lists, min(_PATCH_PROGRAMS, self.layout.blocks)
+        """Apply bias and penalties. Observers see the logits without a bias that comes last."""
+        lists = self._workspace.histories.lists
+        parts = min(_PATCH_PROGRAMS, self.layout.blocks)
         self._launch(edits.count_arrivals, DRAW, lists)
         self._launch(edits.patch, DRAW, lists, int(observing), parts=parts)
 
     def report(self, table: int, listed: int) -> None:
-        """Leaves the table's `reports`, on the tokens in `outcomes`."""
-        space, gathered = self._space, self._space.reports(table, self._rows, listed)
+        """Measure the tokens in `outcomes`, and list the likeliest, into the table's `reports`."""
+        workspace = self._workspace
+        gathered = self._workspace.reports(table, self._rows, listed)
         self._find_peaks(table)
         self._search(table, ALL_ROUNDS if listed else 0, by_mass=False)
         own = gathered[0]
         own[:, :LISTED].zero_()
-        self._sweep(sums.sum_up, table, space.peaks, space.cutoffs, own, LISTED + listed)
+        self._sweep(sums.sum_up, table, workspace.peaks, workspace.cutoffs, own, LISTED + listed)
         if self._shards.size > 1:
             gathered.copy_(self._shards.all_gather(own))
 
-    def spell_out(self, table: int, spelled: torch.Tensor) -> None:
-        self._sweep(sums.spell_out, table, self._space.cutoffs, spelled)
+    def write_logits(self, table: int, edited: torch.Tensor) -> None:
+        self._sweep(sums.write_logits, table, self._workspace.cutoffs, edited)
 
     def _find_peaks(self, table: int) -> None:
-        space = self._space
+        workspace = self._workspace
         self._sweep(scan.scan, table)
-        self._launch(scan.find_peaks, table, space.outcomes, space.peaks, table != DRAW)
-        self._merge(space.peaks, torch.amax)
+        self._launch(scan.find_peaks, table, workspace.outcomes, workspace.peaks, table != DRAW)
+        self._merge(workspace.peaks, torch.amax)
 
     def _search(self, table: int, rounds: int, by_mass: bool) -> None:
-        space, layout = self._space, self.layout
+        workspace = self._workspace
+        layout = self.layout
         if rounds:
-            self._launch(search.begin, table, space.peaks, space.cutoffs, space.bins, by_mass)
-        parts = min(max(self._tuning.programs // self._rows, 1), layout.tiles // layout.raced)
+            self._launch(
+                search.begin, table, workspace.peaks, workspace.cutoffs, workspace.bins, by_mass
+            )
+        parts = min(max(self._tuning.programs // self._rows, 1), layout.tiles // layout.visit_tiles)
         for shift in search.SHIFTS[:rounds]:
-            self._launch(search.tally, table, space.peaks, space.bins, shift, by_mass, parts=parts)
-            self._merge(space.bins, torch.sum)
-            self._launch(search.narrow, table, space.peaks, space.bins, shift, by_mass)
+            self._launch(
+                search.tally, table, workspace.peaks, workspace.bins, shift, by_mass, parts=parts
+            )
+            self._merge(workspace.bins, torch.sum)
+            self._launch(search.narrow, table, workspace.peaks, workspace.bins, shift, by_mass)
 
     def _merge(self, values: torch.Tensor, reduce: Any) -> None:
+        """Reduce `values` over all shards, in place."""
         if self._shards.size > 1:
             own = values[: self._rows]
             reduce(self._shards.all_gather(own), 0, out=own)
 
     def _sweep(self, kernel: Any, table: int, *args: Any) -> None:
+        """Launch a kernel that reads whole rows, with a program for each block."""
         self._launch(kernel, table, *args, parts=self.layout.blocks, warps=self._tuning.scan_warps)
 
     def _launch(
         self, kernel: Any, table: int, *args: Any, parts: int = 1, warps: int = 0, **options: int
     ) -> None:
         """`parts` programs share each row."""
-        space, grid = self._space, (self._rows // self.layout.rows, parts)
-        with _interpreting() if space.device.type == "cpu" else nullcontext():
+        workspace = self._workspace
+        grid = (self._rows // self.layout.rows, parts)
+        with _interpreting() if workspace.device.type == "cpu" else nullcontext():
             kernel[grid](
-                space.tables[table],
-                space.rooms,
+                workspace.tables[table],
+                workspace.scratch,
                 *args,
                 self.layout,
                 num_warps=warps or self._tuning.row_warps,

@@ -1,4 +1,4 @@
-"""Turns the shards' reports, each [shards, rows, line] on the host, into results."""
+"""Turn the shards' reports, which are [shards, rows, columns] on the host, into results."""
 
 from typing import Any
 
@@ -15,14 +15,15 @@ from samplepool.sampling.results import (
     tied_ranks,
 )
 
-Keys = NDArray[np.int64]  # See keys.py.
+Keys = NDArray[np.int64]  # See kernels/keys.py.
 _NO_KEY = -0x7F800001 << 32  # Its logit is -inf.
 
 
 @np.errstate(over="ignore", invalid="ignore", divide="ignore")
 def logprobs(reports: Keys, temperatures: NDArray[np.float32]) -> list[Logprobs | None]:
-    """None for a row that is broken."""
-    totals, peak = reports[:, :, :LISTED].sum(0), _logits(reports[0, :, PEAK, None])
+    """Each row's logprobs, or None if it is broken."""
+    totals = reports[:, :, :LISTED].sum(0)
+    peak = _logits(reports[0, :, PEAK, None])
     log_total = np.log(totals[:, MASS, None] / UNIT_MASS)
 
     def logprob_of(logits: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -30,19 +31,20 @@ def logprobs(reports: Keys, temperatures: NDArray[np.float32]) -> list[Logprobs 
 
     own = logprob_of(_logits(reports[0, :, CHOSEN, None]))[:, 0]
     chosen = zip(own.tolist(), totals[:, RANK].tolist(), strict=True)
-    keys, sizes = np.sort(_listed(reports))[:, ::-1], totals[:, FOUND]
+    keys = np.sort(_listed(reports))[:, ::-1]
+    sizes = totals[:, FOUND]
     keys = keys[:, : sizes.max()]
     logits = _logits(keys)
     last = logits.min(1, where=logits > -np.inf, initial=np.inf)
     ranks = tied_ranks(logits, last, totals[:, LAST_RANK])
     found = build_logprobs(chosen, _ids(keys), logprob_of(logits), ranks, sizes)
-    return [
-        one if sound else None for one, sound in zip(found, np.isfinite(peak[:, 0]), strict=True)
-    ]
+    finite = np.isfinite(peak[:, 0])
+    return [row if valid else None for row, valid in zip(found, finite, strict=True)]
 
 
 def survivors(reports: Keys) -> list[Survivors]:
-    ids, sizes = np.sort(_ids(_listed(reports))), reports[:, :, SIZE].sum(0).tolist()
+    ids = np.sort(_ids(_listed(reports)))
+    sizes = reports[:, :, SIZE].sum(0).tolist()
     return [
         Survivors(row[: min(size, MAX_MASK_TOKENS)].tolist(), size > MAX_MASK_TOKENS)
         for row, size in zip(ids, sizes, strict=True)

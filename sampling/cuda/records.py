@@ -1,4 +1,4 @@
-"""What the host tells the kernels of each row, built for all rows at once."""
+"""Build the records that tell the kernels about each row, for all rows at once."""
 
 from typing import Any
 
@@ -8,65 +8,82 @@ from numpy.typing import NDArray
 
 from samplepool.sampling import settings as needs
 from samplepool.sampling.cuda.kernels.search import LOGIT_ROUNDS
-from samplepool.sampling.cuda.launches import ALL_ROUNDS, Plan
-from samplepool.sampling.cuda.layout import LINE
+from samplepool.sampling.cuda.launches import ALL_ROUNDS, DrawPlan
+from samplepool.sampling.cuda.layout import RECORD
 from samplepool.sampling.primitives import TINY_NUCLEUS
 from samplepool.sampling.snapshot import Snapshot
 
-Lines = NDArray[Any]
-ANY_LOGPROBS = needs.RAW_LOGPROBS | needs.TEMPERATURE_LOGPROBS | needs.PROCESSED_LOGPROBS
+Records = NDArray[Any]
+_NEEDS_CUTOFF = needs.PROCESSED_LOGPROBS | needs.SAMPLING_MASK
 
 
-def plain_lines(logits: torch.Tensor) -> Lines:
-    """For the logits as they are."""
-    lines, numbers = np.zeros(len(logits), LINE), np.arange(len(logits))
-    lines["address"] = logits.data_ptr() + numbers * (logits.stride(0) * logits.element_size())
-    lines["source"], lines["limit"], lines["temperature"] = numbers, logits.shape[1], 1
-    return lines
+def plain_records(logits: torch.Tensor) -> Records:
+    """Records for the logits as they are, at temperature 1."""
+    records = np.zeros(len(logits), RECORD)
+    numbers = np.arange(len(logits))
+    records["address"] = logits.data_ptr() + numbers * (logits.stride(0) * logits.element_size())
+    records["source"] = numbers
+    records["limit"] = logits.shape[1]
+    records["temperature"] = 1
+    return records
 
 
-def draw_lines(logits: torch.Tensor, step: Snapshot, span: range) -> Lines:
-    lines, rows = plain_lines(logits), len(step)
-    settings = step.settings.view(np.uint8).reshape(rows, -1)
-    lines.view(np.uint8).reshape(rows, -1)[:, : settings.shape[1]] = settings
-    lines["limit"] = len(range(span.start, min(span.stop, step.batch.token_limit)))
-    lines["position"] = step.positions
-    return lines
+def draw_records(logits: torch.Tensor, snapshot: Snapshot, span: range) -> Records:
+    records = plain_records(logits)
+    rows = len(snapshot)
+    # A record starts with the row's settings, so one copy of bytes fills all those fields.
+    settings = snapshot.settings.view(np.uint8).reshape(rows, -1)
+    records.view(np.uint8).reshape(rows, -1)[:, : settings.shape[1]] = settings
+    records["limit"] = len(range(span.start, min(span.stop, snapshot.batch.token_limit)))
+    records["position"] = snapshot.positions
+    return records
 
 
-def plan_draw(lines: Lines, step: Snapshot, few: int, split: bool, cutoffs: bool) -> Plan:
-    """Mark the rows whose cutoff has to be searched for. `cutoffs` asks for that of every row.
+def plan_draw(
+    records: Records, snapshot: Snapshot, register_tiles: int, split: bool, cutoffs: bool
+) -> DrawPlan:
+    """Mark the rows whose cutoff needs the radix search, and choose the kernels to launch.
 
-    The others' programs find a top-k of a `few` alone, and draw until a winner is in the nucleus.
+    The other rows are cheaper: one program finds a top-k of up to `register_tiles` by itself, and
+    draws until a winner is inside the nucleus. That needs the whole row, so it cannot serve a
+    `split` vocabulary, and it gives no exact cutoff. `cutoffs` asks for an exact one for every row.
     """
-    top_k, top_p, patched = (
-        lines["top_k"],
-        lines["top_p"],
-        step.needs & (needs.PENALTIES | needs.BIAS),
+    top_k = records["top_k"]
+    top_p = records["top_p"]
+    patched = bool(snapshot.needs & (needs.PENALTIES | needs.BIAS))
+    searched = (
+        np.full(len(records), True) if split else (top_k > register_tiles) | (top_p < TINY_NUCLEUS)
     )
-    searched = np.full(len(lines), True) if split else (top_k > few) | (top_p < TINY_NUCLEUS)
-    exact = lines["needs"] & needs.EXACT_TOP_K != 0
-    if cutoffs or step.needs & (needs.PROCESSED_LOGPROBS | needs.SAMPLING_MASK):
-        told = cutoffs | (lines["needs"] & (needs.PROCESSED_LOGPROBS | needs.SAMPLING_MASK) != 0)
-        searched |= told & (exact | (top_p < 1))
+    exact = (records["needs"] & needs.EXACT_TOP_K) != 0
+    if cutoffs or snapshot.needs & _NEEDS_CUTOFF:
+        needs_cutoff = cutoffs | ((records["needs"] & _NEEDS_CUTOFF) != 0)
+        searched |= needs_cutoff & (exact | (top_p < 1))
     if not searched.any():
-        return Plan(bool(patched), 0, 0)
-    lines["searched"] = searched
-    by_count = ALL_ROUNDS if exact[searched].any() else LOGIT_ROUNDS * bool(top_k[searched].any())
-    return Plan(bool(patched), by_count, ALL_ROUNDS * bool((top_p[searched] < 1).any()))
+        return DrawPlan(patched, top_k_rounds=0, top_p_rounds=0)
+    records["searched"] = searched
+    if exact[searched].any():
+        top_k_rounds = ALL_ROUNDS
+    elif top_k[searched].any():
+        top_k_rounds = LOGIT_ROUNDS
+    else:
+        top_k_rounds = 0
+    top_p_rounds = ALL_ROUNDS if (top_p[searched] < 1).any() else 0
+    return DrawPlan(patched, top_k_rounds, top_p_rounds)
 
 
-def report_lines(lines: Lines, counts: NDArray[Any] | int) -> Lines:
-    """Turn copies of a draw's lines into a report's, which lists the `counts` likeliest tokens."""
-    lines["top_k"], lines["searched"] = counts, True
-    lines["greedy"] = True  # The scan needs no noise.
-    return lines
+def report_records(records: Records, counts: NDArray[Any] | int) -> Records:
+    """Turn copies of a draw's records into a report's, listing the `counts` likeliest tokens."""
+    records["top_k"] = counts
+    records["searched"] = True
+    records["greedy"] = True  # The scan needs no noise.
+    return records
 
 
-def logprob_lines(lines: Lines, width: int) -> Lines:
-    lines["survivors_only"] = lines["needs"] & needs.PROCESSED_LOGPROBS
-    raw = lines["needs"] & needs.RAW_LOGPROBS != 0
+def logprob_records(records: Records, width: int) -> Records:
+    """As `report_records`, for the distribution that each row's `logprobs_mode` names."""
+    records["survivors_only"] = records["needs"] & needs.PROCESSED_LOGPROBS
+    raw = (records["needs"] & needs.RAW_LOGPROBS) != 0
     unedited = {"patched": 0, "replaced": 0, "mask_address": 0, "temperature": 1, "limit": width}
     for name, value in unedited.items():
-        lines[name][raw] = value
-    return report_lines(lines, lines["logprobs"])
+        records[name][raw] = value
+    return report_records(records, records["logprobs"])

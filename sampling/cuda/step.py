@@ -1,4 +1,4 @@
-"""One step: tell the device of it, launch, and wait once for the results."""
+"""One sampling step: upload its tables, launch the kernels, and wait once for the results."""
 
 from collections.abc import Hashable
 
@@ -9,139 +9,176 @@ from samplepool.sampling import settings as needs
 from samplepool.sampling.cuda import reading
 from samplepool.sampling.cuda.layout import power_of_two
 from samplepool.sampling.cuda.records import (
-    ANY_LOGPROBS,
-    Lines,
-    draw_lines,
-    logprob_lines,
+    Records,
+    draw_records,
+    logprob_records,
     plan_draw,
-    report_lines,
+    report_records,
 )
-from samplepool.sampling.cuda.runner import Kernels, list_size
-from samplepool.sampling.cuda.transfers import OverArrays, capturing, download, uploaded
+from samplepool.sampling.cuda.runner import KernelRunner, list_size
+from samplepool.sampling.cuda.transfers import NumpyCollective, capturing, download, uploaded
 from samplepool.sampling.cuda.workspace import DRAW, LOGPROBS, SURVIVORS
-from samplepool.sampling.outcome import Outcome
+from samplepool.sampling.outcome import StepOutcome
 from samplepool.sampling.primitives import Array
 from samplepool.sampling.results import MAX_MASK_TOKENS, NO_TOKEN, Logits, SampleResult
 from samplepool.sampling.snapshot import Snapshot
 
 
-class Step:
-    """It lasts until its sampler's next call. Only plugins make it wait before `result`."""
+class StagedSample:
+    """A step whose tables are on the device. Call `launch`, and then `result`.
+
+    It is valid until its sampler's next call. Nothing before `result` waits for the device, unless
+    a row has a plugin. `cutoffs` has the draw find every row's exact cutoff, for `probabilities`.
+    """
 
     def __init__(
-        self, kernels: Kernels, logits: torch.Tensor, step: Snapshot, cutoffs: bool = False
+        self, runner: KernelRunner, logits: torch.Tensor, snapshot: Snapshot, cutoffs: bool = False
     ) -> None:
-        self._kernels, self._logits, self._rows = kernels, logits, len(step)
-        space = self._space = kernels.space
-        self._launches = kernels.launches(logits.dtype, len(step))
-        lines = self._lines = draw_lines(logits, step, space.span)
-        few, split = self._launches.layout.few, kernels.shards.size > 1
-        self._plan = plan_draw(lines, step, few, split, cutoffs)
-        if masks := step.masks.allowed:
-            lines["mask_address"][list(masks)] = space.masks.addresses(masks)
-        self._news = space.histories.catch_up(step, lines) if self._plan.patched else None
+        workspace = runner.workspace
+        self._runner = runner
+        self._workspace = workspace
+        self._logits = logits
+        self._rows = len(snapshot)
+        self._launcher = runner.launcher(logits.dtype, len(snapshot))
 
-        self._outcome = Outcome(step, OverArrays(kernels.shards, space.device), space.span)
-        self._outcome.observe(self._penalized)
-        self._outcome.process(self._masked, self._replace)
-        if self._outcome.failures:  # One shard's broken row is broken on all.
-            lines["failed"][list(self._outcome.failures)] = True
-        space.send(DRAW, lines, self._news)
+        records = draw_records(logits, snapshot, workspace.span)
+        self._records = records
+        register_tiles = self._launcher.layout.register_tiles
+        split = runner.shards.size > 1
+        self._plan = plan_draw(records, snapshot, register_tiles, split, cutoffs)
+        if masks := snapshot.masks.allowed:
+            records["mask_address"][list(masks)] = workspace.masks.addresses(masks)
+        self._new_tokens = None
+        if self._plan.patched:
+            self._new_tokens = workspace.histories.catch_up(snapshot, records)
 
-        self._reports: dict[int, tuple[Lines, int]] = {}
-        if len(rows := step.rows_with(ANY_LOGPROBS)):
-            self._ask(LOGPROBS, logprob_lines(lines[rows], len(space.span)))
-        if len(rows := step.rows_with(needs.SAMPLING_MASK)):
-            self._ask(SURVIVORS, report_lines(self._survivors(lines[rows]), MAX_MASK_TOKENS))
+        self._outcome = self._run_plugins(snapshot)
+        workspace.send(DRAW, records, self._new_tokens)
+        # For each table that has a report: its records, and the most tokens that it lists.
+        self._reports: dict[int, tuple[Records, int]] = {}
+        self._stage_reports(snapshot)
 
     @property
     def token_ids(self) -> torch.Tensor:
         """Where `launch` leaves the tokens on the device, with -1 for a row that has none."""
-        return self._space.outcomes[: self._rows, 0]
+        return self._workspace.outcomes[: self._rows, 0]
 
     @property
     def key(self) -> Hashable:
         """A graph that captured `launch` can be replayed in its place in any step with this key."""
         asked = self._reports.items()
-        reports = [(table, power_of_two(len(lines)), size) for table, (lines, size) in asked]
-        return self._launches, self._plan, *reports
+        reports = [(table, power_of_two(len(records)), size) for table, (records, size) in asked]
+        return self._launcher, self._plan, *reports
 
     def launch(self) -> None:
-        """It copies nothing from or to the host, so a caller's graph can capture it."""
+        """Queue the kernels. Nothing is copied from or to the host, so a graph can capture this."""
         self._draw()
-        for table, (lines, listed) in self._reports.items():
-            self._kernels.report(self._logits.dtype, len(lines), table, listed)
+        for table, (records, listed) in self._reports.items():
+            self._runner.report(self._logits.dtype, len(records), table, listed)
 
     def result(self) -> SampleResult:
+        """Wait for the device, and read the tokens and reports."""
         asked = self._reports.items()
-        reports = (self._kernels.reports(len(lines), table, size) for table, (lines, size) in asked)
-        outcomes, *told = download(self._space.outcomes[: self._rows], *reports)
-        self._ran()
-        (token_ids, empty), logprobs, masks = outcomes.T, {}, {}
-        for (table, (lines, _)), report in zip(asked, told, strict=True):
-            rows = lines["source"].tolist()
+        on_device = [
+            self._runner.reports(len(records), table, size) for table, (records, size) in asked
+        ]
+        outcomes, *reports = download(self._workspace.outcomes[: self._rows], *on_device)
+        self._mark_counted()
+        token_ids, empty = outcomes.T
+        logprobs = {}
+        masks = {}
+        for (table, (records, _)), report in zip(asked, reports, strict=True):
+            rows = records["source"].tolist()
             if table == SURVIVORS:
                 masks = dict(zip(rows, reading.survivors(report), strict=True))
             else:
-                found = zip(rows, reading.logprobs(report, lines["temperature"]), strict=True)
-                logprobs = {row: one for row, one in found if one}
-                # Raw logits can be broken where a mask hid it from the draw.
+                found = zip(rows, reading.logprobs(report, records["temperature"]), strict=True)
+                logprobs = {row: measured for row, measured in found if measured}
+                # A mask can hide broken raw logits from the draw. Such a row fails here.
                 token_ids[list(set(rows) - logprobs.keys())] = NO_TOKEN
         return self._outcome.result(token_ids, empty, logprobs, masks)
 
     def probabilities(self) -> torch.Tensor:
         """This slice's part of the distribution, for a step made with `cutoffs`."""
         self._draw()
-        shards, device = self._kernels.shards, self._space.device
-        logits = self._spelled(self._survivors(self._lines.copy()))
+        shards = self._runner.shards
+        device = self._workspace.device
+        logits = self._edited_logits(self._survivors(self._records.copy()))
         peak = shards.all_gather(torch.nn.functional.pad(logits, (0, 1), value=-np.inf).amax(1))
-        temperatures = uploaded(self._lines["temperature"], torch.float32, device)
+        temperatures = uploaded(self._records["temperature"], torch.float32, device)
         weights = ((logits - peak.amax(0)[:, None]) / temperatures[:, None]).double().exp()
         total = shards.all_gather(weights.sum(1)).sum(0)[:, None]
         return torch.where(self.token_ids[:, None] == NO_TOKEN, 0, weights / total).float()
 
+    def _run_plugins(self, snapshot: Snapshot) -> StepOutcome:
+        shards = NumpyCollective(self._runner.shards, self._workspace.device)
+        outcome = StepOutcome(snapshot, shards, self._workspace.span)
+        outcome.observe(self._penalized)
+        outcome.process(self._masked, self._replace)
+        if outcome.failures:  # A failed row's peak wins the exchange, so all shards fail it.
+            self._records["failed"][list(outcome.failures)] = True
+        return outcome
+
+    def _stage_reports(self, snapshot: Snapshot) -> None:
+        if len(rows := snapshot.rows_with(needs.ANY_LOGPROBS)):
+            width = len(self._workspace.span)
+            self._add_report(LOGPROBS, logprob_records(self._records[rows], width))
+        if len(rows := snapshot.rows_with(needs.SAMPLING_MASK)):
+            survivors = self._survivors(self._records[rows])
+            self._add_report(SURVIVORS, report_records(survivors, MAX_MASK_TOKENS))
+
     def _draw(self) -> None:
-        self._kernels.draw(self._logits.dtype, self._rows, self._plan)
-        if not capturing(self._space.device):
-            self._ran()
+        self._runner.draw(self._logits.dtype, self._rows, self._plan)
+        if not capturing(self._workspace.device):
+            self._mark_counted()
 
-    def _ran(self) -> None:
+    def _mark_counted(self) -> None:
         if self._plan.patched:
-            self._space.histories.counted()
+            self._workspace.histories.counted()
 
-    def _ask(self, table: int, lines: Lines) -> None:
-        self._space.send(table, lines)
-        self._reports[table] = lines, list_size(int(lines["top_k"].max()))
+    def _add_report(self, table: int, records: Records) -> None:
+        self._workspace.send(table, records)
+        self._reports[table] = records, list_size(int(records["top_k"].max()))
 
-    def _survivors(self, lines: Lines) -> Lines:
-        lines["survivors_only"] = True
-        return lines
+    def _survivors(self, records: Records) -> Records:
+        records["survivors_only"] = True
+        return records
 
     def _penalized(self, rows: Array) -> Logits:
-        lines = self._lines[rows]
-        lines["mask_address"], lines["limit"] = 0, len(self._space.span)
-        return self._fetch(lines, observing=True)
+        records = self._records[rows]
+        records["mask_address"] = 0
+        records["limit"] = len(self._workspace.span)
+        return self._fetch(records, observing=True)
 
     def _masked(self, rows: Array) -> Logits:
-        return self._fetch(self._lines[rows], observing=False)
+        return self._fetch(self._records[rows], observing=False)
 
-    def _fetch(self, lines: Lines, observing: bool) -> Logits:
+    def _fetch(self, records: Records, observing: bool) -> Logits:
+        """Copy these rows' edited logits to the host, for plugins."""
         if self._plan.patched:
-            self._space.send(DRAW, self._lines, self._news)
-            self._launches.patch(observing)
-            self._lines["news"] += self._lines["arrivals"]
-            self._lines["arrivals"] = 0
-        return download(self._spelled(lines))[0]
+            self._workspace.send(DRAW, self._records, self._new_tokens)
+            self._launcher.patch(observing)
+            # The arrivals have been counted, and the next upload must not count them again.
+            self._records["new_tokens"] += self._records["arrivals"]
+            self._records["arrivals"] = 0
+        return download(self._edited_logits(records))[0]
 
     def _replace(self, rows: Array, values: Logits) -> None:
-        device, lines = self._space.device, self._lines
+        """Make the kernels read the processors' results in place of these rows' logits."""
+        device = self._workspace.device
+        records = self._records
         places = uploaded(rows, torch.int64, device)
-        self._space.patches.index_copy_(0, places, uploaded(values, torch.float32, device))
-        lines["replaced"][rows], lines["patched"][rows], lines["mask_address"][rows] = True, 0, 0
+        self._workspace.patches.index_copy_(0, places, uploaded(values, torch.float32, device))
+        records["replaced"][rows] = True
+        records["patched"][rows] = False
+        records["mask_address"][rows] = 0
 
-    def _spelled(self, lines: Lines) -> torch.Tensor:
-        space = self._space
-        spelled = torch.empty(len(lines), len(space.span), dtype=torch.float32, device=space.device)
-        space.send(LOGPROBS, lines)
-        self._kernels.launches(self._logits.dtype, len(lines)).spell_out(LOGPROBS, spelled)
-        return spelled
+    def _edited_logits(self, records: Records) -> torch.Tensor:
+        """[rows, slice]: the logits after edits, as a new tensor."""
+        workspace = self._workspace
+        edited = torch.empty(
+            len(records), len(workspace.span), dtype=torch.float32, device=workspace.device
+        )
+        workspace.send(LOGPROBS, records)
+        self._runner.launcher(self._logits.dtype, len(records)).write_logits(LOGPROBS, edited)
+        return edited

@@ -22,7 +22,8 @@ def current_device() -> torch.device:
 
 
 def upload(array: NDArray[Any], into: torch.Tensor) -> torch.Tensor:
-    # torch hands out pinned memory again only when the copy from it has run.
+    """Start to copy `array` into a tensor, without waiting for the device."""
+    # Dropping `staged` is safe: torch reuses pinned memory only after the copy from it has run.
     staged = torch.empty(array.shape, dtype=into.dtype, pin_memory=into.is_cuda)
     staged.numpy()[...] = array
     return into.copy_(staged, non_blocking=True)
@@ -33,12 +34,11 @@ def uploaded(array: NDArray[Any], dtype: torch.dtype, device: torch.device) -> t
 
 
 def download(*tensors: torch.Tensor) -> list[NDArray[Any]]:
-    copies = [
-        torch.empty(one.shape, dtype=one.dtype, pin_memory=one.is_cuda).copy_(
-            one, non_blocking=True
-        )
-        for one in tensors
-    ]
+    """Copy tensors to the host, with one wait for all of them."""
+    copies = []
+    for tensor in tensors:
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+        copies.append(pinned.copy_(tensor, non_blocking=True))
     wait(tensors[0].device)
     return [copy.numpy() for copy in copies]
 
@@ -52,12 +52,14 @@ def capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-class OverArrays:
-    """A collective of tensors as one of NumPy arrays, for the rows that go to plugins."""
+class NumpyCollective:
+    """Lets a collective of tensors exchange NumPy arrays, for the rows that go to plugins."""
 
     def __init__(self, shards: Collective, device: torch.device) -> None:
-        self.rank, self.size = shards.rank, shards.size
-        self._shards, self._device = shards, device
+        self.rank = shards.rank
+        self.size = shards.size
+        self._shards = shards
+        self._device = device
 
     def all_gather(self, array: Array) -> Array:
         return download(self._shards.all_gather(self._tensor(array)))[0]

@@ -20,9 +20,10 @@ class Graph(NamedTuple):
 
 
 def paced(compiled: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
-    """On a mesh of CPU devices, each call waits for its result.
+    """`compiled`, made to wait for its result if the mesh is of several CPU devices.
 
-    With more than 32 calls in flight, XLA parks threads that a collective needs, and deadlocks.
+    There, with more than 32 calls in flight, XLA parks threads that a collective needs, and
+    deadlocks.
     """
     if mesh.local_devices[0].platform != "cpu" or len(mesh.local_devices) == 1:
         return compiled
@@ -30,7 +31,7 @@ def paced(compiled: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
 
 
 def compilations() -> int:
-    """The running total since this module was imported."""
+    """How many executables JAX has compiled or loaded since this module was imported."""
     return _compiled
 
 

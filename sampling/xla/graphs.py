@@ -1,6 +1,7 @@
 """The sampler's graphs on one mesh, at one width.
 
-All the large ones take a tile of a fixed number of rows, so a row bucket adds only a small `take`.
+All the large ones take a tile, which is a fixed number of rows. So each further row bucket adds
+only a small `take` graph, which copies a tile out of the logits.
 """
 
 import functools
@@ -15,14 +16,16 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from numpy.typing import NDArray
 
+from samplepool._integers import round_up
 from samplepool.sampling.xla import filters, kernels
 from samplepool.sampling.xla.compiling import Graph, paced
-from samplepool.sampling.xla.fields import Fields, unpack
+from samplepool.sampling.xla.fields import RowFields, unpack
 from samplepool.sampling.xla.padded import AXIS
 
-ENTRIES = 512  # In one call of `add`.
-PICKED = 256  # Ids a row in one call of `pick`.
-_WHOLE, _SPLIT = P(), P(None, AXIS)
+ENTRIES = 512  # How many entries one call of `add` takes.
+PICKED = 256  # How many ids a row one call of `pick` takes.
+_WHOLE = P()  # Every device has the whole array.
+_SPLIT = P(None, AXIS)  # Each device has its columns.
 _BY_ROW = {
     "greedy": filters.greedy,
     "draw": filters.draw,
@@ -41,15 +44,18 @@ def tile_rows(platform: str, devices: int) -> tuple[int, int]:
     return (8, 1) if devices == 1 else (16, 16)
 
 
-class Graphs:
+class SamplerGraphs:
+    """Builds, compiles and runs graphs by name. One is compiled when it is first needed."""
+
     def __init__(self, mesh: Mesh, width: int, platform: str) -> None:
-        self.mesh, self.width = mesh, width
+        self.mesh = mesh
+        self.width = width
         self.tile, self._at_once = tile_rows(platform, mesh.size)
         self.spans_processes = isinstance(mesh, Mesh) and mesh.is_multi_process
         self._compiled: dict[tuple[str, int], Callable[..., Array]] = {}
 
     def run(self, name: str, *arguments: Any) -> Array:
-        """It returns while the devices work."""
+        """Start a graph, and return while the devices work."""
         return self.compiled(name, len(arguments[0]))(*arguments)
 
     def compiled(self, name: str, rows: int) -> Callable[..., Array]:
@@ -63,13 +69,13 @@ class Graphs:
         return self.compiled("zeros", rows)()
 
     def send(self, values: NDArray[Any]) -> Array:
-        """Each device gets its columns. Every process has the same values."""
+        """Give each device its columns of `values`, which must be the same in every process."""
         sharding = NamedSharding(self.mesh, _SPLIT)
         return jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
 
     @functools.cached_property
-    def nothing(self) -> Array:
-        """A tile of no bias, or of no tokens seen."""
+    def zero_tile(self) -> Array:
+        """A tile of zeros, which stands for no bias or for no tokens seen."""
         return self.zeros(self.tile)
 
     def needed(self, row_buckets: tuple[int, ...], slots: int) -> list[tuple[str, int]]:
@@ -78,18 +84,22 @@ class Graphs:
         needed = [(name, self.tile) for name in tiled]
         needed += [(name, slots) for name in ("zeros", "add", "put", "take")]
         needed += [("take", rows) for rows in row_buckets]
-        return list(dict.fromkeys(needed + [("broadcast", 1)] * self.spans_processes))
+        if self.spans_processes:
+            needed.append(("broadcast", 1))
+        return list(dict.fromkeys(needed))
 
     def graph(self, name: str, rows: int) -> Graph:
         def array(*shape: int, dtype: Any = np.int32, spec: P = _WHOLE) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, spec))
 
-        width, devices = self.width, self.mesh.size
-        table, row = (array(count, width, dtype=np.float32, spec=_SPLIT) for count in (rows, 1))
-        words = array(rows, len(Fields._fields))
+        width = self.width
+        devices = self.mesh.size
+        table = array(rows, width, dtype=np.float32, spec=_SPLIT)
+        row = array(1, width, dtype=np.float32, spec=_SPLIT)
+        words = array(rows, len(RowFields._fields))
         banned = array(rows, width // kernels.WORD, spec=_SPLIT)
+        # By name: the function, its arguments' shapes, and how its result is split.
         recipes: dict[str, tuple[Callable[..., Array], tuple[Any, ...], P]] = {
-            **{key: (self._by_row(one), (table, words), _WHOLE) for key, one in _BY_ROW.items()},
             "take": (kernels.take, (table, array(self.tile + 1)), _SPLIT),
             "edit": (kernels.edit, (table, table, table, banned, words), _SPLIT),
             "add": (kernels.add, (table, array(3, ENTRIES)), _SPLIT),
@@ -99,6 +109,8 @@ class Graphs:
             "gather": (kernels.gather, (table,), _WHOLE),
             "broadcast": (kernels.broadcast, (array(1, devices * width, spec=_SPLIT),), _WHOLE),
         }
+        for key, traced in _BY_ROW.items():
+            recipes[key] = self._by_row(traced), (table, words), _WHOLE
         function, arguments, result = recipes[name]
         specs = tuple(argument.sharding.spec for argument in arguments)
         on_each_device = jax.shard_map(
@@ -110,7 +122,8 @@ class Graphs:
         )
         return Graph(f"{name} {rows}", jitted, arguments)
 
-    def _by_row(self, function: Callable[[Array, Fields], Array]) -> Callable[..., Array]:
+    def _by_row(self, function: Callable[[Array, RowFields], Array]) -> Callable[..., Array]:
+        """Apply `function` to a tile: all at once, or in parts that stop at the last live row."""
         size = self._at_once
 
         @jax.jit  # So that it is traced once.
@@ -118,37 +131,43 @@ class Graphs:
             return function(logits, unpack(words))
 
         def on_live_rows(logits: Array, words: Array) -> Array:
-            def step(number: Array, results: Array) -> Array:
-                part = (lax.dynamic_slice_in_dim(x, number * size, size) for x in (logits, words))
-                return lax.dynamic_update_slice_in_dim(results, on_rows(*part), number * size, 0)
+            def on_part(number: Array, results: Array) -> Array:
+                own_logits = lax.dynamic_slice_in_dim(logits, number * size, size)
+                own_words = lax.dynamic_slice_in_dim(words, number * size, size)
+                found = on_rows(own_logits, own_words)
+                return lax.dynamic_update_slice_in_dim(results, found, number * size, 0)
 
             columns = jax.eval_shape(on_rows, logits[:size], words[:size]).shape[1]
             steps = (unpack(words).live.sum(dtype=jnp.int32) + size - 1) // size
             empty = jnp.zeros((len(words), columns), jnp.int32)
-            results: Array = lax.fori_loop(jnp.int32(0), steps, step, empty)
+            results: Array = lax.fori_loop(jnp.int32(0), steps, on_part, empty)
             return results
 
         return on_rows if size == self.tile else on_live_rows
 
 
 @functools.lru_cache(16)
-def graphs_on(mesh: Mesh, width: int) -> Graphs:
-    """Samplers share what has been compiled."""
-    return Graphs(mesh, width, mesh.devices.flat[0].platform)
+def graphs_on(mesh: Mesh, width: int) -> SamplerGraphs:
+    """The graphs for a mesh and a width, cached so that samplers share what has been compiled."""
+    return SamplerGraphs(mesh, width, mesh.devices.flat[0].platform)
 
 
-def add_entries(graphs: Graphs, table: Array, rows: Any, token_ids: Any, amounts: Any) -> Array:
-    """`table` is used up."""
-    entries = np.full((3, -(-len(rows) // ENTRIES) * ENTRIES), -1, np.int32)
-    entries[0, : len(rows)], entries[1, : len(rows)] = rows, token_ids
+def add_entries(
+    graphs: SamplerGraphs, table: Array, rows: Any, token_ids: Any, amounts: Any
+) -> Array:
+    """Add `amounts` at these rows and ids. `table` is donated: use only the result afterwards."""
+    entries = np.full((3, round_up(len(rows), ENTRIES)), -1, np.int32)
+    entries[0, : len(rows)] = rows
+    entries[1, : len(rows)] = token_ids
     entries[2, : len(rows)].view(np.float32)[:] = amounts
     for start in range(0, len(rows), ENTRIES):
         table = graphs.run("add", table, entries[:, start : start + ENTRIES])
     return table
 
 
-def take_rows(graphs: Graphs, table: Array, rows: NDArray[Any], limit: int) -> Array:
+def take_rows(graphs: SamplerGraphs, table: Array, rows: NDArray[Any], limit: int) -> Array:
     """A tile of these rows, with -inf from the id `limit` on."""
     request = np.full(graphs.tile + 1, rows[0], np.int32)
-    request[: len(rows)], request[-1] = rows, limit
+    request[: len(rows)] = rows
+    request[-1] = limit
     return graphs.run("take", table, request)

@@ -1,20 +1,23 @@
-"""The other traced functions. Each sees one device's columns of [rows, width] arrays."""
+"""Traced functions that move, edit and measure logits.
+
+Each sees one device's columns of [rows, width] arrays.
+"""
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from samplepool.sampling.primitives import Cutoff
 from samplepool.sampling.xla import mass, maths
-from samplepool.sampling.xla.fields import Fields, unpack
+from samplepool.sampling.xla.fields import RowFields, unpack
 from samplepool.sampling.xla.filters import scores_of
 from samplepool.sampling.xla.padded import AXIS
-from samplepool.sampling.xla.ranking import Ranking, down_to, each, shorter
+from samplepool.sampling.xla.ranking import BlockRanking, down_to, each, shorter
 
 WORD = 32
 
 
 def take(table: Array, request: Array) -> Array:
-    """`request` lists rows, and last the id from which on they become -inf."""
+    """Copy some rows. `request` is their numbers, and last an id from which on they become -inf."""
     ids = _first_id(table) + jnp.arange(table.shape[1], dtype=jnp.int32)
     return jnp.where(ids < request[-1], table.at[request[:-1]].get(mode="clip"), -jnp.inf)
 
@@ -32,8 +35,9 @@ def put(table: Array, row: Array, values: Array) -> Array:
 
 def edit(logits: Array, seen: Array, bias: Array, banned: Array, words: Array) -> Array:
     """Bias, penalties and masks. `seen` is as in seen.py, and `banned` has a bit for each id."""
-    fields = Fields(*(column[:, None] for column in unpack(words)))
-    count, penalty = jnp.floor(seen), fields.repetition_penalty
+    fields = RowFields._make(column[:, None] for column in unpack(words))
+    count = jnp.floor(seen)
+    penalty = fields.repetition_penalty
 
     def scaled(logits: Array, now: Array) -> Array:
         changed = jnp.where(logits > 0, logits / penalty, logits * penalty)
@@ -43,13 +47,14 @@ def edit(logits: Array, seen: Array, bias: Array, banned: Array, words: Array) -
     lowered = logits - fields.frequency_penalty * count - fields.presence_penalty
     logits = scaled(jnp.where(count > 0, lowered, logits), fields.repetition_last)
     logits = jnp.where(fields.bias_last, logits + bias, logits)
-    bits = banned[:, :, None] >> jnp.arange(WORD, dtype=jnp.int32) & 1
+    bits = (banned[:, :, None] >> jnp.arange(WORD, dtype=jnp.int32)) & 1
     return jnp.where(bits.reshape(logits.shape) == 1, -jnp.inf, logits)
 
 
-def measure(logits: Array, fields: Fields) -> Array:
+def measure(logits: Array, fields: RowFields) -> Array:
     """[rows, 6 + width / 32]: the columns of reports.MEASURES, then a bit for each listed id."""
-    whole, kept = Ranking.of(logits), Cutoff(fields.kept_logit, fields.kept_last_id)
+    whole = BlockRanking.of(logits)
+    kept = Cutoff(fields.kept_logit, fields.kept_last_id)
     peak, tops = whole.peak()
     total = mass.as_float(whole.mass(maths.exp(scores_of(whole, peak, fields)), kept))
     logit = maths.as_floats(pick(logits, fields.token_id[:, None])[:, 0])
@@ -82,7 +87,7 @@ def gather(values: Array) -> Array:
 
 
 def broadcast(words: Array) -> Array:
-    """The first device's."""
+    """The first device's `words`, on every device."""
     first: Array = lax.psum(jnp.where(lax.axis_index(AXIS) == 0, words, 0), AXIS)
     return first
 

@@ -7,21 +7,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-_BITS, _DIGITS = 10, 5
+_BITS = 10
+_DIGITS = 5
 _BASE = 1 << _BITS
 _LIMB = 2.0**20
 _WORTH = (2.0 ** (_BITS * np.arange(_DIGITS) - 40)).astype(np.float32)[:, None]
 
 
 def total(weights: Array) -> Array:
-    """Of [rows, blocks, 128] weights in [0, 1]. A block's sum of 20-bit limbs cannot overflow."""
+    """The mass of [rows, blocks, 128] weights in [0, 1].
+
+    Each weight becomes two 20-bit limbs, whose sums over one block cannot overflow an int32.
+    """
     scaled = weights * _LIMB
     whole = jnp.floor(scaled)
     high = whole.astype(jnp.int32).sum(2)
     low = ((scaled - whole) * _LIMB).astype(jnp.int32).sum(2)
-    high += low >> 2 * _BITS
-    digits = [limb >> shift & _BASE - 1 for limb in (low, high) for shift in (0, _BITS)]
-    return jnp.stack([*digits, high >> 2 * _BITS]).sum(2)
+    high += low >> (2 * _BITS)
+    digits = [(limb >> shift) & (_BASE - 1) for limb in (low, high) for shift in (0, _BITS)]
+    return jnp.stack([*digits, high >> (2 * _BITS)]).sum(2)
 
 
 def reaches(mass: Array, target: Array) -> Array:
@@ -36,7 +40,10 @@ def as_float(mass: Array) -> Array:
 
 
 def share_of(mass: Array, share: Array, rest: Array) -> Array:
-    """It is never 0. `rest` is 1 - `share`, and the smaller of them is the more precise."""
+    """`share` of a mass, and never 0.
+
+    `rest` is 1 - `share`. The smaller of the two is more precise as a float32, so that one is used.
+    """
     counts = jnp.floor(as_float(mass) * jnp.minimum(share, rest) / _WORTH)
     above = jnp.concatenate([counts[1:], jnp.zeros_like(counts[:1])])
     part = (counts - above * _BASE).astype(jnp.int32)
@@ -45,8 +52,10 @@ def share_of(mass: Array, share: Array, rest: Array) -> Array:
 
 
 def _carried(mass: Array) -> list[Array]:
-    """Every digit but the last within its base."""
+    """The digits after carrying, so that all but the last are below the base."""
     digits = [mass[0]]
     for place in range(1, _DIGITS):
-        digits[-1:] = digits[-1] & _BASE - 1, mass[place] + (digits[-1] >> _BITS)
+        uncarried = digits[-1]
+        digits[-1] = uncarried & (_BASE - 1)
+        digits.append(mass[place] + (uncarried >> _BITS))
     return digits

@@ -46,7 +46,7 @@ def next_up(values: Array) -> Array:
 
 
 def exp(scores: Array) -> Array:
-    """For scores of at most 0. Those too low to have any mass are raised to one that has none."""
+    """exp of scores of at most 0. Those below -80 are raised to it, which still has a mass of 0."""
     scores = jnp.where(scores > _LEAST_SCORE, scores, _LEAST_SCORE)
     power = jnp.floor(scores * math.log2(math.e) + 0.5)
     rest = scores - power * _LN2_HIGH - power * _LN2_LOW
@@ -61,8 +61,9 @@ def gumbel(bits: Array) -> Array:
     uniform = noise.uniform32(bits)
     power, fraction = _split(noise.uniform32(~bits))
     small = uniform < 1 - _ROOT_HALF  # There, 1 - uniform would lose the bits that decide.
-    waiting = -_log(jnp.where(small, 0, power), jnp.where(small, -uniform, fraction))
-    return -_log(*_split(waiting))
+    exponential = -_log(jnp.where(small, 0, power), jnp.where(small, -uniform, fraction))
+    power, fraction = _split(exponential)
+    return -_log(power, fraction)
 
 
 def _split(values: Array) -> tuple[Array, Array]:
@@ -73,6 +74,7 @@ def _split(values: Array) -> tuple[Array, Array]:
 
 
 def _log(power: Array, fraction: Array) -> Array:
+    """log(2**power * (1 + fraction))"""
     ratio = fraction / (2 + fraction)  # log(1 + fraction) is 2 atanh(ratio).
     square = ratio * ratio
     series = square * (2 / 3 + square * (2 / 5 + square * (2 / 7 + square * (2 / 9))))

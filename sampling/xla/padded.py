@@ -5,17 +5,20 @@ from typing import Self
 
 import jax
 
+from samplepool._integers import round_up
+
 AXIS = "model"
-TILE = 128  # The lanes of a TPU's vector register.
+BLOCK = 128  # The ids of a block: as many as a TPU's vector register has lanes.
 _LEAST_WIDTH = 1024  # Small vocabularies share their graphs.
 
 
 def padded_width(vocab_size: int, devices: int = 1) -> int:
-    """The width at which each device's slice is whole tiles, and no logit has to move."""
-    return -(-max(vocab_size, _LEAST_WIDTH) // (TILE * devices)) * TILE * devices
+    """The width at which each device's slice is whole blocks, so that no logit has to move."""
+    return round_up(max(vocab_size, _LEAST_WIDTH), BLOCK * devices)
 
 
 def row_bucket(rows: int) -> int:
+    """The first power of two that is at least `rows`."""
     return 1 << max(rows - 1, 0).bit_length()
 
 

@@ -7,40 +7,53 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
+from samplepool._integers import round_up
 from samplepool.sampling import settings as needs
-from samplepool.sampling.outcome import Outcome
+from samplepool.sampling.outcome import StepOutcome
 from samplepool.sampling.results import NO_TOKEN, Logits, Logprobs, SampleResult, Survivors
 from samplepool.sampling.snapshot import Snapshot
 from samplepool.sampling.xla import reports
 from samplepool.sampling.xla.fields import Records, pack, plain_records, records_of
-from samplepool.sampling.xla.graphs import Graphs
+from samplepool.sampling.xla.graphs import SamplerGraphs
 from samplepool.sampling.xla.padded import PaddedLogits
 from samplepool.sampling.xla.ranking import SHORTLIST_BLOCKS
-from samplepool.sampling.xla.seen import SeenTokens
-from samplepool.sampling.xla.tiles import Edited, Rows, Tiles, collect
+from samplepool.sampling.xla.seen import TokenCountTable
+from samplepool.sampling.xla.tiles import EditedLogits, Indices, Tiles, collect
 
 
-class Pipeline:
+class XlaPipeline:
+    """One step. Making it runs the plugins, and `sample` then draws."""
+
     def __init__(
-        self, graphs: Graphs, logits: Logits | PaddedLogits, step: Snapshot, seen: SeenTokens
+        self,
+        graphs: SamplerGraphs,
+        logits: Logits | PaddedLogits,
+        snapshot: Snapshot,
+        seen: TokenCountTable,
     ) -> None:
-        self._graphs, self._step, self._records = graphs, step, records_of(step)
-        self._rows = np.arange(len(step))
-        seen.catch_up(step)
-        edited = self._edited = Edited(graphs, logits, step, self._records, seen)
-        processes = _Processes(graphs)
-        self._outcome = Outcome(step, processes, range(step.batch.vocab_size))
+        self._graphs = graphs
+        self._snapshot = snapshot
+        self._records = records_of(snapshot)
+        self._rows = np.arange(len(snapshot))
+        seen.catch_up(snapshot)
+        edited = EditedLogits(graphs, logits, snapshot, self._records, seen)
+        self._edited = edited
+        processes = _ProcessCollective(graphs)
+        self._outcome = StepOutcome(snapshot, processes, range(snapshot.batch.vocab_size))
         self._outcome.observe(lambda rows: self._fetch(edited.penalized(rows), rows))
         self._outcome.process(lambda rows: self._fetch(edited.final(rows), rows), edited.replace)
-        self._failed = np.zeros(len(step), np.int32)
+        self._failed = np.zeros(len(snapshot), np.int32)
         self._failed[list(self._outcome.failures)] = 1
-        if step.needs & (needs.OBSERVERS | needs.PROCESSORS):
+        if snapshot.needs & (
+            needs.OBSERVERS | needs.PROCESSORS
+        ):  # Only the first process ran them.
             self._failed = processes.broadcast(self._failed)
 
     def sample(self) -> SampleResult:
-        graphs, records = self._graphs, self._records
+        graphs = self._graphs
+        records = self._records
 
-        def draw(rows: Rows, tile: Array) -> Array:
+        def draw(rows: Indices, tile: Array) -> Array:
             name = "greedy" if records["greedy"][rows].all() else "draw"
             return graphs.run(name, tile, pack(records[rows], graphs.tile))
 
@@ -48,15 +61,15 @@ class Pipeline:
         peaks = drawn[:, 0].view(np.float32)
         token_ids = np.where(np.isfinite(peaks) & (self._failed == 0), drawn[:, 1], NO_TOKEN)
         logprobs, masks = self._reports(token_ids)
-        return self._outcome.result(
-            token_ids, (peaks == -np.inf) & (self._failed == 0), logprobs, masks
-        )
+        empty = (peaks == -np.inf) & (self._failed == 0)
+        return self._outcome.result(token_ids, empty, logprobs, masks)
 
     @np.errstate(all="ignore")
     def probabilities(self) -> Logits:
-        """The devices find the survivors. The result is as large as the logits in any case."""
+        """The devices find the cutoffs. The host, which needs whole rows anyway, does the rest."""
         found = self._survivors(self._rows)
-        peak, least = found[:, :1].view(np.float32), found[:, 1:2].view(np.float32)
+        peak = found[:, :1].view(np.float32)
+        least = found[:, 1:2].view(np.float32)
         logits = self._fetch(self._edited.final(self._rows), self._rows)
         tied = (logits == least) & (np.arange(logits.shape[1]) <= found[:, 2:])
         kept = ((logits > least) | tied) & np.isfinite(peak) & (self._failed == 0)[:, None]
@@ -65,62 +78,70 @@ class Pipeline:
         shares: Logits = (weights / weights.sum(1, keepdims=True).clip(1)).astype(np.float32)
         return shares
 
-    def _cheapest_first(self) -> Rows:
-        """Rows of a tile wait for the slowest, so those that are alike go together."""
+    def _cheapest_first(self) -> Indices:
+        """An order of the rows. A tile is as slow as its slowest row, so like rows go together."""
         records = self._records
         short = (records["top_k"] > 0) & (records["top_k"] <= SHORTLIST_BLOCKS)
         keys = np.array([records["top_p_rest"], ~short, records["greedy"] == 0])
         return np.lexsort(keys)
 
-    def _reports(self, token_ids: Rows) -> tuple[dict[int, Logprobs], dict[int, Survivors]]:
-        """A row whose raw logits turn out to be broken loses its entry of `token_ids`."""
-        graphs, step, edited = self._graphs, self._step, self._edited
+    def _reports(self, token_ids: Indices) -> tuple[dict[int, Logprobs], dict[int, Survivors]]:
+        """A mask can hide broken raw logits from the draw. Such a row's token becomes NO_TOKEN."""
+        graphs = self._graphs
+        snapshot = self._snapshot
+        edited = self._edited
 
-        def asking(need: int) -> Rows:
-            rows = step.rows_with(need)
-            return cast(Rows, rows[token_ids[rows] != NO_TOKEN])
+        def asking(need: int) -> Indices:
+            rows = snapshot.rows_with(need)
+            return cast(Indices, rows[token_ids[rows] != NO_TOKEN])
 
         def measuring(records: Records) -> Records:
-            records["token_id"], records["listed"] = token_ids, step.settings["logprobs"]
+            records["token_id"] = token_ids
+            records["listed"] = snapshot.settings["logprobs"]
             return records
 
         def report(tiles: Tiles, records: Records) -> dict[int, Logprobs]:
-            return reports.logprobs(graphs, tiles, records, step.batch.vocab_size)
+            return reports.logprobs(graphs, tiles, records, snapshot.batch.vocab_size)
 
         logprobs: dict[int, Logprobs] = {}
         masks: dict[int, Survivors] = {}
         if len(rows := asking(needs.RAW_LOGPROBS)):
-            logprobs = report(edited.raw(rows), measuring(plain_records(len(step))))
+            logprobs = report(edited.raw(rows), measuring(plain_records(len(snapshot))))
             token_ids[[row for row in rows.tolist() if row not in logprobs]] = NO_TOKEN
         if len(rows := asking(needs.TEMPERATURE_LOGPROBS)):
             logprobs |= report(edited.final(rows), measuring(self._records.copy()))
         if len(rows := asking(needs.PROCESSED_LOGPROBS | needs.SAMPLING_MASK)):
-            kept, found = measuring(self._records.copy()), self._survivors(rows)
+            kept = measuring(self._records.copy())
+            found = self._survivors(rows)
             kept["kept_logit"][rows] = found[:, 1].view(np.float32)
             kept["kept_last_id"][rows] = found[:, 2]
             logprobs |= report(edited.final(asking(needs.PROCESSED_LOGPROBS)), kept)
             masks = reports.sampling_masks(graphs, edited.final(asking(needs.SAMPLING_MASK)), kept)
         return logprobs, masks
 
-    def _survivors(self, rows: Rows) -> NDArray[np.int32]:
+    def _survivors(self, rows: Indices) -> NDArray[np.int32]:
         graphs = self._graphs
 
-        def find(some: Rows, tile: Array) -> Array:
-            return graphs.run("survivors", tile, pack(self._records[some], graphs.tile))
+        def find(part: Indices, tile: Array) -> Array:
+            return graphs.run("survivors", tile, pack(self._records[part], graphs.tile))
 
         return collect(self._edited.final(rows), find, rows)
 
-    def _fetch(self, tiles: Tiles, rows: Rows) -> Logits:
+    def _fetch(self, tiles: Tiles, rows: Indices) -> Logits:
         whole = collect(tiles, lambda _, tile: self._graphs.run("gather", tile), rows)
-        return np.ascontiguousarray(whole[:, : self._step.batch.vocab_size])
+        return np.ascontiguousarray(whole[:, : self._snapshot.batch.vocab_size])
 
 
-class _Processes:
-    """See `primitives.Collective`. Each process gets whole rows, so there is one slice."""
+class _ProcessCollective:
+    """A `primitives.Collective` of the mesh's processes, for plugins.
+
+    Each process gets whole rows, so there is one slice. The rank is 0 only in the process of the
+    mesh's first device.
+    """
 
     size = 1
 
-    def __init__(self, graphs: Graphs) -> None:
+    def __init__(self, graphs: SamplerGraphs) -> None:
         self._graphs = graphs
         first = graphs.mesh.devices.flat[0]
         self.rank = int(first.process_index != jax.process_index(first.client))
@@ -132,7 +153,8 @@ class _Processes:
         graphs = self._graphs
         if not graphs.spans_processes:
             return array
-        words = np.pad(array.ravel().view(np.int32), (0, -array.size % graphs.width))
+        padding = round_up(array.size, graphs.width) - array.size
+        words = np.pad(array.ravel().view(np.int32), (0, padding))
         parts = [
             graphs.run("broadcast", graphs.send(np.tile(part, (1, graphs.mesh.size))))
             for part in words.reshape(-1, graphs.width)

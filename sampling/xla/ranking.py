@@ -10,17 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from samplepool._integers import ceil_div
 from samplepool.sampling.primitives import ANY_ID, Cutoff, Peak
 from samplepool.sampling.xla import mass
 from samplepool.sampling.xla.maths import as_bits, as_floats, float_of, key_of, next_up
-from samplepool.sampling.xla.padded import AXIS, TILE
+from samplepool.sampling.xla.padded import AXIS, BLOCK
 
 LOWEST = np.finfo(np.float32).min
 SHORTLIST_BLOCKS = 64
 
 
 def each(column: Array) -> Array:
-    """A row's value, for each of its tokens."""
+    """[rows] as [rows, 1, 1], to broadcast over each row's tokens."""
     return column[:, None, None]
 
 
@@ -29,7 +30,10 @@ def down_to(floor: Array) -> Cutoff:
 
 
 def either(rows: Array, chosen: Cutoff, other: Cutoff) -> Cutoff:
-    return Cutoff(*(jnp.where(rows, a, b) for a, b in zip(chosen, other, strict=True)))
+    """`chosen` for the rows that are set, and `other` for the rest."""
+    return Cutoff(
+        jnp.where(rows, chosen.logit, other.logit), jnp.where(rows, chosen.last_id, other.last_id)
+    )
 
 
 def shorter(one: Cutoff, other: Cutoff) -> Cutoff:
@@ -37,7 +41,7 @@ def shorter(one: Cutoff, other: Cutoff) -> Cutoff:
     return either((one.logit > other.logit) | sooner, one, other)
 
 
-class Ranking(NamedTuple):
+class BlockRanking(NamedTuple):
     """Blocks of 128 consecutive ids, ascending. They hold every logit of at least `floor`."""
 
     logits: Array  # [rows, blocks, 128]
@@ -45,21 +49,22 @@ class Ranking(NamedTuple):
     floor: Array
 
     @classmethod
-    def of(cls, logits: Array) -> "Ranking":
+    def of(cls, logits: Array) -> "BlockRanking":
         rows, width = logits.shape
-        first_ids = lax.axis_index(AXIS) * width + jnp.arange(0, width, TILE, jnp.int32)
-        first_ids = jnp.broadcast_to(first_ids, (rows, width // TILE))
-        return cls(logits.reshape(rows, -1, TILE), first_ids, jnp.full(rows, LOWEST))
+        first_ids = lax.axis_index(AXIS) * width + jnp.arange(0, width, BLOCK, jnp.int32)
+        first_ids = jnp.broadcast_to(first_ids, (rows, width // BLOCK))
+        return cls(logits.reshape(rows, -1, BLOCK), first_ids, jnp.full(rows, LOWEST))
 
     @property
     def ids(self) -> Array:
-        return self.first_ids[:, :, None] + jnp.arange(TILE, dtype=jnp.int32)
+        return self.first_ids[:, :, None] + jnp.arange(BLOCK, dtype=jnp.int32)
 
     def inside(self, cutoff: Cutoff) -> Array:
         least = each(cutoff.logit)
         return (self.logits > least) | ((self.logits == least) & (self.ids <= each(cutoff.last_id)))
 
     def tally(self, chosen: Array) -> Array:
+        """How many tokens are `chosen` in each row, over all devices."""
         counts: Array = lax.psum(chosen.sum(2, jnp.int32).sum(1), AXIS)
         return counts
 
@@ -68,16 +73,20 @@ class Ranking(NamedTuple):
         return digits
 
     def peak(self) -> tuple[Peak, Array]:
-        """Its logit is +inf in a row with NaN. Also gives each block's largest logit."""
+        """The peak, whose logit is +inf in a broken row, and each block's largest logit."""
         scores = jnp.where(self.logits < jnp.inf, self.logits, jnp.inf)
         tops = scores.max(2)
         logit, token_id = self.best(tops, lambda block: block.logits)
-        return Peak(
-            jnp.where(lax.pmax(tops.max(1), AXIS) < jnp.inf, logit, jnp.inf), token_id
-        ), tops
+        unbroken = lax.pmax(tops.max(1), AXIS) < jnp.inf
+        return Peak(jnp.where(unbroken, logit, jnp.inf), token_id), tops
 
-    def best(self, tops: Array, scores_of: Callable[["Ranking"], Array]) -> tuple[Array, Array]:
-        """The logit and id of the first token with the top score. `tops` has each block's."""
+    def best(
+        self, tops: Array, scores_of: Callable[["BlockRanking"], Array]
+    ) -> tuple[Array, Array]:
+        """The logit and id of the first token with the top score, over all devices.
+
+        `tops` has each block's top score, so `scores_of` is needed for one block of each row only.
+        """
         top = tops.max(1)
         block = self.blocks(_first(tops == top[:, None])[:, None])
         scores = scores_of(block)[:, 0]
@@ -90,14 +99,14 @@ class Ranking(NamedTuple):
         winner = jnp.take_along_axis(found, each(device), 1, mode="clip")[:, 0]
         return as_floats(winner[:, 1]), winner[:, 2]
 
-    def blocks(self, numbers: Array) -> "Ranking":
+    def blocks(self, numbers: Array) -> "BlockRanking":
         logits = jnp.take_along_axis(self.logits, numbers[:, :, None], 1, mode="clip")
         first_ids = jnp.take_along_axis(self.first_ids, numbers, 1, mode="clip")
-        return Ranking(logits, first_ids, self.floor)
+        return BlockRanking(logits, first_ids, self.floor)
 
-    def shortlist(self, tops: Array) -> "Ranking":
+    def shortlist(self, tops: Array) -> "BlockRanking":
         """Each device's blocks with the largest `tops`. A small top-k needs no others."""
-        room = min(SHORTLIST_BLOCKS, -(-tops.shape[1] // 4))
+        room = min(SHORTLIST_BLOCKS, ceil_div(tops.shape[1], 4))
 
         def overflows(key: Array) -> tuple[Array, Array]:
             count = (tops >= float_of(key)[:, None]).sum(1, jnp.int32)
@@ -111,7 +120,7 @@ class Ranking(NamedTuple):
         places = jnp.arange(room, dtype=jnp.int32)
         short = self.blocks((taken[:, None, :] <= places[:, None]).sum(2, jnp.int32))
         logits = jnp.where((places < taken[:, -1:])[:, :, None], short.logits, -jnp.inf)
-        return Ranking(logits, short.first_ids, lax.pmax(floor, AXIS))
+        return BlockRanking(logits, short.first_ids, lax.pmax(floor, AXIS))
 
     def holds(self, counts: Array) -> Array:
         """Whether these blocks are sure to have the `counts` best tokens, and their ties."""
@@ -128,14 +137,17 @@ class Ranking(NamedTuple):
         return float_of(_last(key_of(self.floor), key_of(highest), enough))
 
     def exactly(self, floor: Array, counts: Array) -> Cutoff:
-        """Cuts the ties that `top` kept, where the count is not 0."""
+        """A cutoff that keeps exactly `counts` tokens, from the floor that `top` found for them.
+
+        Where the count is 0, it keeps all down to the floor.
+        """
 
         def enough(cutoff: Cutoff) -> tuple[Array, Array]:
             count = self.tally(self.inside(cutoff))
             return count >= counts, count == counts
 
-        crowded = (counts > 0) & (self.tally(self.logits >= each(floor)) > counts)
-        return self._among_ties(floor, crowded, enough)
+        too_many = (counts > 0) & (self.tally(self.logits >= each(floor)) > counts)
+        return self._among_ties(floor, too_many, enough)
 
     def nucleus(self, weights: Array, floor: Array, highest: Array, target: Array) -> Cutoff:
         """The shortest prefix with the `target` mass. It ends between `floor` and `highest`."""
@@ -150,12 +162,17 @@ class Ranking(NamedTuple):
     def _among_ties(
         self, logit: Array, rows: Array, enough: Callable[[Cutoff], tuple[Array, Array]]
     ) -> Cutoff:
+        """For `rows`, the lowest last id among the ties at `logit` that is `enough`.
+
+        `_last` finds a largest integer, so it searches the negated ids. Other rows keep all ties.
+        """
         lowest = jnp.full(rows.shape, -ANY_ID, jnp.int32)
         negated = _last(lowest, jnp.where(rows, 0, lowest), lambda id_: enough(Cutoff(logit, -id_)))
         return Cutoff(logit, -negated)
 
 
 def _first(chosen: Array) -> Array:
+    """The first column that is set in each row, or the last column if none is."""
     size = chosen.shape[1]
     return jnp.where(chosen, jnp.arange(size, dtype=jnp.int32), size - 1).min(1)
 

@@ -15,8 +15,8 @@ from samplepool.sampling.results import (
     tied_ranks,
 )
 from samplepool.sampling.xla.fields import Records, pack
-from samplepool.sampling.xla.graphs import PICKED, Graphs
-from samplepool.sampling.xla.tiles import Rows, Tiles
+from samplepool.sampling.xla.graphs import PICKED, SamplerGraphs
+from samplepool.sampling.xla.tiles import Indices, Tiles
 
 MEASURES = np.dtype(
     [(name, np.float32) for name in ("peak", "total", "logit")]
@@ -26,9 +26,9 @@ MEASURES = np.dtype(
 
 @np.errstate(all="ignore")
 def logprobs(
-    graphs: Graphs, tiles: Tiles, records: Records, vocab_size: int
+    graphs: SamplerGraphs, tiles: Tiles, records: Records, vocab_size: int
 ) -> dict[int, Logprobs]:
-    """It leaves out the rows that are broken."""
+    """The logprobs that `records` ask for, by row. Rows that are broken are left out."""
     found: dict[int, Logprobs] = {}
     for rows, tile, measures, members in _measured(graphs, tiles, records):
         sizes = np.array([len(ids) for ids in members])
@@ -39,12 +39,13 @@ def logprobs(
         ranks = tied_ranks(logits, logits[np.arange(len(rows)), sizes - 1], measures["last_rank"])
         own_ranks = np.where(measures["logit"] == -np.inf, vocab_size, measures["rank"])
         chosen = zip(values[:, 0].tolist(), own_ranks.tolist(), strict=True)
-        told = build_logprobs(chosen, ids, values[:, 1:], ranks, sizes)
-        found |= {int(rows[at]): told[at] for at in np.flatnonzero(np.isfinite(measures["peak"]))}
+        in_tile = build_logprobs(chosen, ids, values[:, 1:], ranks, sizes)
+        for place in np.flatnonzero(np.isfinite(measures["peak"])):
+            found[int(rows[place])] = in_tile[place]
     return found
 
 
-def sampling_masks(graphs: Graphs, tiles: Tiles, records: Records) -> dict[int, Survivors]:
+def sampling_masks(graphs: SamplerGraphs, tiles: Tiles, records: Records) -> dict[int, Survivors]:
     records = records.copy()
     records["listed"] = MAX_MASK_TOKENS
     return {
@@ -55,8 +56,8 @@ def sampling_masks(graphs: Graphs, tiles: Tiles, records: Records) -> dict[int, 
 
 
 def _measured(
-    graphs: Graphs, tiles: Tiles, records: Records
-) -> Iterator[tuple[Rows, Array, NDArray[Any], list[Rows]]]:
+    graphs: SamplerGraphs, tiles: Tiles, records: Records
+) -> Iterator[tuple[Indices, Array, NDArray[Any], list[Indices]]]:
     """Each tile with its rows' measures, and the ids that they list, ascending."""
     started = [
         (rows, tile, graphs.run("measure", tile, pack(records[rows], graphs.tile)))
@@ -68,17 +69,18 @@ def _measured(
         yield rows, tile, measures.copy().view(MEASURES)[:, 0], members
 
 
-def _set_bits(words: NDArray[np.int32]) -> Rows:
+def _set_bits(words: NDArray[np.int32]) -> Indices:
+    """The positions of the set bits, ascending. Only the words that are not 0 are unpacked."""
     occupied = np.flatnonzero(words)
     places = np.flatnonzero(np.unpackbits(words[occupied].view(np.uint8), bitorder="little"))
-    ids: Rows = occupied[places >> 5] * 32 + (places & 31)
+    ids: Indices = occupied[places >> 5] * 32 + (places & 31)
     return ids
 
 
 def _best_first(
-    graphs: Graphs, tile: Array, members: list[Rows], sizes: Rows
+    graphs: SamplerGraphs, tile: Array, members: list[Indices], sizes: Indices
 ) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-    """The members' ids and logits, padded with -inf."""
+    """The members' ids and logits, by falling logit and padded with -inf."""
     most = int(sizes.max())
     ids = np.zeros((graphs.tile, most + PICKED), np.int32)
     logits = np.zeros(ids.shape, np.float32)

@@ -9,7 +9,9 @@ from samplepool.sampling import create_sampler
 
 def sglang_scores(row, request):
     """The final scores, and those before any filter."""
-    params, output, logits = request.params, request.output_token_ids, torch.tensor(row)
+    params = request.params
+    output = request.output_token_ids
+    logits = torch.tensor(row)
     counts = torch.bincount(torch.tensor(output, dtype=torch.long), minlength=len(row))
     logits = logits - params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
     scale = torch.where(counts > 0, params.repetition_penalty, 1.0)

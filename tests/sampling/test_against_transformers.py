@@ -87,8 +87,11 @@ def test_repetition_penalty(device, penalty, logits, prompt):
 
 @pytest.mark.parametrize("fields", DRAWN, ids=str)
 def test_drawn_frequencies_pass_a_chi_square_test(fields, logits):
-    rows, steps, vocab = 500, 60, logits.shape[1]
-    sampler, batch = create_sampler("cpu"), seeded_rows(vocab, range(rows), **fields)
+    rows = 500
+    steps = 60
+    vocab = logits.shape[1]
+    sampler = create_sampler("cpu")
+    batch = seeded_rows(vocab, range(rows), **fields)
     counts = np.zeros(vocab)
     for _ in range(steps):
         tokens = sampler.sample(logits.expand(rows, -1), batch).token_ids
@@ -107,8 +110,11 @@ def test_drawn_frequencies_pass_a_chi_square_test(fields, logits):
 
 
 def transformers_scores(row, request, top_p):
-    params, prompt, output = request.params, request.prompt_token_ids, request.output_token_ids
-    history, scores = torch.tensor([prompt + output], dtype=torch.long), torch.tensor(row[None])
+    params = request.params
+    prompt = request.prompt_token_ids
+    output = request.output_token_ids
+    history = torch.tensor([prompt + output], dtype=torch.long)
+    scores = torch.tensor(row[None])
     if params.logit_bias:
         bias = {(token,): value for token, value in params.logit_bias.items()}
         scores = hf.SequenceBiasLogitsProcessor(bias)(history, scores)
@@ -117,7 +123,8 @@ def transformers_scores(row, request, top_p):
     counts = torch.bincount(torch.tensor(output, dtype=torch.long), minlength=len(row))
     scores = scores - counts * params.frequency_penalty - (counts > 0) * params.presence_penalty
 
-    ends, steps = [END, *params.stop_token_ids], []
+    ends = [END, *params.stop_token_ids]
+    steps = []
     steps += [hf.MinNewTokensLengthLogitsProcessor(len(prompt), params.min_tokens, ends)]
     if params.allowed_token_ids:
         steps += [

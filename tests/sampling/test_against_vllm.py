@@ -56,7 +56,8 @@ def vllm_logprobs(vllm, logits, requests, mode="processed_logprobs", count=-1):
     def column(name):
         return torch.tensor([float(getattr(params, name)) for params in theirs])
 
-    greedy, longest = column("temperature") == 0, max(map(len, prompts))
+    greedy = column("temperature") == 0
+    longest = max(map(len, prompts))
     metadata = vllm.v1.sample.metadata.SamplingMetadata(
         temperature=column("temperature"),
         all_greedy=bool(greedy.all()),

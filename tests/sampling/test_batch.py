@@ -51,8 +51,11 @@ def test_a_devices_own_histories_follow_the_batch(device, width, length):
 
 def check_churn(device, width, actions, seed):
     """Each position after a draft has to behave as a fresh row whose output ends in the drafts."""
-    rng, sampler = np.random.default_rng(seed), create_sampler(device)
-    batch, requests, snapshots = batch_over(VOCABULARY, []), [], []
+    rng = np.random.default_rng(seed)
+    sampler = create_sampler(device)
+    batch = batch_over(VOCABULARY, [])
+    requests = []
+    snapshots = []
     for action in ["merge", *actions, "check"]:
         if action == "merge":
             arrivals = [random_request(rng, VOCAB, True, True) for _ in range(rng.integers(7))]
@@ -107,7 +110,8 @@ def test_the_random_requests_vary_every_field_that_a_sampler_reads():
 
 
 def test_a_step_does_not_rebuild_from_the_history(monkeypatch):
-    sampler, logits = create_sampler("cpu"), np.zeros((1, 50_000), np.float32)
+    sampler = create_sampler("cpu")
+    logits = np.zeros((1, 50_000), np.float32)
     batch = batch_of(50_000, {"presence_penalty": 2}, output_token_ids=range(30_000))
     batch.append(sampler.sample(logits, batch).token_ids)
     monkeypatch.delattr(SeenTokens, "_rebuild")
@@ -118,8 +122,10 @@ def test_a_step_does_not_rebuild_from_the_history(monkeypatch):
 
 
 def test_an_unseeded_row_keeps_the_seed_that_it_was_given():
-    sampler, logits = create_sampler("cpu"), np.zeros((8, 10_000), np.float32)
-    batch, merged = batch_of(10_000, *[{}] * 8), SamplingBatch(10_000)
+    sampler = create_sampler("cpu")
+    logits = np.zeros((8, 10_000), np.float32)
+    batch = batch_of(10_000, *[{}] * 8)
+    merged = SamplingBatch(10_000)
     merged.merge(batch)
     tokens = sampler.sample(logits, batch).token_ids.tolist()
     assert len(set(tokens)) > 1

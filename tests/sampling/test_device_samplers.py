@@ -45,12 +45,15 @@ def test_it_conforms(device, slices):
 )
 def test_it_equals_the_reference(device, rows, vocab):
     logits, batch = random_case(vocab, rows, vocab, plugins=vocab > 20)
-    sampler, reference = create_sampler(device), create_sampler("reference")
-    ours, expected = sampler.probabilities(logits, batch), reference.probabilities(logits, batch)
+    sampler = create_sampler(device)
+    reference = create_sampler("reference")
+    ours = sampler.probabilities(logits, batch)
+    expected = reference.probabilities(logits, batch)
     np.testing.assert_array_equal(ours > 0, expected > 0)
     np.testing.assert_allclose(ours, expected, atol=1e-6)
     for _ in range(2):
-        ours, expected = sampler.sample(logits, batch), reference.sample(logits, batch)
+        ours = sampler.sample(logits, batch)
+        expected = reference.sample(logits, batch)
         assert suite.first_difference(described(ours), described(expected)) is None
         assert ours.errors == expected.errors
         batch.append(ours.token_ids.clip(0))
@@ -59,10 +62,15 @@ def test_it_equals_the_reference(device, rows, vocab):
 @pytest.mark.parametrize("device", DEVICES)
 def test_slices_and_neighbours_change_no_bit(device):
     logits, batch = random_case(1, 40, 3001, token_limit=2980, plugins=True)
-    drafts, logits = [[3, 2600]] * 40, logits.repeat(3, 0)
-    logits[5, 2000], logits[6] = np.nan, -np.inf
-    whole, split, step = in_slices(device, 1), in_slices(device, 3), batch.snapshot(drafts=drafts)
-    expected, result = whole.sample(logits, step), split.sample(logits, step)
+    drafts = [[3, 2600]] * 40
+    logits = logits.repeat(3, 0)
+    logits[5, 2000] = np.nan
+    logits[6] = -np.inf
+    whole = in_slices(device, 1)
+    split = in_slices(device, 3)
+    step = batch.snapshot(drafts=drafts)
+    expected = whole.sample(logits, step)
+    result = split.sample(logits, step)
     assert 6 in expected.errors
     assert (described(result), result.errors) == (described(expected), expected.errors)
     tokens = expected.token_ids.clip(0)
@@ -81,9 +89,12 @@ def real_logits():
     ("device", "draws"), [("xla", 5000), long("xla", 100_000), slow_without_gpu("cuda", 5000)]
 )
 def test_on_real_logits_it_differs_from_the_cpu_only_at_near_ties(device, draws):
-    logits, rng = real_logits(), np.random.default_rng(0)
+    logits = real_logits()
+    rng = np.random.default_rng(0)
     rows, vocab = logits.shape
-    sampler, cpu, differences = create_sampler(device), create_sampler("cpu"), 0
+    sampler = create_sampler(device)
+    cpu = create_sampler("cpu")
+    differences = 0
     silent = {"logprobs": None, "return_sampling_mask": False, "allowed_token_ids": None}
     for number in range(draws // rows):
         if number % 10 == 0:
@@ -91,7 +102,8 @@ def test_on_real_logits_it_differs_from_the_cpu_only_at_near_ties(device, draws)
             requests = [replace(x, params=x.params.model_copy(update=silent)) for x in drawn]
             batch = batch_over(Vocabulary(vocab, vocab, frozenset({2})), requests)
         step = batch.snapshot()
-        ours, theirs = sampler.sample(logits, step), cpu.sample(logits, step)
+        ours = sampler.sample(logits, step)
+        theirs = cpu.sample(logits, step)
         assert ours.errors == theirs.errors == {}
         for row in np.flatnonzero(ours.token_ids != theirs.token_ids).tolist():
             assert could_win(ours.token_ids[row], logits, step, row)
@@ -108,7 +120,8 @@ def test_a_dead_heat_goes_to_one_of_the_tied_and_a_lead_past_rounding_decides(de
     key = noise.stream_key(rows, 0 * rows, 0 * rows, 0 * rows)
     logits = np.full((64, 200), -50, np.float32)
     logits[:, [7, 150]] = -noise.gumbel(noise.token_bits(key, np.uint32([7, 150])))
-    sampler, step = create_sampler(device), seeded_rows(200, range(64)).snapshot()
+    sampler = create_sampler(device)
+    step = seeded_rows(200, range(64)).snapshot()
     assert all(could_win(token, logits, step, row) for token in (7, 150) for row in range(64))
     assert set(sampler.sample(logits, step).token_ids) == {7, 150}
     logits[:, 150] += 2e-5

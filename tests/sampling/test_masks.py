@@ -18,7 +18,8 @@ from samplepool.sampling import (
 )
 from samplepool.sampling.grammar import grammar
 
-VOCAB, END = 49_152, 2
+VOCAB = 49_152
+END = 2
 
 
 def batch_with(fields, output=(), prompt=(), words=None, vocab=VOCAB):
@@ -72,7 +73,8 @@ def test_min_tokens_holds_back_end_and_stop_ids(sampler):
 
 
 def test_min_tokens_gives_way_only_to_a_grammar_that_has_nothing_else(sampler):
-    fields, yes = {"min_tokens": 9}, tokenizer(SMOL).encode("yes")
+    fields = {"min_tokens": 9}
+    yes = tokenizer(SMOL).encode("yes")
     assert allowed(sampler, fields | {"structured_outputs": {"regex": "yes"}}, yes) == {END}
     optional = fields | {"structured_outputs": {"regex": "yes!?"}}
     assert spelled(allowed(sampler, optional, yes)) == {"!"}
@@ -81,10 +83,8 @@ def test_min_tokens_gives_way_only_to_a_grammar_that_has_nothing_else(sampler):
 
 
 def test_the_row_that_takes_an_allow_lists_slot_is_unconstrained(sampler):
-    logits, batch = (
-        np.zeros((1, VOCAB)),
-        batch_with({"allowed_token_ids": [5], "logit_bias": {5: 9}}),
-    )
+    logits = np.zeros((1, VOCAB))
+    batch = batch_with({"allowed_token_ids": [5], "logit_bias": {5: 9}})
     assert sampler.sample(logits, batch).token_ids == [5]
     batch.filter([])
     batch.merge(batch_with({}))
@@ -112,7 +112,8 @@ def test_dates_and_times_are_those_of_the_calendar():
     def listed(kind):
         return {"json": {"type": "array", "items": {"type": "string", "format": kind}}}
 
-    years, days = (0, 4, 400, 1900, 2000, 2023, 2024), ("02-28", "02-29", "04-30", "04-31", "12-31")
+    years = (0, 4, 400, 1900, 2000, 2023, 2024)
+    days = ("02-28", "02-29", "04-30", "04-31", "12-31")
     for text in (f"{year:04}-{day}" for year in years for day in days):
         real = jsonschema.FormatChecker().conforms(text, "date")
         assert accepts(listed("date"), [text]) == real
@@ -122,7 +123,8 @@ def test_dates_and_times_are_those_of_the_calendar():
 
 def test_additional_properties_can_be_disabled_without_touching_data():
     inner = {"properties": {"properties": {"const": {"properties": 1}}}}
-    schema, value = {"json": {"properties": {"a": inner}}}, {"properties": {"properties": 1}}
+    schema = {"json": {"properties": {"a": inner}}}
+    value = {"properties": {"properties": 1}}
     closed = schema | {"disable_additional_properties": True}
     assert accepts(schema, {"a": value | {"more": 1}})
     assert not accepts(closed, {"a": value | {"more": 1}})
@@ -145,9 +147,12 @@ def test_padding_left_on_a_tokenizer_does_not_change_bad_words(sampler):
 
 
 def test_a_row_that_exhausts_the_shared_lexer_harms_neither_itself_nor_others():
-    fields, sampler = {"structured_outputs": {"regex": r"(\w+\s?){1,200}"}}, create_sampler("cpu")
-    text, logits = tokenizer(SMOL).encode("hello there my friend " * 12), np.zeros((1, VOCAB))
-    early, wordy = batch_with(fields, text[:2]), batch_with(fields)
+    fields = {"structured_outputs": {"regex": r"(\w+\s?){1,200}"}}
+    sampler = create_sampler("cpu")
+    text = tokenizer(SMOL).encode("hello there my friend " * 12)
+    logits = np.zeros((1, VOCAB))
+    early = batch_with(fields, text[:2])
+    wordy = batch_with(fields)
     before = sampler.probabilities(logits, early)
     for token in text:
         assert not sampler.sample(
@@ -165,7 +170,8 @@ def test_a_row_that_exhausts_the_shared_lexer_harms_neither_itself_nor_others():
 def test_a_row_whose_masks_keep_delaying_the_step_fails_alone(monkeypatch):
     monkeypatch.setattr(grammar, "MOST_SLOW_SECONDS", 0.3)
     ambiguous = {"structured_outputs": {"grammar": "start: a\na: a a | /[a-z ]/"}}
-    batch, [word] = batch_with(ambiguous), tokenizer(SMOL).encode(" the")
+    batch = batch_with(ambiguous)
+    [word] = tokenizer(SMOL).encode(" the")
     batch.merge(batch_with({"structured_outputs": {"regex": "[a-z ]*"}}))
     while not (errors := create_sampler("cpu").sample(np.zeros((2, VOCAB)), batch).errors):
         batch.append([word, word])

@@ -65,7 +65,8 @@ def test_numba_gives_the_same_bits(inputs):
             bits[at] = lane(numba_noise.token_bits(key, splat(token_id)), 0)
             gumbels[at] = numba_noise.gumbel(bits[at])
 
-    bits, gumbels = np.zeros(4096, np.uint32), np.zeros(4096)
+    bits = np.zeros(4096, np.uint32)
+    gumbels = np.zeros(4096)
     fill(inputs, bits, gumbels)
     np.testing.assert_array_equal(bits, bits_of(*inputs))
     np.testing.assert_allclose(gumbels, noise.gumbel(bits), rtol=0, atol=1e-14)
@@ -81,7 +82,8 @@ def test_jax_gives_the_same_bits(inputs):
 def test_tritons_interpreter_gives_the_same_bits(inputs):
     import triton_noise
 
-    bits, uniforms = torch.zeros(4096, dtype=torch.uint32), torch.zeros(4096)
+    bits = torch.zeros(4096, dtype=torch.uint32)
+    uniforms = torch.zeros(4096)
     triton_noise.fill[(1,)](torch.from_numpy(inputs), bits, uniforms, 4096)
     np.testing.assert_array_equal(bits.numpy(), bits_of(*inputs))
     np.testing.assert_array_equal(uniforms.numpy(), noise.uniform32(bits.numpy()))
@@ -109,7 +111,8 @@ def test_neighbouring_streams_positions_and_ids_are_independent(shift):
 
 
 def test_the_noises_own_tail_has_its_share():
-    ids, edges = np.arange(2**18, dtype=np.uint32), 2 ** np.arange(9, 25)
+    ids = np.arange(2**18, dtype=np.uint32)
+    edges = 2 ** np.arange(9, 25)
     counts = sum(
         np.histogram(bits_of(*words(seed, 0, 0, 0), ids), [0, *edges, 2**32])[0]
         for seed in range(400)

@@ -26,7 +26,9 @@ def told(sampler, row, **fields):
 def test_the_three_modes(sampler, mode, scores, best):
     fields = {"logit_bias": {0: 3}, "bad_words_token_ids": [[4]], "temperature": 0.5, "top_k": 2}
     result = told(sampler, [1, 3, 0, 2, 5], logprobs=4, logprobs_mode=mode, **fields)
-    [token], found, expected = result.token_ids, result.logprobs[0], log_softmax(np.float64(scores))
+    [token] = result.token_ids
+    found = result.logprobs[0]
+    expected = log_softmax(np.float64(scores))
     assert (found.top_token_ids, found.top_ranks) == (best, list(range(1, len(best) + 1)))
     assert found.top_logprobs == pytest.approx(expected[best], abs=1e-6)
     assert (found.logprob, found.rank) == (

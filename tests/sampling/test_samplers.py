@@ -36,12 +36,15 @@ def survivors(sampler, row, **fields):
 )
 def test_the_cpu_sampler_equals_the_reference(rows, vocab):
     logits, batch = random_case(vocab, rows, vocab, plugins=vocab > 20)
-    cpu, reference = create_sampler("cpu"), create_sampler("reference")
+    cpu = create_sampler("cpu")
+    reference = create_sampler("reference")
     for _ in range(3):
-        ours, expected = cpu.probabilities(logits, batch), reference.probabilities(logits, batch)
+        ours = cpu.probabilities(logits, batch)
+        expected = reference.probabilities(logits, batch)
         np.testing.assert_array_equal(ours > 0, expected > 0)
         np.testing.assert_allclose(ours, expected, atol=1e-6)
-        ours, expected = cpu.sample(logits, batch), reference.sample(logits, batch)
+        ours = cpu.sample(logits, batch)
+        expected = reference.sample(logits, batch)
         assert first_difference(described(ours), described(expected)) is None
         assert ours.errors == expected.errors
         batch.append(ours.token_ids.clip(0))
@@ -58,7 +61,8 @@ def test_editing_the_logits_in_place_gives_the_references_results(vocab):
 
 
 def test_a_copied_batch_reads_nothing_of_the_originals(sampler):
-    logits, batch = np.zeros((1, 999), np.float32), batch_of(999, {"logit_bias": {777: 50}})
+    logits = np.zeros((1, 999), np.float32)
+    batch = batch_of(999, {"logit_bias": {777: 50}})
     sampler.sample(logits, batch)
     copied = copy.deepcopy(batch)
     batch.history(0).controls.bias_ids[:] = 5  # As when its memory has been used again.
@@ -126,7 +130,8 @@ def test_a_huge_temperature_is_uniform_over_the_unmasked(sampler):
 def test_a_masked_token_loses_even_with_the_most_noise(sampler):
     key = noise.stream_key(*np.uint32([[0], [0], [0], [0]]))
     luckiest = noise.token_bits(key, np.arange(2**20, dtype=np.uint32)).argmin()
-    logits, batch = np.zeros((1, 2**20), np.float32), seeded_rows(2**20, [0])
+    logits = np.zeros((1, 2**20), np.float32)
+    batch = seeded_rows(2**20, [0])
     assert sampler.sample(logits, batch).token_ids == luckiest
     logits[:] = -np.inf
     logits[0, 5] = -3e38
@@ -134,9 +139,12 @@ def test_a_masked_token_loses_even_with_the_most_noise(sampler):
 
 
 def test_the_far_tail_is_hit_at_its_rate():
-    tail, rows, steps = 262_144, 250, 320
+    tail = 262_144
+    rows = 250
+    steps = 320
     row = np.float32([0, *[-20.5] * tail])
-    sampler, batch = create_sampler("cpu"), seeded_rows(tail + 1, range(rows))
+    sampler = create_sampler("cpu")
+    batch = seeded_rows(tail + 1, range(rows))
     hits = 0
     for _ in range(steps):
         tokens = sampler.sample(np.broadcast_to(row, (rows, tail + 1)), batch).token_ids
@@ -153,7 +161,9 @@ def test_a_broken_row_fails_alone(sampler, column):
     unmasked = {"allowed_token_ids": None, "bad_words_token_ids": (), "min_tokens": 0}
     batch = batch_of(300, *(dict(random_request(rng, 300).params) | unmasked for _ in range(60)))
     expected = sampler.sample(logits, batch).token_ids
-    logits[0:40:4, column], logits[1:40:4, column], logits[2:40:4] = np.nan, np.inf, -np.inf
+    logits[0:40:4, column] = np.nan
+    logits[1:40:4, column] = np.inf
+    logits[2:40:4] = -np.inf
     broken = [row for row in range(40) if row % 4 < 3]
     expected[broken] = -1
     result = sampler.sample(logits, batch)

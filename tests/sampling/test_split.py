@@ -32,13 +32,17 @@ FILTERED = [
 
 
 def test_100_000_draws_are_the_same_in_1_2_3_and_8_slices():
-    rows, vocab, draws = 2200, 1201, 0
-    rng, silent = np.random.default_rng(0), {"logprobs": None, "return_sampling_mask": False}
+    rows = 2200
+    vocab = 1201
+    draws = 0
+    rng = np.random.default_rng(0)
+    silent = {"logprobs": None, "return_sampling_mask": False}
     requests = [random_request(rng, vocab) for _ in range(rows)]
     # Long lists of logprobs and masks are slow to compare, so only the first rows ask for them.
     requests[200:] = [replace(r, params=r.params.model_copy(update=silent)) for r in requests[200:]]
     batch = batch_over(Vocabulary(vocab, 1190, frozenset({2})), requests)
-    whole, splits = create_sampler("cpu"), [split_sampler(slices) for slices in (1, 2, 3, 8)]
+    whole = create_sampler("cpu")
+    splits = [split_sampler(slices) for slices in (1, 2, 3, 8)]
     for step in range(50):
         logits = random_logits(np.random.default_rng(step), rows, vocab)
         logits[step::50] = 0
@@ -58,14 +62,19 @@ def test_100_000_draws_are_the_same_in_1_2_3_and_8_slices():
 @pytest.mark.parametrize("cuts", [[1500], [1, 2990], [7, 8, 9, 2500, 2981]])
 def test_uneven_slices_with_plugins_drafts_and_broken_rows(cuts):
     logits, batch = random_case(1, 200, 3001, token_limit=2980, plugins=True)
-    step, logits = batch.snapshot(drafts=[[3, 2600]] * 200), logits.repeat(3, 0)
-    logits[5, 2000], logits[6] = np.nan, -np.inf
-    whole, split = create_sampler("cpu"), split_sampler(cuts)
-    expected, result = whole.sample(logits, step), split.sample(logits, step)
+    step = batch.snapshot(drafts=[[3, 2600]] * 200)
+    logits = logits.repeat(3, 0)
+    logits[5, 2000] = np.nan
+    logits[6] = -np.inf
+    whole = create_sampler("cpu")
+    split = split_sampler(cuts)
+    expected = whole.sample(logits, step)
+    result = split.sample(logits, step)
     assert 6 in expected.errors
     assert described(result) == described(expected)
     assert result.errors == expected.errors
-    ours, theirs = split.probabilities(logits, step), whole.probabilities(logits, step)
+    ours = split.probabilities(logits, step)
+    theirs = whole.probabilities(logits, step)
     np.testing.assert_allclose(ours, theirs, rtol=1e-6)
     tokens = expected.token_ids.clip(0)
     assert split.score(logits, tokens, 70) == whole.score(logits, tokens, 70)

@@ -18,7 +18,8 @@ def could_win(token, logits, step, row):
         nudged["top_p"] = params.top_p * slack if params.top_p < 1 else 1
         return reference.truncate(processed, params.model_copy(update=nudged))[1]
 
-    sure, possible = survivors(1 - ROUNDING), survivors(1 + ROUNDING)
+    sure = survivors(1 - ROUNDING)
+    possible = survivors(1 + ROUNDING)
     words = [request.seed % 2**32, request.seed >> 32, request.choice, step.positions[row]]
     key = noise.stream_key(*np.array(words, np.uint32)[:, None])
     scores = (processed.astype(np.float64) - processed.max()) / sure.temperature

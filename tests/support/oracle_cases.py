@@ -6,14 +6,17 @@ from scipy.special import softmax
 
 from samplepool.sampling import SamplingBatch, SamplingParams, SamplingRequest
 
-VOCAB, END = 4000, 2  # Small enough for a sampling mask to list every survivor.
+# Small enough for a sampling mask to list every survivor.
+VOCAB = 4000
+END = 2
 ROUNDING = 1e-5
 
 
 def mixed_batch(seed, rows, convention):
     """The logits are of a size that the oracles' own float32 arithmetic can bear."""
     rng = np.random.default_rng([seed, rows])
-    pick, requests = picker(rng), []
+    pick = picker(rng)
+    requests = []
     logits = rng.normal(size=(rows, VOCAB)) * rng.choice([0.3, 1, 3], (rows, 1))
     logits[:, :12] += logits.max(1, keepdims=True) * 0.8  # Histories and masks favour these ids.
     tied = rng.random(rows) < 0.2
@@ -44,10 +47,12 @@ def mixed_batch(seed, rows, convention):
 def assert_equal_to_oracle(sampler, logits, requests, final, before_top_p):
     """`final` has the oracle's scores, -inf where masked, and `before_top_p` what its top-p saw."""
     batch = SamplingBatch.from_requests(requests, logits.shape[1], [END])
-    result, probabilities = sampler.sample(logits, batch), sampler.probabilities(logits, batch)
+    result = sampler.sample(logits, batch)
+    probabilities = sampler.probabilities(logits, batch)
     assert not result.errors
     for row, request in enumerate(requests):
-        params, scores = request.params, np.asarray(final[row], np.float64)
+        params = request.params
+        scores = np.asarray(final[row], np.float64)
         if not params.temperature:
             assert result.token_ids[row] == scores.argmax(), params
             continue
@@ -63,7 +68,8 @@ def assert_equal_to_oracle(sampler, logits, requests, final, before_top_p):
             )
         shared = ours & theirs
         if shared.any():  # Otherwise the two kept different ones of the best tokens.
-            expected, own = softmax(scores[shared]), probabilities[row, shared]
+            expected = softmax(scores[shared])
+            own = probabilities[row, shared]
             np.testing.assert_allclose(own / own.sum(), expected, rtol=0, atol=ROUNDING)
         assert ours[result.token_ids[row]]
         assert abs(probabilities[row, ours].sum() - 1) < ROUNDING

@@ -61,7 +61,8 @@ def random_request(rng, vocab, plugins=False, grammars=False):
         fields["logits_processors"] = pick([], [], ["halve"], [favour, "halve"], ["halve", favour])
         fields["observers"] = pick([], [], [{"name": "pick", "args": {"id": pick(0, 5, -1)}}])
     if grammars and rng.random() < 0.3:
-        fields, output = fields | {"structured_outputs": pick(*STRUCTURES)}, []
+        fields = fields | {"structured_outputs": pick(*STRUCTURES)}
+        output = []
         fields |= {"allowed_token_ids": None, "min_tokens": pick(0, 5), "max_tokens": None}
     return SamplingRequest(SamplingParams(**fields), prompt, output, choice=pick(0, 0, 3))
 

@@ -1,4 +1,7 @@
-"""The Gumbel-max. One program takes a row, and reads only the tiles that could hold the winner."""
+"""The draw: the token whose score plus Gumbel noise is largest.
+
+One program takes a row, and reads only the tiles that could hold the winner.
+"""
 
 # mypy: disable-error-code="untyped-decorator"
 import triton
@@ -12,7 +15,7 @@ from samplepool.sampling.cuda.kernels.keys import (
     INFINITY,
     UNMASKED,
     float_of,
-    is_sound,
+    is_valid,
     key_of,
     value_of,
     with_ties,
@@ -20,8 +23,8 @@ from samplepool.sampling.cuda.kernels.keys import (
 from samplepool.sampling.cuda.kernels.noise import gumbel, token_bits
 from samplepool.sampling.cuda.kernels.nucleus import estimate, measure
 from samplepool.sampling.cuda.kernels.rows import (
-    Logits,
-    Rows,
+    LogitsView,
+    ProgramRows,
     any_of,
     get,
     list_tiles,
@@ -34,27 +37,35 @@ from samplepool.sampling.cuda.kernels.rows import (
 )
 
 NO_TOKEN = tl.constexpr(results.NO_TOKEN)
-_HOPELESS = tl.constexpr(-4.0)  # The peak always survives, and scores at least -3.2.
+_BELOW_ANY_WINNER = tl.constexpr(-4.0)  # The peak always survives, and scores at least -3.2.
 _BAND = tl.constexpr(2.0)  # Tiles whose bounds lie this near the best one are read together.
 
 
 @triton.jit
 def draw(
     table: tl.tensor,
-    rooms: tl.tensor,
+    scratch: tl.tensor,
     peaks: tl.tensor,
     cutoffs: tl.tensor,
     winners: tl.tensor,
     layout: tl.constexpr,
 ) -> None:
-    """A winner is the key of a perturbed score. Only searched and greedy rows get a true cutoff."""
-    rows = rows_of(table, rooms, layout)
+    """Write each row's winner, as the key of its score plus noise, and its cutoff.
+
+    For a row that search.py has not handled, this finds the top-k itself, and applies top-p by
+    drawing until the winner lies inside the nucleus. Such a row's cutoff leaves out top-p, and
+    keeps all ties with the k-th token.
+    """
+    rows = rows_of(table, scratch, layout)
     peak = tl.load(peaks + 2 * rows.number, rows.live, 0)
-    random = rows.live & is_sound(peak) & ~get(rows, "greedy")
-    winner, cutoff = peak, peak
+    random = rows.live & is_valid(peak) & ~get(rows, "greedy")
+    winner = peak
+    cutoff = peak
     if any_of(random):
-        logits, maxima = logits_of(rows, rooms, layout), maxima_of(rows, layout)
-        searched, top_k_end = get(rows, "searched"), get(rows, "top_k_end")
+        logits = logits_of(rows, scratch, layout)
+        maxima = maxima_of(rows, layout)
+        searched = get(rows, "searched")
+        top_k_end = get(rows, "top_k_end")
         k = tl.where(random & ~searched, get(rows, "top_k"), 0)
         if any_of(k > 0):
             top_k_end = tl.where(k > 0, kth_largest(rows, logits, maxima, k, layout), top_k_end)
@@ -63,63 +74,73 @@ def draw(
         kept = tl.where(searched & has_top_p, tl.maximum(kept, get(rows, "top_p_end")), kept)
         cutoff = tl.where(random, kept, peak)
 
-        # The winner among more tokens than the nucleus also wins the nucleus if it lies inside,
-        # and if not, it rules out all that ranks below it. So the nucleus's end is never needed.
-        pending, peak_logit = random, value_of(peak)
+        # A token's noise is the same in every draw. So a winner among more tokens than the nucleus
+        # also wins the nucleus if it lies inside. If it lies outside, so does all that ranks below
+        # it, and the next draw is among the tokens above it.
+        pending = random
+        peak_logit = value_of(peak)
         while any_of(pending):
-            leader, key = _race(rows, logits, maxima, peak_logit, kept, pending, layout)
+            leader, key = _best_noisy(rows, logits, maxima, peak_logit, kept, pending, layout)
             winner = tl.where(pending, leader, winner)
             doubtful = pending & ~searched & (key != peak)
-            unsure, refused = doubtful & has_top_p, tl.zeros_like(pending)
+            unsure = doubtful & has_top_p
+            refused = tl.zeros_like(pending)
             whole = unsure & (measured == UNMASKED)
             if any_of(whole):
                 inside, refused = estimate(rows, logits, maxima, peak_logit, key, whole, layout)
                 unsure &= ~inside & ~refused
+            # With an exact top-k, a winner that ties with the k-th token may rank after it.
             tied = doubtful & ~refused & keeps_exactly_k(rows) & (with_ties(key) == top_k_end)
             if any_of(unsure | tied):
                 outside, place = measure(
                     rows, logits, maxima, peak_logit, measured, key, unsure | tied, layout
                 )
                 refused |= outside | (tied & (place >= k))
-            pending, kept = refused, key + 1
+            pending = refused
+            kept = key + 1
     tl.store(cutoffs + rows.number, cutoff, rows.live)
     tl.store(winners + rows.number, winner, rows.live)
 
 
 @triton.jit
-def _race(
-    rows: Rows,
-    logits: Logits,
+def _best_noisy(
+    rows: ProgramRows,
+    logits: LogitsView,
     maxima: tl.tensor,
     peak_logit: tl.tensor,
     kept: tl.tensor,
     asked: tl.tensor,
     layout: tl.constexpr,
 ) -> tl.tuple:
-    """The keys of the score and of the logit of the token that scores best among the kept."""
+    """The best of the `kept` tokens: the key of its score plus noise, and the key of its logit.
+
+    It reads tiles in bands, from the highest bound down, until no bound reaches the best so far.
+    """
     temperature = get(rows, "temperature")
-    left, right = get(rows, "noise_left"), get(rows, "noise_right")
+    left = get(rows, "noise_left")
+    right = get(rows, "noise_right")
     bounds = tl.div_rn(float_of(maxima) - peak_logit, temperature)
-    bounds += summaries(rows, layout.luck, layout)
+    bounds += summaries(rows, layout.score_bounds, layout)
     bounds = tl.where(asked & (tile_keys(maxima, layout) >= kept), bounds, -INFINITY)
     highest = tl.max(bounds, 1, keep_dims=True)
     leader = tl.full((layout.rows, 1), EVERYTHING, tl.int64)
-    leader_key, to_beat = leader, tl.full((layout.rows, 1), _HOPELESS, tl.float32)
+    leader_key = leader
+    to_beat = tl.full((layout.rows, 1), _BELOW_ANY_WINNER, tl.float32)
     while any_of(highest >= to_beat):
         chosen = bounds >= tl.maximum(highest - _BAND, to_beat)
-        listed, start = list_tiles(rows, chosen, layout), 0
+        listed = list_tiles(rows, chosen, layout)
+        start = 0
         while start < tl.max(listed):
-            values, ids = visit(rows, logits, listed, start, layout.raced, layout)
+            values, ids = visit(rows, logits, listed, start, layout.visit_tiles, layout)
             noise = gumbel(token_bits(left, right, ids.to(tl.uint32)))
-            scores, keys = tl.div_rn(values - peak_logit, temperature) + noise, key_of(values, ids)
-            runners = tl.where(asked & (keys >= kept), key_of(scores, ids), EVERYTHING)
-            best = tl.max(runners, 1, keep_dims=True)
-            best_key = tl.max(tl.where(runners == best, keys, EVERYTHING), 1, keep_dims=True)
-            leader, leader_key = (
-                tl.maximum(best, leader),
-                tl.where(best > leader, best_key, leader_key),
-            )
-            start += layout.raced
+            scores = tl.div_rn(values - peak_logit, temperature) + noise
+            keys = key_of(values, ids)
+            candidates = tl.where(asked & (keys >= kept), key_of(scores, ids), EVERYTHING)
+            best = tl.max(candidates, 1, keep_dims=True)
+            best_key = tl.max(tl.where(candidates == best, keys, EVERYTHING), 1, keep_dims=True)
+            leader_key = tl.where(best > leader, best_key, leader_key)
+            leader = tl.maximum(best, leader)
+            start += layout.visit_tiles
         bounds = tl.where(chosen, -INFINITY, bounds)
         highest = tl.max(bounds, 1, keep_dims=True)
         to_beat = tl.maximum(to_beat, value_of(leader))
@@ -129,15 +150,15 @@ def _race(
 @triton.jit
 def conclude(
     table: tl.tensor,
-    rooms: tl.tensor,
+    scratch: tl.tensor,
     peaks: tl.tensor,
     winners: tl.tensor,
     outcomes: tl.tensor,
     layout: tl.constexpr,
 ) -> None:
-    """`outcomes` is [rows, 2]: the token, and whether the row had none left."""
-    rows = rows_of(table, rooms, layout)
+    """Write `outcomes`, which is [rows, 2]: the token, and whether every logit was -inf."""
+    rows = rows_of(table, scratch, layout)
     peak = tl.load(peaks + 2 * rows.number, rows.live, 0)
     token = (tl.load(winners + rows.number, rows.live, 0) & ANY_ID) ^ ANY_ID
-    tl.store(outcomes + 2 * rows.number, tl.where(is_sound(peak), token, NO_TOKEN), rows.live)
+    tl.store(outcomes + 2 * rows.number, tl.where(is_valid(peak), token, NO_TOKEN), rows.live)
     tl.store(outcomes + 2 * rows.number + 1, (peak < UNMASKED).to(tl.int64), rows.live)

@@ -20,10 +20,10 @@ INFINITY = tl.constexpr(math.inf)
 
 BROKEN_ORDER = tl.constexpr(0x7F800000)  # +inf, which also stands for NaN.
 LOWEST_ORDER = tl.constexpr(-0x7F800000)  # The lowest finite float.
-MASKED_ORDER = tl.constexpr(-0x7F800001)
+MASKED_ORDER = tl.constexpr(-0x7F800001)  # -inf
 BROKEN = tl.constexpr(BROKEN_ORDER.value << 32)
 UNMASKED = tl.constexpr(LOWEST_ORDER.value << 32)  # The cutoff that only -inf falls below.
-EVERYTHING = tl.constexpr(MASKED_ORDER.value << 32)
+EVERYTHING = tl.constexpr(MASKED_ORDER.value << 32)  # The cutoff that keeps -inf too.
 
 
 @triton.jit
@@ -49,23 +49,25 @@ def value_of(key: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def with_ties(key: tl.tensor) -> tl.tensor:
+    """The cutoff that keeps this key and every token with the same logit."""
     return (key >> 32) << 32
 
 
 @triton.jit
-def is_sound(peak: tl.tensor) -> tl.tensor:
+def is_valid(peak: tl.tensor) -> tl.tensor:
+    """Whether a row with this peak has a token left and is not broken."""
     return (peak >= UNMASKED) & (peak < BROKEN)
 
 
 @triton.jit
 def log2_scale(temperature: tl.tensor) -> tl.tensor:
-    """It stays a normal float, since 0 would turn -inf into NaN."""
+    """log2(e) / temperature. It is kept above 0, which would turn a logit of -inf into NaN."""
     return tl.div_rn(tl.zeros_like(temperature) + LOG2_E, tl.minimum(temperature, 1e38))
 
 
 @triton.jit
 def mass_of(logits: tl.tensor, peak_logit: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """An integer, so that no sum depends on its order or on the split."""
+    """The tokens' masses. They are integers, so no sum depends on its order or on the split."""
     return (tl.exp2((logits - peak_logit) * scale) * UNIT_MASS).to(tl.int64)
 
 

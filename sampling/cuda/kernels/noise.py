@@ -1,4 +1,4 @@
-"""The noise of ../noise.py as Triton device functions."""
+"""The noise of sampling/noise.py as Triton device functions."""
 
 # mypy: disable-error-code="untyped-decorator"
 import triton
@@ -18,14 +18,18 @@ ROTATIONS = tl.constexpr(sum(bits << 5 * index for index, bits in enumerate(nois
 def stream_key(
     seed_low: tl.tensor, seed_high: tl.tensor, choice: tl.tensor, position: tl.tensor
 ) -> tl.tuple:
-    first, second, third = seed_low, seed_high, seed_low ^ seed_high ^ KEY_PARITY
-    left, right = choice + first, position + second
+    first = seed_low
+    second = seed_high
+    third = seed_low ^ seed_high ^ KEY_PARITY
+    left = choice + first
+    right = position + second
     for group in tl.static_range(5):
         for index in tl.static_range(4):
             left = left + right
             right = _rotate(right, (ROTATIONS >> 5 * (group % 2 * 4 + index)) & 31) ^ left
         first, second, third = second, third, first
-        left, right = left + first, right + second + (group + 1)
+        left = left + first
+        right = right + second + (group + 1)
     return left, right
 
 
@@ -53,11 +57,12 @@ def uniform32(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def gumbel(bits: tl.tensor) -> tl.tensor:
-    """Within about 1e-6 of the noise in float64, at both ends."""
+    """Gumbel noise in float32, within about 1e-6 of the noise in float64 at both ends."""
     uniform = uniform32(bits)
     rest = 1 - uniform
-    # Near 0, the factor undoes the rounding of `rest`. Near 1, the other end's bits are exact.
+    # This needs -log(1 - uniform). For a uniform near 0, `factor` undoes the rounding of `rest`.
+    # For one near 1, the inverted bits give 1 - uniform more exactly than a subtraction.
     low = uniform < 0.5
-    waiting = -tl.log(tl.where(low, rest, uniform32(bits ^ 0xFFFFFFFF)))
+    exponential = -tl.log(tl.where(low, rest, uniform32(bits ^ 0xFFFFFFFF)))
     factor = tl.div_rn(uniform, tl.where(low & (rest < 1), 1 - rest, uniform))
-    return -tl.log(tl.where(rest < 1, waiting * factor, uniform))
+    return -tl.log(tl.where(rest < 1, exponential * factor, uniform))

@@ -6,8 +6,8 @@ import triton.language as tl
 
 from samplepool.sampling.cuda.kernels.keys import float_of, key_of, log2_scale, mass_of, share_of
 from samplepool.sampling.cuda.kernels.rows import (
-    Logits,
-    Rows,
+    LogitsView,
+    ProgramRows,
     any_of,
     get,
     list_tiles,
@@ -16,50 +16,55 @@ from samplepool.sampling.cuda.kernels.rows import (
     visit,
 )
 
-# Of the total. Sums of floats differ from those of the integer masses by under a third of this.
+# A share of the total mass. Sums of floats differ from the integer sums by under a third of this.
 _MARGIN = tl.constexpr(4e-5)
 
 
 @triton.jit
 def estimate(
-    rows: Rows,
-    logits: Logits,
+    rows: ProgramRows,
+    logits: LogitsView,
     maxima: tl.tensor,
     peak_logit: tl.tensor,
     key: tl.tensor,
     asked: tl.tensor,
     layout: tl.constexpr,
 ) -> tl.tuple:
-    """Surely inside, and surely outside, a nucleus of the whole row.
+    """Two flags: `key` is surely inside the nucleus of the whole row, and surely outside it.
 
-    The tiles' masses often tell with no read. If not, it reads only until the answer is clear.
+    It bounds the mass above `key` in floats. The tiles' masses often settle it without a read. If
+    not, it reads tiles only until the answer is clear. If neither flag is set, `measure` decides.
     """
     scale = log2_scale(get(rows, "temperature"))
     weights = summaries(rows, layout.weights, layout)
     weights *= tl.exp2((float_of(maxima) - peak_logit) * scale)
-    total, share = tl.sum(weights, 1, keep_dims=True), get(rows, "top_p").to(tl.float32)
-    too_little, too_much = total * (share - _MARGIN), total * (share + _MARGIN)
+    total = tl.sum(weights, 1, keep_dims=True)
+    share = get(rows, "top_p").to(tl.float32)
+    too_little = total * (share - _MARGIN)
+    too_much = total * (share + _MARGIN)
 
     reaching = tile_keys(maxima, layout) > key
     at_most = tl.sum(tl.where(reaching, weights, 0.0), 1, keep_dims=True)
     at_least = tl.zeros_like(at_most)
     unclear = asked & (at_most >= too_little)
     if any_of(unclear):
-        listed, start = list_tiles(rows, unclear & reaching, layout), 0
+        listed = list_tiles(rows, unclear & reaching, layout)
+        start = 0
         while any_of(unclear & (start < listed)):
-            values, ids = visit(rows, logits, listed, start, layout.swept, layout)
-            masses, above = tl.exp2((values - peak_logit) * scale), key_of(values, ids) > key
+            values, ids = visit(rows, logits, listed, start, layout.sweep_tiles, layout)
+            masses = tl.exp2((values - peak_logit) * scale)
+            above = key_of(values, ids) > key
             at_least += tl.sum(tl.where(above, masses, 0.0), 1, keep_dims=True)
             at_most -= tl.sum(tl.where(above, 0.0, masses), 1, keep_dims=True)
             unclear &= (at_most >= too_little) & (at_least <= too_much)
-            start += layout.swept
+            start += layout.sweep_tiles
     return asked & (at_most < too_little), asked & (at_least > too_much)
 
 
 @triton.jit
 def measure(
-    rows: Rows,
-    logits: Logits,
+    rows: ProgramRows,
+    logits: LogitsView,
     maxima: tl.tensor,
     peak_logit: tl.tensor,
     measured: tl.tensor,
@@ -67,16 +72,23 @@ def measure(
     asked: tl.tensor,
     layout: tl.constexpr,
 ) -> tl.tuple:
-    """Exactly whether it is outside a nucleus of the `measured` tokens, and how many precede it."""
-    scale, share = log2_scale(get(rows, "temperature")), get(rows, "top_p")
+    """Whether `key` is outside the nucleus of the `measured` tokens, and how many rank above it.
+
+    It sums integer masses, so the answer is exact.
+    """
+    scale = log2_scale(get(rows, "temperature"))
+    share = get(rows, "top_p")
     listed = list_tiles(rows, asked & (tile_keys(maxima, layout) >= measured), layout)
-    total, mass_above, count_above = tl.zeros_like(key), tl.zeros_like(key), tl.zeros_like(listed)
+    total = tl.zeros_like(key)
+    mass_above = tl.zeros_like(key)
+    count_above = tl.zeros_like(listed)
     start = 0
     while start < tl.max(listed):
-        values, ids = visit(rows, logits, listed, start, layout.raced, layout)
-        keys, masses = key_of(values, ids), mass_of(values, peak_logit, scale)
+        values, ids = visit(rows, logits, listed, start, layout.visit_tiles, layout)
+        keys = key_of(values, ids)
+        masses = mass_of(values, peak_logit, scale)
         total += tl.sum(tl.where(keys >= measured, masses, 0), 1, keep_dims=True)
         mass_above += tl.sum(tl.where(keys > key, masses, 0), 1, keep_dims=True)
         count_above += tl.sum((keys > key).to(tl.int32), 1, keep_dims=True)
-        start += layout.raced
+        start += layout.visit_tiles
     return asked & (share < 1) & (mass_above >= share_of(total, share)), count_above

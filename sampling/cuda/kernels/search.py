@@ -16,7 +16,7 @@ from samplepool.sampling.cuda import layout as formats
 from samplepool.sampling.cuda.kernels.filters import before_top_p, kth_tile
 from samplepool.sampling.cuda.kernels.keys import (
     UNMASKED,
-    is_sound,
+    is_valid,
     key_of,
     log2_scale,
     mass_of,
@@ -25,7 +25,7 @@ from samplepool.sampling.cuda.kernels.keys import (
     value_of,
 )
 from samplepool.sampling.cuda.kernels.rows import (
-    Rows,
+    ProgramRows,
     any_of,
     get,
     list_tiles,
@@ -38,32 +38,33 @@ from samplepool.sampling.cuda.kernels.rows import (
 )
 
 SHIFTS = (56, 48, 40, 32, 16, 8, 0)  # A key's byte at 24 is always 0.
-LOGIT_ROUNDS = 4  # The later ones only tell ties apart.
+LOGIT_ROUNDS = 4  # These settle the logit. The later rounds only tell ties apart.
 BINS = tl.constexpr(formats.BINS)
 _FIRST_SHIFT = tl.constexpr(SHIFTS[0])
 _HIGHEST = tl.constexpr(2**63 - 1)
-_CROWD = tl.constexpr(64)  # A bin is crowded with more than one in this many of a read.
+_HOT_BIN = tl.constexpr(64)  # A bin is hot if it gets over 1 in 64 of the keys read.
 
 
 @triton.jit
 def begin(
     table: tl.tensor,
-    rooms: tl.tensor,
+    scratch: tl.tensor,
     peaks: tl.tensor,
     cutoffs: tl.tensor,
     bins: tl.tensor,
     by_mass: tl.constexpr,
     layout: tl.constexpr,
 ) -> None:
-    """Start to look for the end of top-k, or after that `by_mass` for the end of top-p."""
-    rows = rows_of(table, rooms, layout)
-    peak, maxima = tl.load(peaks + 2 * rows.number, rows.live, 0), maxima_of(rows, layout)
-    searching = get(rows, "searched") & is_sound(peak)
+    """Start the search for the end of top-k or, with `by_mass`, for the end of top-p."""
+    rows = rows_of(table, scratch, layout)
+    peak = tl.load(peaks + 2 * rows.number, rows.live, 0)
+    maxima = maxima_of(rows, layout)
+    searching = get(rows, "searched") & is_valid(peak)
     if by_mass:
         share = get(rows, "top_p")
         searching &= share < 1
         _, measured = before_top_p(rows, peak, get(rows, "top_k_end"))
-        # Tokens this light weigh less together than what is left out, in any vocabulary.
+        # Even the largest vocabulary of tokens this light has less mass than top-p leaves out.
         light = tl.log((1 - share).to(tl.float32) * 2.0**-23) * get(rows, "temperature")
         floor = tl.maximum(order_of(value_of(peak) + light).to(tl.int64) << 32, measured)
     else:
@@ -79,30 +80,37 @@ def begin(
     put(rows, "measured", measured, searching)
     put(rows, "floor", floor, searching)
     put(rows, "high", _HIGHEST, searching)
-    tl.store(rows.room + layout.alive + tl.arange(0, layout.tiles)[None, :], -1, searching)
+    tl.store(rows.scratch + layout.last_round + tl.arange(0, layout.tiles)[None, :], -1, searching)
     tl.store(bins + rows.number * BINS + tl.arange(0, BINS)[None, :], 0, rows.live)
 
 
 @triton.jit(do_not_specialize=["shift"])
 def tally(
     table: tl.tensor,
-    rooms: tl.tensor,
+    scratch: tl.tensor,
     peaks: tl.tensor,
     bins: tl.tensor,
     shift: tl.tensor,
     by_mass: tl.constexpr,
     layout: tl.constexpr,
 ) -> None:
-    """Bin 0 is for the highest keys."""
-    rows = rows_of(table, rooms, layout)
-    listed, start = get(rows, "listed"), tl.program_id(1) * layout.raced
+    """Add the count or mass of the keys still in range to the bins of their byte at `shift`.
+
+    Bin 0 is for the highest keys.
+    """
+    rows = rows_of(table, scratch, layout)
+    listed = get(rows, "listed")
+    start = tl.program_id(1) * layout.visit_tiles
     if start < tl.max(listed):
-        logits, own_bins = logits_of(rows, rooms, layout), bins + rows.number * BINS
-        floor, high, measured = get(rows, "floor"), get(rows, "high"), get(rows, "measured")
+        logits = logits_of(rows, scratch, layout)
+        own_bins = bins + rows.number * BINS
+        floor = get(rows, "floor")
+        high = get(rows, "high")
+        measured = get(rows, "measured")
         peak_logit = value_of(tl.load(peaks + 2 * rows.number, rows.live, 0))
         scale = log2_scale(get(rows, "temperature"))
         while start < tl.max(listed):
-            values, ids = visit(rows, logits, listed, start, layout.raced, layout)
+            values, ids = visit(rows, logits, listed, start, layout.visit_tiles, layout)
             keys = key_of(values, ids)
             inside = (keys >= floor) & (keys <= high) & (listed > 0)
             digits = tl.where(inside, ((high >> shift) - (keys >> shift)).to(tl.int32), BINS)
@@ -116,24 +124,24 @@ def tally(
                 amounts = inside.to(tl.int64)
             _add_to_bins(own_bins, digits, amounts)
             tile = (ids - layout.first_id) // layout.tile
-            tl.store(rows.room + layout.alive + tile, shift, inside)
-            start += tl.num_programs(1) * layout.raced
+            tl.store(rows.scratch + layout.last_round + tile, shift, inside)
+            start += tl.num_programs(1) * layout.visit_tiles
 
 
 @triton.jit
 def _add_to_bins(bins: tl.tensor, digits: tl.tensor, amounts: tl.tensor) -> None:
-    """Additions to one address wait for each other, so crowded bins are first summed here."""
+    """Atomic additions to one address wait for each other, so a hot bin is summed here first."""
     size: tl.constexpr = digits.shape[1]
     lanes = tl.arange(0, size)[None, :]
-    # A scalar: Triton 3.6 crashes on a tensor that a loop carries for its condition alone.
-    crowd = tl.max(tl.sum((digits < BINS).to(tl.int32), 1))
-    while crowd > size // _CROWD:
-        # The last lane's bin is a sample of the bins, in which the large ones are likely.
+    # This is a scalar because Triton 3.6 crashes on a tensor that only a loop's condition reads.
+    in_one_bin = tl.max(tl.sum((digits < BINS).to(tl.int32), 1))
+    while in_one_bin > size // _HOT_BIN:
+        # Take the last lane's bin. It is a random pick, and so most likely a hot one.
         last = tl.max(tl.where(digits < BINS, lanes * BINS + digits, -1), 1, keep_dims=True)
         alike = (digits == last % BINS) & (last >= 0)
         together = tl.sum(tl.where(alike, amounts, 0), 1, keep_dims=True)
         tl.atomic_add(bins + last % BINS, together, last >= 0, "relaxed")
-        crowd = tl.max(tl.sum(alike.to(tl.int32), 1))
+        in_one_bin = tl.max(tl.sum(alike.to(tl.int32), 1))
         digits = tl.where(alike, BINS, digits)
     tl.atomic_add(bins + digits, amounts, digits < BINS, "relaxed")
 
@@ -141,7 +149,7 @@ def _add_to_bins(bins: tl.tensor, digits: tl.tensor, amounts: tl.tensor) -> None
 @triton.jit(do_not_specialize=["shift"])
 def narrow(
     table: tl.tensor,
-    rooms: tl.tensor,
+    scratch: tl.tensor,
     peaks: tl.tensor,
     bins: tl.tensor,
     shift: tl.tensor,
@@ -149,12 +157,13 @@ def narrow(
     layout: tl.constexpr,
 ) -> None:
     """Pick the bin in which the target is reached, and raise the floor to that bin's start."""
-    rows = rows_of(table, rooms, layout)
+    rows = rows_of(table, scratch, layout)
     searching = get(rows, "searching") != 0
     if any_of(searching):
         digits = tl.arange(0, BINS)[None, :]
         amounts = tl.load(bins + rows.number * BINS + digits, searching, 0)
-        target, total = get(rows, "target"), tl.sum(amounts, 1, keep_dims=True)
+        target = get(rows, "target")
+        total = tl.sum(amounts, 1, keep_dims=True)
         if by_mass:  # noqa: SIM102 (only this condition is settled when compiling)
             if shift == _FIRST_SHIFT:
                 target = share_of(total, get(rows, "top_p"))
@@ -168,9 +177,11 @@ def narrow(
         high = edge | ((tl.full((), 1, tl.int64) << tl.where(shift == 32, 24, shift)) - 1)
         settled = _holds_one(rows, peaks, amount, edge) if by_mass else amount == target
         goes_on = searching & ~settled & (digit < BINS)
-        alive = tl.load(rows.room + layout.alive + tl.arange(0, layout.tiles)[None, :], goes_on, -1)
+        last_round = tl.load(
+            rows.scratch + layout.last_round + tl.arange(0, layout.tiles)[None, :], goes_on, -1
+        )
         reaching = tile_keys(maxima_of(rows, layout), layout) >= floor
-        listed = list_tiles(rows, (alive == shift) & reaching, layout)
+        listed = list_tiles(rows, (last_round == shift) & reaching, layout)
 
         put(rows, "top_p_end" if by_mass else "top_k_end", floor, searching)
         put(rows, "searching", goes_on, searching)
@@ -182,7 +193,7 @@ def narrow(
 
 
 @triton.jit
-def _holds_one(rows: Rows, peaks: tl.tensor, mass: tl.tensor, edge: tl.tensor) -> tl.tensor:
+def _holds_one(rows: ProgramRows, peaks: tl.tensor, mass: tl.tensor, edge: tl.tensor) -> tl.tensor:
     """Whether a bin is too light for two tokens, with room for an exponential's rounding."""
     peak_logit = value_of(tl.load(peaks + 2 * rows.number, rows.live, 0))
     edge_logit = value_of(tl.maximum(edge, UNMASKED))

@@ -20,13 +20,15 @@ with compiling("answer"):
 
 
 def start_together(count, script, cache):
-    command, env = [sys.executable, script], {**os.environ, "SAMPLEPOOL_CACHE_DIR": str(cache)}
+    command = [sys.executable, script]
+    env = {**os.environ, "SAMPLEPOOL_CACHE_DIR": str(cache)}
     running = [subprocess.Popen(command, env=env, stdout=subprocess.PIPE) for _ in range(count)]
     return sorted(process.communicate()[0].decode().strip() for process in running)
 
 
 def test_processes_that_start_together_compile_once_and_write_nothing_beside_the_code(tmp_path):
-    script, cache = tmp_path / "installed" / "kernels.py", tmp_path / "cache"
+    script = tmp_path / "installed" / "kernels.py"
+    cache = tmp_path / "cache"
     script.parent.mkdir()
     script.write_text(KERNEL.format(2))
     assert start_together(3, script, cache) == ["42 compiled", "42 loaded", "42 loaded"]
@@ -40,7 +42,8 @@ def test_an_edit_anywhere_in_a_kernels_cpu_package_compiles_it_again(tmp_path):
     kernels = tmp_path / "model" / "cpu" / "kernels"
     kernels.mkdir(parents=True)
     (kernels / "answer.py").write_text("from model.cpu.sizes import TWO\n" + KERNEL.format("TWO"))
-    script, cache = tmp_path / "main.py", tmp_path / "cache"
+    script = tmp_path / "main.py"
+    cache = tmp_path / "cache"
     script.write_text("import model.cpu.kernels.answer")
     (kernels.parent / "sizes.py").write_text("TWO = 2")
     assert start_together(1, script, cache) == ["42 compiled"]

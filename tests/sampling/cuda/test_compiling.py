@@ -14,7 +14,7 @@ from samplepool.sampling.cuda.transfers import current_device
 
 long = functools.partial(pytest.param, marks=pytest.mark.long)
 DRAWING = {"count_arrivals", "patch", "key_noise", "scan", "find_peaks", "draw", "conclude"}
-KERNELS = DRAWING | {"begin", "tally", "narrow", "sum_up", "spell_out"}
+KERNELS = DRAWING | {"begin", "tally", "narrow", "sum_up", "write_logits"}
 
 
 def launches_of(vocab, dtype):

@@ -31,7 +31,8 @@ def on_device(logits, dtype=torch.float32):
 
 
 def test_a_step_waits_once_for_its_results_and_sends_no_history_or_mask_again():
-    sampler, batch = CudaSampler(), seeded_rows(200, range(8), **EVERYTHING)
+    sampler = CudaSampler()
+    batch = seeded_rows(200, range(8), **EVERYTHING)
     logits = on_device(np.random.default_rng(0).normal(size=(8, 200)))
     batch.append(sampler.sample(logits, batch).token_ids)
     with (
@@ -49,10 +50,8 @@ def test_a_step_waits_once_for_its_results_and_sends_no_history_or_mask_again():
 
 def test_more_rows_take_no_more_launches():
     def names(rows):
-        logits, batch = (
-            on_device(np.zeros((rows, 200))),
-            seeded_rows(200, range(rows), **EVERYTHING),
-        )
+        logits = on_device(np.zeros((rows, 200)))
+        batch = seeded_rows(200, range(rows), **EVERYTHING)
         with recorded(run=False) as launches:
             CudaSampler(graphs=False, tuning=Tuning()).stage(logits, batch).launch()
         return [launch.name for launch in launches]
@@ -71,7 +70,8 @@ def test_no_result_depends_on_how_work_is_dealt_out():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_narrow_and_unaligned_logits_give_what_their_float32_copy_does(dtype):
     logits, batch = random_case(3, 30, 211)
-    narrow, sampler = on_device(np.pad(logits, [(0, 0), (1, 4)]), dtype)[:, 1:-4], CudaSampler()
+    narrow = on_device(np.pad(logits, [(0, 0), (1, 4)]), dtype)[:, 1:-4]
+    sampler = CudaSampler()
     assert described(sampler.sample(narrow, batch)) == described(
         sampler.sample(narrow.float(), batch)
     )
@@ -84,7 +84,9 @@ def test_logits_on_another_device_are_refused():
 
 @needs_gpu
 def test_a_callers_graph_replays_steps_and_nothing_before_the_result_waits():
-    sampler, plain, graph = CudaSampler(), CudaSampler(graphs=False), torch.cuda.CUDAGraph()
+    sampler = CudaSampler()
+    plain = CudaSampler(graphs=False)
+    graph = torch.cuda.CUDAGraph()
     batch = seeded_rows(5000, range(8), **EVERYTHING)
     sampler.warm_up(5000, 8, 8)
     first = sampler.stage(torch.zeros(8, 5000, device="cuda"), batch)

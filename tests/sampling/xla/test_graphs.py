@@ -35,8 +35,11 @@ def padded(logits, mesh):
 def test_after_warm_up_no_mix_of_requests_compiles_anything(platform, monkeypatch):
     monkeypatch.setattr(graphs, "tile_rows", lambda _, n, own=graphs.tile_rows: own(platform, n))
     graphs.graphs_on.cache_clear()
-    mesh, vocabulary = Mesh(np.array(jax.devices()[:2]), ("model",)), bytes_and_pairs()
-    sampler, cpu, rng = XlaSampler(mesh), create_sampler("cpu"), np.random.default_rng(0)
+    mesh = Mesh(np.array(jax.devices()[:2]), ("model",))
+    vocabulary = bytes_and_pairs()
+    sampler = XlaSampler(mesh)
+    cpu = create_sampler("cpu")
+    rng = np.random.default_rng(0)
     cold = compilations()
     sampler.warm_up(vocabulary.size, row_buckets(128), 40)
     warm = compilations()
@@ -46,7 +49,8 @@ def test_after_warm_up_no_mix_of_requests_compiles_anything(platform, monkeypatc
         drafts = [[5] * rng.integers(3) for _ in requests]
         step = batch_over(vocabulary, requests).snapshot(drafts=drafts)
         logits = random_logits(rng, len(step), vocabulary.size)
-        ours, expected = sampler.sample(padded(logits, mesh), step), cpu.sample(logits, step)
+        ours = sampler.sample(padded(logits, mesh), step)
+        expected = cpu.sample(logits, step)
         assert first_difference(described(ours), described(expected)) is None
         assert all(sampler.score(padded(logits, mesh), [0] * len(step), int(rng.integers(257))))
     assert cold < warm == compilations()
@@ -56,7 +60,7 @@ def test_after_warm_up_no_mix_of_requests_compiles_anything(platform, monkeypatc
 @pytest.mark.parametrize("devices", [4, pytest.param(1, marks=pytest.mark.long)])
 def test_every_graph_lowers_for_a_tpu_with_nothing_that_it_does_badly(devices):
     mesh = AbstractMesh((devices,), ("model",), abstract_device=CHIP)
-    built = graphs.Graphs(mesh, padded_width(LLAMA_VOCAB, devices), "tpu")
+    built = graphs.SamplerGraphs(mesh, padded_width(LLAMA_VOCAB, devices), "tpu")
     for name, rows in [*built.needed(row_buckets(512), 512), ("broadcast", 1)]:
         _, function, arguments = built.graph(name, rows)
         text = jax.export.export(function, platforms=["tpu"])(*arguments).mlir_module()
@@ -67,15 +71,17 @@ def test_every_graph_lowers_for_a_tpu_with_nothing_that_it_does_badly(devices):
 
 
 def test_a_mesh_of_cpu_devices_takes_any_number_of_calls_in_a_row():
-    built = graphs.Graphs(Mesh(np.array(jax.devices()), ("model",)), 102_400, "cpu")
+    built = graphs.SamplerGraphs(Mesh(np.array(jax.devices()), ("model",)), 102_400, "cpu")
     tile = built.zeros(built.tile)
     assert all(built.run("gather", tile).is_ready() for _ in range(100))
 
 
 def test_an_all_greedy_batch_takes_the_cheap_graph(monkeypatch):
-    ran, run = [], graphs.Graphs.run
-    monkeypatch.setattr(graphs.Graphs, "run", lambda g, *a: ran.append(a[0]) or run(g, *a))
-    sampler, logits = XlaSampler(), np.eye(2, 9)
+    ran = []
+    run = graphs.SamplerGraphs.run
+    monkeypatch.setattr(graphs.SamplerGraphs, "run", lambda g, *a: ran.append(a[0]) or run(g, *a))
+    sampler = XlaSampler()
+    logits = np.eye(2, 9)
     sampler.sample(logits, batch_of(9, {"temperature": 0}, {"top_k": 1}))
     sampler.sample(logits, batch_of(9, {"temperature": 0}, {"top_k": 5, "top_p": 0.5}))
     assert ran == ["greedy", "draw"]
