@@ -57,7 +57,8 @@ Records = NDArray[Any]
 def plain_records(rows: int) -> Records:
     """Records at temperature 1, with every token kept."""
     records = np.zeros(rows, RECORD)
-    records["live"] = records["temperature"] = 1
+    records["live"] = 1
+    records["temperature"] = 1
     records["kept_logit"] = np.finfo(np.float32).min
     records["kept_last_id"] = 2**31 - 1
     return records

@@ -44,9 +44,8 @@ class XlaPipeline:
         self._outcome.process(lambda rows: self._fetch(edited.final(rows), rows), edited.replace)
         self._failed = np.zeros(len(snapshot), np.int32)
         self._failed[list(self._outcome.failures)] = 1
-        if snapshot.needs & (
-            needs.OBSERVERS | needs.PROCESSORS
-        ):  # Only the first process ran them.
+        if snapshot.needs & (needs.OBSERVERS | needs.PROCESSORS):
+            # Only the first process ran the plugins, so only it knows which of them failed.
             self._failed = processes.broadcast(self._failed)
 
     def sample(self) -> SampleResult:

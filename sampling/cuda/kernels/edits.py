@@ -51,6 +51,7 @@ def count_arrivals(
         new = ours & (place == 0)
         size += new.to(tl.int32)
         entry = head + tl.where(new, size, place) * ENTRY_WORDS
+        # A tally holds twice the count, because its lowest bit says whether the prompt has the id.
         tally = tl.load(entry + 1, place > 0, 0) + tl.where(done < arrivals, 2, 0)
         tl.debug_barrier()
         tl.store(head, size, new)

@@ -145,26 +145,29 @@ def read(
     offsets = tl.arange(0, GROUP.value // layout.run)[None, :, None] * layout.run
     starts = _runs(groups[:, None, :] * GROUP + offsets)
     present = wanted[:, None, :]
-    present = _runs(present & (offsets >= 0))
+    present = _runs(present & (offsets >= 0))  # The comparison only broadcasts it over the runs.
     if layout.readable % GROUP.value != 0:
         present &= starts + vector < layout.readable
     pointers = tl.multiple_of(logits.raw[:, :, None] + (starts + lane), (1, 1, 16))
     values = tl.load(pointers, present, -INFINITY).to(tl.float32)
     if logits.any_patched:
+        # An id whose `touched` bit is set takes its patch. In a replaced row, all ids do.
         words = (logits.edits + layout.touched).to(tl.pointer_type(tl.int64))
         word = tl.load(words + groups, wanted & logits.patched, 0)
         word = tl.where(wanted & logits.replaced, -1, word)
         touched = _runs((word[:, None, :] >> offsets).to(tl.int32))
         places = logits.edits[:, :, None] + (layout.patches + starts + lane)
-        nearby = touched & (((1 << layout.vector) - 1) << vector) != 0
+        nearby = (touched & (((1 << layout.vector) - 1) << vector)) != 0
         patches = tl.load(tl.multiple_of(places, (1, 1, 16)), nearby, 0)
-        values = tl.where(touched & (1 << lane) != 0, patches.to(tl.float32, bitcast=True), values)
+        has_patch = (touched & (1 << lane)) != 0
+        values = tl.where(has_patch, patches.to(tl.float32, bitcast=True), values)
     if logits.any_masked | ragged:
+        # The ids from the limit on are masked too.
         word = tl.load(logits.mask + groups, wanted & logits.masked, -1)
         below_limit = tl.maximum(logits.limit - groups * GROUP, 0).to(tl.int64)
         word &= tl.where(below_limit < GROUP, (1 << (below_limit % GROUP)) - 1, -1)
         allowed = _runs((word[:, None, :] >> offsets).to(tl.int32))
-        values = tl.where(allowed & (1 << lane) != 0, values, -INFINITY)
+        values = tl.where((allowed & (1 << lane)) != 0, values, -INFINITY)
     shape: tl.constexpr = (layout.rows, groups.shape[1] * GROUP.value)
     return tl.reshape(values, shape), tl.reshape(starts + lane + layout.first_id, shape)
 

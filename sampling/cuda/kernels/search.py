@@ -136,7 +136,7 @@ def _add_to_bins(bins: tl.tensor, digits: tl.tensor, amounts: tl.tensor) -> None
     # This is a scalar because Triton 3.6 crashes on a tensor that only a loop's condition reads.
     in_one_bin = tl.max(tl.sum((digits < BINS).to(tl.int32), 1))
     while in_one_bin > size // _HOT_BIN:
-        # Take the last lane's bin. It is a random pick, and so most likely a hot one.
+        # Take the last lane's bin. The more keys a bin has, the likelier it is to be that one.
         last = tl.max(tl.where(digits < BINS, lanes * BINS + digits, -1), 1, keep_dims=True)
         alike = (digits == last % BINS) & (last >= 0)
         together = tl.sum(tl.where(alike, amounts, 0), 1, keep_dims=True)
@@ -172,14 +172,14 @@ def narrow(
         target -= tl.sum(tl.where(short, amounts, 0), 1, keep_dims=True)
         amount = tl.sum(tl.where(digits == digit, amounts, 0), 1, keep_dims=True)
 
+        # The bin has the keys from `edge` to `high`. No bin is picked if the keys fall short.
         edge = ((get(rows, "high") >> shift) - digit) << shift
         floor = tl.where(digit < BINS, tl.maximum(get(rows, "floor"), edge), UNMASKED)
         high = edge | ((tl.full((), 1, tl.int64) << tl.where(shift == 32, 24, shift)) - 1)
         settled = _holds_one(rows, peaks, amount, edge) if by_mass else amount == target
         goes_on = searching & ~settled & (digit < BINS)
-        last_round = tl.load(
-            rows.scratch + layout.last_round + tl.arange(0, layout.tiles)[None, :], goes_on, -1
-        )
+        rounds = rows.scratch + layout.last_round + tl.arange(0, layout.tiles)[None, :]
+        last_round = tl.load(rounds, goes_on, -1)
         reaching = tile_keys(maxima_of(rows, layout), layout) >= floor
         listed = list_tiles(rows, (last_round == shift) & reaching, layout)
 
