@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from samplepool.sampling.cpu import jit
+from samplepool.sampling.cpu import kernel_cache
 
 KERNEL = """
 from samplepool.sampling.cpu.jit import compiling, kernel
@@ -38,6 +38,16 @@ def test_processes_that_start_together_compile_once_and_write_nothing_beside_the
     assert list(script.parent.iterdir()) == [script]
 
 
+def test_installations_of_the_same_sources_share_their_kernels(tmp_path):
+    printed = []
+    for name in ("checkout", "site-packages"):
+        script = tmp_path / name / "kernels.py"
+        script.parent.mkdir()
+        script.write_text(KERNEL.format(2))
+        printed += start_together(1, script, tmp_path / "cache")
+    assert printed == ["42 compiled", "42 loaded"]
+
+
 def test_an_edit_anywhere_in_a_kernels_cpu_package_compiles_it_again(tmp_path):
     kernels = tmp_path / "model" / "cpu" / "kernels"
     kernels.mkdir(parents=True)
@@ -56,10 +66,10 @@ def test_an_edit_anywhere_in_a_kernels_cpu_package_compiles_it_again(tmp_path):
 def test_the_cache_key_covers_all_that_the_samplers_kernels_import():
     imported = {
         node.module
-        for source in (Path(jit.__file__).parent / "kernels").glob("*.py")
+        for source in (Path(kernel_cache.__file__).parent / "kernels").glob("*.py")
         for node in ast.walk(ast.parse(source.read_text()))
         if isinstance(node, ast.ImportFrom) and node.module.startswith("samplepool")
     }
     assert "samplepool.sampling.settings" in imported
     files = {Path(importlib.util.find_spec(module).origin) for module in imported}
-    assert files <= jit.sampling_sources()
+    assert files <= kernel_cache.sampling_sources()
