@@ -62,6 +62,7 @@ def start_bare_head(**options: Any) -> None:
         _replaced(f"{node}.start_monitor", _do_nothing),
         _replaced(f"{node}.start_api_server", _do_nothing),
         _replaced(f"{node}.start_log_monitor", _do_nothing),
+        without_dashboard_modules(),
     ):
         try:
             ray.init(address="local", _node_ip_address="127.0.0.1", **options)
@@ -69,6 +70,16 @@ def start_bare_head(**options: Any) -> None:
             if "_node_ip_address" in str(error):
                 raise _missing("the argument _node_ip_address of ray.init") from error
             raise
+
+
+@contextmanager
+def without_dashboard_modules() -> Iterator[None]:
+    """Start nodes as a plain `pip install ray` does, even where `ray[default]` is installed.
+
+    Each node's agent would otherwise spend seconds loading what only a dashboard uses.
+    """
+    with _replaced("ray._private.utils:get_dashboard_dependency_error", ImportError):
+        yield
 
 
 @contextmanager

@@ -97,5 +97,6 @@ class LocalCluster:
             mock.patch.dict(os.environ, {**self._environment, **variables}),
             ray_internals.staying_on_loopback(),
             ray_internals.keeping_default_cluster(),
+            ray_internals.without_dashboard_modules(),
         ):
             yield
