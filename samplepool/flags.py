@@ -65,7 +65,7 @@ def _option_parameters() -> Iterator[inspect.Parameter]:
 def _flag_type(schema: dict[str, Any]) -> type:
     """A field that takes several types, such as `int | None`, has a flag for the first."""
     first = schema["anyOf"][0] if "anyOf" in schema else schema
-    return _FLAG_TYPES.get(first.get("type"), str)
+    return _FLAG_TYPES.get(first.get("type", "string"), str)
 
 
 def _help_text(name: str, field: FieldInfo) -> str:

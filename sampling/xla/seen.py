@@ -43,7 +43,7 @@ class TokenCountTable:
             position = snapshot.confirmed(row)
             history = snapshot.histories[row]
             known, length = counted.get(slot, (None, 0))
-            if known is history and length <= position:
+            if known is not None and known is history and length <= position:
                 slots += [slot] * (position - length)
                 tokens += history.output[length:position]
             else:
