@@ -4,9 +4,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from compressed_tensors import ModelCompressor, quantization
-from compressed_tensors.quantization.lifecycle.forward import fake_quantize
-from compressed_tensors.quantization.utils import calculate_qparams
 from models import SMOL, oracle_logits, tokenizer
 
 from samplepool import Pool, SamplingParams
@@ -17,6 +14,11 @@ PROMPT = "The old mill stood by the river, and every spring the water rose to it
 @torch.no_grad()
 def quantize(preset, folder, rounded_folder):
     """Round each weight to the nearest. The second folder gets the same values, uncompressed."""
+    # It comes with vLLM. Imported at the top, it would keep these tests from showing as skipped.
+    from compressed_tensors import ModelCompressor, quantization
+    from compressed_tensors.quantization.lifecycle.forward import fake_quantize
+    from compressed_tensors.quantization.utils import calculate_qparams
+
     load = transformers.AutoModelForCausalLM.from_pretrained
     model, rounded = (load(SMOL, dtype=torch.bfloat16) for _ in range(2))
     scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
