@@ -14,6 +14,7 @@ from samplepool.cluster.bench.workloads import WORKLOADS, Workload
 
 # Times vLLM's speed, and times the fastest peer's.
 TARGETS = {"single": (2, 1.5), "mixed-32": (2.5, 1.5), "long-prompt": (1.4, 1.4)}
+LEVEL = 0.97  # Times another checkout's speed. Two equal ones differ by about this much.
 PEERS = ["vllm:float32", "vllm:bfloat16", "llama.cpp:f16-flash", "transformers:float32"]
 ALL_CONTROLS = {
     **{"temperature": 0.8, "top_k": 50, "top_p": 0.9, "min_p": 0.02, "min_tokens": 16},
@@ -35,10 +36,22 @@ def workloads(arguments, cleanup):
         print(
             name, *(f"{engine} {x:.1f}" for engine, x in zip(names, found, strict=True)), sep=" | "
         )
-        vllm = [x for peer, x in zip(names[1:], theirs, strict=True) if peer.startswith("vllm")]
-        met += [verdict(f"{name}, times vLLM", ours / max(vllm), TARGETS[name][0])] if vllm else []
-        met += [verdict(f"{name}, times the fastest peer", ours / max(theirs), TARGETS[name][1])]
+        met += compare(name, ours, dict(zip(arguments.peers, theirs, strict=True)))
     return all(met)
+
+
+def compare(workload, ours, peers):
+    """Whether each target is met. `peers` has their speeds by name."""
+    checkouts = {name: speed for name, speed in peers.items() if name.startswith("checkout:")}
+    others = [speed for name, speed in peers.items() if name not in checkouts]
+    vllm = [speed for name, speed in peers.items() if name.startswith("vllm:")]
+    times_vllm, times_fastest = TARGETS[workload]
+    for name, speed in checkouts.items():
+        yield verdict(f"{workload}, times {name}", ours / speed, LEVEL)
+    if vllm:
+        yield verdict(f"{workload}, times vLLM", ours / max(vllm), times_vllm)
+    if others:
+        yield verdict(f"{workload}, times the fastest peer", ours / max(others), times_fastest)
 
 
 def controls(_, cleanup):

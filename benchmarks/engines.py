@@ -1,7 +1,8 @@
 """The engines that the side-by-side scripts compare, each in a process of its own.
 
 A name is FAMILY:SETTING, such as samplepool:2 (shards), vllm:float32, transformers:float32 or
-llama.cpp:f16-flash (weights, and flash or plain attention).
+llama.cpp:f16-flash (weights, and flash or plain attention). checkout:FOLDER is another checkout of
+samplepool, such as the last release, on one shard.
 """
 
 import json
@@ -38,6 +39,13 @@ def open_samplepool(shards):
     from samplepool import Pool, SamplingParams
 
     return _like_vllm(Pool(MODEL, tensor_parallel_size=int(shards), **_OPTIONS), SamplingParams)
+
+
+def open_checkout(folder):
+    import samplepool
+
+    assert Path(samplepool.__file__).parents[1] == Path(folder).resolve()
+    return open_samplepool(1)
 
 
 def open_vllm(setting):
@@ -118,6 +126,7 @@ def open_llama_cpp(setting):
 
 FAMILIES = {
     "samplepool": open_samplepool,
+    "checkout": open_checkout,
     "vllm": open_vllm,
     "llama.cpp": open_llama_cpp,
     "transformers": open_transformers,
@@ -143,12 +152,17 @@ class Engine(ExitStack):
 
     def __init__(self, name):
         super().__init__()
-        self.name, self._is_ours = name, name.startswith("samplepool")
+        family, setting = name.split(":")
+        self.name = name
+        self._is_ours = family in ("samplepool", "checkout")
+        environment = dict(os.environ)
+        if family == "checkout":
+            environment["PYTHONPATH"] = str(Path(setting).resolve())
         reader, writer = os.pipe()
         command = [sys.executable if self._is_ours else PEERS / "bin/python", __file__, name]
         streams = {"stdin": subprocess.PIPE, "stdout": sys.stderr, "pass_fds": [writer]}
         started, self._replies = time.perf_counter(), self.enter_context(os.fdopen(reader))
-        process = subprocess.Popen([*command, str(writer)], text=True, **streams)
+        process = subprocess.Popen([*command, str(writer)], text=True, env=environment, **streams)
         self._process = self.enter_context(process)
         os.close(writer)
         self.callback(self._set_paused, False)
