@@ -1,5 +1,7 @@
 import glob
 import os
+import re
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -19,6 +21,16 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def refuse_ray_outside_its_folders(event, arguments):
+    """`scripts/test quick` promises to start no Ray."""
+    if event == "subprocess.Popen" and re.search("gcs_server|local_head", str(arguments[1])):
+        test = os.environ.get("PYTEST_CURRENT_TEST", "")
+        assert re.search("integration/|vllm_cpu/", test), "move this test to tests/integration"
+
+
+sys.addaudithook(refuse_ray_outside_its_folders)
 
 
 def pytest_runtest_setup(item):

@@ -31,6 +31,7 @@ def test_promtool_accepts(command, file):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+@pytest.mark.slow
 @needs_promtool
 @each_rule
 @pytest.mark.parametrize("broken", ["({}) unless on () vector(1)", "({}) or vector(1)"])

@@ -11,6 +11,8 @@ from oracle_cases import END, VOCAB, assert_equal_to_oracle, mixed_batch
 from samplepool import InvalidParameterError, SamplingParams
 from samplepool.sampling import SamplingBatch, SamplingRequest, create_sampler
 
+pytestmark = pytest.mark.slow
+
 SAMPLERS = ["reference", "cpu"]
 SHARED = ["temperature", "top_k", "top_p", "min_p", "min_tokens", "max_tokens"]
 SHARED += ["repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias"]

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from cuda_shards import slow
+from cuda_shards import long_without_gpu
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sampling_cases import batch_of, batch_over, described, random_logits, random_request
@@ -41,9 +41,15 @@ def test_any_sequence_of_merge_filter_and_append_behaves_as_a_fresh_batch(width,
     check_churn("cpu", width, actions, seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("device", "width", "length"),
-    [("xla", 0, 60), ("xla", 3, 60), ("cuda", 2, 5), pytest.param("cuda", 3, 60, marks=slow)],
+    [
+        ("xla", 0, 60),
+        ("xla", 3, 60),
+        ("cuda", 2, 5),
+        pytest.param("cuda", 3, 60, marks=long_without_gpu),
+    ],
 )
 def test_a_devices_own_histories_follow_the_batch(device, width, length):
     check_churn(device, width, np.random.default_rng(width).choice(ACTIONS, length), width)

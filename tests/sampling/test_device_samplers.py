@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cuda_shards import slow
+from cuda_shards import long_without_gpu
 from models import SMOL, oracle_logits, tokenizer
 from near_ties import could_win
 from sampling_cases import batch_over, described, random_case, random_request, seeded_rows
@@ -17,9 +17,11 @@ from samplepool.sampling.conformance import suite
 from samplepool.sampling.conformance.cases import CASES
 from samplepool.sampling.vocabulary import Vocabulary
 
+pytestmark = pytest.mark.slow
+
 DEVICES = ["xla", "cuda"]
 long = functools.partial(pytest.param, marks=pytest.mark.long)
-slow_without_gpu = functools.partial(pytest.param, marks=slow)
+long_case_without_gpu = functools.partial(pytest.param, marks=long_without_gpu)
 
 
 def in_slices(device, count):
@@ -28,7 +30,7 @@ def in_slices(device, count):
 
 
 @pytest.mark.parametrize(
-    ("device", "slices"), [("xla", 1), ("xla", 3), ("cuda", 1), slow_without_gpu("cuda", 3)]
+    ("device", "slices"), [("xla", 1), ("xla", 3), ("cuda", 1), long_case_without_gpu("cuda", 3)]
 )
 def test_it_conforms(device, slices):
     verdicts = list(suite.check(in_slices(device, slices)))
@@ -40,7 +42,7 @@ def test_it_conforms(device, slices):
     [
         *((device, *size) for device in DEVICES for size in [(20, 1), (120, 211), (120, 3001)]),
         long("xla", 40, 128_256),
-        slow_without_gpu("cuda", 40, 128_256),
+        long_case_without_gpu("cuda", 40, 128_256),
     ],
 )
 def test_it_equals_the_reference(device, rows, vocab):
@@ -86,7 +88,7 @@ def real_logits():
 
 
 @pytest.mark.parametrize(
-    ("device", "draws"), [("xla", 5000), long("xla", 100_000), slow_without_gpu("cuda", 5000)]
+    ("device", "draws"), [("xla", 5000), long("xla", 100_000), long_case_without_gpu("cuda", 5000)]
 )
 def test_on_real_logits_it_differs_from_the_cpu_only_at_near_ties(device, draws):
     logits = real_logits()

@@ -138,6 +138,7 @@ def test_a_masked_token_loses_even_with_the_most_noise(sampler):
     assert sampler.sample(logits, batch).token_ids == 5
 
 
+@pytest.mark.slow
 def test_the_far_tail_is_hit_at_its_rate():
     tail = 262_144
     rows = 250

@@ -31,6 +31,7 @@ FILTERED = [
 ]
 
 
+@pytest.mark.slow
 def test_100_000_draws_are_the_same_in_1_2_3_and_8_slices():
     rows = 2200
     vocab = 1201
@@ -87,6 +88,7 @@ def bytes_a_row(slices, vocab, fields, spread=3):
     return split.bytes_sent / 32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("slices", [2, 3, 8])
 @pytest.mark.parametrize("fields", FILTERED, ids=str)
 def test_a_hundredth_of_the_logits_bytes_cross_shards(slices, fields):

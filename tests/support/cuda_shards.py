@@ -25,7 +25,7 @@ LIMITS = {
 }
 needs_gpu = pytest.mark.skipif(INTERPRETED, reason="needs a GPU")
 # The interpreter takes seconds for what a GPU does at once.
-slow = pytest.mark.long if INTERPRETED else pytest.mark.skipif(False, reason="")
+long_without_gpu = pytest.mark.long if INTERPRETED else pytest.mark.skipif(False, reason="")
 _turn = threading.Lock()  # The interpreter runs one kernel at a time.
 if INTERPRETED:
     hasten()

@@ -9,6 +9,8 @@ from samplepool.cluster.checks.devices import check_here
 from samplepool.workers.cpu.description import NativeCpu
 from samplepool.workers.step.meter import StepMeter
 
+pytestmark = pytest.mark.slow
+
 
 def failed(monkeypatch, spoil):
     return [finding.case for finding in findings(monkeypatch, spoil) if finding.problem]

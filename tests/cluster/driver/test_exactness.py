@@ -4,6 +4,7 @@ import functools
 from collections import defaultdict
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from local_shards import LocalShards
@@ -100,6 +101,7 @@ def arriving(seed, count, steps):
     return arrivals
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(name=st.sampled_from(["deep", "deep-gpt2"]), seed=st.integers(0, 2**32), **SETTINGS)
 def test_tokens_and_logprobs_keep_their_bits_under_any_settings(tiny_model, name, seed, **drawn):

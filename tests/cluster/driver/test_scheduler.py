@@ -74,6 +74,7 @@ def run(driver, commands_by_step, scores=None):
     raise AssertionError("the driver never finished")
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(
     rows=st.integers(1, 8),

@@ -5,7 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from samplepool.sampling.cpu import kernel_cache
+
+pytestmark = pytest.mark.slow
 
 KERNEL = """
 from samplepool.sampling.cpu.jit import compiling, kernel

@@ -12,6 +12,8 @@ from samplepool.sampling.cuda.layout import Tuning
 from samplepool.sampling.cuda.sampler import CudaSampler
 from samplepool.sampling.cuda.transfers import current_device
 
+pytestmark = pytest.mark.slow
+
 long = functools.partial(pytest.param, marks=pytest.mark.long)
 DRAWING = {"count_arrivals", "patch", "key_noise", "scan", "find_peaks", "draw", "conclude"}
 KERNELS = DRAWING | {"begin", "tally", "narrow", "sum_up", "write_logits"}

@@ -14,6 +14,8 @@ from samplepool.sampling.cuda import transfers
 from samplepool.sampling.cuda.layout import Tuning
 from samplepool.sampling.cuda.sampler import CudaSampler
 
+pytestmark = pytest.mark.slow
+
 EVERYTHING = {
     "top_k": 100,
     "top_p": 0.9,

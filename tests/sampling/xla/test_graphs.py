@@ -17,6 +17,8 @@ from samplepool.sampling.xla.compiling import compilations
 from samplepool.sampling.xla.padded import PaddedLogits, padded_width, row_bucket, row_buckets
 from samplepool.sampling.xla.sampler import XlaSampler
 
+pytestmark = pytest.mark.slow
+
 CHIP = AbstractDevice("TPU v6 lite", num_cores=1, platform="tpu")
 LLAMA_VOCAB = 128_256
 

@@ -75,6 +75,7 @@ def test_the_bits_change_only_with_the_device_kind(tiny_model):
     assert {name: digest(tiny_model(name)) for name in PINNED[DEVICE_KIND]} == PINNED[DEVICE_KIND]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="AVX2 is an x86 instruction set")
 def test_avx2_gives_the_same_bits(tiny_model):
     script = f"""

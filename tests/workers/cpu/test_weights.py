@@ -98,6 +98,9 @@ def test_refills_hold_no_second_copy_and_memory_does_not_grow(tiny_model, monkey
     monkeypatch.setattr(store._arena, "_take_chunk", take_and_check)
     tracemalloc.start()
     try:
+        # Begin with a new arena, since tracemalloc does not see older chunks being freed.
+        store._arena.rewind()
+        store._arena.trim()
         after_each_round = []
         for _ in range(6):
             for source in sources:

@@ -6,15 +6,19 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from cuda_shards import CudaShards, assert_same_bits, run_in_random_chunks, slow
+from cuda_shards import CudaShards, assert_same_bits, long_without_gpu, run_in_random_chunks
 from models import TINY, oracle_logits
 from safetensors.torch import load_file, save_file
+
+pytestmark = pytest.mark.slow
 
 TOKENS = np.random.default_rng(0).integers(211, size=70).tolist()
 QUICK = ("llama-biased", "qwen2", "qwen3", "gpt2-scaled")
 
 
-@pytest.mark.parametrize("name", [x if x in QUICK else pytest.param(x, marks=slow) for x in TINY])
+@pytest.mark.parametrize(
+    "name", [x if x in QUICK else pytest.param(x, marks=long_without_gpu) for x in TINY]
+)
 def test_float32_logits_match_transformers(name, tiny_model):
     folder = tiny_model(name)
     found = CudaShards(folder, dtype="float32").prefill(TOKENS)
@@ -42,10 +46,10 @@ def test_16_bit_logits_are_as_near_the_truth_as_those_of_transformers(
     [
         ("llama", {"shards": 2, "processors": 2}, 70),
         ("gpt2-scaled", {"stages": 2}, 20),
-        pytest.param("qwen3", {"shards": 3, "processors": 64}, 100, marks=slow),
-        pytest.param("mistral", {"shards": 2, "stages": 2}, 150, marks=slow),
-        pytest.param("qwen2", {"shards": 5, "dtype": "float32"}, 40, marks=slow),
-        pytest.param("gpt2", {"shards": 2, "dtype": "float16"}, 100, marks=slow),
+        pytest.param("qwen3", {"shards": 3, "processors": 64}, 100, marks=long_without_gpu),
+        pytest.param("mistral", {"shards": 2, "stages": 2}, 150, marks=long_without_gpu),
+        pytest.param("qwen2", {"shards": 5, "dtype": "float32"}, 40, marks=long_without_gpu),
+        pytest.param("gpt2", {"shards": 2, "dtype": "float16"}, 100, marks=long_without_gpu),
     ],
 )
 def test_logits_keep_their_bits_whatever_the_chunks_neighbours_shards_and_stages(

@@ -20,6 +20,8 @@ from samplepool.workers.cuda.kernels.linear import Matrix
 from samplepool.workers.cuda.target import INTERPRETED, Target
 from samplepool.workers.transport import process_group
 
+pytestmark = pytest.mark.slow
+
 GIB, BLOCK_BYTES = 2**30, 2**23  # A block of Llama-3.1-8B.
 H100 = GpuMemory(free=63 * GIB, total=80 * GIB, step=GIB // 2)
 

@@ -32,6 +32,7 @@ def test_logits_match_transformers_with_the_same_bits_at_any_shard_count(name, t
         np.testing.assert_array_equal(LocalShards(folder, shards).prefill(TOKENS), whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [SMOL, GPT2])
 def test_a_real_models_distribution_matches_transformers(model):
     ids = tokenizer(model).encode("Hello, my name is Ada, and I keep bees on a roof. " * 6)

@@ -7,6 +7,8 @@ import pytest
 
 from samplepool.workers.transport import process_group
 
+pytestmark = pytest.mark.slow
+
 # Forks after the one slow import. Each shard prints a sum over the group, and where it listens.
 SCRIPT = """
 import json, os, psutil, torch, torch.distributed as dist

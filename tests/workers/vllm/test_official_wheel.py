@@ -14,6 +14,8 @@ import pytest
 from samplepool import InvalidParameterError
 from samplepool.workers.vllm import environment
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[3]
 INTERNALS = ast.parse((ROOT / "workers/vllm/internals.py").read_text())
 

@@ -17,6 +17,8 @@ from samplepool.workers.backend import FlatBatch
 from samplepool.workers.weights.checkpoint import locate_weights
 from samplepool.workers.xla import pallas
 
+pytestmark = pytest.mark.slow
+
 TOKENS = np.random.default_rng(0).integers(200, size=150).tolist()
 TEXTS = [TOKENS, TOKENS[3:140], TOKENS[9:50], TOKENS[20:22], TOKENS[7:8]]
 QUICK = ("llama", "qwen2", "qwen3", "gpt2")

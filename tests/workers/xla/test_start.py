@@ -19,6 +19,8 @@ from samplepool.workers.xla import devices
 from samplepool.workers.xla.capacity import count_blocks
 from samplepool.workers.xla.plan import XlaPlan
 
+pytestmark = pytest.mark.slow
+
 GIB = 2**30
 SHALLOW = LLAMA_8B | {"num_hidden_layers": 1}
 

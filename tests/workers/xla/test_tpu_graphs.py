@@ -14,6 +14,8 @@ from samplepool.workers.xla.capacity import working_bytes
 from samplepool.workers.xla.graphs import XlaGraphs
 from samplepool.workers.xla.plan import XlaPlan
 
+pytestmark = pytest.mark.slow
+
 SMOL_SIZES = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3}
 GPT2 = {"model_type": "gpt2", "vocab_size": 50_257, "n_embd": 768, "n_head": 12, "n_layer": 6}
 LIMITS = {"max_num_seqs": 512, "max_num_batched_tokens": 512, "max_model_len": 2048}

@@ -4,10 +4,13 @@ import gc
 
 import jax
 import numpy as np
+import pytest
 from jax_models import JaxModel
 from memory_source import MemorySource
 
 from samplepool.sampling.xla.compiling import compilations
+
+pytestmark = pytest.mark.slow
 
 TOKENS = list(range(12))
 

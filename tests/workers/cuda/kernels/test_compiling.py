@@ -13,6 +13,8 @@ from samplepool.workers.cuda.backend import CudaBackend
 from samplepool.workers.cuda.target import Target
 from samplepool.workers.models.split import Split
 
+pytestmark = pytest.mark.slow
+
 PROCESSORS = {80: 108, 86: 84, 90: 132}  # A100, A40, H100.
 ONE = torch.ones(1)
 KERNELS = {"embed", "normalize", "multiply", "rotate_and_cache", "attend"}

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from cuda_shards import assert_same_bits, cuda_spec, flat_batch, slow
+from cuda_shards import assert_same_bits, cuda_spec, flat_batch, long_without_gpu
 
 from samplepool.workers.cuda.inputs import Uploader
 from samplepool.workers.cuda.kernels.attention import PagedAttention
@@ -27,9 +27,9 @@ def normal(target, *shape):
     [
         (1100, "bfloat16", 7),
         (200, "bfloat16", 5),
-        pytest.param(8192, "bfloat16", 7, marks=slow),
-        pytest.param(1024, "float16", 7, marks=slow),
-        pytest.param(1100, "float32", 4, marks=slow),
+        pytest.param(8192, "bfloat16", 7, marks=long_without_gpu),
+        pytest.param(1024, "float16", 7, marks=long_without_gpu),
+        pytest.param(1100, "float32", 4, marks=long_without_gpu),
     ],
 )
 def test_a_product_has_the_same_bits_in_every_tile(depth, dtype, tiles):
@@ -66,9 +66,9 @@ def test_a_product_has_the_same_bits_in_every_tile(depth, dtype, tiles):
         (600, None, "bfloat16", 32),
         (600, 300, "float32", 24),
         # Past 5,120 keys, segments grow.
-        pytest.param(6000, None, "float32", 32, marks=slow),
-        pytest.param(6000, 4096, "bfloat16", 128, marks=slow),
-        pytest.param(600, None, "float16", 256, marks=slow),
+        pytest.param(6000, None, "float32", 32, marks=long_without_gpu),
+        pytest.param(6000, 4096, "bfloat16", 128, marks=long_without_gpu),
+        pytest.param(600, None, "float16", 256, marks=long_without_gpu),
     ],
 )
 def test_attention_matches_torch_and_has_the_same_bits_split_or_whole(
