@@ -4,6 +4,7 @@ local_client.py meets it for a pool in this process, and sharing/connected_clien
 another one.
 """
 
+import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -55,10 +56,12 @@ class PoolClient(Protocol):
         params: object,
         request_id: str | None,
         arrived: float | None = None,
+        cancelled: threading.Event | None = None,
     ) -> RequestState:
         """Check a request, tokenize it and give it a seed. Raises InvalidParameterError.
 
         `arrived` is the time.perf_counter() of a request that came some time before this call.
+        Once `cancelled` is set, a slow check may end early with AdmissionCancelledError.
         """
 
     def submit(self, requests: Sequence[RequestState], wait: bool = True) -> None:

@@ -114,6 +114,9 @@ class PoolConfig(Options):
     generation_config: str = Field(
         "auto", description="auto takes defaults from generation_config.json; none does not."
     )
+    chat_date: str | None = Field(
+        None, description="The date that a chat template sees, as YYYY-MM-DD; by default today's."
+    )
     name: str = Field(
         "default", min_length=1, description="What Pool.connect, status and the metrics call it."
     )
@@ -142,6 +145,9 @@ class PoolConfig(Options):
         2, ge=1, le=8, description="Steps sent to the shards before the first has returned."
     )
     placement_timeout: Real = Field(60, gt=0, le=1e6, description="Seconds to wait for room.")
+    load_timeout: Real = Field(
+        3600, gt=0, le=1e6, description="Seconds after which a replica's start counts as hung."
+    )
     step_timeout: Real = Field(
         600, gt=0, le=1e6, description="Seconds after which a step counts as hung."
     )

@@ -1,4 +1,4 @@
-"""The errors of a pool that cannot do its work."""
+"""The errors of a pool that cannot do its work, or cannot take a request."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +16,14 @@ class PoolBusyError(PoolError):
 
 class NoRoomError(PoolError):
     """The cluster has no place for a replica at the moment."""
+
+
+class PromptTooLongError(InvalidParameterError):
+    """A prompt does not fit in max_model_len. OpenAI's clients know it by a code of its own."""
+
+
+class AdmissionCancelledError(Exception):
+    """The caller left while its request was being checked."""
 
 
 class RayGoneError(RuntimeError):

@@ -98,8 +98,9 @@ class LocalClient:
         params: object,
         request_id: str | None,
         arrived: float | None = None,
+        cancelled: threading.Event | None = None,
     ) -> RequestState:
-        return self._admission.admit(prompt, params, request_id, arrived)
+        return self._admission.admit(prompt, params, request_id, arrived, cancelled)
 
     def submit(self, requests: Sequence[RequestState], wait: bool = True) -> None:
         self._engine.submit(requests, wait)

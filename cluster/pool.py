@@ -14,8 +14,8 @@ from samplepool.cluster import waiting
 from samplepool.cluster.client import PoolClient
 from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.local_client import LocalClient
+from samplepool.cluster.model.chat import Conversation
 from samplepool.cluster.model.prompts import Chat, Prompt
-from samplepool.cluster.model.tokenizer import Conversation
 from samplepool.cluster.outputs import PoolStatus, RequestOutput
 from samplepool.cluster.requests.state import RequestState
 from samplepool.cluster.sharing.connected_client import ConnectedClient
@@ -209,7 +209,7 @@ class Pool:
                 if isinstance(prompts, Sized) and len(prompts) == 1:
                     raise
                 problem = f"{error.problem} (in the request at index {index})"
-                raise InvalidParameterError(error.field, problem) from None
+                raise type(error)(error.field, problem) from None
 
     def _stream(self, request: RequestState) -> Generator[RequestOutput]:
         # A generator of our own holds the pool, which would otherwise be collected and close.

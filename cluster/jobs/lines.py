@@ -27,6 +27,7 @@ class RequestOrigin:
     custom_id: str
     is_chat: bool = False
     echo: bool = False
+    return_tokens_as_token_ids: bool = False
 
 
 def take_custom_id(fields: dict[str, Any], number: int) -> str:

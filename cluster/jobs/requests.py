@@ -62,7 +62,12 @@ def _admit(
     try:
         request = read_request(job_lines.body_of(fields), defaults)
         request = _with_seed(request, job_seed, origin.custom_id)
-        origin = replace(origin, is_chat=request.is_chat, echo=request.echo)
+        origin = replace(
+            origin,
+            is_chat=request.is_chat,
+            echo=request.echo,
+            return_tokens_as_token_ids=request.return_tokens_as_token_ids,
+        )
         return origin, request.admit(pool, origin.custom_id)
     except InvalidParameterError as error:
         return origin, error

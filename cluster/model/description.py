@@ -58,7 +58,9 @@ class ModelDescription:
         self._file_digests = digest_files(self._folder)
         if config.tokenizer is not None:
             folder = locate(config.tokenizer, None, SMALL_FILES, "tokenizer")
-        self.tokenizer = load_tokenizer(folder, required=config.tokenizer is not None)
+        self.tokenizer = load_tokenizer(
+            folder, required=config.tokenizer is not None, chat_date=config.chat_date
+        )
 
         path = self._folder / "generation_config.json"
         generation_config = read_json(path) if path.exists() else self._model_config

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from samplepool.cluster.model.tokenizer import Conversation, Tokenizer
+from samplepool.cluster.model.chat import Conversation
+from samplepool.cluster.model.tokenizer import Tokenizer
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.vocabulary import checked_ids
 
@@ -41,7 +42,8 @@ def encode_prompt(
     if isinstance(prompt, Mapping) and list(prompt) == ["prompt"]:
         prompt = prompt["prompt"]
     if isinstance(prompt, Chat):
-        text = require_tokenizer(tokenizer, "messages").render(prompt.messages, prompt.variables)
+        template = require_tokenizer(tokenizer, "messages").chat
+        text = template.render(prompt.messages, prompt.variables)
         prompt = Text(text, prompt.add_special_tokens)
     elif isinstance(prompt, str):
         prompt = Text(prompt)

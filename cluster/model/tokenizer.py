@@ -1,25 +1,21 @@
-"""Text and chats to token ids, by way of transformers' tokenizers and chat templates."""
+"""Text to token ids and back, by way of transformers' tokenizers."""
 
 import functools
 import logging
 import re
-import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from tokenizers.decoders import ByteLevel
 
+from samplepool.cluster.errors import PromptTooLongError
+from samplepool.cluster.model.chat import ChatTemplate
 from samplepool.sampling.errors import InvalidParameterError
 
-Conversation = Sequence[Mapping[str, Any]]
-
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_ROLES = ("system", "user", "assistant", "tool")
 _NORMALIZER_SHRINKAGE = 4  # Unicode normalization may join this many characters into one.
 _MANY_TOKENS = 1024  # Worth the cost of letting go of the GIL.
-# Arguments of apply_chat_template that are not template variables. One of them is a program.
-_RESERVED = {"chat_template", "conversation", "messages", "tokenize"}
 # Byte-level tokenizers write a visible byte as itself, and the others as U+0100 onward.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _VISIBLE}
@@ -29,8 +25,9 @@ _BYTE_OF |= {chr(n): byte for n, byte in enumerate(sorted({*range(256)} - {*_VIS
 class Tokenizer:
     """Wraps a fast tokenizer of transformers. Any thread may use it."""
 
-    def __init__(self, pretrained: Any) -> None:
+    def __init__(self, pretrained: Any, chat_date: str | None = None) -> None:
         self.pretrained = pretrained
+        self.chat = ChatTemplate(pretrained, chat_date)
         self._backend = pretrained.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -44,13 +41,13 @@ class Tokenizer:
         self._texts: dict[int, str] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tokenizer, (self.pretrained,)  # The caches cannot be pickled.
+        return Tokenizer, (self.pretrained, self.chat.date)  # The caches cannot be pickled.
 
     def encode(self, text: str, max_tokens: int, add_special_tokens: bool = True) -> list[int]:
         """Text that cannot come to `max_tokens` or fewer is refused without being tokenized."""
         if len(text) > max_tokens * self._most_characters:
             problem = f"{len(text)} characters cannot fit in max_model_len ({max_tokens} tokens)"
-            raise InvalidParameterError("prompt", problem)
+            raise PromptTooLongError("prompt", problem)
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -82,26 +79,6 @@ class Tokenizer:
             return bytes(map(_BYTE_OF.__getitem__, piece))
         return text.encode()
 
-    def render(self, messages: Conversation, variables: Mapping[str, Any]) -> str:
-        """A conversation as the model's chat template writes it."""
-        if not self.pretrained.chat_template:
-            raise InvalidParameterError("messages", "this model has no chat template")
-        if not isinstance(messages, list | tuple) or not messages:
-            raise InvalidParameterError("messages", "should be a list of at least one message")
-        if not isinstance(variables, Mapping) or not _RESERVED.isdisjoint(variables):
-            problem = f"should be a mapping without {', '.join(sorted(_RESERVED))}"
-            raise InvalidParameterError("chat_template_kwargs", problem)
-        plain = [_with_text_content(message) for message in messages]
-        options = {
-            "add_generation_prompt": not variables.get("continue_final_message"),
-            **variables,
-        }
-        try:
-            return str(self.pretrained.apply_chat_template(plain, tokenize=False, **options))
-        except Exception as error:  # A template is a program, and these are its inputs.
-            problem = f"the chat template failed: {str(error)[:300]}"
-            raise InvalidParameterError("messages", problem) from None
-
 
 def _text_alone(backend: Any, token_id: int) -> str | None:
     """With a byte-level decoder, an ordinary token of whole characters needs no context."""
@@ -109,26 +86,7 @@ def _text_alone(backend: Any, token_id: int) -> str | None:
     return text if text and "\ufffd" not in text else None
 
 
-def _with_text_content(message: object) -> dict[str, Any]:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise InvalidParameterError("messages", "each should have a role and a content")
-    # A template writes any role as it stands, so a near miss would quietly change the prompt.
-    role = unicodedata.normalize("NFKC", message["role"][:100]).lower().strip(" .:\t\n")
-    if role in _ROLES and role != message["role"]:
-        raise InvalidParameterError(
-            "messages", f"role {message['role'][:100]!r} should be {role!r}"
-        )
-    content = message.get("content")
-    if isinstance(content, list):
-        texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
-        if all(isinstance(text, str) for text in texts):
-            content = "\n".join(map(str, texts))
-    if not isinstance(content, str):
-        raise InvalidParameterError("messages", "content should be text, or a list of text parts")
-    return {**message, "content": content}
-
-
-def load_tokenizer(folder: Path, required: bool) -> Tokenizer | None:
+def load_tokenizer(folder: Path, required: bool, chat_date: str | None = None) -> Tokenizer | None:
     """None for a folder without one. Such a model takes and gives token ids only."""
     if not any((folder / name).exists() for name in _FILES):
         if required:
@@ -139,7 +97,7 @@ def load_tokenizer(folder: Path, required: bool) -> Tokenizer | None:
     from transformers import AutoTokenizer
 
     try:
-        return Tokenizer(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+        return Tokenizer(AutoTokenizer.from_pretrained(folder, trust_remote_code=False), chat_date)
     except Exception as error:  # The tokenizers library raises plain Exception.
         reason = " ".join(str(error).split())[:300]
         raise InvalidParameterError("tokenizer", f"cannot load {folder}: {reason}") from error

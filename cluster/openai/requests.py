@@ -60,6 +60,7 @@ class OpenAIRequest:
     fields: dict[str, Any]  # For SamplingParams.
     echo: bool
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
 
     @property
     def is_chat(self) -> bool:

@@ -7,6 +7,7 @@ import time
 import uuid
 from typing import Any
 
+from samplepool.cluster.errors import PromptTooLongError
 from samplepool.cluster.model.description import ModelDescription
 from samplepool.cluster.model.fingerprints import Fingerprints
 from samplepool.cluster.model.prompts import AnyPrompt, encode_prompt, require_tokenizer
@@ -66,6 +67,7 @@ class Admission:
         given_params: object,
         request_id: str | None,
         arrived: float | None = None,
+        cancelled: threading.Event | None = None,
     ) -> RequestState:
         """See `client.PoolClient.admit`."""
         model = self._model
@@ -76,7 +78,7 @@ class Admission:
             params = self.sampling_params()
         else:
             params = SamplingParams.coerce(given_params)
-        shard_params = self._params_for_shards(params)
+        shard_params = self._params_for_shards(params, cancelled)
         fingerprints = self._allowed_fingerprints(params)
         encoded = encode_prompt(prompt, model.tokenizer, model.vocab_size, self._max_model_len)
         max_tokens = self._max_tokens(params, len(encoded.token_ids))
@@ -103,7 +105,9 @@ class Admission:
             arrival_time=time.time() - (time.perf_counter() - arrived),
         )
 
-    def _params_for_shards(self, params: SamplingParams) -> SamplingParams:
+    def _params_for_shards(
+        self, params: SamplingParams, cancelled: threading.Event | None
+    ) -> SamplingParams:
         """Refuse what a shard could not apply. Returns plain `params`, with bad words as ids."""
         last = self._last_checked
         if last.given is params:
@@ -114,7 +118,7 @@ class Admission:
         grammar = params.structured_outputs
         if grammar:
             grammar = StructuredOutputsParams._plain(grammar)
-            self._grammars.check(grammar)
+            self._grammars.check(grammar, params.n, cancelled)
         last.for_shards = SamplingParams._plain(params)._replace(
             bad_words=(),
             bad_words_token_ids=controls.bad_words,
@@ -141,7 +145,7 @@ class Admission:
         if room < (0 if only_scores else 1):
             fault = "do not fit" if only_scores else "leave no room for output"
             problem = f"{prompt_length} tokens {fault} within max_model_len ({self._max_model_len})"
-            raise InvalidParameterError("prompt", problem)
+            raise PromptTooLongError("prompt", problem)
         if params.min_tokens > room:
             problem = f"{params.min_tokens} is more than the {room} that max_model_len leaves"
             raise InvalidParameterError("min_tokens", problem)

@@ -46,7 +46,12 @@ class GrammarValidator:
         self._free_helpers = threading.Semaphore(_MOST_AT_ONCE)
         self._problem_with = functools.lru_cache(128)(self._try)
 
-    def check(self, spec: StructuredOutputsParams) -> None:
+    def check(
+        self,
+        spec: StructuredOutputsParams,
+        choices: int = 1,
+        cancelled: threading.Event | None = None,
+    ) -> None:
         """Raises InvalidParameterError if it is unusable. Only the calling thread waits."""
         self._vocabulary.require_grammars()
         if problem := self._problem_with(pickle.dumps(spec)):

@@ -149,7 +149,7 @@ def _admit_each(admit: Callable[[int], RequestState], prompt_count: int) -> list
             state = admit(index)
         except InvalidParameterError as error:
             where = f" (in the prompt at index {index})" if prompt_count > 1 else ""
-            raise InvalidParameterError(error.field, error.problem + where) from None
+            raise type(error)(error.field, error.problem + where) from None
         states.append(state)
         tokens += len(state.prompt_token_ids)
         if tokens > MAX_PROMPT_TOKENS:

@@ -92,6 +92,7 @@ class ConnectedClient:
         params: object,
         request_id: str | None,
         arrived: float | None = None,
+        cancelled: threading.Event | None = None,
     ) -> RequestState:
         own_params = None if params is None else SamplingParams.coerce(params)
         age = time.perf_counter() - arrived if arrived else 0.0

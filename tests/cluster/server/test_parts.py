@@ -63,10 +63,10 @@ def smol():
 
 
 def test_the_servers_limits_on_a_chat_do_not_bind_pools_and_jobs(smol):
-    expected = smol.render([{"role": "user", "content": "a\nb"}], {})
+    expected = smol.chat.render([{"role": "user", "content": "a\nb"}], {})
     parts = [{"type": None, "text": "a"}, {"type": "caption", "text": "b"}]
     variables = {f"v{number}": 1 for number in range(2000)}
-    assert smol.render([{"role": "user", "content": parts}], variables) == expected
+    assert smol.chat.render([{"role": "user", "content": parts}], variables) == expected
 
 
 def scored(token_id):
