@@ -1,8 +1,11 @@
 """A pool's options. The command line's flags and its YAML keys are made from these."""
 
+import datetime
+import re
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.validation import NAMED, Integer, Options, Real, at_most, unknown_name
@@ -35,6 +38,16 @@ _GROUP_OPTIONS = (
     "kv_cache_tokens",
     "gpu_memory_utilization",
 )
+
+
+def iso_date(value: object) -> str:
+    """A date as YYYY-MM-DD, from that text or a `datetime.date`. Raises ValueError."""
+    if isinstance(value, datetime.date) and not isinstance(value, datetime.datetime):
+        return value.isoformat()
+    if isinstance(value, str) and re.fullmatch(r"\d{4}-\d\d-\d\d", value):
+        with suppress(ValueError):
+            return datetime.date.fromisoformat(value).isoformat()
+    raise ValueError("should be a date as YYYY-MM-DD, with no time")
 
 
 class SpeculativeConfig(Options):
@@ -114,7 +127,7 @@ class PoolConfig(Options):
     generation_config: str = Field(
         "auto", description="auto takes defaults from generation_config.json; none does not."
     )
-    chat_date: str | None = Field(
+    chat_date: Annotated[str, BeforeValidator(iso_date)] | None = Field(
         None, description="The date that a chat template sees, as YYYY-MM-DD; by default today's."
     )
     name: str = Field(

@@ -11,6 +11,7 @@ from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.jobs import lines as job_lines
 from samplepool.cluster.jobs.input_file import InputFile, InputSpec
+from samplepool.cluster.jobs.job_date import add_missing_date, date_for_new_job, refuse_other_date
 from samplepool.cluster.jobs.job_folder import JobFolder
 from samplepool.cluster.jobs.manifest import (
     JobSettings,
@@ -82,6 +83,7 @@ class Job:
             return opener(options)
         kept = {"max_model_len": stored.pool_settings["max_model_len"]}
         config = PoolConfig(**options)
+        refuse_other_date(self._folder, config.chat_date)
         if config.max_model_len:
             self._refuse_changed(kept, {"max_model_len": config.max_model_len})
         if config.device == "auto" and not config.replica_groups and stored.began_on_cpus:
@@ -108,6 +110,7 @@ class Job:
 
         report()
         if self.progress.done < self.input.total:
+            add_missing_date(self._folder, pool)
             with closing(self._new_lines(pool, manifest)) as lines:
                 self._save_in_parts(lines, report)
             report()
@@ -128,12 +131,14 @@ class Job:
         if stored := self._folder.manifest:
             self._refuse_changed(stored.pool_settings, current)
             self._refuse_other_grammar_library(current["model"].split(" and "))
+            refuse_other_date(self._folder, pool.tokenizer.chat.date if pool.tokenizer else None)
             return stored
         manifest = Manifest(
             seed=random_seed() if self._seed is None else self._seed,
             model=pool.info.model,
             request_settings=self._request_settings,
             pool_settings=current,
+            chat_date=date_for_new_job(pool),
         )
         self._folder.begin(manifest)
         return manifest
@@ -158,6 +163,7 @@ class Job:
             pool=pool,
             defaults=self._defaults,
             seed=manifest.seed,
+            chat_date=self._folder.chat_date,
         )
         try:
             with closing(requests), closing(as_finished(pool, requests)) as finished_requests:

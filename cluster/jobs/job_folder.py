@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from samplepool.cluster.jobs import lines as job_lines
 from samplepool.cluster.jobs.disk_tables import merge_sorted
 from samplepool.cluster.jobs.file_store import TEMP_FILE, describe_error, open_store, temp_file_in
-from samplepool.cluster.jobs.manifest import Manifest
+from samplepool.cluster.jobs.manifest import Manifest, decode_chat_date, encode_chat_date
 from samplepool.cluster.jobs.progress import JobProgress
 from samplepool.sampling.errors import InvalidParameterError
 
@@ -24,6 +24,7 @@ logger = logging.getLogger("samplepool")
 _NAME_TAKEN = "exists, and is never overwritten"
 _MANIFEST = "job.json"
 _PART = re.compile(r"part-\d{12}-[0-9a-f]{8}-[0-9a-f]{16}\.jsonl")
+_DATE_FILE = re.compile(r"date-[0-9a-f]{16}\.json")
 # It is named after the digest of the output, and so shows that the output is this job's.
 _DONE_MARKER = re.compile(r"done-[0-9a-f]{16}\.json")
 
@@ -38,12 +39,13 @@ class JobFolder:
     def __init__(self, target: str, cleanup: ExitStack) -> None:
         self.name = f"{target}.job"
         self.manifest: Manifest | None = None
+        self.chat_date: str | None = None  # The manifest's, or one that was added later.
         self.is_complete = False  # Whether an earlier run has published the output.
         self._target = target
         self._store, self._output = open_store("output", target)
         self._folder = f"{self._output}.job"
         self._manifest_bytes = b""  # They are in every digest, so that jobs never mix.
-        self._manifest_is_stored = False
+        self._unstored: dict[str, bytes] = {}  # Files to store with the first part, by name.
         self._damaged: set[str] = set()
         try:
             self._open(cleanup)
@@ -64,7 +66,14 @@ class JobFolder:
     def begin(self, manifest: Manifest) -> None:
         """It is stored only with the first part. Until then, a later run may change settings."""
         self.manifest = manifest
+        self.chat_date = manifest.chat_date
         self._manifest_bytes = manifest.encode()
+        self._unstored[_MANIFEST] = self._manifest_bytes
+
+    def add_chat_date(self, chat_date: str) -> None:
+        """For a job whose manifest has none. It is stored with the next part."""
+        self.chat_date = chat_date
+        self._unstored[self._date_file()] = encode_chat_date(chat_date)
 
     def save_part(self, lines: list[bytes]) -> None:
         lines = sorted(lines, key=job_lines.number_of)
@@ -73,13 +82,13 @@ class JobFolder:
         # The random token keeps a part that is run again from taking the name of a damaged one.
         name = f"part-{first:012}-{secrets.token_hex(4)}-{self._digest([content])}.jsonl"
         with self._writing(self.name):
-            self._store_manifest()
+            self._store_settings()
             self._create(name, content)
 
     def publish(self, total: int) -> None:
         """Join the parts into the output, and then remove them."""
         with self._writing(self._target):
-            self._store_manifest()
+            self._store_settings()
             try:
                 if not self.is_complete:
                     self._store.create(self._output, self._output_lines(total), self._folder)
@@ -106,9 +115,9 @@ class JobFolder:
                 raise InvalidParameterError("output", f"{self._target} {_NAME_TAKEN}")
             return
         if was_finished and self.manifest:  # Its output was taken away, so the name is free again.
-            self._remove([_MANIFEST, *self._names(_DONE_MARKER)])
+            self._remove([_MANIFEST, *self._names(_DATE_FILE), *self._names(_DONE_MARKER)])
             self.manifest = None
-            self._manifest_is_stored = False
+            self.chat_date = None
         self._check_writable()
 
     def _refuse_foreign_output(self) -> None:
@@ -121,8 +130,19 @@ class JobFolder:
     def _load_manifest(self) -> None:
         with suppress(FileNotFoundError):
             self._manifest_bytes = self._store.read(f"{self._folder}/{_MANIFEST}")
-            self._manifest_is_stored = True
             self.manifest = Manifest.decode(self._manifest_bytes, f"{self.name}/{_MANIFEST}")
+            self.chat_date = self.manifest.chat_date or self._added_date()
+
+    def _added_date(self) -> str | None:
+        name = self._date_file()
+        with suppress(FileNotFoundError):
+            content = self._store.read(f"{self._folder}/{name}")
+            return decode_chat_date(content, f"{self.name}/{name}")
+        return None
+
+    def _date_file(self) -> str:
+        """It is named after the manifest's digest, so that no other job takes it for its own."""
+        return f"date-{self._digest([])}.json"
 
     def _check_writable(self) -> None:
         """It is better to fail at once than after the model has loaded."""
@@ -130,14 +150,14 @@ class JobFolder:
         self._store.create(probe, [b"\n"], self._folder)
         self._store.remove(probe)
 
-    def _store_manifest(self) -> None:
-        if not self._manifest_is_stored:
+    def _store_settings(self) -> None:
+        for name, content in self._unstored.items():
             with suppress(FileExistsError):
-                self._create(_MANIFEST, self._manifest_bytes)
-            if self._store.read(f"{self._folder}/{_MANIFEST}") != self._manifest_bytes:
+                self._create(name, content)
+            if self._store.read(f"{self._folder}/{name}") != content:
                 problem = f"another run began {self._target} meanwhile; run again to resume it"
                 raise InvalidParameterError("output", problem)
-            self._manifest_is_stored = True
+        self._unstored.clear()
 
     def _output_lines(self, total: int) -> Iterator[bytes]:
         """The done marker is stored after the last line, and so before the output appears."""

@@ -2,15 +2,17 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
 from samplepool.cluster.client import PoolClient
+from samplepool.cluster.config import iso_date
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
 
 FORMAT = "samplepool-job"
-VERSION = 1
+VERSION = 2  # It added chat_date.
 
 JobSettings = dict[str, Any]
 
@@ -21,6 +23,7 @@ class Manifest:
     model: str  # What responses call it. The same weights may lie elsewhere on the next cluster.
     request_settings: JobSettings
     pool_settings: JobSettings
+    chat_date: str | None = None  # Only if the chat template reads the date.
 
     @property
     def began_on_cpus(self) -> bool:
@@ -28,32 +31,64 @@ class Manifest:
         return str(self.pool_settings.get("model")).partition("-")[2].startswith("cpu-")
 
     def encode(self) -> bytes:
-        return json.dumps({"format": FORMAT, "version": VERSION, **vars(self)}, indent=2).encode()
+        """A job with no date is stored as version 1, which an earlier release can resume too."""
+        stored = {"format": FORMAT, "version": VERSION, **vars(self)}
+        if self.chat_date is None:
+            del stored["chat_date"]
+            stored["version"] = 1
+        return json.dumps(stored, indent=2).encode()
 
     @classmethod
     def decode(cls, content: bytes, name: str) -> Self:
         """Raises InvalidParameterError, in which `name` stands for the file."""
-        try:
-            stored = json.loads(content)
-        except (ValueError, RecursionError):
-            stored = None
-        match stored:
-            case {"format": "samplepool-job", "version": int(version)} if version > VERSION:
-                problem = f"has version {version}, and this samplepool reads up to {VERSION}"
-                raise InvalidParameterError("output", f"{name} {problem}; upgrade to resume it")
+        match _load(content, name):
             case {
                 "format": "samplepool-job",
-                "version": 1,
+                "version": 1 | 2 as version,
                 "seed": int(seed),
                 "model": str(model),
                 "request_settings": dict(requests),
                 "pool_settings": {"max_model_len": int()} as pool,
             }:
                 return cls(
-                    seed=seed, model=model, request_settings=requests, pool_settings=dict(pool)
+                    seed=seed,
+                    model=model,
+                    request_settings=requests,
+                    pool_settings=dict(pool),
+                    chat_date=None if version == 1 else decode_chat_date(content, name),
                 )
-        problem = "is damaged or is not a job's, and is never overwritten"
-        raise InvalidParameterError("output", f"{name} {problem}")
+        raise _damaged(name)
+
+
+def encode_chat_date(chat_date: str) -> bytes:
+    """The file that adds a date to a job of version 1, whose manifest can never change."""
+    return json.dumps({"format": FORMAT, "version": VERSION, "chat_date": chat_date}).encode()
+
+
+def decode_chat_date(content: bytes, name: str) -> str:
+    """From that file, or from a manifest. Raises InvalidParameterError."""
+    match _load(content, name):
+        case {"format": "samplepool-job", "version": 2, "chat_date": chat_date}:
+            with suppress(ValueError):
+                return iso_date(chat_date)
+    raise _damaged(name)
+
+
+def _load(content: bytes, name: str) -> Any:
+    try:
+        stored = json.loads(content)
+    except (ValueError, RecursionError):
+        raise _damaged(name) from None
+    match stored:
+        case {"format": "samplepool-job", "version": int(version)} if version > VERSION:
+            problem = f"has version {version}, and this samplepool reads up to {VERSION}"
+            raise InvalidParameterError("output", f"{name} {problem}; upgrade to resume it")
+    return stored
+
+
+def _damaged(name: str) -> InvalidParameterError:
+    problem = "is damaged or is not a job's, and is never overwritten"
+    return InvalidParameterError("output", f"{name} {problem}")
 
 
 def request_settings(identity: Mapping[str, Any], defaults: Mapping[str, Any]) -> JobSettings:

@@ -12,6 +12,7 @@ from samplepool.cluster.jobs.disk_tables import name_set
 from samplepool.cluster.jobs.entries import InputEntry
 from samplepool.cluster.jobs.lines import RequestOrigin
 from samplepool.cluster.jobs.progress import JobProgress
+from samplepool.cluster.model.prompts import Chat
 from samplepool.cluster.openai.requests import OpenAIRequest, load_object, read_request
 from samplepool.cluster.requests.admission import derive_seed
 from samplepool.cluster.requests.state import RequestState
@@ -28,6 +29,7 @@ def admit_entries(
     pool: PoolClient,
     defaults: Mapping[str, Any],
     seed: int,
+    chat_date: str | None = None,
 ) -> Generator[tuple[RequestOrigin, RequestState | Exception]]:
     """Entries that are done yield nothing, but are read, since a later one may repeat their id."""
     with name_set() as custom_ids:
@@ -48,7 +50,7 @@ def admit_entries(
             if is_repeat:  # The two would share a seed, and could not be told apart.
                 yield origin, InvalidParameterError("custom_id", "an earlier line has the same one")
             else:
-                yield _admit(origin, fields, pool, defaults, seed)
+                yield _admit(origin, fields, pool, defaults, seed, chat_date)
 
 
 def _admit(
@@ -57,11 +59,14 @@ def _admit(
     pool: PoolClient,
     defaults: Mapping[str, Any],
     job_seed: int,
+    chat_date: str | None,
 ) -> tuple[RequestOrigin, RequestState | Exception]:
     """An error that is this entry's own is returned. One that is not, is raised."""
     try:
         request = read_request(job_lines.body_of(fields), defaults)
         request = _with_seed(request, job_seed, origin.custom_id)
+        if isinstance(request.prompt, Chat):
+            request = replace(request, prompt=replace(request.prompt, date=chat_date))
         origin = replace(
             origin,
             is_chat=request.is_chat,

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from samplepool.cluster.model.chat import Conversation
+from samplepool.cluster.errors import PromptTooLongError
+from samplepool.cluster.model.chat import Conversation, check_sizes, with_plain_options
+from samplepool.cluster.model.chat_limits import PlainCopier
 from samplepool.cluster.model.tokenizer import Tokenizer
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.vocabulary import checked_ids
@@ -15,6 +17,15 @@ class Chat:
     messages: Conversation
     variables: Mapping[str, Any] = field(default_factory=dict)  # For the chat template.
     add_special_tokens: bool = False  # A chat template writes its own.
+    date: str | None = None  # A job's. It takes the place of the pool's `chat_date`.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pool in another process gets plain data, since it may lack the caller's classes."""
+        check_sizes(self.messages, self.variables)
+        messages = PlainCopier("messages", _unchanged).copy(self.messages)
+        options = with_plain_options(self.variables)
+        variables = PlainCopier("chat_template_kwargs", _unchanged).copy(options)
+        return Chat, (messages, variables, self.add_special_tokens, self.date)
 
 
 @dataclass(frozen=True)
@@ -43,7 +54,8 @@ def encode_prompt(
         prompt = prompt["prompt"]
     if isinstance(prompt, Chat):
         template = require_tokenizer(tokenizer, "messages").chat
-        text = template.render(prompt.messages, prompt.variables)
+        _refuse_too_many_messages(prompt.messages, max_tokens)
+        text = template.render(prompt.messages, prompt.variables, prompt.date)
         prompt = Text(text, prompt.add_special_tokens)
     elif isinstance(prompt, str):
         prompt = Text(prompt)
@@ -58,3 +70,14 @@ def require_tokenizer(tokenizer: Tokenizer | None, needed_by: str) -> Tokenizer:
     if tokenizer is None:
         raise InvalidParameterError(needed_by, "needs a tokenizer, and the model has none")
     return tokenizer
+
+
+def _refuse_too_many_messages(messages: object, max_tokens: int) -> None:
+    """Each takes a token at least, so these need not be rendered."""
+    if isinstance(messages, list | tuple) and len(messages) > max_tokens:
+        problem = f"{len(messages)} messages cannot fit in max_model_len ({max_tokens} tokens)"
+        raise PromptTooLongError("messages", problem)
+
+
+def _unchanged(value: object) -> object:
+    return value

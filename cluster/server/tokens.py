@@ -5,7 +5,6 @@ from typing import Any
 from samplepool.cluster.client import PoolClient
 from samplepool.cluster.model.prompts import encode_prompt, require_tokenizer
 from samplepool.cluster.openai.requests import refuse_remaining, take_prompt, take_switch
-from samplepool.cluster.server.chats import check_chat
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.vocabulary import checked_ids
 
@@ -14,7 +13,6 @@ MAX_TOKENIZED_BYTES = 2 << 20  # Tokenizing takes about a hundred times a text's
 
 def tokenize(pool: PoolClient, body: dict[str, Any]) -> dict[str, Any]:
     """Text may be longer than the model takes, since clients ask in order to find that out."""
-    check_chat(body)
     with_token_strs = take_switch(body, "return_token_strs")
     prompt = take_prompt(body)
     refuse_remaining(body, known=("add_special_tokens", "return_token_strs"))

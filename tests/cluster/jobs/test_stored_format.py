@@ -45,7 +45,8 @@ def test_stored_parts_join_into_the_stored_output(folder):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ('{"format": "samplepool-job", "version": 2}', "has version 2, .* upgrade"),
+        ('{"format": "samplepool-job", "version": 3}', "has version 3, .* upgrade"),
+        ('{"format": "samplepool-job", "version": 2}', "damaged"),
         ('{"format": "samplepool-job", "version": 1}', "damaged"),
         ("someone's notes", "never overwritten"),
     ],
