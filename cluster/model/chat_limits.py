@@ -17,7 +17,7 @@ MAX_CHAT_CHARACTERS = 2**24
 MAX_CHAT_DEPTH = 128
 # These two hold for each run of the template.
 MAX_RENDERED_CHARACTERS = 2**25
-MAX_RENDER_SECONDS = 2  # Of CPU time, so a busy machine refuses no more than a quiet one.
+MAX_RENDER_SECONDS = 5  # Of CPU time, so a busy machine refuses no more than a quiet one.
 
 
 class PlainCopier:

@@ -47,8 +47,8 @@ def check_written(
     marked = [marking.mark(message) for message in messages]
     try:
         found = set(_MARKER.findall(write(marked)))
-    except TemplateFailedError:
-        warn("refuses a marked copy of a chat, so it is not known whether it drops a message")
+    except (TemplateFailedError, InvalidParameterError):  # The markers may tip it over a limit.
+        warn("fails on a marked copy of a chat, so it is not known whether it drops a message")
         return
 
     dropped = []

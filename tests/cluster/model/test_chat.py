@@ -90,6 +90,7 @@ SWITCH = "{{ 'fast' if messages[0].content == '/no_think' }}{{ messages[1].conte
         ("qwen", [HI | {"images": ["a"], "x\ny": 1}], {}, r"'images', 'x\\ny'"),
         ("gemma", [say("user", [{"type": "text", "text": "a", "url": "b"}])], {}, "'url'"),
         ("{{ messages[0].content[:30] }}", [say("user", "a" * 50)], {}, "a part of the content"),
+        ("{{ {'Hi': 'a'}[messages[0].content].upper() }}", [HI], {}, "fails on a marked copy"),
         (ELSE, [BRIEF, HI], {}, "role 'system' as it writes 'assistant'"),
         (SWITCH, [say("system", "/no_think"), HI], {}, "acts on the text"),
         ("qwen", [HI], {"enable_thinkin": False}, "'enable_thinkin'"),
