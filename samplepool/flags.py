@@ -1,20 +1,22 @@
 """Make a flag and a YAML key of every pool and sampling option."""
 
 import inspect
-import json
-import re
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import typer
-import yaml
 from pydantic.fields import FieldInfo
 
 from samplepool.cluster.config import PoolConfig
+from samplepool.cluster.jobs.reading import doubt_about_word, excerpt
+from samplepool.config_file import parse_json, read_config
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
 from samplepool.sampling.validation import unknown_name
+
+logger = logging.getLogger("samplepool")
 
 Command = TypeVar("Command", bound=Callable[..., None])
 Values = dict[str, Any]
@@ -97,8 +99,13 @@ def split_options(
 ) -> tuple[Values, Values]:
     """The pool's options and the sampling fields, both checked. A flag beats the file."""
     given = {name: _parse(name, value) for name, value in flags.items() if value is not None}
-    from_file = _read_config(config) if config else {}
-    return split_values(from_file | given, seed_of)
+    from_file, warnings = read_config(config) if config else ({}, [])
+    check_names(from_file, str(config))
+    values = {str(name).replace("-", "_"): value for name, value in from_file.items()}
+    pool, sampling = split_values(values | given, seed_of)
+    for warning in [*warnings, *_doubts_about_words(sampling)]:  # An error would come alone.
+        logger.warning("%s", warning)
+    return pool, sampling
 
 
 def split_values(values: Values, seed_of: SeedOwner) -> tuple[Values, Values]:
@@ -118,6 +125,14 @@ def split_values(values: Values, seed_of: SeedOwner) -> tuple[Values, Values]:
     unlimited: Values = {"max_tokens": None}  # The model or a job's line may give the limit.
     SamplingParams(**unlimited | sampling)
     return pool, sampling
+
+
+def _doubts_about_words(sampling: Values) -> Iterator[str]:
+    for name in ("stop", "bad_words"):
+        words = sampling.get(name) or []
+        for word in [words] if isinstance(words, str) else words:
+            if isinstance(word, str) and (doubt := doubt_about_word(word)):
+                yield f"{name}: {excerpt(word)} {doubt}"
 
 
 def _parse(name: str, value: Any) -> Any:
@@ -140,42 +155,11 @@ def _parse_plugin_call(name: str, text: str) -> Any:
 
 def _parse_json(name: str, text: str) -> Any:
     try:
-        return json.loads(text)
+        return parse_json(text, name)
+    except InvalidParameterError:
+        raise
     except (ValueError, RecursionError) as error:
         raise InvalidParameterError(name, f"should be JSON: {error}") from None
-
-
-def _read_config(path: Path) -> Values:
-    try:
-        with path.open("rb") as file:
-            loader = yaml.SafeLoader(file)
-            node = loader.get_single_node()
-            content = {} if node is None else loader.construct_document(node)
-    except (OSError, yaml.YAMLError) as error:
-        reason = re.sub(r"\s+", " ", str(error))
-        raise InvalidParameterError("config", f"cannot read {path}: {reason}") from None
-    if not isinstance(content, dict):
-        raise InvalidParameterError("config", f"{path} should map option names to values")
-    # Only the nodes still show a key that is given twice.
-    pairs = node.value if node else []
-    check_names([key.value for key, _ in pairs], str(path))
-    for key, value in pairs:
-        if key.value in ("replica_groups", "replica-groups"):
-            _refuse_repeats_in_groups(value, path)
-    return {str(name).replace("-", "_"): value for name, value in content.items()}
-
-
-def _refuse_repeats_in_groups(node: yaml.Node, path: Path) -> None:
-    """A forgotten dash joins two groups into one, and YAML would keep the second's values."""
-    if not isinstance(node, yaml.SequenceNode):
-        return
-    for group in node.value:
-        if not isinstance(group, yaml.MappingNode):
-            continue
-        keys = [key.value for key, _ in group.value]
-        if repeated := next((key for key in keys if keys.count(key) > 1), None):
-            problem = f"a group in {path} has {repeated} twice; each group starts with a dash"
-            raise InvalidParameterError("replica_groups", problem)
 
 
 def check_names(given: Iterable[object], where: str, also_known: Iterable[str] = ()) -> None:

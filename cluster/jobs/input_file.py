@@ -5,29 +5,28 @@ import gzip
 import hashlib
 import io
 import json
+import logging
 import os
 import stat
 import tempfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import IO, Any
 
-from samplepool.cluster.jobs import formats, table_files, text_files
+from samplepool.cluster.jobs import csv_files, formats, json_requests, parquet_files, text_files
 from samplepool.cluster.jobs.entries import UNDECODABLE, InputEntry
 from samplepool.cluster.jobs.file_store import FileStore, LocalFileStore, describe_error, open_store
+from samplepool.cluster.jobs.reading import LATEST_VERSION, Reading
 from samplepool.sampling.errors import InvalidParameterError
+
+logger = logging.getLogger("samplepool")
 
 _ESCAPE = "samplepool-escape"
 # Bytes that cannot be decoded become a marker, so that they spoil only their own entry. Python's
 # own surrogateescape gives up on some bytes of UTF-16.
 codecs.register_error(_ESCAPE, lambda error: (UNDECODABLE, getattr(error, "end", 0)))
-_TEXT_READERS = {
-    "jsonl": text_files.json_lines,
-    "json": text_files.json_array,
-    "text": text_files.plain_lines,
-}
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,7 @@ class InputSpec:
     format: str | None = None
     encoding: str | None = None
     prompt_column: str | None = None
+    quotes: bool | None = None  # Whether quotes enclose the cells of CSV, or are plain text.
 
     def __post_init__(self) -> None:
         if self.format not in (None, *formats.FORMATS):
@@ -52,11 +52,18 @@ class InputSpec:
 class InputFile:
     """Reads the input through at once, so that a broken file is refused before any work.
 
-    It stays open until `cleanup` closes. Raises InvalidParameterError if it cannot be read.
+    It stays open until `cleanup` closes. `begun_with` has its `identity` from the job's first run,
+    if there was one. Logs a warning for what it skips or doubts. Raises InvalidParameterError if
+    it cannot be read.
     """
 
-    def __init__(self, given: InputSpec, cleanup: ExitStack) -> None:
-        self.notes: set[str] = set()  # What the user should know of how it is read.
+    def __init__(
+        self, given: InputSpec, cleanup: ExitStack, begun_with: Mapping[str, Any] | None = None
+    ) -> None:
+        has_begun_with_version_1 = begun_with is not None and "input_reading" not in begun_with
+        self._version = 1 if has_begun_with_version_1 else LATEST_VERSION
+        reading = Reading(self._version)
+        self.notes = reading.notes  # What the user should know of how it is read.
         self._given = given
         self._format = given.format
         store, path = open_store("input", given.name)
@@ -66,34 +73,30 @@ class InputFile:
             digest = hashlib.file_digest(self._file, "sha256").hexdigest()
             with self._bytes() as raw:
                 start = raw.read(512)
-            formats.refuse_unreadable(start)
+            formats.refuse_unreadable(start, reading)
             encoding = codecs.lookup(given.encoding or json.detect_encoding(start[:4])).name
             self._encoding = encoding.replace("utf-8-sig", "utf-8")
-            self._format = given.format or self._detect(start)
-        if given.prompt_column is not None and self._format in _TEXT_READERS:
-            problem = f"applies to CSV and Parquet, and {given.name} is read as {self._format}"
-            raise InvalidParameterError("prompt_column", problem)
-        self.total = sum(1 for _ in self.entries())
-        self.identity = {  # A job resumes only with an input that agrees in all of these.
+            self._format = self._choose_format(start, reading)
+        self.total = sum(1 for _ in self._entries(reading))
+        self._refuse_unused_options()
+        for warning in reading.warnings():
+            logger.warning("%s", warning)
+        if not self.total:
+            logger.warning("The input %r is empty: it holds no requests", given.name)
+        self.identity: dict[str, Any] = {  # A job resumes only with an input that agrees in these.
             "input": f"sha256:{digest}",
             "input_format": self._format,
             "input_encoding": self._encoding,
             "prompt_column": given.prompt_column,
         }
+        # Stored jobs may lack these two, so each is left out where it makes no difference.
+        if given.quotes is False:
+            self.identity["input_quotes"] = False
+        if reading.version_needed > 1:
+            self.identity["input_reading"] = reading.version_needed
 
     def entries(self) -> Iterator[InputEntry]:
-        assert self._format
-        column = self._given.prompt_column
-        with self._as_input_errors():
-            if self._format == "parquet":
-                with self._bytes() as raw:
-                    yield from table_files.parquet_entries(raw, column, self.notes.add)
-            elif self._format == "csv":
-                with self._text() as text:
-                    yield from table_files.csv_entries(text, column, self.notes.add)
-            else:
-                with self._text() as text:
-                    yield from _TEXT_READERS[self._format](text)
+        return self._entries(Reading(self._version))
 
     def refuse_changed(self) -> None:
         if self._current_size_and_mtime() != self._size_and_mtime:
@@ -103,11 +106,50 @@ class InputFile:
         status = os.fstat(self._file.fileno())
         return status.st_size, status.st_mtime_ns
 
-    def _detect(self, start: bytes) -> str:
-        if start.startswith(b"PAR1\x15"):  # The last byte opens the first page, or the footer.
-            return "parquet"
+    def _choose_format(self, start: bytes, reading: Reading) -> str:
+        given = self._given
         with self._text() as text:
-            return formats.detect(self._given.name, text, self._given.prompt_column is not None)
+            if given.format == "json" and formats.starts_with_object(text):
+                return "jsonl"
+            if given.format:
+                return given.format
+            if start.startswith(b"PAR1\x15"):  # The last byte opens the first page, or the footer.
+                return "parquet"
+            return formats.detect(given.name, text, given.prompt_column is not None, reading)
+
+    def _refuse_unused_options(self) -> None:
+        if not self.total:  # An empty file shows no format.
+            return
+        actual = f"{self._given.name} is read as {self._format}"
+        if self._given.prompt_column is not None and self._format not in ("csv", "parquet"):
+            raise InvalidParameterError(
+                "prompt_column", f"applies to CSV and Parquet, and {actual}"
+            )
+        if self._given.quotes is not None and self._format != "csv":
+            raise InvalidParameterError("input_quotes", f"applies to CSV and TSV, and {actual}")
+
+    def _entries(self, reading: Reading) -> Iterator[InputEntry]:
+        given = self._given
+        opened = self._bytes() if self._format == "parquet" else self._text()
+        file: Any
+        with self._as_input_errors(), opened as file:
+            match self._format:
+                case "parquet":
+                    yield from parquet_files.parquet_entries(file, given.prompt_column, reading)
+                case "csv":
+                    yield from csv_files.csv_entries(
+                        file,
+                        reading,
+                        prompt_column=given.prompt_column,
+                        quotes=given.quotes,
+                        is_named_tsv=formats.suffix_of(given.name) == "tsv",
+                    )
+                case "json":
+                    yield from text_files.json_array(file)
+                case "jsonl":
+                    yield from json_requests.json_lines(file, reading)
+                case _:
+                    yield from text_files.plain_lines(file, reading)
 
     @contextmanager
     def _bytes(self) -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""Read JSON lines, a JSON array, or a prompt a line, one request at a time."""
+"""Read a JSON array, or a prompt a line, one request at a time."""
 
 import itertools
 import json
@@ -9,22 +9,38 @@ from typing import IO
 
 from samplepool.cluster.jobs import entries
 from samplepool.cluster.jobs.entries import MAX_LINE_CHARACTERS, InputEntry
+from samplepool.cluster.jobs.formats import BARE_FENCE, FENCE, decoration
+from samplepool.cluster.jobs.reading import Reading
 from samplepool.sampling.errors import InvalidParameterError
 
 _BLOCK_CHARACTERS = 1 << 16
 _SYNTAX = re.compile(r'\\.|["\[\]{},]', re.DOTALL)
+_MAX_CLOSING_CHARACTERS = 4096
+_TEXT_FENCE = re.compile(r"\s*(```+|~~~+)(te?xt|plaintext)\s*")
+# Excel saves a table as text under the name .txt.
+_TABLE_HEADER = re.compile(r'(?i)([\w "-]*[\t,;|])* ?"?prompt"?([\t,;|][\w "-]*)*\s*')
+_ARRAY_START = re.compile(r'\s*\[\s*("|$)')
 
 
-def json_lines(file: IO[str]) -> Iterator[InputEntry]:
-    for number, text in entries.numbered_lines(file):
-        content = entries.too_long() if len(text) > MAX_LINE_CHARACTERS else text
-        yield InputEntry(number, f"line {number}", content)
-
-
-def plain_lines(file: IO[str]) -> Iterator[InputEntry]:
-    for number, text in entries.numbered_lines(file):
+def plain_lines(file: IO[str], reading: Reading) -> Iterator[InputEntry]:
+    for index, (number, text) in enumerate(entries.numbered_lines(file)):
+        if index == 0:
+            _check_first_line(number, text[:1000], reading)
+        # Further down, a fence that names a language may well be a prompt.
+        is_fence = BARE_FENCE.fullmatch(text) or (index == 0 and _TEXT_FENCE.fullmatch(text))
+        if is_fence and reading.skip(number, text, "a Markdown fence"):
+            continue
         problem = entries.too_long() if len(text) > MAX_LINE_CHARACTERS else entries.not_text(text)
         yield InputEntry(number, f"line {number}", problem or {"prompt": text.removesuffix("\n")})
+
+
+def _check_first_line(number: int, text: str, reading: Reading) -> None:
+    if _TABLE_HEADER.fullmatch(text):
+        reading.doubt(number, text, "a table's header (see --input-format csv)")
+    elif _ARRAY_START.match(text):
+        reading.doubt(number, text, "a JSON array (see --input-format json)")
+    elif FENCE.fullmatch(text) and not (BARE_FENCE.fullmatch(text) or _TEXT_FENCE.fullmatch(text)):
+        reading.doubt(number, text, "a Markdown fence")
 
 
 def json_array(file: IO[str]) -> Iterator[InputEntry]:
@@ -83,7 +99,7 @@ def _array_items(file: IO[str]) -> Iterator[str]:
             item = ""
             start = separator.end()
             if separator[0] == "]":
-                if block[start:].strip() or any(map(str.strip, blocks)):
+                if not _is_only_decoration(itertools.chain([block[start:]], blocks)):
                     problem = f"the array ends after item {count}, and more text follows"
                     raise InvalidParameterError("input", problem)
                 return
@@ -95,9 +111,20 @@ def _array_items(file: IO[str]) -> Iterator[str]:
 
 def _after_opening_bracket(blocks: Iterator[str]) -> Iterator[str]:
     first = next((block.lstrip() for block in blocks if block.strip()), "")
+    while decoration(first.partition("\n")[0]):
+        first = first.partition("\n")[2].lstrip()
     if not first.startswith("["):
-        raise InvalidParameterError("input", "it does not start with [")
+        raise InvalidParameterError("input", "it does not start with [" if first else "it is empty")
     return itertools.chain([first[1:]], blocks)
+
+
+def _is_only_decoration(blocks: Iterator[str]) -> bool:
+    text = ""
+    for block in blocks:
+        text = (text + block).lstrip()
+        if len(text) > _MAX_CLOSING_CHARACTERS:
+            return False
+    return all(decoration(line) for line in text.split("\n") if line.strip())
 
 
 def _blocks(file: IO[str]) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
@@ -37,6 +37,9 @@ def run(
     prompt_column: Annotated[
         str | None, typer.Option(help="The column of prompts in CSV or Parquet. Default: prompt.")
     ] = None,
+    input_quotes: Annotated[
+        bool | None, typer.Option(help="Whether quotes enclose cells in CSV and TSV, or are text.")
+    ] = None,
     config: ConfigFile = None,
     seed: Annotated[int | None, typer.Option(help="Derives a seed from each custom_id.")] = None,
     **flags: Any,
@@ -48,14 +51,17 @@ def run(
     from samplepool.cluster.pool import client_of
 
     given = InputSpec(
-        source, format=input_format, encoding=input_encoding, prompt_column=prompt_column
+        source,
+        format=input_format,
+        encoding=input_encoding,
+        prompt_column=prompt_column,
+        quotes=input_quotes,
     )
-    with (
-        Job(given, target, sampling, PoolConfig(**options).seed) as job,
-        job.open_pool(options, partial(open_pool, model)) as pool,
-    ):
-        for note in job.input.notes:
+    with ExitStack() as cleanup:
+        job = cleanup.enter_context(Job(given, target, sampling, PoolConfig(**options).seed))
+        for note in sorted(job.input.notes):
             stderr.print(printable(note))
+        pool = cleanup.enter_context(job.open_pool(options, partial(open_pool, model)))
         earlier = job.progress.done
         started = time.perf_counter()
         display = _progress_bar if stderr.is_interactive else _progress_log

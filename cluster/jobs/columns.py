@@ -1,0 +1,56 @@
+"""Match a table's columns to the fields of a request, for CSV and Parquet alike."""
+
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from samplepool.sampling.errors import InvalidParameterError
+from samplepool.sampling.params import SamplingParams
+
+VERBATIM = ("prompt", "custom_id")  # These are never read as JSON.
+
+_FIELDS = {*SamplingParams.model_fields, "custom_id", "response_format", "max_completion_tokens"}
+
+
+def match_columns(names: Sequence[str], prompt_column: str | None) -> dict[str, int]:
+    """The column of each field that has one. It is empty if the prompt has none."""
+    keys = [column_key(name) for name in names]
+    prompt_key = column_key(prompt_column or ("prompt" if "prompt" in keys else "messages"))
+    if prompt_key not in keys:
+        return {}
+    columns: dict[str, int] = {}
+    for index, key in enumerate(keys):
+        if key != prompt_key and key not in _FIELDS:
+            continue
+        field = "prompt" if key == prompt_key else key
+        if field in columns:
+            raise InvalidParameterError("input", f"two of its columns are named {names[index]!r}")
+        columns[field] = index
+    if prompt_key == "messages":
+        columns["messages"] = columns.pop("prompt")
+    return columns
+
+
+def describe_columns(names: Sequence[str], columns: dict[str, int]) -> str:
+    used = [names[index] for index in columns.values()]
+    ignored = [name for name in names if name.strip() and name not in used]
+    return f"Columns used: {', '.join(used)}; ignored: {', '.join(ignored) or 'none'}"
+
+
+def column_key(name: str) -> str:
+    """A column called "Max Tokens" gives max_tokens."""
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def no_prompt_column(prompt_column: str | None, found: str) -> InvalidParameterError:
+    problem = f"it has no column named {prompt_column or 'prompt'!r}, so give --prompt-column"
+    return InvalidParameterError("input", f"{problem}; {found}")
+
+
+def as_json(cell: str) -> Any:
+    if cell.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell)
+    return None
