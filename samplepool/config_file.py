@@ -291,9 +291,8 @@ def _explain(error: Exception) -> str:
     problem = ", ".join(filter(None, (error.context, error.problem)))
     # YAML often gives up a line after the mistake.
     lines = mark.buffer.rstrip("\0").splitlines()
-    for index in (mark.line, mark.line - 1):
-        line = lines[index] if 0 <= index < len(lines) else ""
-        for pattern, advice in _ADVICE.items():
+    for pattern, advice in _ADVICE.items():
+        for line in reversed(lines[max(mark.line - 1, 0) : mark.line + 1]):
             if re.search(pattern, line[:1000]):
                 return f"{problem} in line {mark.line + 1}; see {excerpt(line)}: {advice}"
     return f"{problem} in line {mark.line + 1}"

@@ -104,7 +104,7 @@ def csv_entries(
     for number, row in enumerate(requests, 1):
         content = row.problem or _csv_content(row.cells, header)
         if isinstance(content, dict):
-            _check_words(content, row.line_number, reading)
+            _check_fields(content, row, reading)
         yield InputEntry(number, f"row {number} (line {row.line_number})", content)
 
 
@@ -188,11 +188,14 @@ def _doubt_about_quotes(lines: _RowLines, cells: list[str], is_tsv: bool) -> str
     return None
 
 
-def _check_words(fields: dict[str, Any], line_number: int, reading: Reading) -> None:
+def _check_fields(fields: dict[str, Any], row: CsvRow, reading: Reading) -> None:
+    if "prompt" not in fields and "messages" not in fields:
+        problem = "has nothing in the column of prompts, and gets an error line"
+        reading.warn(row.line_number, filled(row.cells)[0], problem)
     for field in _WORDS:
         word = fields.get(field)
         if isinstance(word, str) and (doubt := doubt_about_word(word)):
-            reading.warn(line_number, word, f"{doubt}; write {field} as a list in JSON")
+            reading.warn(row.line_number, word, f"{doubt}; write {field} as a list in JSON")
 
 
 def _csv_content(cells: list[str], header: _CsvHeader) -> dict[str, Any] | InvalidParameterError:

@@ -1,5 +1,7 @@
 """Every kind of input file is read as entries: its lines, table rows or array items."""
 
+import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any
@@ -8,6 +10,7 @@ from samplepool.sampling.errors import InvalidParameterError
 
 MAX_LINE_CHARACTERS = 16 << 20
 UNDECODABLE = "\udcff"  # Stands for bytes that are not in the file's encoding.
+_MAY_HAVE_SLIP = re.compile(r""",\s*[}\]]|\{\s*['\u2018\u201c]""")
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,23 @@ def not_text(text: str) -> InvalidParameterError | None:
     """Signs of a wrong encoding. It would break JSON's syntax, but plain text has none."""
     if UNDECODABLE in text or "\0" in text:
         return bad_entry("has bytes that are not text in the file's encoding; set --input-encoding")
+    return None
+
+
+def slip_in_json(text: str) -> InvalidParameterError | None:
+    """The mistakes that people make most, which json reports only as "Expecting property name"."""
+    try:
+        if _MAY_HAVE_SLIP.search(text):
+            json.loads(text)
+    except json.JSONDecodeError as error:
+        rest = text[error.pos :].lstrip(", \t\n")
+        before = text[: len(text) - len(rest)].rstrip()
+        if rest.startswith(("}", "]")) and before.endswith(","):
+            return bad_entry(f"is not one JSON object: it has a trailing comma before {rest[0]}")
+        if rest.startswith(("'", "\u2018", "\u201c")):
+            return bad_entry(f'is not one JSON object: it quotes with {rest[0]}, and not with "')
+    except (ValueError, RecursionError):
+        pass  # It is reported when the request is read.
     return None
 
 

@@ -96,7 +96,7 @@ def _only_object(line: str, end: int, reading: Reading) -> str | InvalidParamete
         return line[:end]
     if rest.lstrip(_SEPARATORS).startswith("{"):
         return entries.bad_entry(f"is not one JSON object: a second follows column {end}")
-    return line
+    return entries.slip_in_json(line) or line
 
 
 def _indent(line: str) -> int:
@@ -176,7 +176,8 @@ class _OpenRequest:
             if self._holds_request or not self._starts_with_lone_brace:
                 return None
             line = min(self._first_line + error.lineno - 1, self._last_line)
-            return entries.bad_entry(f"is not one JSON object: {error.msg} in line {line}")
+            problem = f"is not one JSON object: {error.msg} in line {line}"
+            return entries.slip_in_json(text) or entries.bad_entry(problem)
         except (ValueError, RecursionError):
             return None
         return text

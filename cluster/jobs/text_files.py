@@ -48,7 +48,8 @@ def json_array(file: IO[str]) -> Iterator[InputEntry]:
         if len(text) > MAX_LINE_CHARACTERS:
             yield InputEntry(number, f"item {number}", entries.too_long())
         else:
-            yield InputEntry(number, f"item {number}", _as_prompt(text) or text)
+            content = _as_prompt(text) or entries.slip_in_json(text) or text
+            yield InputEntry(number, f"item {number}", content)
 
 
 def _as_prompt(text: str) -> dict[str, str] | None:

@@ -114,7 +114,7 @@ def test_text_options_are_read_as_they_are_written(read, caplog, text, value):
         ("structured_outputs:\n\tregex: a", "line 2.*a tab"),
         ("top_k:\xa01\ntop_p: 1", "no-break space"),
         ("```yaml\ntop_k: 1\n```", "Markdown fence"),
-        ('// Mine\n{"top_k": 1}', "a comment starts with #"),
+        ('// Mine\n{"top_k": 1, "n": 2}', "a comment starts with #"),
         ("top_k = 1", "should map option names to values"),
         ("top_k: 1\ntop_k: 1", "top_k: is given twice"),
         ("logit_bias:\n  5: 1\n  5: 2", r"logit_bias: '5' is given twice \(line 3"),

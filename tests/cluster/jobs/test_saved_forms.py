@@ -220,12 +220,33 @@ def test_an_array_may_have_a_fence_or_comments_around_it(read, around, indent):
     assert read("a.json", around.format(json.dumps(REQUESTS, indent=indent))).requests == REQUESTS
 
 
-@pytest.mark.parametrize("broken", ['{\n  "prompt": "a",\n}\n', '{\n  "messages": [\n    {\n'])
+@pytest.mark.parametrize(
+    "broken", ['{\n  "prompt": "a"\n  "n": 1}\n', '{\n  "messages": [\n    {\n']
+)
 def test_a_broken_pretty_printed_request_is_one_error(read, broken):
     result = read("a.json", f"{broken}{json.dumps(CHAT, indent=2)}\n")
     problem, chat = result.requests
     assert (problem.endswith("in line 3"), chat) == (True, CHAT)
     assert result.places == ["line 1", "line 4"]
+
+
+@pytest.mark.parametrize("form", ["{}\n", "[{}]"])
+@pytest.mark.parametrize(
+    ("text", "slip"),
+    [
+        ('{"prompt": "a", "stop": ["b", ]}', "a trailing comma before ]"),
+        ('{\n  "prompt": "a",\n}', "a trailing comma before }"),
+        ("{'prompt': 'a'}", "quotes with '"),
+        ("{“prompt”: “a”}", "quotes with “"),
+    ],
+)
+def test_a_common_slip_in_json_is_named(read, form, text, slip):
+    [problem] = read("a.json", form.format(text)).requests
+    assert slip in problem
+
+
+def test_a_row_without_a_prompt_is_named_before_the_job_starts(read):
+    assert "'tokens', has nothing in" in read("a.csv", "prompt,max_tokens\n,tokens\na,1").warnings
 
 
 def test_a_line_that_is_cut_anywhere_fails_alone(read):
