@@ -10,6 +10,7 @@ from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
 
 VERBATIM = ("prompt", "custom_id")  # These are never read as JSON.
+WORDS = ("stop", "bad_words")  # Spaces around these count.
 
 _FIELDS = {*SamplingParams.model_fields, "custom_id", "response_format", "max_completion_tokens"}
 

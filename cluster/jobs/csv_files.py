@@ -10,6 +10,7 @@ from typing import IO, Any
 
 from samplepool.cluster.jobs.columns import (
     VERBATIM,
+    WORDS,
     as_json,
     describe_columns,
     match_columns,
@@ -29,7 +30,6 @@ from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
 
 _REALS = {name for name, field in SamplingParams.model_fields.items() if field.annotation is float}
-_WORDS = ("stop", "bad_words")  # Spaces around these count.
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 20
 _QUOTE_ADVICE = "if quotes are part of the text, pass --no-input-quotes"
@@ -192,7 +192,7 @@ def _check_fields(fields: dict[str, Any], row: CsvRow, reading: Reading) -> None
     if "prompt" not in fields and "messages" not in fields:
         problem = "has nothing in the column of prompts, and gets an error line"
         reading.warn(row.line_number, filled(row.cells)[0], problem)
-    for field in _WORDS:
+    for field in WORDS:
         word = fields.get(field)
         if isinstance(word, str) and (doubt := doubt_about_word(word)):
             reading.warn(row.line_number, word, f"{doubt}; write {field} as a list in JSON")
@@ -225,7 +225,7 @@ def _csv_value(field: str, cell: str) -> Any:
         return nested
     if field in _REALS:  # None of them runs to thousands, so a comma is a decimal one.
         return cell.replace(",", ".").strip() or None
-    if field in _WORDS:
+    if field in WORDS:
         return cell
     if re.fullmatch(r"\s*\d+\.\d{3}\s*", cell):  # "1.000" is one, or a thousand.
         raise InvalidParameterError(field, f"{cell!r} is ambiguous; write it without the point")

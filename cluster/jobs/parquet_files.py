@@ -6,13 +6,14 @@ from typing import IO, Any
 
 from samplepool.cluster.jobs.columns import (
     VERBATIM,
+    WORDS,
     as_json,
     describe_columns,
     match_columns,
     no_prompt_column,
 )
 from samplepool.cluster.jobs.entries import InputEntry
-from samplepool.cluster.jobs.reading import Reading
+from samplepool.cluster.jobs.reading import Reading, doubt_about_word
 from samplepool.sampling.errors import InvalidParameterError
 
 
@@ -38,9 +39,23 @@ def parquet_entries(
         batches = table.iter_batches(64, columns=chosen, use_threads=False)
         records = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
         for number, record in enumerate(records, 1):
-            yield InputEntry(number, f"row {number}", _parquet_fields(record, name_by_field))
+            fields = _parquet_fields(record, name_by_field)
+            _check_fields(fields, number, reading)
+            yield InputEntry(number, f"row {number}", fields)
     except (pyarrow.ArrowException, OverflowError) as error:
         raise InvalidParameterError("input", str(error)) from None
+
+
+def _check_fields(fields: dict[str, Any], number: int, reading: Reading) -> None:
+    seed = fields.get("seed")
+    # pandas turns a column of integers into floats if one of them is missing.
+    if isinstance(seed, float) and abs(seed) >= 2**53:
+        problem = "is a seed stored as a float, which has lost digits; store it as an integer"
+        reading.warn(number, str(seed), problem, unit="Row")
+    for field in WORDS:
+        word = fields.get(field)
+        if isinstance(word, str) and (doubt := doubt_about_word(word)):
+            reading.warn(number, word, f"{doubt}; store {field} as a list", unit="Row")
 
 
 def _parquet_fields(record: dict[str, Any], name_by_field: dict[str, str]) -> dict[str, Any]:

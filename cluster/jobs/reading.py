@@ -32,9 +32,9 @@ class Reading:
         self.version_needed = max(self.version_needed, version)
         return True
 
-    def warn(self, line_number: int, text: str, problem: str) -> None:
+    def warn(self, number: int, text: str, problem: str, unit: str = "Line") -> None:
         """`problem` holds nothing from the input, and its cases become one warning."""
-        self._first_cases.setdefault(problem, f"Line {line_number} of the input, {excerpt(text)},")
+        self._first_cases.setdefault(problem, f"{unit} {number} of the input, {excerpt(text)},")
         self._counts[problem] += 1
 
     def skip(self, line_number: int, text: str, kind: str) -> bool:
@@ -52,7 +52,7 @@ class Reading:
         found = []
         for problem, case in self._first_cases.items():
             count = self._counts[problem]
-            found.append(f"{case} {problem}" + (f" ({count} such lines)" if count > 1 else ""))
+            found.append(f"{case} {problem}" + (f" ({count} in all)" if count > 1 else ""))
         return found
 
 

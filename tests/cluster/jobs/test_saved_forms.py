@@ -8,7 +8,9 @@ import random
 import tracemalloc
 from contextlib import ExitStack
 
+import pyarrow
 import pytest
+from pyarrow import parquet
 
 from samplepool import InvalidParameterError
 from samplepool.cluster.jobs import entries, json_requests
@@ -112,7 +114,7 @@ def test_what_pythons_csv_module_writes_is_read_back(read):
         ("a.csv", "prompt,n\na,1\n Prompt ,N\nb,2\n", "second header"),
         ("a.csv", "| prompt | n |\n|:---|---:|\n| a      | 1 |\n| b | 2 |\n", "dividing line"),
         ("a.csv", "id,prompt\n1,a\n2,b\n(2 rows)\n", "footer"),
-        ("a.txt", "```text\na\nb\n```\n", "Markdown fence, and is skipped (2 such lines)"),
+        ("a.txt", "```text\na\nb\n```\n", "Markdown fence, and is skipped (2 in all)"),
         ("a.jsonl", '```json\n{"prompt": "a"}\n{"prompt": "b"}\n```\n', "Markdown fence"),
         ("a.jsonl", '# Mine\n{"prompt": "a"}\n// {"prompt": "c"}\n{"prompt": "b"}', "a comment"),
     ],
@@ -158,9 +160,18 @@ def test_a_stop_that_would_never_match_is_named(read, stop):
     assert repr(stop) in read("a.tsv", f"prompt\tstop\na\t{stop}\n").warnings
 
 
+def test_parquet_values_that_were_spoiled_on_saving_are_named(read):
+    columns = {"prompt": ["a", "b"], "seed": [5.0, float(2**60 + 1)], "stop": ["['a']", "."]}
+    parquet.write_table(pyarrow.table(columns), file := io.BytesIO())
+    stop, seed = read("a.parquet", file.getvalue()).warnings.splitlines()
+    assert stop.startswith("Row 1 of the input, \"['a']\", is one string, not a list")
+    assert seed.startswith("Row 2 of the input")
+    assert "lost digits" in seed
+
+
 def test_many_cases_make_one_short_and_printable_warning(read):
     warnings = read("a.jsonl", f"# \x1b[31m{'x' * 999}\n" * 500 + LINES).warnings
-    assert warnings.endswith("(500 such lines)")
+    assert warnings.endswith("(500 in all)")
     assert warnings.isprintable()
     assert len(warnings) < 200
 
