@@ -12,7 +12,7 @@ from samplepool.cluster.config import iso_date
 from samplepool.cluster.model import chat_dates, chat_losses
 from samplepool.cluster.model.chat_forms import TemplateForms
 from samplepool.cluster.model.chat_limits import MAX_MESSAGES, MAX_VARIABLES, PlainCopier
-from samplepool.cluster.model.chat_messages import Message, Warn, read_message
+from samplepool.cluster.model.chat_messages import Message, StandIn, Warn, read_message
 from samplepool.cluster.model.chat_program import TemplateFailedError, TemplateProgram
 from samplepool.sampling.errors import InvalidParameterError
 
@@ -169,7 +169,7 @@ def _stand_in(warn: Warn, value: object) -> str:
     """What transformers shows a template in place of an object."""
     text = f"<{type(value).__name__}>"
     warn(f"sees {text!r} in place of a value that is not JSON data")
-    return text
+    return StandIn(text)
 
 
 def _renamed(roles: list[str], messages: list[Message]) -> str:

@@ -17,9 +17,13 @@ REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _TEXT_TYPES = (None, "text", "input_text", "output_text")
 
 
+class StandIn(str):
+    """What a template sees in place of an object, such as "<Image>". It never counts as text."""
+
+
 def read_message(given: object) -> Message:
     """`given` is plain data. The result's content is text or a list of text parts, or is absent."""
-    if not isinstance(given, dict) or not isinstance(given.get("role"), str):
+    if not isinstance(given, dict) or not _is_text(given.get("role")):
         raise InvalidParameterError("messages", "each should have a role and a content")
     _refuse_near_miss(given["role"])
     # Templates ask whether a field is there, so one that says nothing has to go.
@@ -34,7 +38,7 @@ def read_message(given: object) -> Message:
         raise InvalidParameterError("messages", "content should be text; audio is not supported")
     elif content is None and message["role"] in ("assistant", "function"):
         pass  # OpenAI's schema lets these two have none.
-    elif not isinstance(content, str):
+    elif not _is_text(content):
         raise InvalidParameterError("messages", "content should be text, or a list of text parts")
 
     for name in REASONING_FIELDS:
@@ -53,6 +57,10 @@ def function_of(call: object) -> dict[str, Any] | None:
     return function if isinstance(function, dict) and "name" in function else None
 
 
+def _is_text(value: object) -> bool:
+    return isinstance(value, str) and not isinstance(value, StandIn)
+
+
 def _refuse_near_miss(role: str) -> None:
     """A template may write any role as it stands, so a near miss would change the prompt."""
     meant = unicodedata.normalize("NFKC", role[:100]).lower().strip(" .:\t\n")
@@ -60,13 +68,13 @@ def _refuse_near_miss(role: str) -> None:
         raise InvalidParameterError("messages", f"role {role[:100]!r} should be {meant!r}")
 
 
-def _read_part(part: object) -> dict[str, Any]:
+def _read_part(part: Any) -> dict[str, Any]:
     match part:
-        case str(text) | {"type": "refusal", "refusal": str(text)}:
+        case str(text) | {"type": "refusal", "refusal": str(text)} if _is_text(text):
             return text_part(text)
         case {"type": kind} if kind not in _TEXT_TYPES:
             problem = f"content should be text; {reprlib.repr(kind)} is not supported"
             raise InvalidParameterError("messages", problem)
-        case {"text": str(text), **others}:
+        case {"text": str(text), **others} if _is_text(text):
             return {**others, **text_part(text)}
     raise InvalidParameterError("messages", "content should be text, or a list of text parts")

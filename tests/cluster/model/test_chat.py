@@ -3,7 +3,9 @@
 import enum
 import json
 import pickle
+import random
 import re
+from contextlib import suppress
 
 import pytest
 from chat_templates import TEMPLATES, call, oracle, parts, say, template
@@ -158,6 +160,10 @@ def test_every_spelling_of_a_text_part_is_text():
         (say("user", [{"type": ["text"], "text": "a"}]), "is not supported"),
         (say("user", [{"type": "text", "text": None}]), "should be text"),
         (say("user", None), "should be text"),
+        (say("user", b"a"), "should be text"),
+        (say("user", ["a", object()]), "should be text"),
+        (say("user", parts(b"a")), "should be text"),
+        (say(b"user", "a"), "should have a role"),
         (say("assistant", None, audio={"id": "a"}), "audio is not"),
         (say("Developer", "a"), "should be 'developer'"),
     ],
@@ -299,3 +305,33 @@ def test_named_templates_are_chosen_as_in_transformers(tmp_path):
 def test_a_template_that_is_broken_or_leaves_its_sandbox_fails_the_request(source):
     with pytest.raises(InvalidParameterError, match=r"^messages: the chat template failed"):
         template(source).render([HI], {})
+
+
+KEYS = ["role", "content", "name", "tool_calls", "function", "function_call", "arguments", "type"]
+KEYS += ["text", "refusal", "custom", "input", "id", "thinking", "tools", "continue_final_message"]
+ATOMS = [None, True, 0, 1.5, "", "a", "{}", "[1", "text", "custom", "refusal", "content", "\ud800"]
+ATOMS += ["user", "developer", "function", "tool", [call("{}")], call(OSLO), parts("a", "")]
+
+
+def odd_value(rng, depth=3):
+    size = range(rng.randrange(4))
+    match rng.randrange(5) if depth else None:
+        case 0:
+            return [odd_value(rng, depth - 1) for _ in size]
+        case 1:
+            return {rng.choice(KEYS): odd_value(rng, depth - 1) for _ in size}
+    return rng.choice(ATOMS)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_any_chat_is_written_or_refused_as_invalid(name):
+    rng = random.Random(name)
+    chat = template(name)
+    written = 0
+    for _ in range(400):
+        fields = {rng.choice(KEYS): odd_value(rng) for _ in range(rng.randrange(1, 4))}
+        variables = {rng.choice(KEYS): odd_value(rng)} if rng.random() < 0.3 else {}
+        messages = [HI, rng.choice([HELLO, asks(odd_value(rng))]) | fields]
+        with suppress(InvalidParameterError):
+            written += isinstance(chat.render(messages, variables), str)
+    assert 50 < written < 400
