@@ -43,6 +43,13 @@ class Progress(NamedTuple):
     prompt_done: bool = True
 
 
+class RowStart(NamedTuple):
+    """A row has joined this replica's batch for the first time."""
+
+    waited: float  # Seconds in the driver's queue.
+    cached_tokens: int  # How much of its history the prefix cache had.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Load:
     """How busy a replica is."""
@@ -66,7 +73,7 @@ class Report:
 
     epoch: int
     progress: Sequence[Progress]
-    waited: Mapping[int, float]  # Seconds in the driver's queue, for rows that have just started.
+    started: Mapping[int, RowStart]  # By row, in the order in which they started.
     seconds: Mapping[str, float]  # The step's time, by phase.
     tokens: int  # How many the step ran.
     load: Load

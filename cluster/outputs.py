@@ -75,6 +75,8 @@ class RequestOutput:
     metrics: RequestMetrics
     error: RequestError | None = None
     prompt_logprobs: list[TokenLogprobs | None] | None = None  # The first token has none.
+    # How many of the prompt's tokens came from the prefix cache, for the first choice to start.
+    num_cached_tokens: int = 0
 
 
 @dataclass(frozen=True)

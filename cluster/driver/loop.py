@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from samplepool.cluster.driver.scheduler import Scheduler
-from samplepool.cluster.messages import Admit, Command, Progress, Release, Report
+from samplepool.cluster.messages import Admit, Command, Progress, Release, Report, RowStart
 from samplepool.workers.messages import Control, Step, StepResult
 
 
@@ -43,7 +43,7 @@ class Driver:
         started = time.perf_counter()
         for command in commands:
             self._obey(command, started)
-        waited = self._submit_steps(self._max_steps_in_flight)
+        new_rows = self._submit_steps(self._max_steps_in_flight)
         scheduling_seconds = time.perf_counter() - started
 
         progress: list[Progress] = []
@@ -54,7 +54,7 @@ class Driver:
             collected = time.perf_counter()
             progress = scheduler.update(result)
             # Steps that had to wait for these tokens need not wait for the pool as well.
-            waited |= self._submit_steps(self._max_steps_in_flight - 1)
+            new_rows |= self._submit_steps(self._max_steps_in_flight - 1)
             scheduling_seconds += time.perf_counter() - collected
             if result.seconds:
                 seconds = {"schedule": scheduling_seconds, **result.seconds}
@@ -64,7 +64,7 @@ class Driver:
         return Report(
             epoch=scheduler.epoch,
             progress=progress,
-            waited=waited,
+            started=new_rows,
             seconds=seconds,
             tokens=tokens,
             load=scheduler.load,
@@ -82,12 +82,12 @@ class Driver:
         else:
             self._next_control = command  # It holds the whole state, so it replaces an earlier one.
 
-    def _submit_steps(self, most_in_flight: int) -> dict[int, float]:
-        """Submit as many steps as there is room for. Returns how long each new row has waited."""
+    def _submit_steps(self, most_in_flight: int) -> dict[int, RowStart]:
+        """Submit as many steps as there is room for. Returns the rows that start in them."""
         self._apply_control()
-        waited: dict[int, float] = {}
+        new_rows: dict[int, RowStart] = {}
         if self._next_control or self._control.paused:
-            return waited
+            return new_rows
         while self._scheduler.steps_in_flight < most_in_flight:
             step = self._scheduler.schedule()
             if step is None:
@@ -95,8 +95,9 @@ class Driver:
             self._shards.submit(step)
             for join in step.joined:
                 if join.row in self._queued_at:
-                    waited[join.row] = time.perf_counter() - self._queued_at.pop(join.row)
-        return waited
+                    waited = time.perf_counter() - self._queued_at.pop(join.row)
+                    new_rows[join.row] = RowStart(waited=waited, cached_tokens=join.computed)
+        return new_rows
 
     def _apply_control(self) -> None:
         """It takes effect between two steps, and so at the same point on every shard."""

@@ -67,6 +67,7 @@ def result_line(
         model=model,
         is_chat=origin.is_chat,
         echo=origin.echo,
+        tokens_as_ids=origin.return_tokens_as_token_ids,
     )
     return _encode_line(origin, 200, body, error=None)
 

@@ -1,25 +1,19 @@
 """Text to token ids and back, by way of transformers' tokenizers."""
 
-import functools
-import logging
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tokenizers.decoders import ByteLevel
-
 from samplepool.cluster.errors import PromptTooLongError
 from samplepool.cluster.model.chat import ChatTemplate
+from samplepool.cluster.model.pieces import Pieces
+from samplepool.cluster.model.token_count import has_more_tokens
+from samplepool.cluster.model.tokenizer_files import load_pretrained
 from samplepool.sampling.errors import InvalidParameterError
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_NORMALIZER_SHRINKAGE = 4  # Unicode normalization may join this many characters into one.
+_USUAL_BYTES_PER_TOKEN = 6  # Few texts have more, so few that fit are tokenized twice.
 _MANY_TOKENS = 1024  # Worth the cost of letting go of the GIL.
-# Byte-level tokenizers write a visible byte as itself, and the others as U+0100 onward.
-_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _VISIBLE}
-_BYTE_OF |= {chr(n): byte for n, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}), 0x100)}
 
 
 class Tokenizer:
@@ -29,61 +23,57 @@ class Tokenizer:
         self.pretrained = pretrained
         self.chat = ChatTemplate(pretrained, chat_date)
         self._backend = pretrained.backend_tokenizer
+        # transformers sets these three at each call. A pickle loses the last.
         self._backend.no_truncation()
         self._backend.no_padding()
-        vocabulary = self._backend.get_vocab()
-        self.limit: int = max(vocabulary.values()) + 1  # A model may pad its vocabulary past it.
+        self._backend.encode_special_tokens = pretrained.split_special_tokens
+        # A model may pad its vocabulary past this.
+        self.limit: int = max(self._backend.get_vocab().values()) + 1
         self.eos_token_id: int | None = pretrained.eos_token_id
-        self._most_characters = _NORMALIZER_SHRINKAGE * max(map(len, vocabulary))
-        # Any ordinary token, to decode another one after.
-        self._anchor = self._backend.encode("a", add_special_tokens=False).ids
-        self.text_alone = functools.cache(functools.partial(_text_alone, self._backend))
-        self._texts: dict[int, str] = {}
+        self.pieces = Pieces(self._backend)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tokenizer, (self.pretrained, self.chat.date)  # The caches cannot be pickled.
+        return Tokenizer, (self.pretrained, self.chat.date)  # The rest is made again.
 
     def encode(self, text: str, max_tokens: int, add_special_tokens: bool = True) -> list[int]:
-        """Text that cannot come to `max_tokens` or fewer is refused without being tokenized."""
-        if len(text) > max_tokens * self._most_characters:
-            problem = f"{len(text)} characters cannot fit in max_model_len ({max_tokens} tokens)"
-            raise PromptTooLongError("prompt", problem)
+        """Text that has far more than `max_tokens` is refused without being tokenized in full."""
         try:
-            text.encode()
+            size = len(text.encode())
         except UnicodeEncodeError as error:
             problem = f"character {error.start} is a lone surrogate, which is not valid text"
             raise InvalidParameterError("prompt", problem) from None
+        looks_too_long = size > max_tokens * _USUAL_BYTES_PER_TOKEN
+        if looks_too_long and has_more_tokens(self._backend, text, max_tokens):
+            problem = f"{len(text)} characters cannot fit in max_model_len ({max_tokens} tokens)"
+            raise PromptTooLongError("prompt", problem)
         # The batch form lets go of the GIL, so a long prompt stalls nobody's tokens.
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
+
+    def offsets(self, text: str, token_ids: Sequence[int]) -> list[int]:
+        """The character of `text` at which each token starts. `encode` made `token_ids` of it."""
+        [encoding] = self._backend.encode_batch([text], add_special_tokens=True)
+        has_added_tokens = len(encoding) == len(token_ids)
+        tokens = zip(encoding.ids, encoding.offsets, encoding.sequence_ids, strict=True)
+        offsets = []
+        previous_end = 0
+        for token_id, (start, end), sequence in tokens:
+            if sequence is None:  # The tokenizer has put it before or after the text.
+                if has_added_tokens:
+                    offsets.append(len(text) if previous_end else 0)
+                continue
+            if self.pieces.is_byte_level and start > previous_end:
+                # With `trim_offsets`, a token's span leaves out the spaces that it starts with.
+                raw = self.pieces[token_id].raw
+                start = max(start - (len(raw) - len(raw.lstrip(b" "))), previous_end)
+            offsets.append(start)
+            previous_end = end
+        return offsets
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
         if len(token_ids) > _MANY_TOKENS:
             return str(self._backend.decode_batch([token_ids], skip_special_tokens)[0])
         return str(self._backend.decode(token_ids, skip_special_tokens))
-
-    def token_text(self, token_id: int) -> str:
-        """A token as it reads in the middle of a text, where it keeps its leading space."""
-        if token_id not in self._texts:
-            text = self.decode([*self._anchor, token_id], False)
-            self._texts[token_id] = text.removeprefix(self.decode(self._anchor, False))
-        return self._texts[token_id]
-
-    def token_bytes(self, token_id: int) -> bytes:
-        """A token may hold part of a character, which its text cannot show."""
-        text = self.token_text(token_id)
-        piece = self._backend.id_to_token(token_id)
-        if "\ufffd" in text and (byte := re.fullmatch("<0x([0-9A-F]{2})>", piece)):
-            return bytes.fromhex(byte[1])
-        if "\ufffd" in text and _BYTE_OF.keys() >= set(piece):
-            return bytes(map(_BYTE_OF.__getitem__, piece))
-        return text.encode()
-
-
-def _text_alone(backend: Any, token_id: int) -> str | None:
-    """With a byte-level decoder, an ordinary token of whole characters needs no context."""
-    text = backend.decode([token_id], True) if isinstance(backend.decoder, ByteLevel) else ""
-    return text if text and "\ufffd" not in text else None
 
 
 def load_tokenizer(folder: Path, required: bool, chat_date: str | None = None) -> Tokenizer | None:
@@ -92,12 +82,8 @@ def load_tokenizer(folder: Path, required: bool, chat_date: str | None = None) -
         if required:
             raise InvalidParameterError("tokenizer", f"{folder} has none of {', '.join(_FILES)}")
         return None
-    # transformers warns on import that torch is missing, which its tokenizers do not need.
-    logging.getLogger("transformers").addFilter(lambda record: "PyTorch" not in record.getMessage())
-    from transformers import AutoTokenizer
-
     try:
-        return Tokenizer(AutoTokenizer.from_pretrained(folder, trust_remote_code=False), chat_date)
+        return Tokenizer(load_pretrained(folder), chat_date)
     except Exception as error:  # The tokenizers library raises plain Exception.
         reason = " ".join(str(error).split())[:300]
         raise InvalidParameterError("tokenizer", f"cannot load {folder}: {reason}") from error

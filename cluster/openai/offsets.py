@@ -1,63 +1,75 @@
 """Where each token starts in a completion's text, for `text_offset` in OpenAI's logprobs."""
 
-import codecs
+import sys
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from samplepool.cluster.model.tokenizer import Tokenizer
+from samplepool.cluster.model.pieces import Pieces
+from samplepool.cluster.requests.text import Detokenizer, PromptEnd
 
 
 class TextOffsets:
     """Finds offsets, in characters from `start`, as a stream's text and tokens arrive.
 
-    The text is not simply its tokens' bytes joined: it may lack a special token, or the space at
-    the start of the first token.
+    A token's offset is that of the character which holds its first byte. It is the end of the
+    text for a token that comes after a stop. `detokenizer` has to be a new one, set up like the
+    one that made the text.
     """
 
-    def __init__(self, tokenizer: Tokenizer | None, start: int) -> None:
-        self._tokenizer = tokenizer
-        self._offset = start
-        self._decoder = codecs.getincrementaldecoder("utf-8")()
-        self._last_token: int | None = None  # The last one that has an offset.
-        self._text = bytearray()  # From the start of that token on.
-        self._partial_character = b""  # The start of one that a later token may finish.
-        self._waiting_tokens: deque[int] = deque()
+    def __init__(self, detokenizer: Detokenizer, start: int) -> None:
+        self._detokenizer = detokenizer
+        self._start = start
+        self._bytes = 0  # Of all tokens so far.
+        self._decoded = 0  # Characters that the detokenizer has given.
+        self._received = 0  # Characters of the stream's text, which may lag behind its tokens.
+        self._unplaced: deque[tuple[int, int]] = deque()  # Each token's first byte and its size.
+        self._placed: deque[int] = deque()  # Offsets, until the text has reached them.
 
-    def add(self, text: str, token_ids: Iterable[int], is_last: bool) -> list[int]:
-        """The offsets that have become certain. A stream's text may lag behind its tokens."""
-        self._text += text.encode()
-        self._waiting_tokens.extend(token_ids)
+    @property
+    def end(self) -> int:
+        """The offset just past the text so far."""
+        return self._start + self._received
+
+    def add(self, text: str, token_ids: Sequence[int], is_last: bool) -> list[int]:
+        """The offsets that have become certain."""
+        self._received += len(text)
+        for token_id in token_ids:
+            size = len(self._detokenizer.push(token_id))
+            self._unplaced.append((self._bytes, size))
+            self._bytes += size
+            self._place_tokens()
+        if is_last:
+            self._detokenizer.end_run()
+            self._place_tokens()
+            self._placed += [self._received] * len(self._unplaced)
         offsets = []
-        while self._waiting_tokens:
-            if self._last_token is not None and not self._advance_over(self._last_token, is_last):
-                break
-            self._last_token = self._waiting_tokens.popleft()
-            offsets.append(self._offset)
+        while self._placed and (is_last or self._placed[0] <= self._received):
+            offsets.append(self._start + min(self._placed.popleft(), self._received))
         return offsets
 
-    def _advance_over(self, token_id: int, is_last: bool) -> bool:
-        """Move past a token's text. Returns False, and stays, if some of that has yet to come."""
-        text = self._text
-        tokenizer = self._tokenizer
-        raw = self._partial_character + (tokenizer.token_bytes(token_id) if tokenizer else b"")
-        # As in the text, bytes that are no character count as the replacement for one.
-        characters, used = codecs.utf_8_decode(raw, "replace", False)
-        expected = characters.encode()
-        if not text.startswith(expected):
-            if not is_last and expected.startswith(text):
-                return False
-            is_special = not (tokenizer and tokenizer.decode([token_id], True))
-            expected = b"" if is_special else expected.removeprefix(b" ")
-            if not is_last and len(expected) > len(text):
-                return False
-        self._offset += len(self._decoder.decode(text[: len(expected)]))
-        self._partial_character = raw[used:]
-        del text[: len(expected)]
-        return True
+    def _place_tokens(self) -> None:
+        certain = self._bytes - self._detokenizer.run
+        while self._unplaced:
+            first, size = self._unplaced[0]
+            if not size and first <= certain and self._decode_up_to(first):
+                self._placed.append(self._decoded)
+            elif first < certain:  # A token with no bytes, inside a character, goes by the next.
+                ends_character = self._decode_up_to(first + 1)
+                self._placed.append(max(self._decoded - ends_character, 0))
+            else:
+                return
+            self._unplaced.popleft()
+
+    def _decode_up_to(self, end: int) -> bool:
+        """Returns whether a character ends exactly at that byte."""
+        hold = self._bytes - end
+        self._decoded += len(self._detokenizer.take(hold))
+        return len(self._detokenizer.buffer) == hold
 
 
-def text_offsets(
-    text: str, token_ids: Sequence[int], tokenizer: Tokenizer | None, start: int = 0
-) -> list[int]:
-    """The offsets in a text that is complete."""
-    return TextOffsets(tokenizer, start).add(text, token_ids, is_last=True)
+def decoded_offsets(pieces: Pieces, text: str, token_ids: Sequence[int]) -> list[int]:
+    """The offsets in `text`, which is the tokenizer's decode of the ids with special tokens."""
+    detokenizer = Detokenizer(
+        pieces, skip_special_tokens=False, after=PromptEnd(), max_run=sys.maxsize
+    )
+    return TextOffsets(detokenizer, start=0).add(text, token_ids, is_last=True)

@@ -5,11 +5,28 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from samplepool.cluster.model.pieces import name_by_id
 from samplepool.cluster.model.tokenizer import Tokenizer
-from samplepool.cluster.openai.offsets import text_offsets
+from samplepool.cluster.openai.layout import CompletionLayout, Echo
 from samplepool.cluster.outputs import CompletionOutput, RequestOutput, TokenLogprobs
 
 MIN_LOGPROB = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks.
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenNames:
+    """How logprobs write a token. `as_ids` is vLLM's `return_tokens_as_token_ids`."""
+
+    tokenizer: Tokenizer | None
+    as_ids: bool
+
+    def name(self, token_id: int) -> str:
+        if self.as_ids or self.tokenizer is None:
+            return name_by_id(token_id)
+        return self.tokenizer.pieces.name(token_id)
+
+    def raw(self, token_id: int) -> bytes:
+        return self.tokenizer.pieces[token_id].raw if self.tokenizer else b""
 
 
 def response_body(
@@ -20,12 +37,14 @@ def response_body(
     model: str,
     is_chat: bool,
     echo: bool,
+    tokens_as_ids: bool,
 ) -> dict[str, Any]:
-    """A whole completion or chat completion."""
+    """A whole completion or chat completion. Nothing in it depends on the prefix cache."""
+    names = TokenNames(tokenizer, tokens_as_ids)
     if is_chat:
-        choices = [_chat_choice(result, output, tokenizer) for output in result.outputs]
+        choices = [_chat_choice(result, output, names) for output in result.outputs]
     else:
-        choices = [_completion_choice(result, output, tokenizer, echo) for output in result.outputs]
+        choices = _completion_choices(result, names, echo)
     completion_tokens = sum(len(output.token_ids) for output in result.outputs)
     body: dict[str, Any] = {
         "id": completion_id(request_id, is_chat),
@@ -57,26 +76,32 @@ def usage(prompt_tokens: int, completion_tokens: int) -> dict[str, int]:
     }
 
 
+def served_usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> dict[str, Any]:
+    """Only the server counts cached tokens. A job's output is the same however it was run."""
+    details = {"cached_tokens": cached_tokens}
+    return {**usage(prompt_tokens, completion_tokens), "prompt_tokens_details": details}
+
+
 def prompt_scores(positions: Sequence[TokenLogprobs | None]) -> list[Any]:
     # One call for all of a long prompt would hold the GIL for seconds.
     return [as_json_data(position) for position in positions]
 
 
 def _chat_choice(
-    result: RequestOutput, output: CompletionOutput, tokenizer: Tokenizer | None
+    result: RequestOutput, output: CompletionOutput, names: TokenNames
 ) -> dict[str, Any]:
-    logprobs = chat_logprobs(output, result.params.logprobs or 0, tokenizer)
+    logprobs = chat_logprobs(output, result.params.logprobs or 0, names)
     return choice_of(output, logprobs, message={"role": "assistant", "content": output.text})
 
 
 def chat_logprobs(
-    output: CompletionOutput, alternatives: int, tokenizer: Tokenizer | None
+    output: CompletionOutput, alternatives: int, names: TokenNames
 ) -> dict[str, Any] | None:
     def entry(position: TokenLogprobs, token_id: int) -> dict[str, Any]:
         return {
-            "token": _token_name(token_id, tokenizer),
+            "token": names.name(token_id),
             "logprob": max(position[token_id].logprob, MIN_LOGPROB),
-            "bytes": list(_bytes_of(token_id, tokenizer)),
+            "bytes": list(names.raw(token_id)),
         }
 
     if output.logprobs is None:
@@ -93,37 +118,34 @@ def chat_logprobs(
     return {"content": content}
 
 
-def _completion_choice(
-    result: RequestOutput, output: CompletionOutput, tokenizer: Tokenizer | None, echo: bool
-) -> dict[str, Any]:
-    prompt = prompt_text(result, tokenizer) if echo else ""
-    table = None
-    if output.logprobs is not None:
-        offsets = text_offsets(output.text, output.token_ids, tokenizer, len(prompt))
-        table = logprob_table(output.token_ids, output.logprobs, offsets, tokenizer)
-        if echo:
-            echoed = prompt_table(result, tokenizer)
-            table = {name: echoed[name] + table[name] for name in echoed}
-    return choice_of(output, table, text=prompt + output.text)
+def _completion_choices(
+    result: RequestOutput, names: TokenNames, echo: bool
+) -> list[dict[str, Any]]:
+    layout = CompletionLayout(result, names.tokenizer)
+    choices = []
+    for output in result.outputs:
+        prompt = layout.echo(output) if echo else None
+        echoed = prompt.text if prompt else ""
+        table = None
+        if output.logprobs is not None:
+            offsets = layout.next_offsets(layout.start_offsets(len(echoed)), output)
+            table = logprob_table(output.token_ids, output.logprobs, offsets, names)
+            if prompt:
+                before = prompt_table(result, prompt, names)
+                table = {field: before[field] + table[field] for field in before}
+        choices.append(choice_of(output, table, text=echoed + output.text))
+    return choices
 
 
-def prompt_text(result: RequestOutput, tokenizer: Tokenizer | None) -> str:
-    if result.prompt:
-        return result.prompt
-    return tokenizer.decode(result.prompt_token_ids, False) if tokenizer else ""
-
-
-def prompt_table(result: RequestOutput, tokenizer: Tokenizer | None) -> dict[str, list[Any]]:
-    token_ids = result.prompt_token_ids
-    offsets = text_offsets(prompt_text(result, tokenizer), token_ids, tokenizer)
-    return logprob_table(token_ids, result.prompt_logprobs or (), offsets, tokenizer)
+def prompt_table(result: RequestOutput, echo: Echo, names: TokenNames) -> dict[str, list[Any]]:
+    return logprob_table(result.prompt_token_ids, result.prompt_logprobs or (), echo.offsets, names)
 
 
 def logprob_table(
     token_ids: Sequence[int],
     positions: Sequence[TokenLogprobs | None],
     offsets: list[int],
-    tokenizer: Tokenizer | None,
+    names: TokenNames,
 ) -> dict[str, list[Any]]:
     """A completion's `logprobs`, which has a list for each field and an item for each token."""
     token_logprobs = []
@@ -132,10 +154,10 @@ def logprob_table(
         entries = position or {}  # A prompt's first token has none.
         logprobs = {token: max(entry.logprob, MIN_LOGPROB) for token, entry in entries.items()}
         token_logprobs.append(logprobs.get(token_id))
-        by_name = {_token_name(token, tokenizer): value for token, value in logprobs.items()}
+        by_name = {names.name(token): value for token, value in logprobs.items()}
         top_logprobs.append(by_name or None)
     return {
-        "tokens": [_token_name(token_id, tokenizer) for token_id in token_ids],
+        "tokens": [names.name(token_id) for token_id in token_ids],
         "token_logprobs": token_logprobs,
         "top_logprobs": top_logprobs,
         "text_offset": offsets,
@@ -157,19 +179,6 @@ def choice_of(output: CompletionOutput, logprobs: object, **content: object) -> 
     if output.observations is not None:
         choice["observations"] = as_json_data(output.observations)
     return choice
-
-
-def _bytes_of(token_id: int, tokenizer: Tokenizer | None) -> bytes:
-    return tokenizer.token_bytes(token_id) if tokenizer else b""
-
-
-def _token_name(token_id: int, tokenizer: Tokenizer | None) -> str:
-    """A name that no other token has, also for one that holds part of a character."""
-    raw = _bytes_of(token_id, tokenizer)
-    try:
-        return raw.decode() or f"token_id:{token_id}"
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
 
 def as_json_data(value: object) -> Any:

@@ -13,7 +13,7 @@ def token_logprobs(token_id: int, found: Logprobs, tokenizer: Tokenizer | None) 
     """One position of a result: the token itself, and then its alternatives."""
     alternatives = zip(found.top_token_ids, found.top_logprobs, found.top_ranks, strict=True)
     return {
-        token: Logprob(logprob, rank, tokenizer.token_text(token) if tokenizer else None)
+        token: Logprob(logprob, rank, tokenizer.pieces[token].text if tokenizer else None)
         for token, logprob, rank in [(token_id, found.logprob, found.rank), *alternatives]
     }
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.messages import Admit, Progress
@@ -15,7 +14,8 @@ from samplepool.cluster.outputs import (
     TokenLogprobs,
 )
 from samplepool.cluster.requests.details import DetailBuffer, token_logprobs
-from samplepool.cluster.requests.text import Detokenizer, StopMatcher
+from samplepool.cluster.requests.stops import StoppingDetokenizer, StopStrings
+from samplepool.cluster.requests.text import Detokenizer, PromptEnd, prompt_end
 from samplepool.sampling.batch import SamplingRequest
 from samplepool.sampling.params import SamplingParams
 
@@ -37,6 +37,7 @@ class RequestState:
     max_tokens: int
     end_token_ids: frozenset[int] = frozenset()
     tokenizer: Tokenizer | None = None
+    continues_prompt: bool = True  # False for a chat's new message, which is a text of its own.
     fingerprint: str = ""
     fingerprint_by_kind: Mapping[str, str] | None = None  # Only in a mixed pool.
     listener: Listener = field(init=False)
@@ -50,6 +51,13 @@ class RequestState:
     queue_time: float | None = None  # Seconds from its arrival to its first step.
 
     def __post_init__(self) -> None:
+        # These two are made here, since the engine's lock is not held yet.
+        self.stops = StopStrings(self.params.stop) if self.params.stop else None
+        self.prompt_end = PromptEnd()
+        if self.tokenizer:
+            continued = self.prompt_token_ids if self.continues_prompt else ()
+            self.prompt_end = prompt_end(self.tokenizer.pieces, continued, self.params)
+        self.num_cached_tokens = 0
         self.choices = [Choice(self, index) for index in range(self.params.n)]
         self.unfinished = len(self.choices)
         self.kinds: Kinds = frozenset(self.fingerprint_by_kind or ()) or None
@@ -95,6 +103,7 @@ class RequestState:
             metrics=self._current_metrics(),
             error=self.error,
             prompt_logprobs=self._take_prompt_logprobs(),
+            num_cached_tokens=self.num_cached_tokens,
         )
 
     def _current_metrics(self) -> RequestMetrics:
@@ -140,18 +149,17 @@ class Choice:
         self._reported_tokens = 0
         self._unreported_text: list[str] = []
         self._details = DetailBuffer(request.params, request.tokenizer)
+        # Once it has started, and if the model has a tokenizer, it has one of these two.
         self._detokenizer: Detokenizer | None = None
-        self._stops = StopMatcher(request.params.stop, request.params.include_stop_str_in_output)
+        self._stopper: StoppingDetokenizer | None = None
 
     def start_on(self, row: int, epoch: int) -> Admit:
         """The command that hands it to a driver. From here on only tokens of this epoch count."""
         request = self.request
         self.row = row
         self.epoch = epoch
-        if (tokenizer := request.tokenizer) and not self._detokenizer:
-            skip_special_tokens = request.params.skip_special_tokens
-            decode = partial(tokenizer.decode, skip_special_tokens=skip_special_tokens)
-            self._detokenizer = Detokenizer(decode, request.prompt_token_ids, tokenizer.text_alone)
+        if request.tokenizer and not (self._detokenizer or self._stopper):
+            self._start_text(request.tokenizer)
         score_from = None
         if self.index == 0 and request.prompt_logprobs:
             score_from = len(request.prompt_logprobs)
@@ -185,13 +193,14 @@ class Choice:
         return len(self.token_ids) - length_before
 
     def finish(self, reason: str, stop_reason: str | int | None = None) -> None:
-        if self._detokenizer and not self._stops.matched:
-            self._unreported_text.append(self._before_stop(self._detokenizer.flush()))
-            self._unreported_text.append(self._stops.flush())
-        # The flushed text may have completed a stop string.
-        if self._stops.matched and reason != "error":
-            reason = "stop"
-            stop_reason = self._stops.matched
+        if self._detokenizer:
+            self._unreported_text.append(self._detokenizer.flush())
+        elif self._stopper:
+            self._unreported_text.append(self._stopper.flush(self._may_stop()))
+            # The flushed text may have completed a stop string.
+            if self._stopper.matched and reason != "error":
+                reason = "stop"
+                stop_reason = self._stopper.matched
         self.finish_reason = reason
         self.stop_reason = stop_reason
 
@@ -216,18 +225,31 @@ class Choice:
         self._reported_tokens = len(self.token_ids)
         return output
 
-    def _before_stop(self, text: str) -> str:
-        return self._stops.add(text, may_stop=len(self.token_ids) > self.request.params.min_tokens)
+    def _start_text(self, tokenizer: Tokenizer) -> None:
+        request = self.request
+        params = request.params
+        after = request.prompt_end
+        if request.stops:
+            self._stopper = StoppingDetokenizer(tokenizer.pieces, params, request.stops, after)
+        else:
+            self._detokenizer = Detokenizer(tokenizer.pieces, params.skip_special_tokens, after)
+
+    def _may_stop(self) -> bool:
+        return len(self.token_ids) > self.request.params.min_tokens
 
     def _append(self, token_id: int) -> None:
         request = self.request
         params = request.params
         self.token_ids.append(token_id)
         is_end_token = token_id in request.end_token_ids
-        if self._detokenizer and (params.include_stop_str_in_output or not is_end_token):
-            text = self._detokenizer.add(token_id)
-            self._unreported_text.append(self._before_stop(text) if params.stop else text)
-        if is_end_token or self._stops.matched:
+        has_stopped = is_end_token
+        if not is_end_token or params.include_stop_str_in_output:
+            if self._detokenizer:
+                self._unreported_text.append(self._detokenizer.add(token_id))
+            elif self._stopper:
+                self._unreported_text.append(self._stopper.add(token_id, self._may_stop()))
+                has_stopped = is_end_token or self._stopper.matched is not None
+        if has_stopped:
             self.finish("stop", token_id if token_id in params.stop_token_ids else None)
         elif len(self.token_ids) == request.max_tokens:
             self.finish("length")

@@ -130,7 +130,7 @@ class Engine:
             channel.load = report.load
             if report.tokens and report.seconds:
                 channel.group.step_times.observe(report.tokens, sum(report.seconds.values()))
-            self._observe_queue_times(channel, report)
+            self._observe_starts(channel, report)
             # The counters come first, so that whoever has a result finds it counted.
             for choice, progress in self._accept_tokens(channel, report):
                 self._deliver_progress(choice, progress)
@@ -213,12 +213,14 @@ class Engine:
             unstarted = [request for request in self._unfinished() if request.queue_time is None]
             return now - min((request.arrived for request in unstarted), default=now)
 
-    def _observe_queue_times(self, channel: ReplicaChannel, report: Report) -> None:
-        for row, seconds_in_driver in report.waited.items():
+    def _observe_starts(self, channel: ReplicaChannel, report: Report) -> None:
+        """Only a request's first start counts. A later one would find its own blocks cached."""
+        for row, start in report.started.items():
             choice = channel.assigned.get(row)
             if choice and choice.request.queue_time is None:
                 request = choice.request
-                request.queue_time = choice.sent_at - request.arrived + seconds_in_driver
+                request.queue_time = choice.sent_at - request.arrived + start.waited
+                request.num_cached_tokens = start.cached_tokens
                 self._metrics.queue_time.observe(request.queue_time)
 
     def _accept_tokens(

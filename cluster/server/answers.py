@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from samplepool.cluster.model.tokenizer import Tokenizer
-from samplepool.cluster.openai.shapes import response_body, usage
+from samplepool.cluster.openai.shapes import response_body, served_usage
 from samplepool.cluster.outputs import RequestOutput
 from samplepool.cluster.server.calls import CompletionCall
 
@@ -29,6 +29,7 @@ def whole_answer(
             model=model,
             is_chat=request.is_chat,
             echo=request.echo,
+            tokens_as_ids=request.return_tokens_as_token_ids,
         )
         completion_tokens += body["usage"]["completion_tokens"]
         for choice in body["choices"]:
@@ -46,4 +47,6 @@ def whole_answer(
     # The last prompt's body gives the fields that they all share.
     if len(results) > 1:
         del body["seed"]
-    return body | {"choices": choices, "usage": usage(call.prompt_tokens, completion_tokens)}
+    cached_tokens = sum(result.num_cached_tokens for result in results)
+    usage = served_usage(call.prompt_tokens, completion_tokens, cached_tokens)
+    return body | {"choices": choices, "usage": usage}

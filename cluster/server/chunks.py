@@ -7,6 +7,7 @@ from typing import Any
 
 from samplepool.cluster.model.tokenizer import Tokenizer
 from samplepool.cluster.openai import shapes
+from samplepool.cluster.openai.layout import CompletionLayout, Echo
 from samplepool.cluster.openai.offsets import TextOffsets
 from samplepool.cluster.outputs import CompletionOutput, RequestOutput
 from samplepool.cluster.server.bodies import encode
@@ -28,8 +29,10 @@ class ChunkEncoder:
         self._params = call.params
         self._is_chat = call.request.is_chat
         self._tokenizer = tokenizer
+        self._names = shapes.TokenNames(tokenizer, call.request.return_tokens_as_token_ids)
         self._prompt_tokens = call.prompt_tokens
         self._completion_tokens = 0
+        self._cached_tokens = 0
 
         # The head is the fields with which every chunk starts. It is encoded only once.
         first = call.states[0]
@@ -46,9 +49,10 @@ class ChunkEncoder:
 
         # By the prompt's number: a result that has all that is reported about that prompt.
         self._prompts: dict[int, RequestOutput] = {}
+        self._layouts: dict[int, CompletionLayout] = {}
         # These three are by index.
         self._pending: dict[int, list[CompletionOutput]] = defaultdict(list)
-        self._offsets: dict[int, TextOffsets] = {}  # A choice is here once it has begun.
+        self._offsets: dict[int, TextOffsets | None] = {}  # A choice is here once it has begun.
         self._awaiting_offsets: dict[int, CompletionOutput] = {}
 
     @property
@@ -60,8 +64,11 @@ class ChunkEncoder:
         params = self._params
         pending = self._pending
         for number, result in results:
-            if params.prompt_logprobs is None or result.prompt_logprobs is not None:
-                self._prompts.setdefault(number, result)
+            is_scored = params.prompt_logprobs is None or result.prompt_logprobs is not None
+            if number not in self._prompts and is_scored:
+                self._prompts[number] = result
+                self._layouts[number] = CompletionLayout(result, self._tokenizer)
+                self._cached_tokens += result.num_cached_tokens
             for output in result.outputs:
                 # Clients' types have no such reason. The error follows as an event of its own.
                 if output.finish_reason == "error":
@@ -93,7 +100,12 @@ class ChunkEncoder:
         """A chat's role and an echoed prompt get a chunk of their own, before the first token's."""
         opening: dict[str, Any] = {}
         if index not in self._offsets:
-            opening = self._opening(index)
+            layout = self._layouts[index // self._params.n]
+            echo = layout.echo(output) if self._request.echo else None
+            if self._request.echo and echo is None:  # Later tokens decide how the prompt ends.
+                self._pending[index].append(output)
+                return
+            opening = self._opening(index, echo)
             if self._is_chat or self._request.echo:
                 yield opening
                 opening = {}
@@ -103,19 +115,21 @@ class ChunkEncoder:
             choice = opening["choices"][0] | choice
         yield {"choices": [choice]}
 
-    def _opening(self, index: int) -> dict[str, Any]:
+    def _opening(self, index: int, echo: Echo | None) -> dict[str, Any]:
         """It is sent only with the choice's first token, since clients time that token by it."""
         result = self._prompts[index // self._params.n]
         choice: dict[str, Any] = {"index": index, "logprobs": None, "finish_reason": None}
         # A chat reports its prompt only once, and a completion with each choice.
         about_prompt = {} if self._is_chat and self._offsets else self._about_prompt(result)
-        prompt = shapes.prompt_text(result, self._tokenizer) if self._request.echo else ""
-        self._offsets[index] = TextOffsets(self._tokenizer, start=len(prompt))
+        prompt = echo.text if echo else ""
+        self._offsets[index] = None
         if self._is_chat:
             choice["delta"] = {"role": "assistant", "content": ""}
             return {"choices": [choice], **about_prompt}
-        if self._request.echo and self._params.logprobs is not None:
-            choice["logprobs"] = shapes.prompt_table(result, self._tokenizer)
+        if self._params.logprobs is not None:
+            self._offsets[index] = self._layouts[index // self._params.n].start_offsets(len(prompt))
+            if echo:
+                choice["logprobs"] = shapes.prompt_table(result, echo, self._names)
         if len(self._call.states) > 1:
             choice["seed"] = result.seed
         return {"choices": [choice | {"text": prompt} | about_prompt]}
@@ -130,14 +144,14 @@ class ChunkEncoder:
 
     def _choice(self, index: int, output: CompletionOutput) -> dict[str, Any]:
         if self._is_chat:
-            logprobs = shapes.chat_logprobs(output, self._params.logprobs or 0, self._tokenizer)
+            logprobs = shapes.chat_logprobs(output, self._params.logprobs or 0, self._names)
             choice = shapes.choice_of(output, logprobs, delta={"content": output.text})
         elif output.logprobs is None:
             choice = shapes.choice_of(output, None, text=output.text)
         else:
             output, offsets = self._with_offsets(index, output)
             positions = output.logprobs or ()
-            table = shapes.logprob_table(output.token_ids, positions, offsets, self._tokenizer)
+            table = shapes.logprob_table(output.token_ids, positions, offsets, self._names)
             choice = shapes.choice_of(output, table, text=output.text)
         choice["index"] = index
         if not self._request.return_token_ids:
@@ -148,16 +162,18 @@ class ChunkEncoder:
         self, index: int, output: CompletionOutput
     ) -> tuple[CompletionOutput, list[int]]:
         """Tokens whose offset depends on text that is held back are held back with it."""
-        is_last = output.finish_reason is not None
-        offsets = self._offsets[index].add(output.text, output.token_ids, is_last)
+        layout = self._layouts[index // self._params.n]
+        offsets = layout.next_offsets(self._offsets[index], output)
         if earlier := self._awaiting_offsets.pop(index, None):
             output = join_deltas([earlier, output])
         if len(offsets) < len(output.token_ids):
             output, self._awaiting_offsets[index] = split_delta(output, len(offsets))
         return output, offsets
 
-    def _usage(self) -> dict[str, int]:
-        return shapes.usage(self._prompt_tokens, self._completion_tokens)
+    def _usage(self) -> dict[str, Any]:
+        return shapes.served_usage(
+            self._prompt_tokens, self._completion_tokens, self._cached_tokens
+        )
 
     def _event(self, chunk: dict[str, Any], is_large: bool) -> bytes:
         # The head lacks its closing brace, and the chunk loses its opening one.

@@ -1,0 +1,119 @@
+"""What each token adds to a text, and the name under which OpenAI's logprobs list it."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+REPLACEMENT = "\ufffd"  # What bytes that are no character read as.
+
+_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+# Byte-level tokenizers write a visible byte as itself, and the others as U+0100 onward.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE}
+_BYTE_OF |= {chr(n): byte for n, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}), 0x100)}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Piece:
+    """A token as it reads in the middle of a text, where it keeps its leading space."""
+
+    text: str
+    raw: bytes  # A token may hold part of a character, which its text cannot show.
+    is_special: bool  # `skip_special_tokens` leaves it out.
+    is_byte: bool  # One of the tokens <0x00> to <0xFF> of byte fallback.
+    is_plain: bool  # Neither of those, and made of whole characters.
+
+
+class Pieces(dict[int, Piece]):
+    """The pieces of a `tokenizers.Tokenizer` by id. Each is decoded once, on first use."""
+
+    def __init__(self, backend: Any) -> None:
+        super().__init__()
+        self._backend = backend
+        steps = decoder_steps(backend)
+        self.has_byte_fallback = "ByteFallback" in steps
+        self.is_byte_level = "ByteLevel" in steps
+        # With any other decoder, the space before a token may depend on the token before it.
+        self.needs_context = not (self.has_byte_fallback or self.is_byte_level)
+        self._added = frozenset(backend.get_added_tokens_decoder())
+        token_ids = sorted(backend.get_vocab().values())
+        # Any ordinary token, to decode another one after.
+        self.anchor: int = (backend.encode("a", add_special_tokens=False).ids or token_ids)[-1]
+        self._namesakes = self._find_namesakes(token_ids)
+
+    def __missing__(self, token_id: int) -> Piece:
+        piece = self[token_id] = self._make_piece(token_id)
+        return piece
+
+    def text_after(self, previous: int | None, token_id: int) -> str:
+        """`previous` is None at the start of a text, where a token may lose its leading space."""
+        before = [] if previous is None else [previous]
+        text: str = self._backend.decode([*before, token_id], False)
+        return text.removeprefix(self._backend.decode(before, False))
+
+    def name(self, token_id: int) -> str:
+        """Its text, if that is whole characters and its own. No two tokens have the same name."""
+        piece = self[token_id]
+        is_namesake = token_id in self._namesakes
+        looks_like_other_name = piece.text.startswith(("bytes:", "token_id:"))
+        if not piece.raw or looks_like_other_name or (is_namesake and not piece.is_byte):
+            return name_by_id(token_id)
+        if is_namesake or piece.raw != piece.text.encode():
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece.raw)
+        return piece.text
+
+    def _make_piece(self, token_id: int) -> Piece:
+        spelling = self._backend.id_to_token(token_id) or ""  # A model may have more ids.
+        byte = _BYTE_TOKEN.fullmatch(spelling) if self.has_byte_fallback else None
+        if byte:
+            raw = bytes.fromhex(byte[1])
+            text = raw.decode(errors="replace")
+        else:
+            text = self.text_after(self.anchor, token_id)
+            raw = text.encode()
+        if self.is_byte_level and REPLACEMENT in text and _BYTE_OF.keys() >= set(spelling):
+            raw = bytes(map(_BYTE_OF.__getitem__, spelling))
+        # Twice, because one added space would also vanish, at the start of a text.
+        is_special = token_id in self._added and not self._backend.decode([token_id] * 2, True)
+        return Piece(
+            text=text,
+            raw=raw,
+            is_special=is_special,
+            is_byte=bool(byte),
+            is_plain=not (is_special or byte or REPLACEMENT in text),
+        )
+
+    def _find_namesakes(self, token_ids: list[int]) -> frozenset[int]:
+        """The tokens that have the bytes of a more usual one, as <0x41> has those of A."""
+        anchor_text = self._backend.decode([self.anchor], False)
+        texts = self._backend.decode_batch([(self.anchor, token) for token in token_ids], False)
+        owners: dict[bytes, int] = {}
+        namesakes = []
+        for token_id, text in zip(token_ids, texts, strict=True):
+            is_whole = REPLACEMENT not in text
+            raw = text.removeprefix(anchor_text).encode() if is_whole else self[token_id].raw
+            owner = owners.setdefault(raw, token_id)
+            if owner != token_id:
+                owners[raw], namesake = sorted((owner, token_id), key=self._precedence)
+                namesakes.append(namesake)
+        return frozenset(namesakes)
+
+    def _precedence(self, token_id: int) -> tuple[bool, bool, int]:
+        """The order in which the tokenizer itself would use them: added first, and bytes last."""
+        return self[token_id].is_byte, token_id not in self._added, token_id
+
+
+def name_by_id(token_id: int) -> str:
+    return f"token_id:{token_id}"
+
+
+def decoder_steps(backend: Any) -> set[str]:
+    """The types of the steps that turn its tokens into text, as tokenizer.json names them."""
+    pending = [json.loads(backend.decoder.__getstate__())] if backend.decoder else []
+    steps = set()
+    while pending:
+        step = pending.pop()
+        steps.add(step["type"])
+        pending += step.get("decoders", ())
+    return steps
