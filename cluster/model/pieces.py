@@ -12,6 +12,7 @@ _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _VISIBLE}
 _BYTE_OF |= {chr(n): byte for n, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}), 0x100)}
+_CHARACTER_OF = {byte: character for character, byte in _BYTE_OF.items()}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -37,10 +38,11 @@ class Pieces(dict[int, Piece]):
         # With any other decoder, the space before a token may depend on the token before it.
         self.needs_context = not (self.has_byte_fallback or self.is_byte_level)
         self._added = frozenset(backend.get_added_tokens_decoder())
-        token_ids = sorted(backend.get_vocab().values())
+        vocabulary: dict[str, int] = backend.get_vocab()
         # Any ordinary token, to decode another one after.
-        self.anchor: int = (backend.encode("a", add_special_tokens=False).ids or token_ids)[-1]
-        self._namesakes = self._find_namesakes(token_ids)
+        letter = backend.encode("a", add_special_tokens=False).ids
+        self.anchor: int = letter[-1] if letter else max(vocabulary.values())
+        self._namesakes = self._find_namesakes(self._possible_namesakes(vocabulary))
 
     def __missing__(self, token_id: int) -> Piece:
         piece = self[token_id] = self._make_piece(token_id)
@@ -83,6 +85,18 @@ class Pieces(dict[int, Piece]):
             is_byte=bool(byte),
             is_plain=not (is_special or byte or REPLACEMENT in text),
         )
+
+    def _possible_namesakes(self, vocabulary: dict[str, int]) -> list[int]:
+        """Decoding a whole vocabulary would take up to a second of each start."""
+        if not self.is_byte_level:
+            return list(vocabulary.values())
+        # The byte-level alphabet has one spelling for any bytes, so a namesake needs another.
+        alphabet = frozenset(_BYTE_OF)
+        odd = self._added.union(
+            token for spelling, token in vocabulary.items() if not alphabet.issuperset(spelling)
+        )
+        spellings = ("".join(_CHARACTER_OF[byte] for byte in self[token].raw) for token in odd)
+        return list(odd.union(vocabulary[usual] for usual in spellings if usual in vocabulary))
 
     def _find_namesakes(self, token_ids: list[int]) -> frozenset[int]:
         """The tokens that have the bytes of a more usual one, as <0x41> has those of A."""

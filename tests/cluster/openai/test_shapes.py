@@ -1,8 +1,11 @@
-"""No logprob is lost to a name that two tokens share."""
+"""What an answer says of its tokens: their names, their bytes and their number."""
+
+from dataclasses import replace
 
 import pytest
 from text_tokenizers import CHAT, STYLES, Scripted, byte_level, ours, pretrained, wrap
 
+from samplepool.cluster.jobs.lines import RequestOrigin, result_line
 from samplepool.cluster.model.tokenizer import Tokenizer
 
 LETTER, BYTE = pretrained("llama-2").convert_tokens_to_ids(["A", "<0x41>"])
@@ -52,6 +55,13 @@ def test_tokens_bytes_add_up_to_their_text(style):
     output = pretrained(style).encode(text, add_special_tokens=False)
     content = Scripted(ours(style), CHAT, output).choice()["logprobs"]["content"]
     assert b"".join(bytes(entry["bytes"]) for entry in content).decode().lstrip() == text
+
+
+def test_a_jobs_line_is_the_same_with_and_without_a_cache_hit():
+    result = Scripted(ours("llama-2"), "a b", [LETTER]).result()
+    origin = RequestOrigin(number=1, place="line 1", custom_id="1")
+    hit = replace(result, num_cached_tokens=2)
+    assert result_line(origin, "m", hit, None) == result_line(origin, "m", result, None)
 
 
 def test_tokens_are_written_as_ids_on_request():

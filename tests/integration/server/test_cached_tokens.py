@@ -1,9 +1,6 @@
-"""The server and Python report a hit in the prefix cache. A job's output does not depend on it."""
+"""The server reports a hit in the prefix cache as OpenAI's does."""
 
-from job_runs import responses, run_job, write_lines
 from live_server import COMPLETIONS, events
-
-from samplepool import Pool, SamplingParams
 
 BLOCK = 32
 
