@@ -16,7 +16,7 @@ _CHARACTER_OF = {byte: character for character, byte in _BYTE_OF.items()}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Piece:
+class TokenPiece:
     """A token as it reads in the middle of a text, where it keeps its leading space."""
 
     text: str
@@ -26,7 +26,7 @@ class Piece:
     is_plain: bool  # Neither of those, and made of whole characters.
 
 
-class Pieces(dict[int, Piece]):
+class Pieces(dict[int, TokenPiece]):
     """The pieces of a `tokenizers.Tokenizer` by id. Each is decoded once, on first use."""
 
     def __init__(self, backend: Any) -> None:
@@ -44,7 +44,7 @@ class Pieces(dict[int, Piece]):
         self.anchor: int = letter[-1] if letter else max(vocabulary.values())
         self._namesakes = self._find_namesakes(self._possible_namesakes(vocabulary))
 
-    def __missing__(self, token_id: int) -> Piece:
+    def __missing__(self, token_id: int) -> TokenPiece:
         piece = self[token_id] = self._make_piece(token_id)
         return piece
 
@@ -65,7 +65,7 @@ class Pieces(dict[int, Piece]):
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece.raw)
         return piece.text
 
-    def _make_piece(self, token_id: int) -> Piece:
+    def _make_piece(self, token_id: int) -> TokenPiece:
         spelling = self._backend.id_to_token(token_id) or ""  # A model may have more ids.
         byte = _BYTE_TOKEN.fullmatch(spelling) if self.has_byte_fallback else None
         if byte:
@@ -78,7 +78,7 @@ class Pieces(dict[int, Piece]):
             raw = bytes(map(_BYTE_OF.__getitem__, spelling))
         # Twice, because one added space would also vanish, at the start of a text.
         is_special = token_id in self._added and not self._backend.decode([token_id] * 2, True)
-        return Piece(
+        return TokenPiece(
             text=text,
             raw=raw,
             is_special=is_special,

@@ -1,6 +1,5 @@
 """How a completion's text is laid out: the echo of its prompt, and where each token starts."""
 
-from functools import cached_property
 from typing import NamedTuple
 
 from samplepool.cluster.model.tokenizer import Tokenizer
@@ -21,6 +20,10 @@ class CompletionLayout:
         self._result = result
         self._params = result.params
         self._tokenizer = tokenizer
+        self._prompt_end = PromptEnd()
+        if tokenizer:
+            self._prompt_end = prompt_end(tokenizer.pieces, result.prompt_token_ids, result.params)
+        self._usual_echo: Echo | None = None
 
     def echo(self, output: CompletionOutput) -> Echo | None:
         """The prompt before a choice that begins with `output`, or None if it is too soon to tell.
@@ -30,7 +33,7 @@ class CompletionLayout:
         """
         tokenizer = self._tokenizer
         if tokenizer is None or not self._prompt_end.unfinished:
-            return self._whole_prompt
+            return self._whole_prompt()
         detokenizer = self._new_detokenizer(tokenizer)
         prompt = self._result.prompt_token_ids
         token_ids = list(prompt)
@@ -42,7 +45,7 @@ class CompletionLayout:
         if output.finish_reason:
             detokenizer.flush()
         if detokenizer.omitted:
-            return self._whole_prompt
+            return self._whole_prompt()
         if detokenizer.to_omit:
             return None
         text = tokenizer.decode(token_ids, skip_special_tokens=False)
@@ -62,13 +65,13 @@ class CompletionLayout:
         found = offsets.add(output.text, token_ids, is_last=output.finish_reason is not None)
         return found + [offsets.end] * (len(output.token_ids) - len(token_ids))
 
-    @cached_property
-    def _prompt_end(self) -> PromptEnd:
-        assert self._tokenizer
-        return prompt_end(self._tokenizer.pieces, self._result.prompt_token_ids, self._params)
-
-    @cached_property
     def _whole_prompt(self) -> Echo:
+        # Not a cached_property: in Python 3.11 one lock would make all requests take turns at it.
+        if self._usual_echo is None:
+            self._usual_echo = self._read_prompt()
+        return self._usual_echo
+
+    def _read_prompt(self) -> Echo:
         tokenizer = self._tokenizer
         text = self._result.prompt
         token_ids = self._result.prompt_token_ids

@@ -14,7 +14,7 @@ import codecs
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from samplepool.cluster.model.pieces import REPLACEMENT, Piece, Pieces
+from samplepool.cluster.model.pieces import REPLACEMENT, Pieces, TokenPiece
 from samplepool.sampling.params import SamplingParams
 
 MAX_RUN = 64  # A stream waits for this many good byte tokens at most. Then a new run begins.
@@ -39,7 +39,8 @@ def prompt_end(pieces: Pieces, prompt: Sequence[int], params: SamplingParams) ->
         piece = pieces[token_id]
         if last_token is None:
             last_token = token_id
-        if not piece.is_byte if pieces.has_byte_fallback else len(parts) == _LONGEST_CHARACTER:
+        is_needed = piece.is_byte if pieces.has_byte_fallback else len(parts) < _LONGEST_CHARACTER
+        if not is_needed:
             break
         parts.append(piece.raw)
     if last_token is None and params.structured_outputs:
@@ -52,7 +53,7 @@ def prompt_end(pieces: Pieces, prompt: Sequence[int], params: SamplingParams) ->
     return PromptEnd(last_token=last_token, unfinished=raw[used:])
 
 
-def is_left_out(piece: Piece, skip_special_tokens: bool) -> bool:
+def is_left_out(piece: TokenPiece, skip_special_tokens: bool) -> bool:
     return not piece.raw or (piece.is_special and skip_special_tokens)
 
 

@@ -12,7 +12,7 @@ from text_tokenizers import CHAT, Scripted, ours, pretrained, random_tokens
 from transformers import StopStringCriteria
 
 from samplepool import SamplingParams
-from samplepool.cluster.model.pieces import Piece
+from samplepool.cluster.model.pieces import TokenPiece
 from samplepool.cluster.model.tokenizer import Tokenizer
 from samplepool.cluster.requests import stops as stops_module
 from samplepool.cluster.requests.stops import StoppingDetokenizer, StopStrings
@@ -108,7 +108,9 @@ class Chunks(dict):
     has_byte_fallback = needs_context = False
 
     def __missing__(self, text):
-        return Piece(text=text, raw=text.encode(), is_special=False, is_byte=False, is_plain=True)
+        return TokenPiece(
+            text=text, raw=text.encode(), is_special=False, is_byte=False, is_plain=True
+        )
 
 
 def stopping(stops, include=False):
