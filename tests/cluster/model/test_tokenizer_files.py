@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from pathlib import Path
 
 import pytest
 import transformers
@@ -11,7 +12,6 @@ from transformers.integrations.mistral import tokenizer as mistral_support
 from transformers.models.auto import tokenization_auto
 
 from samplepool.cluster.model.tokenizer import load_tokenizer
-from samplepool.workers.weights.checkpoint import SMALL_FILES, locate
 
 TEXT = "Hi the 日本 a"
 
@@ -22,6 +22,10 @@ def save(folder, backend, model_type="llama", **settings):
     path = folder / "tokenizer_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | settings))
     return folder
+
+
+def folder_of(model):
+    return Path(transformers.utils.cached_file(model, "tokenizer.json")).parent
 
 
 def warnings(caplog):
@@ -75,13 +79,13 @@ def test_a_normalizer_that_transformers_drops_is_named(tmp_path, caplog):
 
 def test_ordinary_tokenizers_load_without_a_warning(tmp_path, caplog):
     load_tokenizer(save(tmp_path, llama_2(legacy=True), tokenizer_class="LlamaTokenizer"), True)
-    load_tokenizer(locate(GPT2, None, SMALL_FILES), True)
+    load_tokenizer(folder_of(GPT2), True)
     assert warnings(caplog) == []
 
 
 def test_a_pre_tokenizer_that_transformers_drops_is_logged(caplog):
     with caplog.at_level("INFO", "samplepool"):
-        load_tokenizer(locate(SMOL, None, SMALL_FILES), True)
+        load_tokenizer(folder_of(SMOL), True)
     [record] = [record for record in caplog.records if record.name == "samplepool"]
     assert (record.levelname, "pre_tokenizer" in record.getMessage()) == ("INFO", True)
 
