@@ -117,7 +117,9 @@ class SamplingBatch:
         prompt = checked_ids("prompt_token_ids", request.prompt_token_ids, self.vocab_size)
         output = checked_ids("output_token_ids", request.output_token_ids, self.vocab_size)
         spec = request.params.structured_outputs
-        grammar = self._vocabulary.grammars.compile(spec).follow() if spec else None
+        grammar = None
+        if spec:
+            grammar = self._vocabulary.grammars.compile(spec).follow(_identity(request, prompt))
         history = History(
             request=request, controls=controls, prompt=tuple(prompt), output=output, grammar=grammar
         )
@@ -130,7 +132,9 @@ class SamplingBatch:
                 raise InvalidParameterError(name, "differs between the batches to merge")
         histories = [other.history(row) for row in range(len(other))]  # `other` may be `self`.
         for history in histories:
-            grammar = history.grammar.grammar.follow() if history.grammar else None
+            grammar = None
+            if history.grammar:
+                grammar = history.grammar.grammar.follow(_identity(history.request, history.prompt))
             self._add_row(replace(history, output=list(history.output), grammar=grammar))
 
     def filter(self, rows: Iterable[SupportsIndex]) -> None:
@@ -217,3 +221,8 @@ class SamplingBatch:
         if len(set(indices)) < len(indices):
             raise InvalidParameterError("rows", "should name no row twice")
         return [self._slots[row] for row in indices]
+
+
+def _identity(request: SamplingRequest, prompt: Sequence[int]) -> tuple[int, int]:
+    """What the choices of one request have in common, and other requests do not."""
+    return request.seed, hash(tuple(prompt))

@@ -1,9 +1,9 @@
 """A sampler's input: for each row of logits, a slot of the batch and a position in its output."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,10 @@ from samplepool.sampling.primitives import Bitmask
 from samplepool.sampling.results import Failure
 from samplepool.sampling.settings import MASK
 
+if TYPE_CHECKING:
+    from samplepool.sampling.grammar.grammar import GrammarPosition
+
+_MaskSource = Callable[[Sequence["GrammarPosition"]], Sequence[Bitmask | Failure]]
 _NO_ROWS = np.zeros(0, np.int64)
 
 
@@ -53,6 +57,8 @@ class Snapshot:
     needs: int  # The union of all rows' `needs` bits.
     # For each row of logits that comes after draft tokens: those tokens, which count as output.
     drafts: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    # Where the grammars' masks come from. By default they are made here, and all are waited for.
+    mask_source: _MaskSource | None = None
 
     def __len__(self) -> int:
         return len(self.slots)
@@ -107,6 +113,7 @@ class Snapshot:
         if not positions:
             return {}
         # Imported here so that only a process with a grammar loads llguidance.
-        from samplepool.sampling.grammar.grammar import fill_masks
+        from samplepool.sampling.grammar.grammar import fill_masks_at_once
 
-        return dict(zip(positions, fill_masks(list(positions.values())), strict=True))
+        source = self.mask_source or fill_masks_at_once
+        return dict(zip(positions, source(list(positions.values())), strict=True))

@@ -4,7 +4,8 @@ import functools
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
@@ -13,6 +14,7 @@ from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.grammar.lark import brief, to_lark
+from samplepool.sampling.grammar.tokens import find_text_tokens
 from samplepool.sampling.primitives import Bitmask
 from samplepool.sampling.results import GrammarFailure
 
@@ -23,10 +25,18 @@ _KEPT_UNUSED = 32  # The most recent grammars stay compiled even when no row use
 # Fuel is llguidance's limit on the lexer's work for one mask. 14,000 units take about 1 ms.
 _SHARED_FUEL = 200_000
 _OWN_FUEL = 5_000_000
-# The whole step waits for each mask. One that takes longer than SLOW_SECONDS of CPU time counts
-# against its row, which fails when those add up to MOST_SLOW_SECONDS.
+# A mask that takes longer than SLOW_SECONDS of CPU time counts against its row and its request.
+# An ambiguous grammar would otherwise hold its rows for hours, and llguidance counts no such work.
 SLOW_SECONDS = 0.05
 MOST_SLOW_SECONDS = 5
+MOST_SLOW_SECONDS_A_REQUEST = 30
+
+
+@dataclass
+class SlowMasks:
+    """The CPU time that slow masks have taken. The rows of a request share one."""
+
+    seconds: float = 0.0
 
 
 class Grammar:
@@ -38,8 +48,11 @@ class Grammar:
 
     def __init__(self, tokenizer: LLTokenizer, lark: str) -> None:
         self.mask_bytes = tokenizer.vocab_size // 8
+        # If set, reading a token lets go of the GIL, at the price of a trip to another thread.
+        self.is_slow = False
         self._tokenizer = tokenizer
         self._lark = lark
+        self._by_request: WeakValueDictionary[Hashable, SlowMasks] = WeakValueDictionary()
         self._end_token_ids = frozenset(tokenizer.eos_tokens)
         for fuel in (_SHARED_FUEL, _OWN_FUEL):
             # The first mask shows whether any token can start, and warms the lexer for all rows.
@@ -61,7 +74,13 @@ class Grammar:
     def feed(self, matcher: LLMatcher, token_ids: Sequence[int]) -> LLMatcher:
         """Advance `matcher` a token at a time, so that a replay ends in the first run's state."""
         for token in token_ids:
-            if not (token in self._end_token_ids and matcher.is_stopped()):
+            if token in self._end_token_ids and matcher.is_stopped():
+                continue
+            if self.is_slow:
+                # llguidance keeps the GIL unless it is given two matchers.
+                pair = [(matcher, token), (self._spare.deep_copy(), token)]
+                _own_executor().consume_token_par(pair)
+            else:
                 matcher.consume_token(token)
         return matcher
 
@@ -73,8 +92,13 @@ class Grammar:
         mask = np.frombuffer(matcher.compute_bitmask(), np.uint8, self.mask_bytes)
         return _failure(matcher) if matcher.is_error() else mask
 
-    def follow(self) -> "GrammarState":
-        return GrammarState(self)
+    def follow(self, request: Hashable) -> "GrammarState":
+        """A new row's state. Rows that give an equal `request` share a budget for slow masks."""
+        return GrammarState(self, self._by_request.setdefault(request, SlowMasks()))
+
+    @functools.cached_property
+    def _spare(self) -> LLMatcher:
+        return LLMatcher(self._tokenizer, 'start: ""', log_level=0)
 
     def _build(self, fuel: int) -> LLMatcher:
         limits = LLParserLimits(step_lexer_fuel=fuel, verbose_errors=False)
@@ -91,6 +115,11 @@ class Grammars:
     def __init__(self, definition: str, mask_bits: int, end_token_ids: list[int]) -> None:
         try:
             self._tokenizer = LLTokenizer(definition, mask_bits, end_token_ids)
+            self._text_tokens = find_text_tokens(definition, end_token_ids)
+            self._text_tokenizer = self._tokenizer
+            if self._text_tokens:
+                as_text = self._text_tokens.definition
+                self._text_tokenizer = LLTokenizer(as_text, mask_bits, end_token_ids)
         except ValueError as error:
             problem = f"cannot work with this tokenizer: {brief(str(error))}"
             raise InvalidParameterError("structured_outputs", problem) from None
@@ -108,18 +137,23 @@ class Grammars:
 
     def build(self, spec: "StructuredOutputsParams") -> Grammar:
         """Compile `spec` without the cache."""
-        return Grammar(self._tokenizer, to_lark(spec))
+        lark = to_lark(spec)
+        # `start: /.*/ </think> answer` relies on the regex not to match the token that it names.
+        if spec.grammar and self._text_tokens and self._text_tokens.are_named_in(lark):
+            return Grammar(self._tokenizer, lark)
+        return Grammar(self._text_tokenizer, lark)
 
 
 class GrammarState:
     """One row's place in its grammar. It moves only when asked for a mask."""
 
-    def __init__(self, grammar: Grammar) -> None:
+    def __init__(self, grammar: Grammar, of_request: SlowMasks) -> None:
         self.grammar = grammar
         self.timed = False  # Set when its masks may be slow: they are then timed one by one.
         self._matcher: LLMatcher | None = None
         self._consumed = 0
         self._slow_seconds = 0.0
+        self._of_request = of_request
 
     def at(self, output: Sequence[int], length: int, drafts: Sequence[int]) -> LLMatcher:
         """A matcher that has read `length` tokens of the output, and then the drafts."""
@@ -138,6 +172,9 @@ class GrammarState:
         """Make and time one mask. If the shared lexer runs out of fuel, change to an own one."""
         if self._slow_seconds > MOST_SLOW_SECONDS and not drafts:
             return GrammarFailure(f"the grammar is too slow: over {MOST_SLOW_SECONDS} s of delays")
+        if self._of_request.seconds > MOST_SLOW_SECONDS_A_REQUEST and not drafts:
+            delays = f"over {MOST_SLOW_SECONDS_A_REQUEST} s of delays for the request's choices"
+            return GrammarFailure(f"the grammar is too slow: {delays}")
         started = time.thread_time()
         matcher = self.at(output, length, drafts)
         mask = self.grammar.mask_of(matcher)
@@ -149,6 +186,7 @@ class GrammarState:
         self.timed = seconds > SLOW_SECONDS
         if self.timed:
             self._slow_seconds += seconds
+            self._of_request.seconds += seconds
         return mask
 
 
@@ -156,10 +194,20 @@ class GrammarState:
 GrammarPosition = tuple[GrammarState, Sequence[int], int, Sequence[int]]
 
 _FILLING = threading.Lock()  # A matcher serves one thread at a time.
+_THREAD = threading.local()
 
 
-def fill_masks(positions: Sequence[GrammarPosition]) -> list[Bitmask | GrammarFailure]:
-    """The mask at each position.
+def fill_masks(positions: Sequence[GrammarPosition]) -> Iterator[Bitmask | GrammarFailure]:
+    """The mask at each position, one by one, so that the caller can stop after any.
+
+    A grammar's rows share a lexer, so only one thread at a time may do this for one grammar.
+    """
+    for state, output, length, drafts in positions:
+        yield state.timed_mask(output, length, drafts)
+
+
+def fill_masks_at_once(positions: Sequence[GrammarPosition]) -> list[Bitmask | GrammarFailure]:
+    """The mask at each position, however long that takes.
 
     One call to llguidance makes most of them in parallel, without the GIL. Those of rows that are
     slow, finished or in error are made one by one.
@@ -192,6 +240,14 @@ def fill_masks(positions: Sequence[GrammarPosition]) -> list[Bitmask | GrammarFa
 @functools.cache
 def _executor() -> LLExecutor:
     return LLExecutor()
+
+
+def _own_executor() -> LLExecutor:
+    """One for the calling thread, whose priority it inherits."""
+    if not hasattr(_THREAD, "executor"):
+        _THREAD.executor = LLExecutor(1)
+    executor: LLExecutor = _THREAD.executor
+    return executor
 
 
 def _ran_out(matcher: LLMatcher) -> bool:

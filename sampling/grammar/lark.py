@@ -5,6 +5,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from samplepool.sampling.errors import InvalidParameterError
+from samplepool.sampling.grammar.rewriting import rewritten
 from samplepool.sampling.grammar.schemas import tightened
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ def to_lark(spec: "StructuredOutputsParams") -> str:
             raise InvalidParameterError("structured_outputs", problem) from None
     else:
         schema = {"type": "object"} if spec.json is None else spec.json
+        schema = rewritten(schema, spec.disable_additional_properties)
         schema = tightened(schema, spec.disable_additional_properties)
         # This replaces any `x-guidance` options in the schema: some let invalid output through.
         rules = f"start: %json {json.dumps({**schema, 'x-guidance': _spacing(spec)})}"
