@@ -8,6 +8,7 @@ from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.results import Failure, GrammarFailure
 from samplepool.sampling.vocabulary import Vocabulary
 from samplepool.workers.messages import Step
+from samplepool.workers.step.priority import lower_priority
 
 _THREADS = 16
 _IDLE_WAIT = 0.02  # Seconds. A new request waits at most this long behind an empty step.
@@ -16,7 +17,7 @@ _IDLE_WAIT = 0.02  # Seconds. A new request waits at most this long behind an em
 class GrammarQueue:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._threads = ThreadPoolExecutor(_THREADS, "samplepool-grammar")
+        self._threads = ThreadPoolExecutor(_THREADS, "samplepool-grammar", lower_priority)
         # By row. Its future keeps its grammar in the compiler's cache, across preemption too.
         self._held: dict[int, Future[object]] = {}
         # The same, for the rows that have yet to join. The driver is waiting to hear of these.
