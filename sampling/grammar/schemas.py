@@ -1,10 +1,11 @@
 """Tighten a JSON Schema where llguidance alone would let through what validators reject."""
 
+import math
 from typing import Any
 
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.grammar.formats import DATE
-from samplepool.sampling.grammar.references import DATA, NAMED
+from samplepool.sampling.grammar.references import DATA, NAMED, also
 
 _EXACT = 2**53 - 1  # llguidance holds numbers as doubles, and would round larger integers.
 _LARGEST_FLOAT = 2.0**63  # It refuses a number's bound from here on.
@@ -37,10 +38,29 @@ def tightened(schema: Any, close_objects: bool) -> Any:
     if close_objects and ("properties" in schema or "patternProperties" in schema):
         result.setdefault("additionalProperties", False)
     pattern = _CALENDAR.get(str(schema.get("format")))
-    others = result.get("allOf", [])
-    if pattern and isinstance(others, list):
-        result["allOf"] = [*others, {"pattern": pattern}]
+    if pattern:
+        result = also(result, {"pattern": pattern})
+    if inner := _inner_bound(schema):
+        result = also(result, inner)
     return result
+
+
+def _inner_bound(schema: dict[str, Any]) -> dict[str, float] | None:
+    """In a range narrower than 1, llguidance allows a whole number that is an exclusive bound.
+
+    For `0 < x <= 0.5` it allows `0`. This is a bound a little inside, `x >= 0.0000001`.
+    """
+    bounds = {key: schema[key] for key in _BOUNDS if type(schema.get(key)) in (int, float)}
+    low = max((bounds[key] for key in bounds if _BOUNDS[key] == -1), default=-_EXACT)
+    high = min((bounds[key] for key in bounds if _BOUNDS[key] == 1), default=_EXACT)
+    if not (-_EXACT < low < high < _EXACT and high - low < 1):
+        return None
+    step = 10.0 ** (math.floor(math.log10(high - low)) - 6)
+    if low >= 0 and low == int(low) == bounds.get("exclusiveMinimum"):
+        return {"minimum": max(low + step, math.nextafter(low, high))}
+    if high <= 0 and high == int(high) == bounds.get("exclusiveMaximum"):
+        return {"maximum": min(high - step, math.nextafter(high, low))}
+    return None
 
 
 def _is_too_wide(schema: dict[str, Any], bound: str) -> bool:

@@ -92,6 +92,15 @@ def test_a_json_object(pool):
     assert isinstance(json.loads(result.outputs[0].text), dict)
 
 
+def test_a_required_key_that_a_pattern_also_matches_ends_the_object(pool):
+    schema = record() | {"required": ["n"], "patternProperties": {"^n$": SMALL}}
+    [result] = pool.generate("Here is the JSON: ", constrained({"json": schema}, seed=2, n=8))
+    assert result.error is None
+    for output in result.outputs:
+        assert "," not in output.text
+    jsonschema.validate(json.loads(result.outputs[0].text), schema)
+
+
 def test_past_its_end_a_grammar_allows_only_end_tokens(pool):
     params = constrained({"choice": ["a"]}, ignore_eos=True, max_tokens=5)
     [output] = pool.generate("Hi", params)[0].outputs

@@ -179,6 +179,19 @@ def test_a_row_whose_masks_keep_delaying_the_step_fails_alone(monkeypatch):
     assert "too slow" in errors[0]
 
 
+def test_the_choices_of_a_request_share_one_budget_for_slow_masks(monkeypatch):
+    monkeypatch.setattr(grammar, "SLOW_SECONDS", 0)
+    monkeypatch.setattr(grammar, "MOST_SLOW_SECONDS_A_REQUEST", 0)
+    batch = SamplingBatch.from_requests([], VOCAB, tokenizer=tokenizer(SMOL))
+    for seed, choice in [(1, 0), (2, 0), (1, 1)]:
+        params = SamplingParams(structured_outputs={"regex": "[a-z]+"}, seed=seed)
+        batch.add(SamplingRequest(params, [5], choice=choice))
+    for _ in range(2):  # The first call only finds that the masks have to be timed.
+        errors = create_sampler("cpu").sample(np.zeros((3, VOCAB)), batch).errors
+    assert list(errors) == [2]
+    assert "the request's choices" in errors[2]
+
+
 def test_a_history_that_breaks_its_grammar_fails_alone(sampler):
     fields = {"structured_outputs": {"regex": "a+"}}
     batch = batch_with(fields, tokenizer(SMOL).encode("b"))

@@ -225,6 +225,20 @@ def test_a_leading_lookahead_allows_exactly_what_pythons_does(ahead):
     assert allowed == set(filter(re.compile(pattern).search, texts))
 
 
+@pytest.mark.parametrize(
+    ("bounds", "outside", "inside"),
+    [
+        ({"gt": 0, "le": 0.5}, "0", "0.001"),
+        ({"gt": 3, "lt": 3.25}, "3", "3.1"),
+        ({"ge": -3.25, "lt": -3}, "-3", "-3.25"),
+    ],
+)
+def test_a_narrow_range_excludes_its_exclusive_bound(bounds, outside, inside):
+    schema = TypeAdapter(pydantic.confloat(**bounds)).json_schema()
+    assert [accepts(schema, text) for text in (outside, inside)] == [False, True]
+    valid_texts(schema)
+
+
 CLOSED = {"type": "object", "additionalProperties": False}
 ONLY_N = {**CLOSED, "patternProperties": {"^n$": {"type": "integer"}}}
 
