@@ -138,7 +138,7 @@ class _Rewriter:
         most = schema.get("maxItems")
         sizes = range(min(len(distinct), most if isinstance(most, int) else len(distinct)) + 1)
         # In any order if those are few enough, and otherwise in the schema's.
-        ways = [(math.perm, itertools.permutations), (math.comb, itertools.combinations)]
+        ways: list[Any] = [(math.perm, itertools.permutations), (math.comb, itertools.combinations)]
         for count, arrange in ways:
             if sum(count(len(distinct), size) for size in sizes) <= _MOST_UNIQUE_ARRAYS:
                 arrays = [list(items) for size in sizes for items in arrange(distinct, size)]
