@@ -15,6 +15,9 @@ ACTIVATIONS: dict[str, Activation] = {
     "swish": "silu",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_python_tanh": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_accurate": "gelu_tanh",
 }
 
 
@@ -41,6 +44,11 @@ class Architecture(ABC):
     """
 
     model_type: ClassVar[str]
+    # The attribute under which transformers keeps all but the output layer, and the names there of
+    # the token embedding and the final norm.
+    base_prefix: ClassVar[str]
+    embedding_name: ClassVar[str]
+    final_norm_name: ClassVar[str]
     tied_by_default: ClassVar[bool] = False
     # Tensors that checkpoints carry and that no forward pass reads.
     ignored_suffixes: ClassVar[tuple[str, ...]] = ()
@@ -49,7 +57,13 @@ class Architecture(ABC):
         self.config = ModelConfig(config)
         self.config.require("quantization_config")
         self.config.require("is_causal", True)
+        self.config.require("per_layer_config", {})
+        self.config.warn_unused("attention_chunk_size", "logit_scale", "configuration_files")
+        if self.config.get("model_type", self.model_type) != self.model_type:
+            problem = f"disagrees with its architectures, so the model runs as {self.model_type}"
+            self.config.warn("model_type", problem)
         self.names = names
+        self._root = self._find_root()
         self.split = split
         self.shape = shape = self._configure()
         if shape.heads % shape.kv_heads:
@@ -73,10 +87,7 @@ class Architecture(ABC):
         x = self.apply_layers(ops, x, layers)
         if layers.stop < self.shape.layers:
             return x
-        tied = self.config.get("tie_word_embeddings", self.tied_by_default)
-        head = self._table("lm_head.weight")
-        if tied and head.name not in self.names:
-            head = self._token_table()
+        head = self._table(self._head_name(), self._embedding_name())
         return ops.linear(self._final_norm(ops, ops.sampled(x)), Linear(head))
 
     def apply_layers(self, ops: Ops[T], x: T, layers: range) -> T:
@@ -89,9 +100,6 @@ class Architecture(ABC):
         """Read the options from `self.config`, and refuse those that are not implemented."""
 
     @abstractmethod
-    def _token_table(self) -> Weight: ...
-
-    @abstractmethod
     def _embed(self, ops: Ops[T]) -> T: ...
 
     @abstractmethod
@@ -100,8 +108,34 @@ class Architecture(ABC):
     @abstractmethod
     def _final_norm(self, ops: Ops[T], x: T) -> T: ...
 
-    def _table(self, name: str) -> Weight:
-        """This shard's rows of a matrix that has a row for each token id."""
+    def _find_root(self) -> str:
+        """What the layers' names start with in this checkpoint.
+
+        A base model is saved without the prefix, and a model inside a trainer's class with two.
+        """
+        usual = f"{self.base_prefix}."
+        roots = (usual, "", usual + usual)
+        found = (root for root in roots if f"{root}{self.final_norm_name}.weight" in self.names)
+        return next(found, usual)
+
+    def _embedding_name(self) -> str:
+        return f"{self._root}{self.embedding_name}.weight"
+
+    def _head_name(self) -> str:
+        nested = f"{self.base_prefix}.lm_head.weight"
+        return nested if nested in self.names else "lm_head.weight"
+
+    def _token_table(self) -> Weight:
+        return self._table(self._embedding_name(), self._head_name())
+
+    def _table(self, name: str, twin: str) -> Weight:
+        """This shard's rows of a matrix that has a row for each token id.
+
+        A checkpoint may keep tied matrices under just one of their two names.
+        """
+        tied = self.config.get("tie_word_embeddings", self.tied_by_default)
+        if tied and name not in self.names:
+            name = twin if twin in self.names else self._embedding_name()
         return Weight(name, (self.shape.vocab_size, self.shape.hidden), self.vocabulary)
 
     def _head_columns(self, heads: range, offset: int = 0) -> range:

@@ -13,6 +13,7 @@ class ModelConfig:
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = values
+        self.warnings: list[str] = []
 
     def get(self, name: str, default: Any = None) -> Any:
         return self.values.get(name, default)
@@ -39,6 +40,15 @@ class ModelConfig:
         """The option is absent, null or one of `allowed`."""
         if self.get(name) is not None and self.get(name) not in allowed:
             raise self.unsupported(name)
+
+    def warn_unused(self, *names: str) -> None:
+        """Name those of these options that are set, since other code for the model applies them."""
+        for name in names:
+            if self.get(name) is not None:
+                self.warn(name, "is not applied")
+
+    def warn(self, name: str, problem: str) -> None:
+        self.warnings.append(f"The config's {name}={repr(self.get(name))[:100]} {problem}.")
 
     def unsupported(self, name: str) -> InvalidParameterError:
         value = repr(self.get(name))[:100]

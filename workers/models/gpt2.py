@@ -1,11 +1,22 @@
 """GPT-2."""
 
 from samplepool.workers.models.architecture import ACTIVATIONS, Architecture, Shape, linear, whole
-from samplepool.workers.models.ops import AttentionLayer, Linear, Norm, Ops, T, Weight
+from samplepool.workers.models.ops import AttentionLayer, Linear, Norm, Ops, T
+
+# For each size, the name that transformers also takes for it, and its default.
+_SIZES = {
+    "n_embd": ("hidden_size", 768),
+    "n_head": ("num_attention_heads", 12),
+    "n_layer": ("num_hidden_layers", 12),
+    "n_positions": ("max_position_embeddings", 1024),
+}
 
 
 class Gpt2(Architecture):
     model_type = "gpt2"
+    base_prefix = "transformer"
+    embedding_name = "wte"
+    final_norm_name = "ln_f"
     tied_by_default = True
     ignored_suffixes = (".attn.bias", ".attn.masked_bias")
 
@@ -15,22 +26,27 @@ class Gpt2(Architecture):
         config.require("pruned_heads", {})
         self._activation = config.choose("activation_function", "gelu_new", ACTIVATIONS)
         self._epsilon = config.number("layer_norm_epsilon", 1e-5)
-        self._root = "" if "wte.weight" in self.names else "transformer."
-        hidden = config.size("n_embd")
-        heads = config.size("n_head")
+        config.warn_unused("sliding_window", "layer_types")
+        hidden = self._size("n_embd")
+        heads = self._size("n_head")
         return Shape(
-            vocab_size=config.size("vocab_size"),
+            vocab_size=config.size("vocab_size", 50_257),
             hidden=hidden,
             intermediate=config.size("n_inner", 4 * hidden),
-            layers=config.size("n_layer"),
+            layers=self._size("n_layer"),
             heads=heads,
             kv_heads=heads,
             head_dim=hidden // heads,
-            max_positions=config.size("n_positions", 1024),
+            max_positions=self._size("n_positions"),
         )
 
-    def _token_table(self) -> Weight:
-        return self._table(f"{self._root}wte.weight")
+    def _size(self, name: str) -> int:
+        alias, default = _SIZES[name]
+        if self.config.get(name) is None:
+            return self.config.size(alias, default)
+        if self.config.get(alias) not in (None, self.config.get(name)):
+            self.config.warn(alias, f"is not applied, since it has {name} too")
+        return self.config.size(name)
 
     def _embed(self, ops: Ops[T]) -> T:
         positions = whole(f"{self._root}wpe.weight", self.shape.max_positions, self.shape.hidden)
@@ -70,7 +86,7 @@ class Gpt2(Architecture):
         return self._add(ops, x, ops.gather(activated, columns, inner), down)
 
     def _final_norm(self, ops: Ops[T], x: T) -> T:
-        return ops.norm(x, self._norm("ln_f"))
+        return ops.norm(x, self._norm(self.final_norm_name))
 
     def _scale(self, layer: int) -> float:
         scale: float = 1

@@ -1,19 +1,24 @@
 """Llama 2 and 3, and the relatives that differ from them in a few switches."""
 
 from samplepool.workers.models.architecture import ACTIVATIONS, Architecture, Shape, linear, whole
-from samplepool.workers.models.ops import AttentionLayer, Norm, Ops, T, Weight
+from samplepool.workers.models.ops import AttentionLayer, Norm, Ops, T
 from samplepool.workers.models.rope import read_rope
 
 
 class Llama(Architecture):
     model_type = "llama"
-    ignored_suffixes = (".rotary_emb.inv_freq",)
+    base_prefix = "model"
+    embedding_name = "embed_tokens"
+    final_norm_name = "norm"
+    ignored_suffixes = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
     _default_positions = 2048
     _default_head_dim: int | None = None
+    _unused_options: tuple[str, ...] = ("sliding_window", "layer_types")
     _norms_heads = False  # Whether each head's queries and keys are normed before RoPE.
 
     def _configure(self) -> Shape:
         config = self.config
+        config.warn_unused(*self._unused_options)
         hidden = config.size("hidden_size")
         heads = config.size("num_attention_heads")
         head_dim = config.size("head_dim", self._default_head_dim or hidden // heads)
@@ -43,21 +48,18 @@ class Llama(Architecture):
         """How many tokens the layer's attention sees, or None for all of them."""
         return None
 
-    def _token_table(self) -> Weight:
-        return self._table("model.embed_tokens.weight")
-
     def _embed(self, ops: Ops[T]) -> T:
         return ops.embed(self._token_table())
 
     def _layer(self, ops: Ops[T], x: T, index: int) -> T:
-        name = f"model.layers.{index}"
+        name = f"{self._root}layers.{index}"
         hidden = self.shape.hidden
         x = self._attend(ops, x, ops.norm(x, self._norm(f"{name}.input_layernorm", hidden)), index)
         normed = ops.norm(x, self._norm(f"{name}.post_attention_layernorm", hidden))
         return self._feed_forward(ops, x, normed, f"{name}.mlp")
 
     def _attend(self, ops: Ops[T], x: T, normed: T, index: int) -> T:
-        name = f"model.layers.{index}.self_attn"
+        name = f"{self._root}layers.{index}.self_attn"
         shape = self.shape
         input_bias, output_bias, _ = self._biases()
         width = shape.heads * shape.head_dim
@@ -101,7 +103,7 @@ class Llama(Architecture):
         return self._add(ops, x, gated, down)
 
     def _final_norm(self, ops: Ops[T], x: T) -> T:
-        return ops.norm(x, self._norm("model.norm", self.shape.hidden))
+        return ops.norm(x, self._norm(self._root + self.final_norm_name, self.shape.hidden))
 
     def _norm(self, name: str, width: int) -> Norm:
         return Norm(whole(f"{name}.weight", width), self._epsilon)
@@ -110,6 +112,7 @@ class Llama(Architecture):
 class Mistral(Llama):
     model_type = "mistral"
     _default_positions = 131_072
+    _unused_options = ()
 
     def _biases(self) -> tuple[bool, bool, bool]:
         return False, False, False
@@ -122,6 +125,7 @@ class Mistral(Llama):
 class Qwen2(Llama):
     model_type = "qwen2"
     _default_positions = 32_768
+    _unused_options = ()
 
     def _biases(self) -> tuple[bool, bool, bool]:
         return True, False, False

@@ -11,6 +11,23 @@ from samplepool.workers.models.config import ModelConfig
 Frequencies = NDArray[np.float64]
 
 _ORIGINAL = "original_max_position_embeddings"
+_COMMON_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor", _ORIGINAL)
+# The other keys that each kind of RoPE reads. They are those that transformers reads.
+_KEYS = {
+    "default": (),
+    "dynamic": ("factor",),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "yarn": (
+        "factor",
+        "attention_factor",
+        "beta_fast",
+        "beta_slow",
+        "mscale",
+        "mscale_all_dim",
+        "truncate",
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -33,21 +50,36 @@ class Rope:
 
 def _rope_options(config: ModelConfig, max_positions: int) -> ModelConfig:
     """The options of RoPE, from wherever any version of transformers has put them."""
-    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if not isinstance(given, dict):
-        raise config.unsupported(
-            "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-        )
+    name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    given = config.get(name) or {}
+    # Nested options are for each kind of layer, which these architectures do not tell apart.
+    if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
+        raise config.unsupported(name)
     original = config.get(_ORIGINAL) or given.get(_ORIGINAL) or max_positions
-    return ModelConfig(
-        {
-            "rope_theta": config.get("rope_theta"),
-            "partial_rotary_factor": config.get("partial_rotary_factor"),
-            "rope_type": given.get("type", "default"),
-            **given,
-            _ORIGINAL: original,
-        }
-    )
+    options = {
+        "rope_theta": config.get("rope_theta"),
+        "partial_rotary_factor": config.get("partial_rotary_factor"),
+        "rope_type": given.get("type", "default"),
+        **given,
+        _ORIGINAL: original,
+    }
+    if options["rope_type"] == "yarn" and given.get("factor") is None:
+        options["factor"] = max_positions / ModelConfig(options).size(_ORIGINAL)
+    return ModelConfig(options)
+
+
+def _warn_of_unused(config: ModelConfig, options: ModelConfig) -> None:
+    kind = options.get("rope_type")
+    for name in sorted(options.values.keys() - {*_COMMON_KEYS, *_KEYS[kind]}):
+        if options.get(name) is not None:
+            options.warn(name, f"is not applied: {kind} RoPE has no such key in transformers")
+    config.warnings += options.warnings
+    if config.get("rope_theta") not in (None, options.get("rope_theta")):
+        config.warn("rope_theta", "is not applied, since its RoPE options have their own")
+    # A rope_scaling that is added to a newer config hides that config's rope_theta too.
+    newer = config.get("rope_parameters")
+    if newer and config.get("rope_scaling") and config.get("rope_scaling") != newer:
+        config.warn("rope_parameters", "is not applied, since rope_scaling replaces all of it")
 
 
 def read_rope(config: ModelConfig, head_dim: int, max_positions: int) -> Rope:
@@ -68,6 +100,7 @@ def read_rope(config: ModelConfig, head_dim: int, max_positions: int) -> Rope:
         {"default": _plain, "dynamic": _plain, "linear": _linear, "llama3": _llama3, "yarn": _yarn},
     )
     frequencies, amplitude = scaling(options, frequencies)
+    _warn_of_unused(config, options)
     if scaling in (_linear, _yarn):  # Their configs often keep the length from before the scaling.
         unscaled = max_positions if scaling is _linear else options.size(_ORIGINAL)
         max_positions = max(max_positions, int(unscaled * options.number("factor")))
@@ -86,13 +119,12 @@ def _llama3(options: ModelConfig, frequencies: Frequencies) -> tuple[Frequencies
     turns = frequencies * options.size(_ORIGINAL) / math.tau
     low = options.number("low_freq_factor")
     high = options.number("high_freq_factor")
+    if high < low:
+        raise options.unsupported("high_freq_factor")
     return _blend(frequencies, options.number("factor"), 1 - (turns - low) / (high - low)), 1.0
 
 
 def _yarn(options: ModelConfig, frequencies: Frequencies) -> tuple[Frequencies, float]:
-    options.require("mscale")
-    options.require("mscale_all_dim")
-    options.require("truncate", True)
     factor = options.number("factor")
     pairs = len(frequencies)
     original = options.size(_ORIGINAL)
@@ -100,11 +132,32 @@ def _yarn(options: ModelConfig, frequencies: Frequencies) -> tuple[Frequencies, 
     def pair_that_makes(turns: float) -> float:
         return pairs * math.log(original / (turns * math.tau), options.number("rope_theta", 10_000))
 
-    low = max(math.floor(pair_that_makes(options.number("beta_fast", 32))), 0)
-    high = min(math.ceil(pair_that_makes(options.number("beta_slow", 1))), 2 * pairs - 1)
+    low = pair_that_makes(options.number("beta_fast") if options.get("beta_fast") else 32)
+    high = pair_that_makes(options.number("beta_slow") if options.get("beta_slow") else 1)
+    truncates = options.get("truncate", True)
+    if truncates is None:  # transformers reads a null as false here, and as the default elsewhere.
+        raise options.unsupported("truncate")
+    if truncates:
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, 2 * pairs - 1)
     slowed = (np.arange(pairs) - low) / (high - low or 0.001)
-    amplitude = options.number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
-    return _blend(frequencies, factor, slowed), amplitude
+    return _blend(frequencies, factor, slowed), _yarn_amplitude(options, factor)
+
+
+def _yarn_amplitude(options: ModelConfig, factor: float) -> float:
+    def amplitude(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    default = amplitude(1)
+    if options.get("mscale") and options.get("mscale_all_dim"):
+        default = amplitude(options.number("mscale")) / amplitude(options.number("mscale_all_dim"))
+    elif options.get("mscale"):
+        options.warn("mscale", "is not applied without mscale_all_dim, as in transformers")
+    elif options.get("mscale_all_dim"):
+        options.warn("mscale_all_dim", "is not applied without mscale, as in transformers")
+    return options.number("attention_factor", default)
 
 
 def _blend(frequencies: Frequencies, factor: float, slowed: Frequencies) -> Frequencies:

@@ -24,7 +24,19 @@ def architecture_for(config: Mapping[str, Any]) -> type[Architecture]:
     model_type = str(config.get("model_type"))
     listed = config.get("architectures") or by_type.get(model_type, model_type)
     name = str(listed[0] if isinstance(listed, list) else listed)
+    if model_type in by_type and _is_other_name(name, by_type[model_type]):
+        name = by_type[model_type]
     if name not in _ARCHITECTURES:
         known = ", ".join(_ARCHITECTURES)
         raise InvalidParameterError("model", f"architecture {name} is not one of {known}")
     return _ARCHITECTURES[name]
+
+
+def _is_other_name(name: str, usual: str) -> bool:
+    """Whether a model of the class `usual` may be saved under the class name `name`.
+
+    That covers its base model, FSDP's subclass, GPT-2 with two heads, and the early "LLaMA".
+    """
+    family = usual.removesuffix("ForCausalLM").removesuffix("LMHeadModel")
+    names = (usual, f"{family}Model", f"{family}DoubleHeadsModel")
+    return name.removeprefix("FSDP").lower() in map(str.lower, names)
