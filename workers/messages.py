@@ -20,8 +20,8 @@ class ShardSpec:
     """What every shard of a replica loads, and the limits that size its buffers."""
 
     model: str
-    revision: str | None = None
-    folder: str  # Where the pool found the files. A node without that folder fetches `model`.
+    revision: str | None = None  # The commit of a hub model, and None for a folder.
+    folder: str  # Where the pool found the files. A node that lacks them fetches `model`.
     # By file name. A shard whose files have other digests refuses to start.
     file_digests: Mapping[str, "FileDigest"] | None = None
     vocabulary: Vocabulary | None = None

@@ -11,7 +11,8 @@ from samplepool.cluster.runtime.ray_internals import count_accelerators
 from samplepool.cluster.runtime.session import SESSION
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.description import BackendDescription
-from samplepool.workers.models import Outline
+from samplepool.workers.models import Outline, architecture_for
+from samplepool.workers.models.split import Split
 from samplepool.workers.registry import matching_backends
 
 
@@ -29,6 +30,13 @@ def choose_backend(model_config: Mapping[str, Any], config: PoolConfig) -> Backe
         if refusal.field != "model" or fallback is None:
             raise
         return _fall_back(fallback, model_config, config, refusal.problem)
+
+
+def describe_unapplied_options(model_config: Mapping[str, Any], config: PoolConfig) -> list[str]:
+    """A warning for each option in the model's config that the chosen back end does not apply."""
+    if matching_backends(config.backend, config.device)[0].has_own_models:
+        return []
+    return architecture_for(model_config)(model_config, frozenset(), Split()).config.warnings
 
 
 def _outline(

@@ -2,46 +2,54 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Mapping
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.errors import naming_group
-from samplepool.cluster.model.backend_choice import BackendChoice, choose_backend
+from samplepool.cluster.model.backend_choice import (
+    BackendChoice,
+    choose_backend,
+    describe_unapplied_options,
+)
+from samplepool.cluster.model.generation import GenerationSettings, read_generation_config
+from samplepool.cluster.model.identity import tokenizer_digest
 from samplepool.cluster.model.plugins import load_plugins
-from samplepool.cluster.model.tokenizer import Tokenizer, load_tokenizer
+from samplepool.cluster.model.tokenizer import load_tokenizer
+from samplepool.cluster.model.unused_files import describe_unused_files
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.noise import NOISE_VERSION
-from samplepool.sampling.params import SamplingParams
 from samplepool.sampling.vocabulary import Vocabulary
 from samplepool.workers.messages import ShardSpec
-from samplepool.workers.weights.checkpoint import SMALL_FILES, locate, locate_weights, read_json
+from samplepool.workers.weights.checkpoint import (
+    CONFIG,
+    is_local,
+    locate_settings,
+    locate_weights,
+    read_config,
+)
 from samplepool.workers.weights.digests import digest_files
 
-# The keys of generation_config.json that become defaults, and our names for them.
-_GENERATION_DEFAULTS = {
-    "temperature": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "repetition_penalty": "repetition_penalty",
-    "max_new_tokens": "max_tokens",
-}
+logger = logging.getLogger("samplepool")
 
 
 class ModelDescription:
-    """Finds or downloads the model `name`. Raises InvalidParameterError if it cannot be run."""
+    """Finds or downloads the model `name`. Raises InvalidParameterError if it cannot be run.
+
+    It logs a warning for whatever the model's files ask for that the pool does not do.
+    """
 
     def __init__(self, name: str, config: PoolConfig) -> None:
         self.name = name
         self.plugins, self._pickled_plugins = load_plugins(config)
-        if config.revision is not None and Path(name).expanduser().is_dir():
+        if config.revision is not None and is_local(name):
             raise InvalidParameterError("revision", "applies to a hub model, not to a folder")
 
         # The config comes first, so that a model is refused before its weights are downloaded.
-        folder = locate(name, config.revision, SMALL_FILES)
-        self._model_config = read_json(folder / "config.json")
+        folder = locate_settings(name, config.revision)
+        self._model_config = read_config(folder)
         choices = _choose_backends(self._model_config, config)
         self.group_configs = {group: choice.config for group, choice in choices.items()}
         outlines = [choice.outline for choice in choices.values()]
@@ -53,26 +61,39 @@ class ModelDescription:
             raise InvalidParameterError("max_model_len", problem)
 
         # A hub folder is named after its commit. Pinning it keeps all nodes on the same weights.
-        self._revision = folder.name
-        self._folder = locate_weights(name, self._revision)
+        self._revision = None if is_local(name) else folder.name
+        self._folder = folder if is_local(name) else locate_weights(name, self._revision)
         self._file_digests = digest_files(self._folder)
+        tokenizer_folder = folder
         if config.tokenizer is not None:
-            folder = locate(config.tokenizer, None, SMALL_FILES, "tokenizer")
+            tokenizer_folder = locate_settings(config.tokenizer, None, "tokenizer")
         self.tokenizer = load_tokenizer(
-            folder, required=config.tokenizer is not None, chat_date=config.chat_date
+            tokenizer_folder, required=config.tokenizer is not None, chat_date=config.chat_date
         )
+        # It is taken now, since the files may be overwritten while the pool runs.
+        self.tokenizer_digest = tokenizer_digest(self.tokenizer)
 
-        path = self._folder / "generation_config.json"
-        generation_config = read_json(path) if path.exists() else self._model_config
-        self.end_token_ids = _end_token_ids(generation_config, self.tokenizer)
-        self.vocabulary = Vocabulary.of(
+        generation = GenerationSettings()
+        stored = read_generation_config(self._folder, self._model_config)
+        self.end_token_ids = stored.end_token_ids(self.tokenizer)
+        if config.generation_config == "auto":
+            generation = stored.settings(self.vocab_size, self.max_model_len, self.tokenizer)
+        self.defaults = generation.defaults
+        self.bans = generation.bans
+        vocabulary = Vocabulary.of(
             self.vocab_size,
             [token for token in self.end_token_ids if 0 <= token < self.vocab_size],
             self.tokenizer.pretrained if self.tokenizer else None,
         )
-        uses_defaults = config.generation_config == "auto"
-        self.defaults = _sampling_defaults(generation_config) if uses_defaults else {}
+        self.vocabulary = replace(vocabulary, **self.bans) if self.bans else vocabulary
         self.weights_digest = self._digest()
+
+        warnings = [*describe_unused_files(self._folder, tokenizer_folder, self._model_config)]
+        for group_config in self.group_configs.values():
+            warnings += describe_unapplied_options(self._model_config, group_config)
+        warnings += generation.warnings
+        for warning in dict.fromkeys(warnings):  # Several groups may give the same one.
+            logger.warning("%s", warning)
 
     def fingerprint(self, device_kind: str) -> str:
         """Equal fingerprints mean equal bits, so the shard count and batch limits are not in it."""
@@ -104,9 +125,11 @@ class ModelDescription:
     def _digest(self) -> str:
         """Of the weights and all else in the files that changes a token. It is a stored format."""
         files = self._file_digests
-        weights = [files[name].digest for name in files if name != "config.json"]
+        weights = [files[name].digest for name in files if name != CONFIG]
         token_limit = self.tokenizer.limit if self.tokenizer else None
         identity = [self._model_config, weights, token_limit, sorted(self.end_token_ids)]
+        if self.bans:  # A model without any keeps the digest that its stored jobs have.
+            identity.append(self.bans)
         return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
 
 
@@ -119,27 +142,3 @@ def _choose_backends(
         with naming_group(name, len(groups)):
             choices[name] = choose_backend(model_config, group_config)
     return choices
-
-
-def _end_token_ids(
-    generation_config: Mapping[str, Any], tokenizer: Tokenizer | None
-) -> frozenset[int]:
-    listed = generation_config.get("eos_token_id")
-    candidates = [*listed] if isinstance(listed, list) else [listed]
-    if tokenizer:
-        candidates.append(tokenizer.eos_token_id)
-    return frozenset(token for token in candidates if isinstance(token, int))
-
-
-def _sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
-    defaults = {
-        ours: generation_config[theirs]
-        for theirs, ours in _GENERATION_DEFAULTS.items()
-        if generation_config.get(theirs) is not None
-    }
-    try:
-        SamplingParams(**defaults)
-    except InvalidParameterError as error:
-        problem = f"the model's defaults are invalid ({error}); set it to none"
-        raise InvalidParameterError("generation_config", problem) from None
-    return defaults

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from samplepool.cluster.model.description import ModelDescription
-    from samplepool.cluster.model.fingerprints import Fingerprints
+from samplepool.cluster.model.fingerprints import Fingerprints
+from samplepool.cluster.model.tokenizer import Tokenizer
+from samplepool.sampling.plugins import Plugins
 
 _TOKENIZER_FILES = (
     "tokenizer.json",
@@ -28,23 +28,35 @@ _TOKENIZER_FILES = (
 class ModelIdentity:
     fingerprints: list[str]  # One for each device kind, sorted.
     tokenizer: str | None  # A digest of its files and its chat template.
-    sampling_defaults: dict[str, Any]
+    sampling_defaults: dict[str, Any]  # With the tokens that the model's files ban.
     logits_processors: dict[str, str]  # By name, a digest of each one's source.
     observers: dict[str, str]
 
 
-def identify(model: "ModelDescription", fingerprints: "Fingerprints") -> ModelIdentity:
+class DescribedModel(Protocol):
+    """What `identify` reads of a `description.ModelDescription`."""
+
+    tokenizer_digest: str | None
+    defaults: dict[str, Any]
+    bans: dict[str, Any]
+    plugins: Plugins
+
+
+def identify(model: DescribedModel, fingerprints: Fingerprints) -> ModelIdentity:
     return ModelIdentity(
         fingerprints=sorted(fingerprints.by_kind.values()),
-        tokenizer=_tokenizer_digest(model.tokenizer.pretrained) if model.tokenizer else None,
-        sampling_defaults=dict(sorted(model.defaults.items())),
+        tokenizer=model.tokenizer_digest,
+        sampling_defaults=dict(sorted({**model.defaults, **model.bans}.items())),
         logits_processors=_plugin_digests(model.plugins.logits_processors),
         observers=_plugin_digests(model.plugins.observers),
     )
 
 
-def _tokenizer_digest(pretrained: Any) -> str:
+def tokenizer_digest(tokenizer: Tokenizer | None) -> str | None:
     """Of its files, since what a library makes of them may be spelled anew in each release."""
+    if tokenizer is None:
+        return None
+    pretrained = tokenizer.pretrained
     digest = hashlib.sha256(json.dumps(pretrained.chat_template, sort_keys=True).encode())
     for name in _TOKENIZER_FILES:
         path = Path(pretrained.name_or_path, name)

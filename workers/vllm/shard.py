@@ -1,6 +1,7 @@
 """A shard that hosts vLLM's worker. Imports come late here, since they read the environment."""
 
 import secrets
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from samplepool.workers.step.stage_runner import StageRunner
 from samplepool.workers.transport.sockets import SocketCollective
 from samplepool.workers.vllm import environment
 from samplepool.workers.vllm.agreement import Follower, Leader
+from samplepool.workers.vllm.folder_view import viewing_own_weights
 from samplepool.workers.vllm.requests import VllmRequests
 
 if TYPE_CHECKING:
@@ -48,14 +50,15 @@ class VllmBackend:
 def load(
     spec: ShardSpec, rank: int, collective: SocketCollective | None, stage: int
 ) -> Runner | StageRunner:
-    worker = _start_worker(spec, rank, collective)
-    # Before the cache is sized, so that the sampler's tables count as memory in use.
-    sampler = _make_sampler(spec, worker, collective)
-    progress("warming up vLLM")
-    blocks = _count_blocks(spec, worker)
-    if collective:
-        blocks = int(collective.all_gather(np.array([blocks])).min())
-    worker.allocate(blocks)
+    with viewing_own_weights(model_folder(spec)) as folder:
+        worker = _start_worker(spec, folder, rank, collective)
+        # Before the cache is sized, so that the sampler's tables count as memory in use.
+        sampler = _make_sampler(spec, worker, collective)
+        progress("warming up vLLM")
+        blocks = _count_blocks(spec, worker)
+        if collective:
+            blocks = int(collective.all_gather(np.array([blocks])).min())
+        worker.allocate(blocks)
     backend = VllmBackend(spec, worker, blocks)
     return assemble(
         spec,
@@ -67,7 +70,9 @@ def load(
     )
 
 
-def _start_worker(spec: ShardSpec, rank: int, collective: SocketCollective | None) -> "VllmWorker":
+def _start_worker(
+    spec: ShardSpec, folder: Path, rank: int, collective: SocketCollective | None
+) -> "VllmWorker":
     progress("importing vLLM")
     environment.prepare(spec, collective.host if collective else "127.0.0.1")
     from samplepool.workers.transport.process_group import (
@@ -81,7 +86,7 @@ def _start_worker(spec: ShardSpec, rank: int, collective: SocketCollective | Non
     environment.require_version()
     from samplepool.workers.vllm.internals import VllmWorker
 
-    worker = VllmWorker(spec, model_folder(spec), sees_neighbours=bool(gpus))
+    worker = VllmWorker(spec, folder, sees_neighbours=bool(gpus))
     start_process_group(worker.collectives, collective)
     name = f"samplepool-{secrets.token_hex(8)}"
     if collective and len(set(gather_text(collective, collective.host))) == 1:

@@ -1,64 +1,157 @@
 """Find a model's files, in a folder or on the Hugging Face hub."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from samplepool.sampling.errors import InvalidParameterError
 
-SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+MERGE_ADVICE = "merge it into its base model with PEFT's merge_and_unload(), and save that"
+
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+# What `save_pretrained(variant="fp16")` writes in place of those two.
+_VARIANT_SINGLE = "model.*.safetensors"
+_VARIANT_INDEX = "model.safetensors.index.*.json"
+_OTHER_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "consolidated*.pth", "*.gguf")
 
 
-def locate(name: str, revision: str | None, patterns: list[str], field: str = "model") -> Path:
-    """The folder `name`, or that of the hub's files that match `patterns`, fetched if need be."""
-    if Path(name).expanduser().is_dir():
+def is_local(name: str) -> bool:
+    return os.path.isdir(Path(name).expanduser())
+
+
+def locate_settings(name: str, revision: str | None, field: str = "model") -> Path:
+    """The folder `name`, or a hub model's with its configs and tokenizer, fetched if need be."""
+    if is_local(name):
         return Path(name).expanduser().resolve()
-    from huggingface_hub import snapshot_download
+    from samplepool.workers.weights import hub
 
-    try:
-        return Path(
-            snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
-            )
-        )
-    except Exception as error:  # The hub's client raises many kinds, by version and transport.
-        reason = " ".join(str(error).split())[:300]
-        raise InvalidParameterError(
-            field, f"{name!r} is not a folder, and the hub did not serve it: {reason}"
-        ) from error
+    return hub.fetch_settings(name, revision, field)
 
 
 def locate_weights(name: str, revision: str | None) -> Path:
-    return locate(name, revision, [*SMALL_FILES, "model*.safetensors"])
+    """Like `locate_settings`, with the weights too. It fetches only those that will be read."""
+    folder = locate_settings(name, revision)
+    if is_local(name):
+        return folder
+    from samplepool.workers.weights import hub
+
+    hub.fetch_files(name, folder, [_configured_entry(folder) or _SINGLE])
+    if not _entries(folder):
+        hub.fetch_matching(name, folder, [_VARIANT_SINGLE])
+    hub.fetch_files(name, folder, _files_behind(folder, entry_file(folder)))
+    return folder
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise InvalidParameterError("model", f"cannot read {path}: {error}") from None
     if not isinstance(content, dict):
         raise InvalidParameterError("model", f"{path} should hold a JSON object")
     return content
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """The folder's one safetensors file, or those that its index lists."""
-    if (folder / _SINGLE).exists():
-        return [folder / _SINGLE]
-    if not (folder / _INDEX).exists():
-        raise InvalidParameterError(
-            "model", f"{folder} has no {_SINGLE} or {_INDEX}; only safetensors weights are read"
-        )
-    weight_map = read_json(folder / _INDEX).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise InvalidParameterError("model", f"{folder / _INDEX} has no weight_map")
-    return [folder / name for name in sorted(set(map(str, weight_map.values())))]
+def read_config(folder: Path) -> dict[str, Any]:
+    if (folder / ADAPTER_CONFIG).exists() and not (folder / CONFIG).exists():
+        raise _only_an_adapter(folder)
+    return read_json(folder / CONFIG)
+
+
+def entry_file(folder: Path) -> str:
+    """The name of the one file that holds the weights, or of the index that lists their files."""
+    entries = _entries(folder)
+    if not entries:
+        raise _no_weights(folder)
+    if len(entries) > 1:
+        problem = f"{folder} has several variants ({', '.join(entries)})"
+        advice = f"name one as transformers_weights in {CONFIG}"
+        raise InvalidParameterError("model", f"{problem}; {advice}")
+    return entries[0]
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The safetensors files to read, by name. Raises InvalidParameterError if one is missing."""
+    entry = entry_file(folder)
+    names = _files_behind(folder, entry)
+    for name in names:
+        if not os.path.isfile(folder / name):
+            lister = CONFIG if name == entry else entry
+            raise InvalidParameterError("model", f"{folder} lacks {name}, which {lister} names")
+    return names
+
+
+def other_weight_files(folder: Path) -> list[str]:
+    """The files that look like weights, and that `weight_files` leaves out."""
+    return sorted(_weight_like_files(folder).difference(weight_files(folder)))
+
+
+def list_briefly(names: list[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(names[:3]) + more
 
 
 def refuse_unread(names: frozenset[str]) -> None:
     """A tensor that nothing reads means that the config describes another model than the files."""
     if names:
         raise InvalidParameterError("model", f"the config has no use for the tensor {min(names)}")
+
+
+def _entries(folder: Path) -> list[str]:
+    """The candidates for `entry_file`. The first three steps are in transformers' order."""
+    if configured := _configured_entry(folder):
+        return [configured]
+    for name in (_SINGLE, _INDEX):
+        if (folder / name).is_file():
+            return [name]
+    indexes = [path.name for path in folder.glob(_VARIANT_INDEX)]
+    shards = {name for index in indexes for name in _files_behind(folder, index)}
+    singles = {path.name for path in folder.glob(_VARIANT_SINGLE)} - shards
+    return sorted([*indexes, *singles])
+
+
+def _configured_entry(folder: Path) -> str | None:
+    name = read_config(folder).get("transformers_weights")
+    if name is None:
+        return None
+    if not (isinstance(name, str) and name.endswith((".safetensors", ".json"))):
+        problem = f"config transformers_weights={name!r} should name a safetensors file or index"
+        raise InvalidParameterError("model", problem)
+    return name
+
+
+def _files_behind(folder: Path, entry: str) -> list[str]:
+    if not entry.endswith(".json"):
+        return [entry]
+    weight_map = read_json(folder / entry).get("weight_map")
+    if not (weight_map and isinstance(weight_map, dict)):
+        raise InvalidParameterError("model", f"{folder / entry} has no weight_map")
+    return sorted(set(map(str, weight_map.values())))
+
+
+def _weight_like_files(folder: Path) -> set[str]:
+    return {path.name for pattern in _OTHER_WEIGHTS for path in folder.glob(pattern)}
+
+
+def _no_weights(folder: Path) -> InvalidParameterError:
+    if (folder / ADAPTER_CONFIG).exists():
+        return _only_an_adapter(folder)
+    for name in (_SINGLE, _INDEX):
+        if (folder / name).is_symlink():
+            problem = f"{folder / name} links to {(folder / name).readlink()}, which is no file"
+            return InvalidParameterError("model", problem)
+    problem = f"{folder} has no {_SINGLE} or {_INDEX}"
+    if others := sorted(_weight_like_files(folder)):
+        problem += f", but has {list_briefly(others)}"
+    advice = "only safetensors weights are read, as transformers' save_pretrained writes them"
+    return InvalidParameterError("model", f"{problem}; {advice}")
+
+
+def _only_an_adapter(folder: Path) -> InvalidParameterError:
+    base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+    problem = f"{folder} holds a PEFT adapter ({ADAPTER_CONFIG}) for {base!r}, and no whole model"
+    return InvalidParameterError("model", f"{problem}; {MERGE_ADVICE}")

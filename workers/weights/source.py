@@ -1,15 +1,24 @@
 """Where a shard's weights come from. Today that is always a folder of safetensors files."""
 
+import re
 from collections.abc import Set
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.models.ops import Weight
-from samplepool.workers.weights.checkpoint import weight_files
+from samplepool.workers.weights.checkpoint import MERGE_ADVICE, weight_files
+
+# What torch.compile, DistributedDataParallel, FSDP and PEFT put into the names of a model that is
+# saved from inside their wrappers.
+_WRAPPERS = re.compile(
+    r"^base_model\.model\.|\b(_orig_mod|module|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+)
+_LFS_POINTER = b"version https://git-lfs"
 
 
 class TensorHeader(NamedTuple):
@@ -45,42 +54,72 @@ class FolderSource:
         # It gives NumPy the bfloat16 that safetensors asks for, and takes half a second to load.
         import ml_dtypes  # noqa: F401
 
-        paths = weight_files(folder)
-        self._file_of: dict[str, Any] = {}  # By tensor name.
+        paths = [folder / name for name in weight_files(folder)]
+        # By a tensor's name without wrappers: its file, and its name there.
+        self._places: dict[str, tuple[Any, str]] = {}
         for path in paths:
-            try:
-                file = safe_open(path, framework="numpy")
-            except (OSError, SafetensorError) as error:
-                raise InvalidParameterError("model", f"cannot read {path}: {error}") from None
-            self._file_of.update(dict.fromkeys(file.keys(), file))
-        self.names = frozenset(self._file_of)
+            file = _open(path)
+            for stored_name in file.keys():  # noqa: SIM118 (it is no dict)
+                self._add(file, stored_name)
+        self.names = frozenset(self._places)
         self.nbytes = sum(path.stat().st_size for path in paths)
 
     def header(self, name: str) -> TensorHeader:
-        tensor = self._file_of[name].get_slice(name)
+        tensor = self._tensor(name)
         return TensorHeader(tuple(tensor.get_shape()), tensor.get_dtype())
 
     def read(self, weight: Weight) -> NDArray[Any]:
         """The rest of the tensor stays on disk."""
-        return slice_rows(self._file_of[weight.name].get_slice(weight.name), weight)
+        return slice_rows(self._tensor(weight.name), weight)
+
+    def _add(self, file: Any, stored_name: str) -> None:
+        """Of two files that have the same name, the later one wins, as in transformers."""
+        name = _WRAPPERS.sub("", stored_name)
+        _, earlier_name = self._places.get(name, (file, stored_name))
+        if earlier_name != stored_name:
+            problem = f"the checkpoint has one tensor twice, as {earlier_name} and {stored_name}"
+            raise InvalidParameterError("model", problem)
+        self._places[name] = file, stored_name
+
+    def _tensor(self, name: str) -> Any:
+        file, stored_name = self._places[name]
+        return file.get_slice(stored_name)
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="numpy")
+    except OSError as error:
+        reason = str(error)
+    except SafetensorError as error:
+        with path.open("rb") as file:
+            is_pointer = file.read(len(_LFS_POINTER)) == _LFS_POINTER
+        reason = "it is a Git LFS pointer; run git lfs pull" if is_pointer else str(error)
+    raise InvalidParameterError("model", f"cannot read {path}: {reason}")
 
 
 def slice_rows(tensor: Any, weight: Weight) -> NDArray[Any]:
-    """Cut the weight's rows from a whole tensor as it is stored, which may be transposed."""
+    """Cut the weight's rows from a whole tensor as it is stored, which may be transposed.
+
+    No back end computes in float64, so that is rounded to float32.
+    """
     rows = slice(weight.rows.start, weight.rows.stop)
     values: NDArray[Any] = tensor[:, rows].T if weight.transposed else tensor[rows]
-    return values
+    return values.astype(np.float32) if values.dtype == np.float64 else values
 
 
 def check_weight(source: WeightSource, weight: Weight) -> None:
     """Raise InvalidParameterError unless the source has the tensor, in a usable shape and dtype."""
     if weight.name not in source.names:
-        raise InvalidParameterError("model", f"the checkpoint lacks {weight.name}")
+        problem = f"the checkpoint lacks {weight.name}"
+        if any(".lora_" in name for name in source.names):
+            problem += f", and has the tensors of a LoRA adapter; {MERGE_ADVICE}"
+        raise InvalidParameterError("model", problem)
     header = source.header(weight.name)
     expected_shape = weight.shape[::-1] if weight.transposed else weight.shape
     if header.shape != expected_shape:
         problem = f"has shape {header.shape}, but the config implies {expected_shape}"
         raise InvalidParameterError("model", f"{weight.name} {problem}")
-    if header.dtype not in ("BF16", "F16", "F32"):
-        problem = f"is stored as {header.dtype}; BF16, F16 and F32 are supported"
+    if header.dtype not in ("BF16", "F16", "F32", "F64"):
+        problem = f"is stored as {header.dtype}; BF16, F16, F32 and F64 are supported"
         raise InvalidParameterError("model", f"{weight.name} {problem}")

@@ -8,6 +8,9 @@ from samplepool.workers.models.ops import Weight
 from samplepool.workers.weights.checkpoint import refuse_unread
 from samplepool.workers.weights.source import WeightSource, check_weight
 
+# Heads that training puts beside the language model's own: TRL's for values, and GPT-2's second.
+_SIDE_HEADS = ("v_head.", "multiple_choice_head.")
+
 
 class WeightStore(ABC):
     """One shard's weights, in its device's memory and in the layout that its kernels read.
@@ -48,7 +51,7 @@ class WeightStore(ABC):
 
     def unread(self, source: WeightSource) -> frozenset[str]:
         """The source's tensors that some stage has to read, and that this one does not."""
-        others = source.names - self.names
+        others = (name for name in source.names - self.names if not name.startswith(_SIDE_HEADS))
         return frozenset(name for name in others if not name.endswith(self._ignored_suffixes))
 
     def _declare(self, weights: Iterable[Weight]) -> None:
