@@ -21,6 +21,8 @@ class NoRoomError(PoolError):
 class PromptTooLongError(InvalidParameterError):
     """A prompt does not fit in max_model_len. OpenAI's clients know it by a code of its own."""
 
+    code = "context_length_exceeded"
+
 
 class AdmissionCancelledError(Exception):
     """The caller left while its request was being checked."""

@@ -3,6 +3,7 @@
 from collections.abc import Generator, Iterable, Iterator
 from queue import Empty, SimpleQueue
 
+from samplepool.cluster import limits
 from samplepool.cluster.client import PoolClient
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.jobs.lines import RequestOrigin
@@ -22,29 +23,45 @@ def as_finished(
 
     While none comes, it yields None a few times a second, so that the caller can save and report.
     """
-    max_choices = _BATCHES_AHEAD * pool.info.max_num_seqs * max(len(pool.status().replicas), 1)
+    replicas = max(len(pool.status().replicas), 1)
+    max_choices = _BATCHES_AHEAD * pool.info.max_num_seqs * replicas
+    max_values = limits.MAX_VALUES_PER_REPLICA * replicas
     submitted = _SubmittedRequests(pool)
     try:
         for origin, request in requests:
             if isinstance(request, RequestState):
+                room = max(max_values - _expected_memory(request), 0)
+                yield from submitted.collect(max_choices, max_values=room)
                 submitted.add(origin, request)
             else:
                 yield origin, request
-            yield from submitted.collect(until_at_most=max_choices)
-        yield from submitted.collect(until_at_most=0)
+            yield from submitted.collect(max_choices, submitted.values)
+        yield from submitted.collect(max_choices=0, max_values=0)
     except PoolError:
         # This waits for nothing, and keeps the results that have come already.
-        yield from submitted.collect(until_at_most=submitted.choices)
+        yield from submitted.collect(submitted.choices, submitted.values)
         raise
     finally:
         submitted.abandon()
+
+
+def _expected_memory(request: RequestState) -> int:
+    """In values. Each line has params of its own, so their lists count too."""
+    params = request.params
+    words = (request.shard_params or params).bad_words_token_ids
+    listed_ids = len(params.allowed_token_ids or ()) + sum(map(len, words))
+    in_params = len(params.logit_bias or ()) + listed_ids // limits.IDS_PER_VALUE
+    prompt_tokens = len(request.prompt_token_ids)
+    return in_params + limits.expected_memory(params, prompt_tokens, request.max_tokens)
 
 
 class _SubmittedRequests:
     """The requests that the pool has been given, and whose results have not been collected."""
 
     def __init__(self, pool: PoolClient) -> None:
-        self.choices = 0  # Of all these requests together.
+        # These two are of all the requests together.
+        self.choices = 0
+        self.values = 0
         self._pool = pool
         self._requests: dict[RequestOrigin, RequestState] = {}
         self._finished = SimpleQueue[FinishedRequest]()
@@ -54,17 +71,23 @@ class _SubmittedRequests:
         self._pool.submit([request])
         self._requests[origin] = request
         self.choices += len(request.choices)
+        self.values += _expected_memory(request)
 
-    def collect(self, until_at_most: int) -> Iterator[FinishedRequest | None]:
-        """The results that have come, and more until at most this many choices are left."""
-        while self.choices > until_at_most or not self._finished.empty():
+    def collect(self, max_choices: int, max_values: int) -> Iterator[FinishedRequest | None]:
+        """The results that have come, and more until the rest are within both bounds."""
+        while self.choices > max_choices or self.values > max_values or not self._finished.empty():
             try:
                 origin, result = self._finished.get(timeout=_POLL_SECONDS)
             except Empty:
                 yield None
             else:
-                self.choices -= len(self._requests.pop(origin).choices)
+                self._forget(origin)
                 yield origin, result
 
     def abandon(self) -> None:
         self._pool.abandon(self._requests.values())
+
+    def _forget(self, origin: RequestOrigin) -> None:
+        request = self._requests.pop(origin)
+        self.choices -= len(request.choices)
+        self.values -= _expected_memory(request)

@@ -2,11 +2,19 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from samplepool.cluster import limits
 from samplepool.cluster.client import PoolClient
 from samplepool.cluster.model.prompts import AnyPrompt, Chat, Text
+from samplepool.cluster.openai.fields import (
+    drop_idle_fields,
+    take_template_fields,
+    template_variables,
+    translate_sampling_fields,
+)
+from samplepool.cluster.openai.json_size import check_json_size
 from samplepool.cluster.requests.state import RequestState
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
@@ -15,33 +23,6 @@ from samplepool.sampling.validation import unknown_name
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
 
-# OpenAI's fields that we do not apply, each with the values that ask for nothing.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "best_of": (1,),
-    "suffix": ("",),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "parallel_tool_calls": (False, True),
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "modalities": (["text"],),
-    "audio": (),
-    "prediction": (),
-    "reasoning_effort": (),
-    "verbosity": (),
-    "web_search_options": (),
-    "store": (False,),
-    # And vLLM's.
-    "use_beam_search": (False,),
-    "length_penalty": (1,),
-    "truncate_prompt_tokens": (),
-    "priority": (0,),
-    "cache_salt": (),
-    "chat_template": (),
-    "return_tokens_as_token_ids": (False,),
-}
-# They describe a request and do not change its output.
-_LABELS = ("model", "user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier")
 _TEMPLATE_SWITCHES = ("add_generation_prompt", "continue_final_message")
 _LONG_JSON_CHARACTERS = 2**16
 # The JSON parser holds the GIL except while it is in a Python function. With these hooks, other
@@ -61,6 +42,7 @@ class OpenAIRequest:
     echo: bool
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+    template_fields: Mapping[str, Any] = field(default_factory=dict)  # Such as `tools`.
 
     @property
     def is_chat(self) -> bool:
@@ -72,14 +54,45 @@ class OpenAIRequest:
             fields = {"max_tokens": None, **fields}  # As in OpenAI's API.
         return pool.sampling_params(**fields)
 
+    def prompt_for(self, pool: PoolClient) -> AnyPrompt:
+        """The prompt, with those of `template_fields` that the model's chat template reads."""
+        chat = self.prompt
+        if not (self.template_fields and isinstance(chat, Chat) and pool.tokenizer):
+            return chat
+        if not isinstance(chat.variables, Mapping):  # The template refuses that.
+            return chat
+        template = str(pool.tokenizer.pretrained.chat_template)
+        variables = template_variables(self.template_fields, template)
+        return replace(chat, variables={**variables, **chat.variables})
+
+    def prompt_values(self, params: SamplingParams, prompt_tokens: int) -> int:
+        """How many values the answer has about prompts of that many tokens in all."""
+        repeats_prompt = self.echo or self.return_token_ids
+        return limits.prompt_values(
+            params, prompt_tokens, is_chat=self.is_chat, repeats_prompt=repeats_prompt
+        )
+
+    def check_prompt_values(self, params: SamplingParams, prompt_tokens: int) -> None:
+        cause = "n" if params.prompt_logprobs is None else "prompt_logprobs"
+        values = self.prompt_values(params, prompt_tokens)
+        limits.check_prompt_values(values, "echo" if self.echo else cause)
+
     def admit(self, pool: PoolClient, request_id: str | None) -> RequestState:
-        return pool.admit(self.prompt, self.params(pool), request_id)
+        """For a job, which holds the answer until it is whole."""
+        state = pool.admit(self.prompt_for(pool), self.params(pool), request_id)
+        prompt_tokens = len(state.prompt_token_ids)
+        self.check_prompt_values(state.params, prompt_tokens)
+        values = self.prompt_values(state.params, prompt_tokens)
+        values += limits.expected_output_values(state.params, state.max_tokens)
+        limits.check_answer_values(values, can_stream=False)
+        return state
 
 
 def load_object(text: str, name: str) -> dict[str, Any]:
     """Parse a JSON object. Raises InvalidParameterError, in which `name` stands for the text."""
     try:
-        text.encode()  # Bytes that were not UTF-8 have become surrogates, on which this fails.
+        # Bytes that were not UTF-8 have become surrogates, which cannot be encoded.
+        check_json_size(text.encode(), name)
         hooks = _GIL_RELEASING_HOOKS if len(text) > _LONG_JSON_CHARACTERS else {}
         parsed = json.loads(text, object_pairs_hook=_without_repeats, **hooks)
     except UnicodeEncodeError:
@@ -108,19 +121,25 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def read_request(body: Mapping[str, Any], defaults: Mapping[str, Any]) -> OpenAIRequest:
     """As in OpenAI's API, a null field is a missing one, which `defaults` may fill in."""
     fields = {name: value for name, value in body.items() if value is not None}
-    for name in _LABELS:
-        fields.pop(name, None)
-    for name, harmless in _UNSUPPORTED.items():
-        if name in fields and fields.pop(name) not in harmless:
-            raise InvalidParameterError(name, "not supported")
+    is_chat = "messages" in fields
+    drop_idle_fields(fields)
     if take_switch(fields, "stream"):  # The server takes it out beforehand.
         raise InvalidParameterError("stream", "not supported in a job")
     return_token_ids = take_switch(fields, "return_token_ids")
-    _translate_fields(fields, is_chat="messages" in fields)
+    return_tokens_as_token_ids = take_switch(fields, "return_tokens_as_token_ids")
+    template_fields = take_template_fields(fields, is_chat)
+    translate_sampling_fields(fields, is_chat)
     prompt = take_prompt(fields)
     fields = {**defaults, **fields}
-    echo = _take_echo(fields, is_chat=isinstance(prompt, Chat))
-    return OpenAIRequest(prompt=prompt, fields=fields, echo=echo, return_token_ids=return_token_ids)
+    echo = _take_echo(fields, is_chat)
+    return OpenAIRequest(
+        prompt=prompt,
+        fields=fields,
+        echo=echo,
+        return_token_ids=return_token_ids,
+        return_tokens_as_token_ids=return_tokens_as_token_ids,
+        template_fields=template_fields,
+    )
 
 
 def refuse_remaining(fields: Mapping[str, Any], known: tuple[str, ...]) -> None:
@@ -164,33 +183,3 @@ def _take_echo(fields: dict[str, Any], is_chat: bool) -> bool:
     if echo and fields.get("logprobs") is not None:
         fields.setdefault("prompt_logprobs", fields["logprobs"])
     return bool(echo)
-
-
-def _translate_fields(fields: dict[str, Any], is_chat: bool) -> None:
-    """Replace OpenAI's own sampling fields by ours."""
-    if "max_completion_tokens" in fields:
-        limit = fields.pop("max_completion_tokens")
-        if fields.setdefault("max_tokens", limit) != limit:
-            raise InvalidParameterError("max_completion_tokens", "differs from max_tokens")
-    if is_chat and fields.get("logprobs") is True:
-        fields["logprobs"] = fields.pop("top_logprobs", 0)
-    elif fields.get("logprobs") is False:
-        fields["logprobs"] = None
-    if fields.pop("top_logprobs", 0):
-        raise InvalidParameterError("top_logprobs", "needs a chat with logprobs set to true")
-    if "response_format" in fields:
-        structure = _structure_of(fields.pop("response_format"))
-        if structure and fields.setdefault("structured_outputs", structure) is not structure:
-            raise InvalidParameterError("response_format", "cannot go with structured_outputs")
-
-
-def _structure_of(response_format: object) -> dict[str, Any] | None:
-    match response_format:
-        case {"type": "text", **rest} if not rest:
-            return None
-        case {"type": "json_object", **rest} if not rest:
-            return {"json_object": True}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}, **rest} if not rest:
-            return {"json": schema}
-    problem = "should have the type text, json_object, or json_schema with json_schema.schema"
-    raise InvalidParameterError("response_format", problem)

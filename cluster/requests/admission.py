@@ -5,8 +5,10 @@ import itertools
 import threading
 import time
 import uuid
+import weakref
 from typing import Any
 
+from samplepool.cluster import limits
 from samplepool.cluster.errors import PromptTooLongError
 from samplepool.cluster.model.description import ModelDescription
 from samplepool.cluster.model.fingerprints import Fingerprints
@@ -18,6 +20,16 @@ from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.noise import ASSIGNED_SEED_BITS, random_seed
 from samplepool.sampling.params import PluginCall, SamplingParams
 from samplepool.sampling.structured import StructuredOutputsParams
+
+
+def check_result_size(request: RequestState, is_chat: bool, is_streamed: bool) -> None:
+    """Refuse a call in Python whose result could not be held, as the server and jobs do."""
+    params = request.params
+    values = limits.prompt_values(params, len(request.prompt_token_ids), is_chat=is_chat)
+    limits.check_prompt_values(values, "prompt_logprobs")
+    if not is_streamed:
+        values += limits.expected_output_values(params, request.max_tokens)
+        limits.check_answer_values(values, can_stream=True)
 
 
 def derive_seed(pool_seed: int, key: str) -> int:
@@ -33,8 +45,16 @@ class _LastChecked(threading.local):
     Each thread has its own, or callers with many prompts would keep evicting each other's.
     """
 
-    given: SamplingParams | None = None
-    for_shards: SamplingParams
+    def __init__(self) -> None:
+        self._entry: list[tuple[weakref.ref[SamplingParams], SamplingParams]] = []
+
+    def for_shards(self, given: SamplingParams) -> SamplingParams | None:
+        return next((checked for last, checked in self._entry if last() is given), None)
+
+    def remember(self, given: SamplingParams, for_shards: SamplingParams) -> None:
+        """Only while the caller holds `given`, since params can take tens of megabytes."""
+        entry = self._entry
+        entry[:] = [(weakref.ref(given, lambda _: entry.clear()), for_shards)]
 
 
 class Admission:
@@ -109,9 +129,9 @@ class Admission:
         self, params: SamplingParams, cancelled: threading.Event | None
     ) -> SamplingParams:
         """Refuse what a shard could not apply. Returns plain `params`, with bad words as ids."""
-        last = self._last_checked
-        if last.given is params:
-            return last.for_shards
+        if checked := self._last_checked.for_shards(params):
+            return checked
+        limits.check_params(params)
         if params.stop:
             require_tokenizer(self._model.tokenizer, "stop")
         controls = Controls(params, self._model.vocabulary, self._model.plugins)
@@ -119,15 +139,15 @@ class Admission:
         if grammar:
             grammar = StructuredOutputsParams._plain(grammar)
             self._grammars.check(grammar, params.n, cancelled)
-        last.for_shards = SamplingParams._plain(params)._replace(
+        checked = SamplingParams._plain(params)._replace(
             bad_words=(),
             bad_words_token_ids=controls.bad_words,
             structured_outputs=grammar,
             logits_processors=tuple(map(PluginCall._plain, params.logits_processors)),
             observers=tuple(map(PluginCall._plain, params.observers)),
         )
-        last.given = params
-        return last.for_shards
+        self._last_checked.remember(params, checked)
+        return checked
 
     def _allowed_fingerprints(self, params: SamplingParams) -> dict[str, str]:
         """The fingerprint that the result would have on each device kind that it may run on."""

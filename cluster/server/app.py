@@ -1,6 +1,7 @@
 """The routes. middleware.py has read each request's body, and answers whatever they raise."""
 
 import asyncio
+import threading
 import time
 from collections.abc import Callable
 from functools import partial
@@ -34,13 +35,20 @@ def _add_api(app: FastAPI, service: Service) -> None:
 
     async def complete(request: Request, is_chat: bool) -> Response:
         context = context_of(request.scope)
+        cancelled = threading.Event()
         parse = partial(
             service.parser.parse,
             is_chat=is_chat,
             given_id=context.given_id,
             arrived=context.arrived,
+            cancelled=cancelled,
         )
-        call = await service.run_on_body(context.take_body(), parse)
+        try:
+            call = await service.run_on_body(context.take_body(), parse)
+        except asyncio.CancelledError:  # The client has left, and a thread may be at work for it.
+            cancelled.set()
+            raise
+        service.uploads.release(context)
         return CompletionResponse(service, context, call)
 
     async def answer_with(raw: bytes, work: Callable[[dict[str, Any]], object]) -> Response:

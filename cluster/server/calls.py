@@ -1,10 +1,14 @@
 """A call to either completion route: its prompts, and how to answer it."""
 
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from samplepool.cluster import limits
 from samplepool.cluster.client import PoolClient
+from samplepool.cluster.errors import AdmissionCancelledError, PromptTooLongError
+from samplepool.cluster.limits import MAX_CALL_CHOICES, MAX_CALL_PROMPT_TOKENS
 from samplepool.cluster.openai.requests import (
     OpenAIRequest,
     read_request,
@@ -16,16 +20,7 @@ from samplepool.cluster.requests.state import RequestState
 from samplepool.cluster.server.chats import check_chat
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
-from samplepool.sampling.results import MAX_MASK_TOKENS
 
-# These three are limits for all of a call's prompts together.
-MAX_CHOICES = 4096
-MAX_PROMPT_TOKENS = 2**21
-MAX_ANSWER_VALUES = 2**23  # Logprobs, mask entries and echoed tokens.
-
-MIN_REPETITION_PENALTY = 1e-30  # Logits are divided by it, in float32.
-
-_IDS_PER_LOGPROB = 8  # By the memory that they take.
 # For a field that an error may name, the one of OpenAI's that it may have been made from.
 _OPENAI_NAMES = {
     "prompt": "messages",
@@ -54,25 +49,20 @@ class CompletionCall:
     @property
     def values_per_token(self) -> int:
         """At most how many values come with each generated token."""
-        params = self.params
-        values = len(params.observers)
-        if params.logprobs is not None:
-            values += params.logprobs + 1
-        if params.return_sampling_mask:
-            mask_ids = min(params.top_k, MAX_MASK_TOKENS) if params.top_k > 0 else MAX_MASK_TOKENS
-            values += mask_ids // _IDS_PER_LOGPROB + 1
-        return values
+        return limits.most_values_per_token(self.params)
 
     @property
     def prompt_values(self) -> int:
-        """How many values the answer has about the prompts. A completion's choices repeat them."""
-        per_token = 0
-        if self.params.prompt_logprobs is not None:
-            per_token += self.params.prompt_logprobs + 1
-        if self.request.echo or self.request.return_token_ids:
-            per_token += 1
-        copies = 1 if self.request.is_chat else self.params.n
-        return per_token * self.prompt_tokens * copies
+        return self.request.prompt_values(self.params, self.prompt_tokens)
+
+    @property
+    def expected_values(self) -> int:
+        """How many values the server expects to hold at once, until the answer has been sent."""
+        if self.stream:
+            return self.prompt_values
+        lengths = (state.max_tokens for state in self.states)
+        outputs = sum(limits.expected_output_values(self.params, length) for length in lengths)
+        return self.prompt_values + outputs
 
 
 @dataclass(frozen=True)
@@ -83,19 +73,36 @@ class CallParser:
     defaults: Mapping[str, Any]
 
     def parse(
-        self, body: dict[str, Any], is_chat: bool, given_id: str | None, arrived: float
+        self,
+        body: dict[str, Any],
+        is_chat: bool,
+        given_id: str | None,
+        arrived: float,
+        cancelled: threading.Event,
     ) -> CompletionCall:
         """Raises InvalidParameterError, which names the field as the client wrote it.
 
         A seed is derived from `given_id`, as from a `Pool`'s request id or a job's custom_id.
+        Once `cancelled` is set, it may end early with AdmissionCancelledError.
         """
         try:
-            return self._parse(dict(body), is_chat, given_id, arrived)
+            return self._parse(dict(body), is_chat, given_id, arrived, cancelled)
+        except PromptTooLongError as error:
+            # These are OpenAI's words, by which libraries such as LiteLLM know the error.
+            limit = f"This model's maximum context length is {self.pool.info.max_model_len} tokens"
+            field = _name_as_written(error.field, body)
+            raise PromptTooLongError(field, f"{error.problem}. {limit}") from None
         except InvalidParameterError as error:
-            raise _as_written(error, body) from None
+            field = _name_as_written(error.field, body)
+            raise InvalidParameterError(field, error.problem) from None
 
     def _parse(
-        self, body: dict[str, Any], is_chat: bool, given_id: str | None, arrived: float
+        self,
+        body: dict[str, Any],
+        is_chat: bool,
+        given_id: str | None,
+        arrived: float,
+        cancelled: threading.Event,
     ) -> CompletionCall:
         prompt_field = _require_prompt_field(body, is_chat)
         check_chat(body)
@@ -104,12 +111,17 @@ class CallParser:
         prompts = [body["messages"]] if is_chat else _prompts(body["prompt"])
         request = read_request({**body, prompt_field: prompts[0]}, self.defaults)
         params = request.params(self.pool)
-        _check_params(params, len(prompts))
+        if params.n * len(prompts) > MAX_CALL_CHOICES:
+            problem = f"times the number of prompts is over {MAX_CALL_CHOICES}"
+            raise InvalidParameterError("n", problem)
+        first_prompt = request.prompt_for(self.pool)
 
         def admit(index: int) -> RequestState:
-            prompt = take_prompt({**body, "prompt": prompts[index]}) if index else request.prompt
+            if cancelled.is_set():
+                raise AdmissionCancelledError
+            prompt = take_prompt({**body, "prompt": prompts[index]}) if index else first_prompt
             request_id = f"{given_id}-{index}" if given_id and len(prompts) > 1 else given_id
-            state = self.pool.admit(prompt, params, request_id, arrived)
+            state = self.pool.admit(prompt, params, request_id, arrived, cancelled)
             state.streaming = stream
             return state
 
@@ -124,20 +136,18 @@ class CallParser:
         return call
 
 
+def count_choices(body: Mapping[str, Any]) -> int:
+    """How many choices a body that has not been checked yet asks for, over all its prompts."""
+    n = body.get("n")
+    return len(_as_list_of_prompts(body.get("prompt"))) * (n if isinstance(n, int) else 1)
+
+
 def _require_prompt_field(body: Mapping[str, Any], is_chat: bool) -> str:
     needed = "messages" if is_chat else "prompt"
     other = "prompt" if is_chat else "messages"
     if other in body or needed not in body:
         raise InvalidParameterError(needed, f"is required on this route, without {other}")
     return needed
-
-
-def _check_params(params: SamplingParams, prompt_count: int) -> None:
-    if params.n * prompt_count > MAX_CHOICES:
-        raise InvalidParameterError("n", f"times the number of prompts is over {MAX_CHOICES}")
-    if params.repetition_penalty < MIN_REPETITION_PENALTY:
-        problem = f"should be at least {MIN_REPETITION_PENALTY}, or logits would overflow"
-        raise InvalidParameterError("repetition_penalty", problem)
 
 
 def _admit_each(admit: Callable[[int], RequestState], prompt_count: int) -> list[RequestState]:
@@ -152,18 +162,24 @@ def _admit_each(admit: Callable[[int], RequestState], prompt_count: int) -> list
             raise type(error)(error.field, error.problem + where) from None
         states.append(state)
         tokens += len(state.prompt_token_ids)
-        if tokens > MAX_PROMPT_TOKENS:
-            raise InvalidParameterError("prompt", f"has over {MAX_PROMPT_TOKENS} tokens in all")
+        if tokens > MAX_CALL_PROMPT_TOKENS:
+            problem = f"has over {MAX_CALL_PROMPT_TOKENS} tokens in all"
+            raise InvalidParameterError("prompt", problem)
     return states
 
 
 def _prompts(prompt: object) -> list[Any]:
+    prompts = _as_list_of_prompts(prompt)
+    if len(prompts) > MAX_CALL_CHOICES:
+        raise InvalidParameterError("prompt", f"should hold at most {MAX_CALL_CHOICES} prompts")
+    return prompts
+
+
+def _as_list_of_prompts(prompt: object) -> list[Any]:
     """The field holds one prompt, as text or as token ids, or a list of prompts."""
-    if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)):
-        return [prompt]
-    if len(prompt) > MAX_CHOICES:
-        raise InvalidParameterError("prompt", f"should hold at most {MAX_CHOICES} prompts")
-    return prompt
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+        return prompt
+    return [prompt]
 
 
 def _take_stream_options(body: dict[str, Any], stream: bool) -> tuple[bool, bool]:
@@ -184,21 +200,18 @@ def _take_stream_options(body: dict[str, Any], stream: bool) -> tuple[bool, bool
 
 
 def _check_answer_size(call: CompletionCall) -> None:
-    """A few bytes of request could otherwise ask for an answer that outgrows the memory."""
-    problem = f"the answer could hold over {MAX_ANSWER_VALUES} logprobs and repeated tokens"
-    if call.prompt_values > MAX_ANSWER_VALUES:
-        scored = "n" if call.params.prompt_logprobs is None else "prompt_logprobs"
-        field = "echo" if call.request.echo else scored
-        raise InvalidParameterError(field, f"{problem}; ask for fewer prompts, choices or logprobs")
-    tokens = call.params.n * sum(state.max_tokens for state in call.states)
-    if not call.stream and call.prompt_values + tokens * call.values_per_token > MAX_ANSWER_VALUES:
-        raise InvalidParameterError("max_tokens", f"{problem}; lower it, or stream")
+    """Strangers share a server, so it counts on every choice reaching `max_tokens`."""
+    call.request.check_prompt_values(call.params, call.prompt_tokens)
+    if not call.stream:
+        tokens = call.params.n * sum(state.max_tokens for state in call.states)
+        values = call.prompt_values + tokens * call.values_per_token
+        limits.check_answer_values(values, can_stream=True)
 
 
-def _as_written(error: InvalidParameterError, body: Mapping[str, Any]) -> InvalidParameterError:
-    openai_name = _OPENAI_NAMES.get(error.field)
-    if error.field == "logprobs" and body.get("logprobs") is True and "top_logprobs" in body:
-        return InvalidParameterError("top_logprobs", error.problem)
-    if openai_name and openai_name in body and error.field not in body:
-        return InvalidParameterError(openai_name, error.problem)
-    return error
+def _name_as_written(field: str, body: Mapping[str, Any]) -> str:
+    if field == "logprobs" and body.get("logprobs") is True and "top_logprobs" in body:
+        return "top_logprobs"
+    openai_name = _OPENAI_NAMES.get(field)
+    if openai_name and openai_name in body and field not in body:
+        return openai_name
+    return field

@@ -1,11 +1,14 @@
 """Run a call on the pool, and send its answer whole or as a stream."""
 
+import asyncio
 from collections.abc import Sequence
 from functools import partial
 
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
+from samplepool.cluster.limits import SMALL_ANSWER_VALUES, TRANSFER_SECONDS
 from samplepool.cluster.outputs import RequestOutput
 from samplepool.cluster.server.answers import whole_answer
 from samplepool.cluster.server.bodies import encode
@@ -16,6 +19,7 @@ from samplepool.cluster.server.errors import from_failure
 from samplepool.cluster.server.result_queue import NumberedResult, ResultQueue
 from samplepool.cluster.server.service import Service
 
+_PIECE_BYTES = 1 << 20
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -39,13 +43,17 @@ class CompletionResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._name_requests()
+        expected_values = self._call.expected_values
+        if expected_values > SMALL_ANSWER_VALUES:
+            send = partial(_send_in_pieces, send)
         try:
-            with self._queue.running(self._service.batcher):
-                if self._call.stream:
-                    await self._stream(send)
-                else:
-                    response = await self._whole_response()
-                    await response(scope, receive, send)
+            async with self._service.answer_budget.reserve(expected_values):
+                with self._queue.running(self._service.batcher):
+                    if self._call.stream:
+                        await self._stream(send)
+                    else:
+                        response = await self._whole_response()
+                        await response(scope, receive, send)
         finally:
             generated = self._generated_tokens()
             self._context.log_note = f"{self._call.prompt_tokens} + {generated} tokens"
@@ -109,6 +117,22 @@ class CompletionResponse(Response):
         outputs = [output for _, result in results for output in result.outputs]
         tokens = sum(len(output.token_ids) for output in outputs)
         return len(outputs) + tokens * self._values_per_token
+
+
+async def _send_in_pieces(send: Send, message: Message) -> None:
+    """A client that stops reading must not keep a large answer's room, or its bytes, for good."""
+    body = message.get("body", b"")
+    try:
+        for start in range(0, len(body) or 1, _PIECE_BYTES):
+            end = start + _PIECE_BYTES
+            piece = message
+            if len(body) > _PIECE_BYTES:
+                more_body = end < len(body) or message.get("more_body", False)
+                piece = {**message, "body": body[start:end], "more_body": more_body}
+            async with asyncio.timeout(TRANSFER_SECONDS):
+                await send(piece)
+    except TimeoutError:
+        raise ClientDisconnect from None
 
 
 def _raise_failure(results: Sequence[NumberedResult]) -> None:

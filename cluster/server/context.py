@@ -7,7 +7,7 @@ from starlette.types import Scope
 _SCOPE_KEY = "samplepool.context"
 
 
-@dataclass(kw_only=True)
+@dataclass(eq=False, kw_only=True)
 class RequestContext:
     arrived: float  # By time.perf_counter().
     request_id: str  # `given_id`, or else a random one.

@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from samplepool.cluster.errors import PoolBusyError, PoolError
+from samplepool.cluster.errors import PoolBusyError, PoolError, PromptTooLongError
 from samplepool.cluster.outputs import RequestError
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.results import NOTHING_LEFT, GrammarFailure
@@ -41,9 +41,8 @@ def overloaded(message: str, refusal: str | None = None) -> ApiError:
 
 def from_exception(error: ApiError | InvalidParameterError | PoolError) -> ApiError:
     if isinstance(error, InvalidParameterError):
-        return ApiError(
-            400, "invalid_request", str(error), param=error.field, refusal="invalid_request"
-        )
+        code = error.code if isinstance(error, PromptTooLongError) else "invalid_request"
+        return ApiError(400, code, str(error), param=error.field, refusal="invalid_request")
     if isinstance(error, PoolBusyError):
         return overloaded(str(error))
     if isinstance(error, PoolError):

@@ -14,7 +14,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from samplepool.cluster.errors import PoolError
-from samplepool.cluster.server.bodies import encode, read_body
+from samplepool.cluster.server.bodies import encode
 from samplepool.cluster.server.chunks import DONE
 from samplepool.cluster.server.context import RequestContext, context_of
 from samplepool.cluster.server.errors import ApiError, from_exception
@@ -61,7 +61,7 @@ class RequestMiddleware:
                 await self._app(scope, receive, tracked_send)
             else:
                 self._check_request(request, context)
-                context.body = await read_body(request)
+                context.body = await self._service.uploads.read(request, context)
                 await self._while_connected(scope, receive, tracked_send)
         except ClientDisconnect:
             context.status = _CLIENT_CLOSED
@@ -69,7 +69,8 @@ class RequestMiddleware:
             await self._answer_error(error, scope, receive, tracked_send)
         finally:
             if not is_probe:
-                self._service.in_flight -= 1
+                self._service.uploads.release(context)
+                self._service.end_request()
                 _log(request, context)
 
     async def _send(self, context: RequestContext, send: Send, message: Message) -> None:

@@ -8,14 +8,13 @@ from functools import partial
 
 from samplepool.cluster.client import PoolClient
 from samplepool.cluster.errors import PoolError
+from samplepool.cluster.limits import MAX_UNREAD_VALUES, MAX_UNSENT_VALUES
 from samplepool.cluster.outputs import RequestOutput
 from samplepool.cluster.requests.state import Delivery, RequestState
 from samplepool.cluster.server.errors import ApiError
 
 NumberedResult = tuple[int, RequestOutput]  # The number is its prompt's place in the call.
 
-# A stream is ended once this many values, such as logprobs, wait for a client that is not reading.
-MAX_UNREAD_VALUES = 2**18
 _VALUES_PER_BARE_TOKEN = 4  # By the memory that they take.
 
 
@@ -59,6 +58,7 @@ class ResultQueue:
         self._results: list[NumberedResult] = []
         self._error: Exception | None = None
         self._unread_values: int | None = None  # None unless a write to the client is under way.
+        self._unsent_values = 0  # Of a stream's results, since the last `take`.
         self._changed = asyncio.Event()
 
     @contextlib.contextmanager
@@ -84,6 +84,7 @@ class ResultQueue:
             raise self._error
         results = self._results
         self._results = []
+        self._unsent_values = 0
         self.unfinished -= sum(result.finished for _, result in results)
         return results
 
@@ -101,11 +102,20 @@ class ResultQueue:
         self._changed.set()
         tokens = sum(len(output.token_ids) for output in delivery.outputs)
         self.tokens_received += tokens
+        if self._states[number].streaming:
+            self._count_waiting(self._values_per_token * tokens)
+
+    def _count_waiting(self, values: int) -> None:
+        """Even for a quick client, many logprobs can be made faster than they are encoded."""
+        self._unsent_values += values
         if self._unread_values is not None:
-            self._unread_values += self._values_per_token * tokens
-            if self._unread_values > MAX_UNREAD_VALUES:
-                problem = "the stream was read too slowly, and too much of it was waiting"
-                self._stop(ApiError(408, "slow_reader", problem))
+            self._unread_values += values
+        if (self._unread_values or 0) > MAX_UNREAD_VALUES:
+            problem = "the stream was read too slowly, and too much of it was waiting"
+            self._stop(ApiError(408, "slow_reader", problem))
+        elif self._unsent_values > MAX_UNSENT_VALUES:
+            problem = "the stream was made faster than it could be sent; ask for fewer logprobs"
+            self._stop(ApiError(400, "too_large", problem))
 
     def _stop(self, error: Exception) -> None:
         self._pool.abandon(self._states)

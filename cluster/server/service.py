@@ -5,16 +5,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from samplepool.cluster.client import PoolClient
-from samplepool.cluster.server.bodies import parse_body
+from samplepool.cluster.limits import MAX_VALUES_PER_REPLICA
 from samplepool.cluster.server.calls import CallParser
 from samplepool.cluster.server.errors import RETRY_SOON, ApiError
 from samplepool.cluster.server.executors import BoundedExecutor, Result
+from samplepool.cluster.server.isolation.lanes import Lanes
+from samplepool.cluster.server.isolation.memory import AnswerBudget, MemoryTrimmer
+from samplepool.cluster.server.isolation.uploads import Uploads
 from samplepool.cluster.server.result_queue import DeliveryBatcher
-from samplepool.sampling.errors import InvalidParameterError
 
-_LARGE_BODY_BYTES = 2**16
-_MAX_FIELDS = 256
-_PLAIN_TEXT = {"type": "text"}  # The one response_format that needs no grammar.
 _MAX_VALUES_ON_LOOP = 2**9
 _LARGE_ANSWER_VALUES = 2**15
 
@@ -30,21 +29,22 @@ class Service:
         self.model_name = model_name
         self.draining = False
         self.in_flight = 0  # HTTP requests, other than probes.
+        self.uploads = Uploads()
+        self.answer_budget = AnswerBudget(MAX_VALUES_PER_REPLICA)
         self._defaults = defaults
         self._parser: CallParser | None = None
-        self._requests = BoundedExecutor("requests", threads=4, max_pending=8192)
-        self._large_requests = BoundedExecutor("large requests", threads=2, max_pending=256)
-        # These threads can be many, since they only wait for the process that checks grammars.
-        self._grammars = BoundedExecutor("grammars", threads=32, max_pending=8192)
-        self._large_grammars = BoundedExecutor("large requests", threads=2, max_pending=256)
+        self._trimmer: MemoryTrimmer | None = None
+        self._lanes = Lanes()
         self._answers = BoundedExecutor("answers", threads=2)
-        self._large_answers = BoundedExecutor("large answers", threads=2)
+        self._large_answers = BoundedExecutor("large answers", threads=2, is_heavy=True)
 
     def open(self, pool: PoolClient) -> None:
         """Start to serve. Raises InvalidParameterError if a default does not suit the model."""
         defaults = pool.sampling_params(**{"max_tokens": None, **self._defaults})
         pool.admit({"prompt_token_ids": [0]}, defaults, "never submitted")
         _ = pool.tokenizer  # A connected pool sends it on first use, which would block the loop.
+        self.answer_budget.capacity *= max(len(pool.status().replicas), 1)
+        self._trimmer = MemoryTrimmer(lambda: not self.in_flight, self._holds_much)
         self._parser = CallParser(pool, self._defaults)
 
     @property
@@ -75,6 +75,11 @@ class Service:
             raise ApiError(503, "draining", problem, refusal="draining", headers=headers)
         _ = self.parser
 
+    def end_request(self) -> None:
+        self.in_flight -= 1
+        if self._trimmer:
+            self._trimmer.check_soon()
+
     def count_refusal(self, reason: str) -> None:
         if self._parser:
             self.pool.count_refusal(reason)
@@ -88,16 +93,12 @@ class Service:
 
     async def run_on_body(self, raw: bytes, work: Callable[[dict[str, Any]], Result]) -> Result:
         """Parse a body, check its model's name, and do `work` on the other fields in a thread."""
-        is_large = len(raw) > _LARGE_BODY_BYTES
-        body = await self._large_requests.run(parse_body, raw) if is_large else parse_body(raw)
-        if len(body) > _MAX_FIELDS:  # pydantic would describe every one that it does not know.
-            raise InvalidParameterError("body", f"has more than {_MAX_FIELDS} fields")
-        self.check_model(body.pop("model", self.model_name))
-        if "structured_outputs" in body or body.get("response_format", _PLAIN_TEXT) != _PLAIN_TEXT:
-            executor = self._large_grammars if is_large else self._grammars
-        else:
-            executor = self._large_requests if is_large else self._requests
-        return await executor.run(work, body)
+
+        def check_and_work(body: dict[str, Any]) -> Result:
+            self.check_model(body.pop("model", self.model_name))
+            return work(body)
+
+        return await self._lanes.run(raw, check_and_work)
 
     async def run_encoder(self, values: int, encoder: Callable[[bool], bytes]) -> bytes:
         """Call `encoder(is_large)`, in a thread unless the JSON `values` that it writes are few."""
@@ -106,3 +107,6 @@ class Service:
         is_large = values > _LARGE_ANSWER_VALUES
         executor = self._large_answers if is_large else self._answers
         return await executor.run(encoder, is_large)
+
+    def _holds_much(self) -> bool:
+        return self._lanes.has_large_work or self.answer_budget.reserved > 0

@@ -13,6 +13,7 @@ from live_server import events, join
 from samplepool import InvalidParameterError, SamplingParams
 from samplepool.cluster.messages import Progress
 from samplepool.cluster.model.tokenizer import Tokenizer
+from samplepool.cluster.openai import json_size
 from samplepool.cluster.openai.requests import OpenAIRequest
 from samplepool.cluster.requests.state import RequestState
 from samplepool.cluster.server import bodies
@@ -45,11 +46,12 @@ def depth_and_values(value):
 def test_the_limits_on_a_body_are_exact_whatever_its_strings_hold(value, slice_size):
     body = {"a": value}
     raw, (depth, values) = json.dumps(body, ensure_ascii=False).encode(), depth_and_values(body)
-    with mock.patch.multiple(bodies, MAX_DEPTH=depth, MAX_VALUES=values, _SLICE_BYTES=slice_size):
+    exact = {"MAX_JSON_NESTING": depth, "MAX_JSON_VALUES": values}
+    with mock.patch.multiple(json_size, **exact, _SLICE_BYTES=slice_size):
         assert bodies.parse_body(raw) == body
-        for name, limit, cause in [("MAX_DEPTH", depth, "deep"), ("MAX_VALUES", values, "values")]:
+        for (name, limit), cause in zip(exact.items(), ["deep", "values"], strict=True):
             with (
-                mock.patch.object(bodies, name, limit - 1),
+                mock.patch.object(json_size, name, limit - 1),
                 pytest.raises(InvalidParameterError, match=cause),
             ):
                 bodies.parse_body(raw)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from live_server import CHAT, COMPLETIONS, KEY, events, strict_json
 
 from samplepool import SamplingParams
-from samplepool.cluster.server.bodies import MAX_BODY_BYTES, MAX_DEPTH, MAX_VALUES
+from samplepool.cluster.limits import MAX_BODY_BYTES, MAX_JSON_NESTING, MAX_JSON_VALUES
 
 HELLO = [{"role": "user", "content": "a"}]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}, "text": "a"}
@@ -90,8 +90,12 @@ def test_a_body_past_a_limit_is_refused_quickly(tiny):
         (b'{"prompt": "caf\xe9"}', 400, "UTF-8"),
         (b'{"prompt": "a", "prompt": "b"}', 400, "twice"),
         (b'{"seed": ' + b"9" * 5000 + b"}", 400, "huge number"),
-        (b"[" * MAX_BODY_BYTES, 400, f"more than {MAX_DEPTH} deep"),
-        (b'{"prompt": [' + b"[]," * 5_000_000 + b"[]]}", 400, f"more than {MAX_VALUES} values"),
+        (b"[" * MAX_BODY_BYTES, 400, f"more than {MAX_JSON_NESTING} deep"),
+        (
+            b'{"prompt": [' + b"[]," * 5_000_000 + b"[]]}",
+            400,
+            f"more than {MAX_JSON_VALUES} values",
+        ),
         (b" " * (MAX_BODY_BYTES + 1), 413, f"over {MAX_BODY_BYTES} bytes"),
         (endless(), 413, f"over {MAX_BODY_BYTES} bytes"),
     ]:

@@ -1,0 +1,120 @@
+"""The limits on a request's size, for the server, jobs and Python alike. See docs/limits.md.
+
+An answer is measured in values. A value is a logprob, an observation or a repeated token of the
+prompt, and takes about 160 bytes in a result. The limits on single sampling fields are with those
+fields, in sampling/params.py, since the sampler can be used without a pool.
+"""
+
+from samplepool._integers import ceil_div
+from samplepool.sampling.errors import InvalidParameterError
+from samplepool.sampling.params import SamplingParams
+from samplepool.sampling.results import MAX_MASK_TOKENS
+
+# The JSON of a request: a body that the server reads, or a line of a job.
+MAX_JSON_NESTING = 128
+MAX_JSON_VALUES = 2**20
+
+MAX_HEADER_BYTES = 1 << 20
+MAX_BODY_BYTES = 16 << 20
+MAX_BODY_FIELDS = 256
+SMALL_BODY_BYTES = 2**16  # A body up to this size is never refused for the sake of others.
+LARGE_BODY_BYTES = 1 << 20  # A long chat is within it. A larger body is called huge.
+MAX_UPLOADED_BYTES = 128 << 20  # Of all bodies that are not small, until each has been admitted.
+TRANSFER_SECONDS = 60  # For a body to arrive, and for a client to take a piece of a large answer.
+
+# For a list of prompts in one HTTP request.
+MAX_CALL_CHOICES = 4096
+MAX_CALL_PROMPT_TOKENS = 2**21
+
+MIN_REPETITION_PENALTY = 1e-30  # Logits are divided by it, in float32.
+
+MAX_ANSWER_VALUES = 2**23  # A request that asks for more is refused before it starts.
+# `max_tokens` is often far more than an output will reach, and a chat has none by default. So an
+# output is expected to end by this length, and its request fails if it comes to hold too much.
+EXPECTED_OUTPUT_TOKENS = 4096
+MAX_HELD_VALUES = 2**24
+# A server, a job or a lazy call starts no more requests than are expected to hold this much.
+MAX_VALUES_PER_REPLICA = 2**23
+SMALL_ANSWER_VALUES = 2**17  # On a server, an answer up to this size never waits for that room.
+MAX_WAITING_ANSWERS = 1024
+# A stream is ended once this much of it waits for a client that is not reading, or for any cause.
+MAX_UNREAD_VALUES = 2**18
+MAX_UNSENT_VALUES = 2**21
+
+# These two go by the memory that a token id and a choice's state take.
+IDS_PER_VALUE = 8
+_VALUES_PER_CHOICE = 8
+_EXPECTED_NUCLEUS_IDS = 64  # In the mask of a draw that top-p, min-p or a grammar has narrowed.
+
+
+def check_params(params: SamplingParams) -> None:
+    if params.repetition_penalty < MIN_REPETITION_PENALTY:
+        problem = f"should be at least {MIN_REPETITION_PENALTY}, or logits would overflow"
+        raise InvalidParameterError("repetition_penalty", problem)
+
+
+def prompt_values(
+    params: SamplingParams, prompt_tokens: int, *, is_chat: bool, repeats_prompt: bool = False
+) -> int:
+    """How many values an answer has about its prompts. A completion's choices each have them."""
+    per_token = 0 if params.prompt_logprobs is None else params.prompt_logprobs + 1
+    if repeats_prompt:
+        per_token += 1
+    copies = 1 if is_chat else params.n
+    return per_token * prompt_tokens * copies
+
+
+def most_values_per_token(params: SamplingParams) -> int:
+    """At most how many values come with each generated token."""
+    return _values_per_token(params, _most_mask_ids(params))
+
+
+def expected_output_values(params: SamplingParams, max_tokens: int) -> int:
+    """How many values a request's choices are expected to have about their tokens."""
+    mask_ids = _most_mask_ids(params)
+    if params.top_p < 1 or params.min_p or params.structured_outputs or not params.temperature:
+        mask_ids = min(mask_ids, _EXPECTED_NUCLEUS_IDS)
+    return _expected_tokens(params, max_tokens) * _values_per_token(params, mask_ids)
+
+
+def expected_memory(params: SamplingParams, prompt_tokens: int, max_tokens: int) -> int:
+    """All that a request is expected to hold when it ends, in values."""
+    scores = prompt_values(params, prompt_tokens, is_chat=True)  # A result has them only once.
+    token_ids = prompt_tokens + _expected_tokens(params, max_tokens)
+    state = params.n * _VALUES_PER_CHOICE + ceil_div(token_ids, IDS_PER_VALUE)
+    return state + scores + expected_output_values(params, max_tokens)
+
+
+def check_prompt_values(values: int, field: str) -> None:
+    """A few bytes of request could otherwise ask for an answer that outgrows the memory."""
+    _check_answer(values, field, "ask for fewer prompts, choices or logprobs")
+
+
+def check_answer_values(values: int, can_stream: bool) -> None:
+    """`values` counts the outputs too, so this is for an answer that is held until it is whole."""
+    advice = "lower it, or stream" if can_stream else "lower it, n or logprobs"
+    _check_answer(values, "max_tokens", advice)
+
+
+def _check_answer(values: int, field: str, advice: str) -> None:
+    if values > MAX_ANSWER_VALUES:
+        problem = f"the answer could hold over {MAX_ANSWER_VALUES} logprobs and repeated tokens"
+        raise InvalidParameterError(field, f"{problem}; {advice}")
+
+
+def _expected_tokens(params: SamplingParams, max_tokens: int) -> int:
+    length = min(max_tokens, max(EXPECTED_OUTPUT_TOKENS, params.min_tokens))
+    return params.n * length
+
+
+def _most_mask_ids(params: SamplingParams) -> int:
+    return min(params.top_k, MAX_MASK_TOKENS) if params.top_k > 0 else MAX_MASK_TOKENS
+
+
+def _values_per_token(params: SamplingParams, mask_ids: int) -> int:
+    values = len(params.observers)
+    if params.logprobs is not None:
+        values += params.logprobs + 1
+    if params.return_sampling_mask:
+        values += mask_ids // IDS_PER_VALUE + 1
+    return values

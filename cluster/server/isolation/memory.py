@@ -1,0 +1,111 @@
+"""Bound the memory of the answers under way, and give freed memory back to the system."""
+
+import asyncio
+import contextlib
+import ctypes
+import gc
+import platform
+import time
+from collections.abc import AsyncIterator, Callable
+
+import psutil
+
+from samplepool.cluster.limits import MAX_WAITING_ANSWERS, SMALL_ANSWER_VALUES
+from samplepool.cluster.server.errors import overloaded
+
+_CHECK_SECONDS = 1.0
+_GROWTH_BYTES = 16 << 20  # Less is not worth a collection.
+_REST_FACTOR = 50  # A collection holds the GIL, so while others are served they are this rare.
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_M_TRIM_THRESHOLD = -1  # These two are mallopt's options, from malloc.h.
+_M_MMAP_THRESHOLD = -3
+_LARGE_BLOCK_BYTES = 1 << 20
+
+
+class AnswerBudget:
+    """Large answers take turns, in the order of their arrival. Only the loop may use it."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity  # In values, as limits.py counts them.
+        self.reserved = 0
+        self._waiting = 0
+        self._first_in_line = asyncio.Lock()
+        self._freed = asyncio.Event()
+
+    @contextlib.asynccontextmanager
+    async def reserve(self, values: int) -> AsyncIterator[None]:
+        """Wait for room. An answer of any size may run alone. Raises ApiError if many wait."""
+        if values <= SMALL_ANSWER_VALUES:
+            yield
+            return
+        await self._wait_for_room(values)
+        self.reserved += values
+        try:
+            yield
+        finally:
+            self.reserved -= values
+            self._freed.set()
+
+    async def _wait_for_room(self, values: int) -> None:
+        if self._waiting == MAX_WAITING_ANSWERS:
+            problem = f"the server is busy: {self._waiting} large answers are waiting to start"
+            raise overloaded(problem, refusal="queue_full")
+        self._waiting += 1
+        try:
+            async with self._first_in_line:
+                while self.reserved and self.reserved + values > self.capacity:
+                    self._freed.clear()
+                    await self._freed.wait()
+        finally:
+            self._waiting -= 1
+
+
+class MemoryTrimmer:
+    """Once requests have ended, it returns what they made the process grow by.
+
+    Neither Python nor malloc would. A request's objects refer to each other, and wait for a full
+    collection that a quiet server never runs, and malloc keeps free pages for each thread.
+    `holds_much` tells whether large requests are under way, whose objects a collection would walk.
+    """
+
+    def __init__(self, is_idle: Callable[[], bool], holds_much: Callable[[], bool]) -> None:
+        self._is_idle = is_idle
+        self._holds_much = holds_much
+        self._process = psutil.Process()
+        self._floor = self._resident_bytes()
+        self._trimmed_while_busy = False
+        self._rest_until = 0.0
+        self._check: asyncio.Task[None] | None = None
+        if _GLIBC:
+            # By default both thresholds rise with the largest block that was ever freed. Each
+            # thread then keeps up to 64 MiB, which not even malloc_trim returns.
+            _GLIBC.mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
+            _GLIBC.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGE_BLOCK_BYTES)
+
+    def check_soon(self) -> None:
+        """Call it on the loop when a request has ended."""
+        if self._check is None:
+            self._check = asyncio.create_task(self._trim_if_grown())
+
+    async def _trim_if_grown(self) -> None:
+        await asyncio.sleep(_CHECK_SECONDS)
+        while self._holds_much() or (time.monotonic() < self._rest_until and not self._is_idle()):
+            await asyncio.sleep(_CHECK_SECONDS)
+        self._check = None
+        is_idle = self._is_idle()
+        resident = self._resident_bytes()
+        self._floor = min(self._floor, resident)
+        if resident > self._floor + _GROWTH_BYTES or (is_idle and self._trimmed_while_busy):
+            self._trimmed_while_busy = not is_idle
+            await asyncio.to_thread(self._trim)
+
+    def _trim(self) -> None:
+        started = time.thread_time()
+        gc.collect()
+        if _GLIBC:
+            _GLIBC.malloc_trim(0)
+        self._floor = self._resident_bytes()
+        self._rest_until = time.monotonic() + _REST_FACTOR * (time.thread_time() - started)
+
+    def _resident_bytes(self) -> int:
+        return int(self._process.memory_info().rss)
