@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import gc
 import platform
+import sys
 import time
 from collections.abc import AsyncIterator, Callable
 
@@ -102,6 +103,9 @@ class MemoryTrimmer:
     def _trim(self) -> None:
         started = time.thread_time()
         gc.collect()
+        # Python returns small objects' memory in arenas of a MiB, and one object keeps its arena.
+        # This cache has names of attributes from all over them.
+        sys._clear_type_cache()
         if _GLIBC:
             _GLIBC.malloc_trim(0)
         self._floor = self._resident_bytes()
