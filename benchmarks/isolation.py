@@ -31,10 +31,11 @@ CHAT = "/v1/chat/completions"
 TOKENIZE = "/tokenize"
 
 MAX_RATIO = 3
-MAX_KEPT_BYTES = 96 * MIB
+MAX_KEPT_BYTES = 64 * MIB
 MAX_GROWTH_BYTES = 3 << 30  # Over the quiet server's memory.
 CASE_SECONDS = 90
 HEALTHY_SECONDS = 25
+SETTLE_SECONDS = 3
 RETURN_SECONDS = 15
 
 HEALTHY = {"prompt": "The bee", "seed": 1, "max_tokens": 24, "ignore_eos": True}
@@ -59,6 +60,7 @@ class Case:
 
 
 SCORED = {"prompt": list(range(1000, 1300)), "echo": True, "logprobs": 256}
+LONG_WITH_LOGPROBS = {"prompt": "a", "n": 4, "max_tokens": 200, "ignore_eos": True, "logprobs": 256}
 AMBIGUOUS = {"grammar": "start: a\na: a a | /[a-z ]/"}
 BAD_AT_THE_END = ["a"] * 4095 + [""]
 
@@ -92,7 +94,7 @@ CASES = [
         healthy=(HEALTHY_WITH_SCHEMA, HEALTHY),
     ),
     Case("answer-too-large", lambda: [post(SCORED | {"n": 1024})] * 8, (400,)),
-    Case("large-answer", lambda: [post(SCORED | {"prompt": [9] * 40, "n": 16})], (200,)),
+    Case("large-answer", lambda: [post(LONG_WITH_LOGPROBS)], (200,)),
     Case(
         "large-uploads",
         lambda: [post({"prompt": "", "user": "a" * 15 * MIB})] * 40,
@@ -212,6 +214,7 @@ def warm_server(model: Path, log: Path) -> Iterator[CappedServer]:
         # What is set up on first use stays for good: a grammar's process, templates and buffers.
         server.latency(HEALTHY_WITH_SCHEMA | {"n": 16, "logprobs": 256, "echo": True})
         exchange(server.port, post({"messages": [{"role": "user", "content": "a"}]}, TOKENIZE), 60)
+        time.sleep(SETTLE_SECONDS)
         server.max_bytes = server.memory() + MAX_GROWTH_BYTES
         yield server
     finally:
@@ -244,6 +247,7 @@ def measure(server: CappedServer, case: Case) -> bool:
     statuses = sorted({future.result() for future in hostile})
 
     deadline = time.monotonic() + RETURN_SECONDS
+    time.sleep(SETTLE_SECONDS)
     while (after := server.memory()) > before + MAX_KEPT_BYTES and time.monotonic() < deadline:
         time.sleep(0.5)
     checks = {
