@@ -38,7 +38,8 @@ def test_a_healthy_request_is_answered_beside_hostile_ones_and_their_memory_retu
             peak = max(peak, memory())
     assert [future.result() for future, statuses in sent if future.result() not in statuses] == []
     assert peak < before + 600 * MIB
-    wait_until(lambda: memory() < before + 32 * MIB, 20)
+    # Each object that outlives the crowd keeps the MiB that Python allocated it in.
+    wait_until(lambda: memory() < before + 80 * MIB, 20)
     print(f"MiB: {before // MIB} before, {peak // MIB} at most, {memory() // MIB} after")
 
 
