@@ -5,9 +5,9 @@ another one.
 """
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from samplepool.cluster.model.identity import ModelIdentity
 from samplepool.cluster.model.prompts import AnyPrompt
@@ -25,6 +25,14 @@ class PoolInfo:
     vocab_size: int
     max_model_len: int
     max_num_seqs: int  # The most rows in a step of any one replica.
+
+
+class Unchecked(NamedTuple):
+    """A request as its caller gave it."""
+
+    prompt: AnyPrompt
+    params: object
+    request_id: str | None
 
 
 class PoolClient(Protocol):
@@ -62,6 +70,15 @@ class PoolClient(Protocol):
 
         `arrived` is the time.perf_counter() of a request that came some time before this call.
         Once `cancelled` is set, a slow check may end early with AdmissionCancelledError.
+        """
+
+    def admit_each(
+        self, requests: Iterable[Unchecked], batch_size: int
+    ) -> Iterator[RequestState | Exception]:
+        """`admit` them in order. The first that fails gives its error, and is the last.
+
+        A pool in another process reads up to `batch_size` of them for each round trip. Only what
+        `requests` itself raises, or the loss of the pool, is raised.
         """
 
     def submit(self, requests: Sequence[RequestState], wait: bool = True) -> None:

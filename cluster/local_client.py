@@ -1,11 +1,12 @@
 """A pool that runs in this process. Here its parts are started and put together."""
 
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
-from samplepool.cluster.client import PoolInfo
+from samplepool.cluster.client import PoolInfo, Unchecked
 from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.errors import naming_group
 from samplepool.cluster.metrics import Metrics
@@ -27,21 +28,29 @@ from samplepool.cluster.routing.engine import Engine
 from samplepool.cluster.routing.groups import Group
 from samplepool.cluster.runtime.session import SESSION
 from samplepool.cluster.sharing.host import PoolHost
+from samplepool.cluster.sharing.status_socket import LocalReport, StatusSocket
 from samplepool.sampling.params import SamplingParams
 
 
 class LocalClient:
-    """Starts a pool, and owns it until `close`. See `client.PoolClient` for the methods."""
+    """Starts a pool, and owns it until `close`. See `client.PoolClient` for the methods.
 
-    def __init__(self, model: str, config: PoolConfig) -> None:
+    `served_name` is what the metrics call the model, if a server has given it another name.
+    """
+
+    def __init__(self, model: str, config: PoolConfig, served_name: str | None = None) -> None:
+        self._name = config.name
         with ExitStack() as cleanup:
-            self._metrics = Metrics(model, config.name)
+            self._metrics = Metrics(served_name or model, config.name)
             if config.metrics_port is not None:
                 self._metrics.serve(config.metrics_host, config.metrics_port, cleanup)
 
             # A local Ray boots while the model's files are read.
             SESSION.acquire(config.address)
             cleanup.callback(SESSION.release)
+            self._has_replicas = False
+            if SESSION.is_local:
+                cleanup.callback(StatusSocket(self._report).close)
             self._model = ModelDescription(model, config)
             own_ray = SESSION.connect(config.address)
 
@@ -57,6 +66,7 @@ class LocalClient:
                 make_replica=_replica_factory(self._model, groups, own_ray),
             )
             cleanup.callback(self._replicas.close)
+            self._has_replicas = True
             self._replicas.start(self._model.max_model_len)
 
             # Only running replicas can tell their kind, and how long a request they can hold.
@@ -73,7 +83,7 @@ class LocalClient:
             )
             cleanup.callback(self._admission.close)
 
-            # Nobody would look for a nameless pool on a private Ray, so that one saves an actor.
+            # Nobody would connect to a nameless pool on a private Ray, so that one saves an actor.
             if not own_ray or "name" in config.model_fields_set:
                 cleanup.callback(PoolHost(config.name, self).close)
             self._cleanup = cleanup.pop_all()
@@ -101,6 +111,17 @@ class LocalClient:
         cancelled: threading.Event | None = None,
     ) -> RequestState:
         return self._admission.admit(prompt, params, request_id, arrived, cancelled)
+
+    def admit_each(
+        self, requests: Iterable[Unchecked], batch_size: int
+    ) -> Iterator[RequestState | Exception]:
+        for request in requests:
+            try:
+                admitted = self.admit(*request)
+            except Exception as error:
+                yield error
+                return
+            yield admitted
 
     def submit(self, requests: Sequence[RequestState], wait: bool = True) -> None:
         self._engine.submit(requests, wait)
@@ -135,6 +156,10 @@ class LocalClient:
     def close(self) -> None:
         self._cleanup.close()
 
+    def _report(self) -> LocalReport:
+        status = self.status() if self._has_replicas else None
+        return LocalReport(name=self._name, ray_address=SESSION.local_address, status=status)
+
 
 def _resolve_groups(configs: Mapping[str, PoolConfig], own_ray: bool) -> list[Group]:
     groups = []
@@ -149,6 +174,7 @@ def _replica_factory(
 ) -> ReplicaFactory:
     reservations = Reservations([group.config for group in groups])
     placers = {group: Placer(group.config, own_ray, reservations) for group in groups}
+    uses_hub = not Path(model.name).expanduser().is_dir()
 
     def make_replica(group: Group, stop: threading.Event) -> RayReplica:
         return RayReplica(
@@ -157,6 +183,7 @@ def _replica_factory(
             placer=placers[group],
             stop=stop,
             time_steps=len(groups) > 1,  # Only a choice between groups needs their speeds.
+            uses_hub=uses_hub,
         )
 
     return make_replica

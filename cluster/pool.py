@@ -11,7 +11,7 @@ from contextlib import aclosing
 from typing import Any, Self
 
 from samplepool.cluster import waiting
-from samplepool.cluster.client import PoolClient
+from samplepool.cluster.client import PoolClient, Unchecked
 from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.local_client import LocalClient
 from samplepool.cluster.model.chat import Conversation
@@ -27,6 +27,7 @@ Params = SamplingParams | Iterable[SamplingParams | None] | None
 Ids = Iterable[str] | None
 
 _BATCHES_AHEAD = 8  # Results leave in order, so this many must be under way to keep batches full.
+_ADMISSIONS_A_TRIP = 1024  # To a connected pool, unless the prompts are to be read lazily.
 _MISSING: Any = object()
 
 
@@ -42,9 +43,11 @@ class Pool:
     is closed or has failed. A request that fails while it runs has that in its result's `error`.
     """
 
-    def __init__(self, model: str | os.PathLike[str] | ConnectedClient, **options: Any) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str] | ConnectedClient | LocalClient, **options: Any
+    ) -> None:
         self._client: PoolClient
-        if isinstance(model, ConnectedClient):  # From `connect`.
+        if isinstance(model, ConnectedClient | LocalClient):  # From `connect` or `start_pool`.
             self._client = model
         elif isinstance(model, str | os.PathLike):
             self._client = LocalClient(os.fspath(model), PoolConfig(**options))
@@ -79,8 +82,9 @@ class Pool:
     ) -> Generator[RequestOutput]:
         """Like `generate`, but lazy: it reads a bounded way ahead in any iterable."""
         replicas = max(len(self.status().replicas), 1)
-        window = _BATCHES_AHEAD * self._client.info.max_num_seqs * replicas
-        requests = self._admit_each(prompts, params, request_ids)
+        batch_size = self._client.info.max_num_seqs
+        window = _BATCHES_AHEAD * batch_size * replicas
+        requests = self._admit_each(prompts, params, request_ids, batch_size)
         yield from waiting.run_lazily(self._client, requests, window)
 
     def chat(
@@ -194,7 +198,11 @@ class Pool:
         self.close()
 
     def _admit_each(
-        self, prompts: Prompts | Iterable[Chat], params: Params, request_ids: Ids
+        self,
+        prompts: Prompts | Iterable[Chat],
+        params: Params,
+        request_ids: Ids,
+        batch_size: int = _ADMISSIONS_A_TRIP,
     ) -> Iterator[RequestState]:
         if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
             prompts = [prompts]
@@ -202,14 +210,15 @@ class Pool:
             request_ids = [request_ids]
         with_params = _paired(prompts, params, "params")
         with_ids = _paired(with_params, request_ids, "request_ids")
-        for index, ((prompt, own_params), request_id) in enumerate(with_ids):
-            try:
-                yield self._client.admit(prompt, own_params, request_id)
-            except InvalidParameterError as error:
-                if isinstance(prompts, Sized) and len(prompts) == 1:
-                    raise
-                problem = f"{error.problem} (in the request at index {index})"
-                raise type(error)(error.field, problem) from None
+        requests = (Unchecked(prompt, own, id_) for (prompt, own), id_ in with_ids)
+        is_alone = isinstance(prompts, Sized) and len(prompts) == 1
+        for index, outcome in enumerate(self._client.admit_each(requests, batch_size)):
+            if isinstance(outcome, InvalidParameterError) and not is_alone:
+                problem = f"{outcome.problem} (in the request at index {index})"
+                raise type(outcome)(outcome.field, problem)
+            if isinstance(outcome, Exception):
+                raise outcome
+            yield outcome
 
     def _stream(self, request: RequestState) -> Generator[RequestOutput]:
         # A generator of our own holds the pool, which would otherwise be collected and close.
@@ -218,6 +227,11 @@ class Pool:
     async def _run_async(self, requests: Iterator[RequestState]) -> list[RequestOutput]:
         admitted = await asyncio.to_thread(list, requests)  # Tokenizing would block the loop.
         return await waiting.run_all_async(self._client, admitted)
+
+
+def start_pool(model: str, options: Mapping[str, Any], served_name: str | None = None) -> Pool:
+    """A pool whose metrics call the model by the name that a server's clients use."""
+    return Pool(LocalClient(model, PoolConfig(**options), served_name))
 
 
 def client_of(pool: Pool) -> PoolClient:

@@ -41,6 +41,10 @@ def main() -> None:
     except typer.TyperException as error:
         code = _fail(error.format_message(), 2)
     except (PoolError, OSError) as error:
+        # A worker's traceback. An error that names a group has the worker's error as its cause.
+        for raised in (error, error.__cause__):
+            for note in getattr(raised, "__notes__", ()):
+                stderr.print(note)
         code = _fail(str(error), 1)
     except (KeyboardInterrupt, typer.Abort):
         code = 130

@@ -1,5 +1,8 @@
 """The Ray actor: a thin shell around one shard."""
 
+import sys
+import sysconfig
+from contextlib import nullcontext
 from typing import Any
 
 from samplepool.sampling.results import Tensor
@@ -7,10 +10,16 @@ from samplepool.workers.messages import Control, ShardInfo, ShardSpec, Step
 from samplepool.workers.registry import load_shard
 from samplepool.workers.transport.rpc import Endpoint, serve_calls
 from samplepool.workers.transport.sockets import Address, PeerAddresses, SocketCollective, listen_on
+from samplepool.workers.weights.hub_access import HubAccess
 
 
 class ShardActor:
     """The pool calls `create_region` or `listen`, then `load`. The driver calls the rest."""
+
+    def __init__(self) -> None:
+        # Ray has put the folder of the user's script first. A timeit.py or a profile.py in it does
+        # the script no harm, but would break the libraries that only a shard imports.
+        sys.path.insert(0, sysconfig.get_path("stdlib"))
 
     def create_region(self) -> str:
         """The path of new memory, for a stage's shards to share."""
@@ -25,14 +34,24 @@ class ShardActor:
         return host, self._listener.getsockname()[1]
 
     def load(
-        self, spec: ShardSpec, *, stage: int, rank: int, peers: str | PeerAddresses | None
+        self,
+        spec: ShardSpec,
+        *,
+        stage: int,
+        rank: int,
+        peers: str | PeerAddresses | None,
+        hub: HubAccess | None,
     ) -> ShardInfo:
-        """`peers` is a region's path, or where the stage's shards listen, or None for one shard."""
-        if isinstance(peers, PeerAddresses):
-            collective = SocketCollective(self._listener, peers, rank)
-            self._runner = load_shard(spec, rank, collective, stage)
-        else:
-            self._runner = load_shard(spec, rank, peers, stage)
+        """`peers` is a region's path, or where the stage's shards listen, or None for one shard.
+
+        `hub` is None for a model that is a folder.
+        """
+        with hub.applied() if hub else nullcontext():
+            if isinstance(peers, PeerAddresses):
+                collective = SocketCollective(self._listener, peers, rank)
+                self._runner = load_shard(spec, rank, collective, stage)
+            else:
+                self._runner = load_shard(spec, rank, peers, stage)
         return self._runner.info
 
     def open_endpoint(self) -> Endpoint:

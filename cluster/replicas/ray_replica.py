@@ -22,7 +22,7 @@ from samplepool.cluster.errors import PoolError, RayGoneError
 from samplepool.cluster.messages import Command, Report
 from samplepool.cluster.model.description import ModelDescription
 from samplepool.cluster.outputs import ShardStatus
-from samplepool.cluster.replicas.load_progress import LoadProgress
+from samplepool.cluster.replicas.load_progress import LoadProgress, ShardActivity, own_activity
 from samplepool.cluster.replicas.nodes import unreachable
 from samplepool.cluster.replicas.placement import PlacementGroup, Placer
 from samplepool.cluster.runtime.calls import (
@@ -36,11 +36,11 @@ from samplepool.cluster.runtime.heartbeat import Heartbeat
 from samplepool.cluster.runtime.session import while_connected
 from samplepool.workers.actor import ShardActor
 from samplepool.workers.messages import Control, ShardInfo, ShardSpec
-from samplepool.workers.progress import latest_progress
 from samplepool.workers.registry import find_backend
 from samplepool.workers.transport.rpc import RpcClient
 from samplepool.workers.transport.sockets import PeerAddresses
 from samplepool.workers.weights.checkpoint import refuse_unread
+from samplepool.workers.weights.hub_access import HubAccess
 
 logger = logging.getLogger("samplepool")
 
@@ -61,7 +61,10 @@ class _Shard:
 
 
 class RayReplica:
-    """See `supervisor.Replica`. With `time_steps`, its start also fills in `timings`."""
+    """See `supervisor.Replica`. With `time_steps`, its start also fills in `timings`.
+
+    With `uses_hub`, its shards may have to download the model.
+    """
 
     def __init__(
         self,
@@ -71,6 +74,7 @@ class RayReplica:
         placer: Placer,
         stop: threading.Event,
         time_steps: bool,
+        uses_hub: bool,
     ) -> None:
         self.device_kind = ""
         self.cache_tokens = 0
@@ -83,6 +87,7 @@ class RayReplica:
         self._placer = placer
         self._stop = stop
         self._time_steps = time_steps
+        self._uses_hub = uses_hub
         self._cleanup = ExitStack()
         self._node_ids: list[str] = []  # By shard.
         self._actors: dict[str, Actor] = {}  # The shards and the driver, by name.
@@ -92,6 +97,7 @@ class RayReplica:
         placement_group, self._node_ids = self._placer.reserve(self._check, self._cleanup)
         stages = self._spawn_actors(placement_group)
         shards = self._describe_shards(stages)
+        self._progress = LoadProgress(name_shards(stages), self._config.load_timeout)
         spec = replace(
             self._model.shard_spec(self._config, self._placer.threads),
             stages_per_node=self._placer.stages_per_node,
@@ -183,21 +189,17 @@ class RayReplica:
         ]
 
     def _load_shards(self, shards: list[_Shard], spec: ShardSpec) -> list[ShardInfo]:
+        hub = HubAccess.of_this_process() if self._uses_hub else None
         loads = {}
         for stage in range(spec.stages):
             members = [shard for shard in shards if shard.stage == stage]
             peers = self._introduce(members)
             for shard in members:
-                call = shard.actor.load.remote(spec, stage=stage, rank=shard.rank, peers=peers)
+                call = shard.actor.load.remote(
+                    spec, stage=stage, rank=shard.rank, peers=peers, hub=hub
+                )
                 loads[call] = shard.name
-        watch = self._watch(_LOADING_PATIENCE)
-        progress = LoadProgress(shards[0].actor)
-
-        def meanwhile() -> None:
-            watch()
-            progress.log()
-
-        infos: list[ShardInfo] = await_replies(loads, meanwhile=meanwhile)
+        infos: list[ShardInfo] = self._await_starting(loads)
         refuse_unread(frozenset.intersection(*(info.unread for info in infos)))
         for warning in sorted({warning for info in infos for warning in info.warnings}):
             logger.warning("%s", warning)
@@ -238,7 +240,13 @@ class RayReplica:
         ]
 
     def _await_starting(self, replies: dict[Reply, str]) -> list[Any]:
-        return await_replies(replies, meanwhile=self._watch(_LOADING_PATIENCE))
+        watch = self._watch(_LOADING_PATIENCE)
+
+        def meanwhile() -> None:
+            watch()
+            self._progress.poll()
+
+        return await_replies(replies, meanwhile=meanwhile)
 
     def _await_driver(self, reply: Reply, timeout: float | None = None) -> Any:
         return await_replies({reply: _DRIVER}, timeout, self._watch())[0]
@@ -264,14 +272,14 @@ def _actor_class(plain_class: type) -> Any:
     """It gains two methods, which have a thread of their own and so answer during a step."""
 
     @ray.method(concurrency_group="ping")
-    def progress(self: object) -> str:
-        return latest_progress()
+    def activity(self: object) -> ShardActivity:
+        return own_activity()
 
     @ray.method(concurrency_group="ping")
     def pid(self: object) -> int:
         return os.getpid()
 
-    extended = type(plain_class.__name__, (plain_class,), {"pid": pid, "progress": progress})
+    extended = type(plain_class.__name__, (plain_class,), {"pid": pid, "activity": activity})
     # Task events would cost each step a message to the head.
     options: Any = {"concurrency_groups": {"ping": 1}, "enable_task_events": False}
     return ray.remote(**options)(extended)

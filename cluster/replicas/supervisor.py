@@ -16,6 +16,7 @@ from samplepool.cluster.routing.engine import CLOSED, Engine
 from samplepool.cluster.routing.groups import Group
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.messages import Control
+from samplepool.workers.weights.hub_access import HubDownloadError
 
 logger = logging.getLogger("samplepool")
 
@@ -199,6 +200,10 @@ class ReplicaSupervisor:
             self.error = error
         if self._engine.failure or self.stop.is_set():
             return
+        if _is_fault_in_files(error):
+            self._warn("cannot start, and will not try again", error)
+            self._failed_starts_in_a_row = self.group.config.max_restarts + 1
+            return
         self._warn("cannot start", error)
         # Nodes come and go on spot machines, so a lack of them never makes a replica give up.
         if not (isinstance(error, NoRoomError) or _was_node_lost(replica, error)):
@@ -237,7 +242,18 @@ class ReplicaSupervisor:
 
     def _warn(self, event: str, error: Exception) -> None:
         if self._manager.max_model_len:  # Until the pool has started, its caller is told instead.
-            logger.warning("Replica %d %s: %s", self.number, event, error)
+            notes = getattr(error, "__notes__", ())  # A worker's traceback, if it raised.
+            cause = "\n".join([str(error), *notes])
+            logger.warning("Replica %d %s: %s", self.number, event, cause)
+
+
+def _is_fault_in_files(error: Exception) -> bool:
+    """The model's files are not the pool's any more, so every further try would fail alike.
+
+    A shard's other refusals may pass: a process that has just died can still hold its device.
+    """
+    is_about_model = isinstance(error, InvalidParameterError) and error.field == "model"
+    return is_about_model and not isinstance(error, HubDownloadError)
 
 
 def _was_node_lost(replica: Replica, error: Exception) -> bool:

@@ -17,6 +17,7 @@ Reply = Any  # A ray.ObjectRef.
 
 # Time is counted in polls, so that a pause of this process is not taken for another's silence.
 POLL_SECONDS = 0.25
+_COLOURS = re.compile(r"\x1b\[\d+m")  # Ray colours its tracebacks.
 
 
 def await_replies(
@@ -61,7 +62,7 @@ def await_rpc_replies(
     while True:
         for name, client in clients.items():
             if client.replies and isinstance(client.replies[0], Raised):
-                raise _as_our_error(name, client.replies[0].error)
+                raise _as_our_error(name, *client.replies[0])
             if client.broken and not client.replies:
                 # Ray knows why the process has gone, and a call to it raises that.
                 await_replies({actors[name].pid.remote(): name}, timeout, meanwhile)
@@ -83,12 +84,11 @@ def value_of(reply: Reply, name: str) -> Any:
         cause = error.cause if isinstance(error, RayTaskError) else None
         if isinstance(cause, InvalidParameterError | PoolError):
             raise cause from None
-        # The others keep Ray's error as their cause, since it holds the worker's traceback.
         if missing := re.search(r"No module named '[\w.]+'", str(error)):
             remedy = "install it there, or give it to every node with ray.init(runtime_env=...)"
             raise PoolError(f"the node of {name} says {missing[0]}: {remedy}") from error
-        if cause:
-            raise _as_our_error(name, cause) from error
+        if isinstance(error, RayTaskError):
+            raise _as_our_error(name, error.cause, error.traceback_str) from None
         raise PoolError(f"{name} died: {last_line(error)[:300]}") from error
 
 
@@ -102,7 +102,13 @@ def _check_timeout(polls: int, timeout: float | None, silent: Sequence[str]) -> 
         raise PoolError(f"no answer from {', '.join(silent)} within step_timeout ({timeout:g} s)")
 
 
-def _as_our_error(name: str, cause: BaseException) -> Exception:
+def _as_our_error(name: str, cause: BaseException, traceback: str) -> Exception:
+    """The traceback becomes a note. That survives pickling, and stays out of what clients see."""
     if isinstance(cause, InvalidParameterError | PoolError):
         return cause
-    return PoolError(f"{name} failed: {cause!r}")
+    error = PoolError(f"{name} failed: {cause!r}")
+    # It may quote a user's text, which must neither steer a terminal nor pass for a log's line.
+    lines = _COLOURS.sub("", traceback).strip().splitlines()
+    escaped = (f"  {line if line.isprintable() else repr(line)}" for line in lines)
+    error.add_note("\n".join([f"In {name}:", *escaped]))
+    return error

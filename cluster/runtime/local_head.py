@@ -17,6 +17,10 @@ from samplepool.cluster.errors import PoolError
 
 _STOP_SECONDS = 10
 _OBJECT_STORE_BYTES = 256 << 20
+# A Unix socket's path has at most 107 bytes, of which Ray takes this many below its folder.
+_LONGEST_TEMPORARY_FOLDER = 107 - len(
+    "/ray/session_2000-01-01_00-00-00_000000_4194304/sockets/plasma_store.99"
+)
 # The child has to find this very samplepool, and nothing else of the folder that it is in.
 _PROGRAM = """
 import sys
@@ -32,6 +36,7 @@ class LocalHead:
     """The caller's handle. The head boots in the background, until `address` is asked for."""
 
     def __init__(self) -> None:
+        self.known_address: str | None = None
         reader, writer = os.pipe()
         self._reply = os.fdopen(reader)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  Closed in stop().
@@ -50,11 +55,12 @@ class LocalHead:
 
     def address(self) -> str:
         """Wait until the head is up. Raises PoolError if it has failed."""
-        address = self._reply.readline().strip()
+        address = self.known_address or self._reply.readline().strip()
         if not address:
             self._log.seek(0)
             log_tail = self._log.read().decode(errors="replace").strip()[-600:]
             raise PoolError(f"the local Ray did not start: {log_tail}")
+        self.known_address = address
         return address
 
     def stop(self) -> None:
@@ -78,7 +84,7 @@ def refusing_port() -> socket.socket:
 
 
 def loopback_environment(port: socket.socket) -> dict[str, str]:
-    """The variables that keep Ray's processes on this machine, given a `refusing_port`."""
+    """The variables for a Ray whose processes stay on this machine, given a `refusing_port`."""
     # Every head asks cloud metadata addresses where it runs. A dead proxy stops those requests.
     proxy = f"http://127.0.0.1:{port.getsockname()[1]}"
     proxies = {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": "127.0.0.1,localhost,::1"}
@@ -88,13 +94,22 @@ def loopback_environment(port: socket.socket) -> dict[str, str]:
         "RAY_USAGE_STATS_ENABLED": "0",
         # Despite its name, this is what stops Ray from swapping 127.0.0.1 for the outward address.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_TMPDIR": os.environ.get("RAY_TMPDIR") or _temporary_folder(),
     }
+
+
+def _temporary_folder() -> str:
+    """Slurm, Bazel and Nix set a TMPDIR that is too long to hold Ray's sockets."""
+    usual = tempfile.gettempdir()
+    return usual if len(os.fsencode(usual)) <= _LONGEST_TEMPORARY_FOLDER else "/tmp"
 
 
 def run_head(reply_fd: int) -> None:
     """The child's life: start Ray, write its address to `reply_fd`, and wait to be stopped."""
+    sys.tracebacklimit = 0  # If Ray fails to start, the caller shows what this process printed.
     port = refusing_port()
     os.environ.update(loopback_environment(port))
+    os.environ.pop("RAY_RUNTIME_ENV_HOOK", None)  # It is for the caller's job. This one runs none.
     # A raylet's first try to reach its own store comes too soon, and it would then sleep a second.
     os.environ["RAY_raylet_client_connect_timeout_milliseconds"] = "10"  # noqa: SIM112
     os.environ["RAY_raylet_client_num_connect_attempts"] = "1000"  # noqa: SIM112

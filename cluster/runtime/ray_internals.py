@@ -5,7 +5,7 @@ Each name is looked up when it is needed, and a missing one raises a PoolError t
 """
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
@@ -45,14 +45,37 @@ def address_of_auto() -> str | None:
     return None if address is None else str(address)
 
 
+def canonical_address(address: str) -> str:
+    """Where Ray will connect to, given HOST:PORT. Raises ValueError for any other form."""
+    return str(_find("ray._private.services:canonicalize_bootstrap_address")(address))
+
+
 def heads_on_this_machine() -> set[str]:
-    return set(_find("ray._private.services:find_gcs_addresses")())
+    """The addresses of the heads that this machine's Ray nodes belong to."""
+    find = _find("ray._private.services:find_gcs_addresses")
+    find.cache_clear()
+    return set(find())
 
 
-def job_config(search_working_directory: bool) -> JobConfig:
+def is_client_connected() -> bool:
+    return bool(_find("ray.util.client:ray.is_connected")())
+
+
+def job_config(search_working_directory: bool, search_also: Sequence[str] = ()) -> JobConfig:
     """Ray puts the working directory first on its workers' path, unless the job is a client's."""
     _require_argument(JobConfig, "_client_job")
-    return JobConfig(_client_job=not search_working_directory)
+    _require_argument(JobConfig, "_py_driver_sys_path")
+
+    class UploadingJobConfig(JobConfig):
+        def set_runtime_env(self, runtime_env: Any = None, validate: bool = False) -> None:
+            # A hook may add one that names local files, and Ray uploads none for a client.
+            if runtime_env:
+                self._client_job = False
+            super().set_runtime_env(runtime_env, validate)
+
+    return UploadingJobConfig(
+        _client_job=not search_working_directory, _py_driver_sys_path=list(search_also)
+    )
 
 
 def start_bare_head(**options: Any) -> None:
@@ -63,6 +86,7 @@ def start_bare_head(**options: Any) -> None:
         _replaced(f"{node}.start_api_server", _do_nothing),
         _replaced(f"{node}.start_log_monitor", _do_nothing),
         without_dashboard_modules(),
+        without_uv_hook(),
     ):
         try:
             ray.init(address="local", _node_ip_address="127.0.0.1", **options)
@@ -89,6 +113,20 @@ def staying_on_loopback() -> Iterator[None]:
     There is a variable for that, but Ray has read it already, when it was imported.
     """
     with _replaced(_CLUSTER_SWITCH, False):
+        yield
+
+
+@contextmanager
+def without_uv_hook() -> Iterator[None]:
+    """Under `uv run`, Ray would upload the working directory and build its environment anew."""
+    with _replaced("ray._private.ray_constants:RAY_ENABLE_UV_RUN_RUNTIME_ENV", False):
+        yield
+
+
+@contextmanager
+def connecting_once() -> Iterator[None]:
+    """Ray would try 20 times, for minutes in all, to reach a port that is not a head's."""
+    with _replaced("ray._private.ray_constants:NUM_REDIS_GET_RETRIES", 1):
         yield
 
 

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import signal
+import site
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -12,7 +13,10 @@ import ray
 
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.runtime import ray_internals
+from samplepool.cluster.runtime.addresses import cluster_address, find_head, refuse_ray_client
 from samplepool.cluster.runtime.local_head import LocalHead
+
+_WITHOUT_UV = "Or, if every node has samplepool installed, set RAY_ENABLE_UV_RUN_RUNTIME_ENV=0."
 
 
 class RaySession:
@@ -29,10 +33,17 @@ class RaySession:
         """Whether the Ray is our own one."""
         return self._head is not None
 
+    @property
+    def local_address(self) -> str | None:
+        """The address of our own Ray, once it is up. It never waits."""
+        head = self._head
+        return head.known_address if head else None
+
     def acquire(self, address: str | None) -> None:
         """Start a local Ray if one is needed. It boots while the caller does other work."""
+        refuse_ray_client(address)
         with self._lock:
-            if not (self._head or ray.is_initialized() or _cluster_address(address)):
+            if not (self._head or ray.is_initialized() or cluster_address(address)):
                 self._head = LocalHead()
             self._users += 1
 
@@ -45,7 +56,7 @@ class RaySession:
                 if self._head:
                     join_local(self._head.address())
                 else:
-                    _join_cluster(_cluster_address(address))
+                    _join_cluster(cluster_address(address) or "auto")
             return self.is_local
 
     def release(self) -> None:
@@ -61,7 +72,8 @@ class RaySession:
     @contextlib.contextmanager
     def joined(self, address: str | None) -> Iterator[None]:
         """Be connected to a Ray that is running already. It never starts one."""
-        address = _cluster_address(address) or "auto"
+        if not address or address == "local":
+            address = "auto"
         self.acquire(address)
         try:
             self.connect(address)
@@ -80,36 +92,39 @@ def while_connected(action: Callable[..., object], *arguments: object) -> None:
 
 
 def join_local(address: str) -> None:
-    """Connect to a head that listens on loopback only."""
-    # A user's timeit.py in the working directory would break Ray's workers. So they search that
-    # folder only if this process does.
-    job = ray_internals.job_config(os.getcwd() in map(os.path.abspath, sys.path))
-    with _keeping_sigterm_handler(), ray_internals.staying_on_loopback():
-        ray.init(address, job_config=job, log_to_driver=False, logging_level=logging.ERROR)
+    """Connect to a head that listens on loopback only. Its workers have this machine's packages."""
+    # This process may have found samplepool in a folder that it put on its path itself.
+    parent = os.path.dirname(sys.modules["samplepool"].__path__[0])
+    is_added = _is_searched(parent) and parent not in site.getsitepackages()
+    with ray_internals.staying_on_loopback(), ray_internals.without_uv_hook():
+        _init(address, [parent] if is_added else [], log_to_driver=False, level=logging.ERROR)
 
 
-def _join_cluster(address: str | None) -> None:
+def _join_cluster(address: str) -> None:
     try:
-        if loopback := _loopback_head(address or "auto"):
-            join_local(loopback)
-            return
-        with _keeping_sigterm_handler():
-            ray.init(address or "auto", logging_level=logging.WARNING)
-    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
-        raise PoolError(f"cannot join the Ray cluster at {address}: {error}") from error
+        head = find_head(address)
+        with ray_internals.connecting_once():
+            if head.is_loopback:
+                join_local(head.address)
+            else:
+                _init(head.address, [], log_to_driver=True, level=logging.WARNING)
+    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        reason = " ".join(str(error).split())
+        if "pyproject.toml" in reason or "'uv run'" in reason:
+            reason += f" {_WITHOUT_UV}"
+        raise PoolError(f"cannot join the Ray cluster at {address}: {reason}") from error
 
 
-def _cluster_address(address: str | None) -> str | None:
-    address = address or os.environ.get("RAY_ADDRESS")
-    return None if address == "local" else address
+def _init(address: str, search_also: list[str], *, log_to_driver: bool, level: int) -> None:
+    # A user's tokenizers.py in the working directory would break Ray's workers. So they search
+    # that folder only if this process does.
+    job = ray_internals.job_config(_is_searched(os.getcwd()), search_also)
+    with _keeping_sigterm_handler():
+        ray.init(address, job_config=job, log_to_driver=log_to_driver, logging_level=level)
 
 
-def _loopback_head(address: str) -> str | None:
-    """Ray would look for such a head at the outward address, where it does not listen."""
-    found = ray_internals.address_of_auto() if address == "auto" else address
-    if found and found in ray_internals.heads_on_this_machine() and found.startswith("127."):
-        return found
-    return None
+def _is_searched(folder: str) -> bool:
+    return folder in map(os.path.abspath, sys.path)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from fastapi import FastAPI
 from ray import serve
 
 from samplepool.cluster.errors import PoolError
-from samplepool.cluster.pool import Pool, client_of
+from samplepool.cluster.pool import client_of, start_pool
 from samplepool.cluster.runtime.ray_internals import head_node_resource
 from samplepool.cluster.server.app import make_app
 from samplepool.cluster.server.service import Service
@@ -27,7 +27,7 @@ class ServerDeployment:
             settings = settings.model_copy(update={"api_key": os.environ.get(API_KEY_VARIABLE)})
         self._api_key = settings.api_key
         self._service = Service(settings.name, defaults)
-        self._pool = Pool(settings.model, **options)
+        self._pool = start_pool(settings.model, options, settings.name)
         self._service.open(client_of(self._pool))
 
     def __serve_build_asgi_app__(self) -> FastAPI:

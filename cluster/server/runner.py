@@ -87,7 +87,7 @@ def serve_until_stopped(service: Service, url: str, drain_timeout: float) -> Non
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, _: signals.append(number))
     gc.freeze()  # A full collection would walk all the libraries' objects, while streams wait.
-    logger.info("Serving %r at %s", service.model_name, url)
+    logger.info("The model is ready. Serving %r at %s", service.model_name, url)
     while not signals:
         if failure := service.failure:
             raise PoolError(failure)

@@ -6,21 +6,23 @@ import pickle
 import threading
 import time
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from typing import Any, Self, cast
 
 import ray
 
-from samplepool.cluster.client import PoolInfo
+from samplepool.cluster.client import PoolInfo, Unchecked
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.model.identity import ModelIdentity
 from samplepool.cluster.model.prompts import AnyPrompt
 from samplepool.cluster.model.tokenizer import Tokenizer
 from samplepool.cluster.outputs import PoolStatus, RequestError, RequestOutput
 from samplepool.cluster.requests.state import RequestState
+from samplepool.cluster.runtime.addresses import cluster_address
 from samplepool.cluster.runtime.session import SESSION
+from samplepool.cluster.sharing.admissions import PackedRequest, in_batches, pack
 from samplepool.cluster.sharing.broker import (
     NAMESPACE,
     OWNER,
@@ -30,6 +32,7 @@ from samplepool.cluster.sharing.broker import (
 )
 from samplepool.cluster.sharing.connection import Connection
 from samplepool.cluster.sharing.host import portable
+from samplepool.cluster.sharing.status_socket import local_pools
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
 
@@ -71,7 +74,7 @@ class ConnectedClient:
     def by_name(cls, name: str, address: str | None) -> Self:
         """Join the cluster until `close`, and connect to its one pool of that name."""
         with ExitStack() as session:
-            session.enter_context(SESSION.joined(address))
+            session.enter_context(SESSION.joined(address or _local_ray_of(name)))
             client = cls(_find_broker(name))
             client._session = session.pop_all()
         return client
@@ -97,6 +100,19 @@ class ConnectedClient:
         own_params = None if params is None else SamplingParams.coerce(params)
         age = time.perf_counter() - arrived if arrived else 0.0
         return RequestState(**self._call("admit", prompt, own_params, request_id, age))
+
+    def admit_each(
+        self, requests: Iterable[Unchecked], batch_size: int
+    ) -> Iterator[RequestState | Exception]:
+        for batch in in_batches(requests, batch_size):
+            packed = [item for item in batch if isinstance(item, PackedRequest)]
+            for outcome in self._call("admit_each", packed):
+                if isinstance(outcome, Exception):
+                    yield outcome
+                    return
+                yield RequestState(**outcome)
+            if isinstance(batch[-1], Exception):
+                yield batch[-1]
 
     def submit(self, requests: Sequence[RequestState], wait: bool = True) -> None:
         numbered = {next(self._numbers): request for request in requests}
@@ -151,10 +167,7 @@ class ConnectedClient:
         return answer
 
     def _start_call(self, method: str, *arguments: object) -> Future[Any]:
-        try:  # As bytes, so that what one side cannot pack or unpack fails this call alone.
-            body = pickle.dumps(arguments)
-        except (pickle.PicklingError, TypeError, AttributeError) as error:
-            raise InvalidParameterError("request", f"should be plain data: {error}") from None
+        body = pack(arguments)
         number = next(self._numbers)
         answer = Future[Any]()
         with self._lock:
@@ -205,6 +218,13 @@ class ConnectedClient:
             for choice in request.choices:
                 choice.finish("error")
             request.listener(request.take_output(request.choices))
+
+
+def _local_ray_of(pool_name: str) -> str | None:
+    """Of several private Rays on this machine, `auto` could stand for any."""
+    if ray.is_initialized() or cluster_address(None) or pool_name == "default":
+        return None
+    return next((pool.ray_address for pool in local_pools() if pool.name == pool_name), None)
 
 
 def _find_broker(pool_name: str) -> str:

@@ -21,6 +21,7 @@ from samplepool.cluster.model.prompts import AnyPrompt
 from samplepool.cluster.requests.state import Delivery, RequestState
 from samplepool.cluster.runtime.calls import Actor
 from samplepool.cluster.runtime.session import while_connected
+from samplepool.cluster.sharing.admissions import PackedRequest, unpack
 from samplepool.cluster.sharing.broker import (
     NAMESPACE,
     OWNER,
@@ -114,10 +115,8 @@ class PoolHost:
     def _answer(self, call: Message) -> None:
         try:
             answer = self._method(call)(*pickle.loads(call.body))
-        except (InvalidParameterError, PoolError) as error:
-            answer = error
         except Exception as error:
-            answer = PoolError(f"the pool could not answer: {error!r}")
+            answer = _for_client(error)
         self._connection.send(call.sender, "answer", call.number, answer)
 
     def _method(self, call: Message) -> Callable[..., object]:
@@ -129,6 +128,7 @@ class PoolHost:
             "identity": pool.identity,
             "sampling_params": lambda fields: pool.sampling_params(**fields),
             "admit": self._admit,
+            "admit_each": self._admit_each,
             "submit": partial(self._submit, call.sender),
             "abort": pool.abort,
             "status": pool.status,
@@ -147,6 +147,15 @@ class PoolHost:
         """`age` is in seconds, since the client's clock may be another machine's."""
         return portable(self._pool.admit(prompt, params, request_id, time.perf_counter() - age))
 
+    def _admit_each(self, batch: list[PackedRequest]) -> list[PortableRequest | Exception]:
+        outcomes: list[PortableRequest | Exception] = []
+        try:
+            for request in unpack(batch):
+                outcomes.append(portable(self._pool.admit(*request)))
+        except Exception as error:
+            outcomes.append(_for_client(error))
+        return outcomes
+
     def _submit(self, client: str, numbered: dict[int, PortableRequest], wait: bool) -> None:
         running = self._running[client]
 
@@ -164,3 +173,9 @@ class PoolHost:
         for number, request in requests.items():
             if request.unfinished:
                 running[number] = request
+
+
+def _for_client(error: Exception) -> Exception:
+    if isinstance(error, InvalidParameterError | PoolError):
+        return error
+    return PoolError(f"the pool could not answer: {error!r}")

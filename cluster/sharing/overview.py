@@ -1,23 +1,56 @@
-"""The state of a cluster's pools, for people to read."""
+"""The state of running pools, for people to read."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import closing
 
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.outputs import PoolStatus, ReplicaStatus
+from samplepool.cluster.runtime.addresses import cluster_address
+from samplepool.cluster.runtime.ray_internals import heads_on_this_machine, without_uv_hook
 from samplepool.cluster.runtime.session import SESSION
 from samplepool.cluster.sharing.broker import published_pools
 from samplepool.cluster.sharing.connected_client import ConnectedClient
+from samplepool.cluster.sharing.status_socket import local_pools
+
+logger = logging.getLogger("samplepool")
+
+NamedStatus = tuple[str, PoolStatus | PoolError]  # The error says why the pool gives no status.
 
 
-def statuses(name: str | None, address: str | None) -> Iterator[tuple[str, PoolStatus | PoolError]]:
-    """Each pool's name and its status, or why it gives none. Without a `name`, of all pools."""
-    with SESSION.joined(address):
-        pools = {broker: pool for broker, pool in published_pools().items() if name in (None, pool)}
-        if not pools:
-            named = "" if name is None else f" named {name!r}"
-            raise PoolError(f"no pool{named} runs there")
-        for broker, pool in pools.items():
+def statuses(name: str | None, address: str | None) -> Iterator[NamedStatus]:
+    """Of the pools with that `name`, or else of all. Raises PoolError if there is none.
+
+    Without an address, they are this user's on this machine, and those of the machine's cluster.
+    """
+    address = cluster_address(address) or "auto"
+    local = [pool for pool in local_pools() if address in ("auto", pool.ray_address)]
+    found = [(pool.name, pool.status) for pool in local if name in (None, pool.name)]
+    if not local:
+        found += _on_cluster(name, address)
+    elif address == "auto":
+        found += _on_other_clusters(name, {pool.ray_address for pool in local})
+    if not found:
+        named = "" if name is None else f" named {name!r}"
+        raise PoolError(f"no pool{named} runs there")
+    yield from found
+
+
+def _on_other_clusters(name: str | None, private: set[str | None]) -> Iterator[NamedStatus]:
+    """This machine may be a cluster's node as well as run private Rays."""
+    for address in sorted(heads_on_this_machine() - private):
+        try:
+            yield from _on_cluster(name, address)
+        except PoolError as error:  # It may be another user's, or a container's.
+            logger.warning("%s", error)
+
+
+def _on_cluster(name: str | None, address: str) -> Iterator[NamedStatus]:
+    # No worker is started from here, so none needs an environment.
+    with without_uv_hook(), SESSION.joined(address):
+        for broker, pool in published_pools().items():
+            if name not in (None, pool):
+                continue
             try:
                 with closing(ConnectedClient(broker)) as client:
                     yield pool, client.status()

@@ -20,19 +20,21 @@ ConfigFile = Annotated[Path | None, typer.Option(help="A YAML file of these opti
 
 
 @contextmanager
-def open_client(model: str, options: dict[str, Any]) -> Iterator["PoolClient"]:
+def open_client(
+    model: str, options: dict[str, Any], served_name: str | None = None
+) -> Iterator["PoolClient"]:
     """A new pool, as the server, jobs and benchmarks see it."""
-    with open_pool(model, options) as pool:
+    with open_pool(model, options, served_name) as pool:
         from samplepool.cluster.pool import client_of
 
         yield client_of(pool)
 
 
-def open_pool(model: str, options: dict[str, Any]) -> "Pool":
+def open_pool(model: str, options: dict[str, Any], served_name: str | None = None) -> "Pool":
     with _showing_progress("Loading the model (the first start also compiles kernels)"):
-        from samplepool.cluster.pool import Pool
+        from samplepool.cluster.pool import start_pool
 
-        pool = Pool(model, **options)
+        pool = start_pool(model, options, served_name)
     if port := pool.status().metrics_port:
         stderr.print(f"Metrics are on port {port}")
     return pool

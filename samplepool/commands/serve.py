@@ -49,10 +49,12 @@ def serve(
     listener = runner.listen(host, port)
     if not (settings.api_key or runner.is_loopback(listener)):
         runner.logger.warning("Anyone who can reach %s may use the model; see --api-key", host)
+    url = runner.url_of(listener)
+    runner.logger.info("Listening at %s; requests get 503 until the model has loaded", url)
     # HTTP starts first and ends last, so that probes are answered and cut streams are told why.
     with (
         runner.serving_http(make_app(service, settings.api_key), listener),
-        open_client(model, options) as pool,
+        open_client(model, options, settings.name) as pool,
     ):
         service.open(pool)
-        runner.serve_until_stopped(service, runner.url_of(listener), settings.drain_timeout)
+        runner.serve_until_stopped(service, url, settings.drain_timeout)

@@ -1,21 +1,25 @@
 """A local pool and a connected one meet one protocol, and all that is built on it takes either."""
 
 import asyncio
+import itertools
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import httpx
 import pytest
 from job_runs import responses, run_job, write_lines
 from processes import wait_until
 
-from samplepool import Pool, PoolError, SamplingParams
+from samplepool import InvalidParameterError, Pool, PoolError, SamplingParams
 from samplepool.cluster.bench.throughput import measure
 from samplepool.cluster.bench.workloads import Workload
 from samplepool.cluster.pool import client_of
+from samplepool.cluster.requests.admission import derive_seed
 from samplepool.cluster.server.app import make_app
 from samplepool.cluster.server.service import Service
-from samplepool.cluster.sharing import broker
+from samplepool.cluster.sharing import admissions, broker
 from samplepool.cluster.sharing.overview import describe
 from samplepool.testing import kill_shard, make_tiny_model
 
@@ -124,6 +128,77 @@ def test_the_server_answers_from_a_connected_pool_as_from_a_local_one(pool, conn
             return completion["choices"], tokens
 
     assert asyncio.run(answers(connected)) == asyncio.run(answers(pool))
+
+
+@pytest.fixture
+def trips(connected, monkeypatch):
+    """The calls for which the connected pool has waited, other than for its status."""
+    client = client_of(connected)
+    calls = []
+    call = client._call
+
+    def counted(method, *arguments, **options):
+        calls.extend([method] if method != "status" else [])
+        return call(method, *arguments, **options)
+
+    monkeypatch.setattr(client, "_call", counted)
+    monkeypatch.setattr(admissions, "_BATCH_SECONDS", 60)  # A busy machine is no slow source.
+    return calls
+
+
+@pytest.mark.parametrize(
+    "call", ["generate", "generate_iter", "generate_async", "chat", "chat_async"]
+)
+def test_a_connected_pool_admits_many_prompts_in_one_round_trip(pool, connected, trips, call):
+    prompts = [str(number) for number in range(6)]
+    if call.startswith("chat"):
+        prompts = [[{"role": "user", "content": text}] for text in prompts]
+    params = [SamplingParams(seed=seed, max_tokens=1) for seed in range(6)]
+
+    def run(own):
+        results = getattr(own, call)(prompts, params, request_ids=list("abcdef"))
+        results = asyncio.run(results) if call.endswith("async") else results
+        return [(x.request_id, x.seed, x.prompt_token_ids, x.outputs) for x in results]
+
+    assert run(connected) == run(pool)
+    assert len(trips) == 1
+
+
+def test_a_bad_request_is_named_by_its_index_after_the_results_before_it(either):
+    one = SamplingParams(max_tokens=1)
+    for bad in ("", threading.Lock()):
+        results = either.generate_iter(["a", "b", bad, "d"], one)
+        assert [next(results).prompt for _ in range(2)] == ["a", "b"]
+        with pytest.raises(InvalidParameterError, match=r"\(in the request at index 2\)$"):
+            next(results)
+    with pytest.raises(InvalidParameterError, match=r"is empty \(in the request at index 1500\)$"):
+        either.generate([{"prompt_token_ids": [1]}] * 1500 + [""], one)
+    with pytest.raises(InvalidParameterError, match=r"exactly one for each prompt$"):
+        either.generate(["a", "b"], [one])
+
+
+def test_a_connected_pool_reads_an_endless_source_only_a_bounded_way(connected, trips, monkeypatch):
+    client = client_of(connected)
+    monkeypatch.setattr(client, "info", replace(client.info, max_num_seqs=4))
+    read = itertools.count()
+    results = connected.generate_iter(map(str, read), SamplingParams(max_tokens=1))
+    assert [next(results).prompt for _ in range(10)] == [str(number) for number in range(10)]
+    results.close()
+    count = next(read)
+    assert count <= 10 + 9 * 4
+    assert len(trips) == count / 4
+
+
+@pytest.mark.usefixtures("pool")
+def test_a_connected_pool_derives_seeds_in_the_order_of_its_prompts(tmp_path):
+    with Pool(make_tiny_model(tmp_path), seed=7, name="seeded"), Pool.connect("seeded") as client:
+        one = SamplingParams(max_tokens=1)
+        results = client.generate(["a"] * 5, one)
+        with pytest.raises(InvalidParameterError):
+            client.generate(["a", "", "a"], one)  # Only the first of these takes a seed.
+        results += client.generate_iter(["a"] * 5, one)
+    arrivals = [*range(5), *range(6, 11)]
+    assert [x.seed for x in results] == [derive_seed(7, f"arrival:{n}") for n in arrivals]
 
 
 def test_a_subclass_connects_as_itself(pool):

@@ -10,6 +10,7 @@ import secrets
 import select
 import socket
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -31,6 +32,7 @@ class Raised(NamedTuple):
     """The reply to a call that raised an exception."""
 
     error: Exception
+    traceback: str  # As text, since pickling drops an error's own.
 
 
 def serve_calls(function: Callable[..., object]) -> Endpoint:
@@ -68,7 +70,7 @@ def _answer(listener: socket.socket, secret: bytes, function: Callable[..., obje
                 arguments = pickle.loads(incoming.read(int.from_bytes(header)))
                 reply = pickle.dumps(function(*arguments))
             except Exception as error:
-                reply = pickle.dumps(Raised(_portable(error)))
+                reply = pickle.dumps(Raised(_portable(error), traceback.format_exc()))
             peer.sendall(_frame(reply))
 
 

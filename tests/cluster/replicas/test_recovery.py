@@ -12,6 +12,7 @@ from processes import wait_until
 from samplepool import InvalidParameterError, PoolBusyError, PoolError
 from samplepool.cluster.errors import NoRoomError
 from samplepool.cluster.replicas import supervisor
+from samplepool.workers.weights.hub_access import HubDownloadError
 
 
 @pytest.mark.parametrize("replicas", [1, 3])
@@ -74,6 +75,8 @@ def test_requests_wait_at_zero_replicas_for_as_long_as_there_is_no_room(world):
     [
         ({"refusal": PoolError("no disk")}, "no disk"),
         ({"device_kind": "other"}, "its kernels are other"),
+        ({"refusal": InvalidParameterError("device", "is in use")}, "is in use"),
+        ({"refusal": HubDownloadError("model", "the hub is down")}, "the hub is down"),
     ],
 )
 def test_restarts_that_keep_failing_back_off_and_end(world, monkeypatch, change, cause):
@@ -86,6 +89,47 @@ def test_restarts_that_keep_failing_back_off_and_end(world, monkeypatch, change,
     assert time.monotonic() - started > 0.05 + 0.1 + 0.2
     with pytest.raises(PoolError, match=cause):
         pool.send([1])
+
+
+CHANGED = InvalidParameterError("model", "model.safetensors is not the file that it was")
+
+
+def test_changed_files_end_the_pool_at_the_first_try_and_its_callers_learn_why(world):
+    pool = world()
+    pool.refusal = CHANGED
+    pool.crash = lambda rows: rows and "shard"
+    error = pool.send([1])().error
+    assert (error.code, pool.starts) == ("worker_died", 2)
+    assert str(CHANGED) in error.message
+    assert str(CHANGED) in pool.replicas.status().error
+
+
+def test_changed_files_end_only_the_replica_that_had_to_read_them(world):
+    pool = world(2)
+    unlucky = pool.replicas._supervisors[1].thread
+    pool.refusal = CHANGED
+    pool.crash = lambda _: threading.current_thread() is unlucky and "shard"
+    wait_until(lambda: pool.states() == ["healthy", "failed"])
+    assert_whole(pool.send([1])())
+    status = pool.replicas.status()
+    assert (status.ready, status.replicas[1].error, pool.starts) == (True, str(CHANGED), 3)
+
+    pool.refusal = None  # The files have been put back.
+    pool.replicas.scale(2, wait=True)
+    assert pool.states() == ["healthy"] * 2
+
+
+def test_the_log_of_a_lost_replica_has_its_workers_traceback(world, caplog):
+    error = PoolError("shard 0 failed: KeyError(7)")
+    error.add_note('In shard 0:\n  File "runner.py", line 9')
+    errors = [error]
+
+    def crash(rows):
+        if rows and errors:
+            raise errors.pop()
+
+    assert_whole(world(crash=crash).send([1])())
+    wait_until(lambda: 'KeyError(7)\nIn shard 0:\n  File "runner.py", line 9' in caplog.text, 5)
 
 
 def test_a_replica_that_crashes_on_all_work_fails_no_request(world):

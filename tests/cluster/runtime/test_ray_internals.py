@@ -35,6 +35,14 @@ def test_the_installed_ray_is_the_tested_one():
             lambda: enter(ray_internals.staying_on_loopback()),
         ),
         (
+            "ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV",
+            lambda: enter(ray_internals.without_uv_hook()),
+        ),
+        (
+            "ray._private.ray_constants.NUM_REDIS_GET_RETRIES",
+            lambda: enter(ray_internals.connecting_once()),
+        ),
+        (
             "ray._common.utils.reset_ray_address",
             lambda: enter(ray_internals.keeping_default_cluster()),
         ),
@@ -58,6 +66,13 @@ def test_an_argument_that_is_gone_is_named(monkeypatch):
     monkeypatch.setattr(ray_internals, "JobConfig", job_config)
     with pytest.raises(PoolError, match="lacks the argument _client_job"):
         ray_internals.job_config(search_working_directory=True)
+
+
+def test_a_job_whose_hook_adds_local_files_has_them_uploaded():
+    job = ray_internals.job_config(search_working_directory=False)
+    assert job._client_job
+    job.set_runtime_env({"working_dir": "."})
+    assert not job._client_job
 
 
 def test_a_replaced_name_is_put_back():

@@ -78,3 +78,4 @@ def check_answers(client, tiny):
         connection.close()
     client.wait_until_idle()
     assert client.metric("request_success_total", finished_reason="abort") == 48
+    assert client.metric("healthy_replicas", model_name=NAME) == 1

@@ -1,3 +1,4 @@
+import re
 import socket
 import threading
 
@@ -39,6 +40,29 @@ def test_an_error_names_its_shard_even_if_it_cannot_be_pickled():
     call_all([client])
     with pytest.raises(PoolError, match=r"shard 0 failed: .*KeyError"):
         ask(client)
+
+
+def test_a_shards_traceback_crosses_the_driver_and_stays_out_of_the_message():
+    def deep_in_a_kernel():
+        raise ValueError("a user's \x1b[2J text\nERROR: forged")
+
+    shard = RpcClient(serve_calls(deep_in_a_kernel))
+
+    def drive():
+        call_all([shard])
+        return ask(shard)
+
+    driver = RpcClient(serve_calls(drive))
+    call_all([driver])
+    with pytest.raises(PoolError) as raised:
+        await_rpc_replies({"the driver": driver}, {}, 30)
+    assert str(raised.value).startswith("shard 0 failed: ValueError(")
+    assert "deep_in_a_kernel" not in str(raised.value)
+    [note] = raised.value.__notes__
+    assert re.search(r'test_rpc.py", line \d+, in deep_in_a_kernel', note)
+    title, *lines = note.split("\n")
+    assert title == "In shard 0:"
+    assert all(line.startswith("  ") and line.isprintable() for line in lines)
 
 
 def test_a_call_that_never_returns_times_out_and_blocks_no_later_send():
