@@ -17,7 +17,6 @@ from samplepool.cluster.openai.requests import (
     take_switch,
 )
 from samplepool.cluster.requests.state import RequestState
-from samplepool.cluster.server.chats import check_chat
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
 
@@ -105,7 +104,6 @@ class CallParser:
         cancelled: threading.Event,
     ) -> CompletionCall:
         prompt_field = _require_prompt_field(body, is_chat)
-        check_chat(body)
         stream = take_switch(body, "stream")
         include_usage, continuous_usage = _take_stream_options(body, stream)
         prompts = [body["messages"]] if is_chat else _prompts(body["prompt"])

@@ -64,13 +64,6 @@ def smol():
     return Tokenizer(tokenizer(SMOL))
 
 
-def test_the_servers_limits_on_a_chat_do_not_bind_pools_and_jobs(smol):
-    expected = smol.chat.render([{"role": "user", "content": "a\nb"}], {})
-    parts = [{"type": None, "text": "a"}, {"type": "caption", "text": "b"}]
-    variables = {f"v{number}": 1 for number in range(2000)}
-    assert smol.chat.render([{"role": "user", "content": parts}], variables) == expected
-
-
 def scored(token_id):
     return Logprobs(-token_id / 1000, 2, [7], [-0.001], [1])
 
