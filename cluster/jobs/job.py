@@ -59,7 +59,8 @@ class Job:
         self._saved_fingerprints: set[str | None] = set()
         with ExitStack() as cleanup:
             self._folder = JobFolder(os.fspath(target), cleanup)
-            self.input = InputFile(source, cleanup)
+            begun_with = self._folder.manifest.request_settings if self._folder.manifest else None
+            self.input = InputFile(source, cleanup, begun_with)
             self._request_settings = request_settings(self.input.identity, defaults)
             if self._folder.manifest:
                 self._resume(self._folder.manifest)
