@@ -66,6 +66,11 @@ def encode_prompt(
     return EncodedPrompt(prompt.text, checked_ids("prompt", token_ids, vocab_size))
 
 
+def is_continued(prompt: AnyPrompt) -> bool:
+    """Whether the output goes on with the prompt's text. A chat's answer is a text of its own."""
+    return not isinstance(prompt, Chat) or bool(prompt.variables.get("continue_final_message"))
+
+
 def require_tokenizer(tokenizer: Tokenizer | None, needed_by: str) -> Tokenizer:
     if tokenizer is None:
         raise InvalidParameterError(needed_by, "needs a tokenizer, and the model has none")

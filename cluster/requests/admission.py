@@ -12,7 +12,12 @@ from samplepool.cluster import limits
 from samplepool.cluster.errors import PromptTooLongError
 from samplepool.cluster.model.description import ModelDescription
 from samplepool.cluster.model.fingerprints import Fingerprints
-from samplepool.cluster.model.prompts import AnyPrompt, encode_prompt, require_tokenizer
+from samplepool.cluster.model.prompts import (
+    AnyPrompt,
+    encode_prompt,
+    is_continued,
+    require_tokenizer,
+)
 from samplepool.cluster.requests.grammar_validator import GrammarValidator, grammar_library
 from samplepool.cluster.requests.state import RequestState
 from samplepool.sampling.controls import Controls
@@ -119,6 +124,7 @@ class Admission:
             max_tokens=max_tokens,
             end_token_ids=model_end_ids.union(params.stop_token_ids),
             tokenizer=model.tokenizer,
+            continues_prompt=is_continued(prompt),
             fingerprint=next(iter(fingerprints.values())),
             fingerprint_by_kind=fingerprints if is_mixed_pool else None,
             arrived=arrived,
