@@ -73,7 +73,8 @@ def test_a_reset_empties_the_prefix_cache_and_changes_no_bit(either):
     def run():
         before = counter(either, "prefix_cache_hits")
         [result] = either.generate(STORY, params)
-        return result.outputs, counter(either, "prefix_cache_hits") - before
+        assert result.num_cached_tokens == counter(either, "prefix_cache_hits") - before
+        return result.outputs, result.num_cached_tokens
 
     outputs, _ = run()
     assert run() == (outputs, 64)

@@ -150,4 +150,7 @@ def _added(old, new):
 
 
 def timeless(body):
-    return {name: value for name, value in body.items() if name not in ("id", "created")}
+    """Less what depends on when it was asked: its id, its time and what the cache then held."""
+    usage = {name: count for name, count in body["usage"].items() if name.endswith("_tokens")}
+    rest = {name: value for name, value in body.items() if name not in ("id", "created")}
+    return rest | {"usage": usage}

@@ -136,7 +136,7 @@ def test_usage_comes_only_when_asked_for_and_then_can_come_with_every_chunk(tiny
     written = 0
     for chunk in events(tiny.post(COMPLETIONS, body).text):
         written += sum(map(len, token_ids(chunk)))
-        assert list(chunk["usage"].values()) == [3, written, 3 + written]
+        assert list(chunk["usage"].values()) == [3, written, 3 + written, {"cached_tokens": 0}]
     assert written == 16
 
 

@@ -63,7 +63,9 @@ def test_the_clients_own_joining_of_a_chat_stream_gives_the_whole_answer(client)
     usage = {"include_usage": True}
     with client.chat.completions.stream(messages=parts, stream_options=usage, **asked) as stream:
         streamed = stream.until_done().current_completion_snapshot
-    assert streamed.usage == whole.usage
+    cached = {"prompt_tokens_details"}
+    assert streamed.usage.model_dump(exclude=cached) == whole.usage.model_dump(exclude=cached)
+    assert streamed.usage.prompt_tokens_details.cached_tokens == 32
     assert whole.choices[0].message.content != whole.choices[1].message.content
     for ours, theirs in zip(whole.choices, streamed.choices, strict=True):
         assert (ours.message.content, ours.logprobs) == (theirs.message.content, theirs.logprobs)
