@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.plugins import Plugins
 from samplepool.sampling.primitives import Bitmask
 from samplepool.sampling.vocabulary import Vocabulary, checked_ids
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 class Controls:
     """A request's bias, masks, bad words and plugins. It never changes, so rows can share it.
+
+    The masks also leave out what the vocabulary says that the model bans.
 
     Raises:
         InvalidParameterError: For an id outside the vocabulary, a plugin that is not registered,
@@ -37,14 +40,20 @@ class Controls:
         for word in params.bad_words_token_ids:
             checked_ids("bad_words_token_ids", word, size)
         self.bad_words = (*params.bad_words_token_ids, *vocabulary.spellings(params.bad_words))
-        # The bad word (7, 8, 9) bans 9 after the prefix (7, 8). A word of one id is always banned.
-        endings = defaultdict(list)
-        for word in self.bad_words:
-            endings[word[:-1]].append(word[-1])
-        self.mask = _fixed_mask(params.allowed_token_ids, endings.pop((), []), vocabulary)
-        self._endings = dict(endings)
-        self._prefix_lengths = {len(prefix) for prefix in endings}
-        self.longest_prefix = max(self._prefix_lengths, default=0)
+        self._own_words = _BadWords(self.bad_words)
+        self._model_words = _BadWords(vocabulary.bad_words_ids)
+        model_bans = [*vocabulary.suppress_tokens, *self._model_words.always]
+        allowed = params.allowed_token_ids
+        if allowed is not None and model_bans and set(allowed).issubset(model_bans):
+            problem = "has only ids that the model's generation config bans"
+            raise InvalidParameterError("allowed_token_ids", problem)
+        self.mask = _fixed_mask(allowed, self._own_words.always + model_bans, vocabulary)
+        # One token of the output is enough to tell the first draw from the others.
+        self.longest_prefix = max(
+            self._own_words.longest_prefix,
+            self._model_words.longest_prefix,
+            1 if vocabulary.begin_suppress_tokens else 0,
+        )
 
     @cached_property
     def early_mask(self) -> Bitmask:
@@ -57,16 +66,21 @@ class Controls:
         return mask & ~self.vocabulary.bitmask(self.end_token_ids)
 
     def mask_after(
-        self, recent: tuple[int, ...], too_early: bool, grammar_mask: Bitmask | None
+        self,
+        prompt: tuple[int, ...],
+        recent: tuple[int, ...],
+        too_early: bool,
+        grammar_mask: Bitmask | None,
     ) -> Bitmask | None:
         """The tokens that a row may draw next, or None if that is all of them.
 
         Args:
+            prompt: The row's prompt.
             recent: The last `longest_prefix` tokens of the row's output.
             too_early: Whether the row has fewer than `min_tokens`, and so may not end.
             grammar_mask: What the row's grammar allows, if it has one.
         """
-        banned = self._banned_after(recent)
+        banned = self._banned_after(prompt, recent)
         if grammar_mask is None and not banned:
             return self.early_mask if too_early else self.mask
         mask = self.vocabulary.known_tokens if self.mask is None else self.mask
@@ -80,9 +94,31 @@ class Controls:
                 return without_ends
         return mask
 
-    def _banned_after(self, recent: tuple[int, ...]) -> list[int]:
-        """The ids that would complete a bad word."""
-        prefixes = (recent[-length:] for length in self._prefix_lengths)
+    def _banned_after(self, prompt: tuple[int, ...], recent: tuple[int, ...]) -> list[int]:
+        """The ids that would complete a bad word, or that may not begin the output."""
+        banned = self._own_words.endings_after(recent) if self._own_words.longest_prefix else []
+        if longest := self._model_words.longest_prefix:
+            # As in transformers, the model's bad words may start in the prompt.
+            banned += self._model_words.endings_after(prompt[-longest:] + recent)
+        if not recent:
+            banned += self.vocabulary.begin_suppress_tokens
+        return banned
+
+
+class _BadWords:
+    """The bad word (7, 8, 9) bans 9 after the prefix (7, 8). A word of one id is always banned."""
+
+    def __init__(self, words: Sequence[tuple[int, ...]]) -> None:
+        endings = defaultdict(list)
+        for word in words:
+            endings[word[:-1]].append(word[-1])
+        self.always = endings.pop((), [])
+        self._endings = dict(endings)
+        self._prefix_lengths = {len(prefix) for prefix in endings}
+        self.longest_prefix = max(self._prefix_lengths, default=0)
+
+    def endings_after(self, tokens: tuple[int, ...]) -> list[int]:
+        prefixes = (tokens[-length:] for length in self._prefix_lengths)
         return [token for prefix in prefixes for token in self._endings.get(prefix, ())]
 
 

@@ -185,6 +185,12 @@ def allowed_tokens(history: History, output: tuple[int, ...]) -> NDArray[np.bool
     for *prefix, last in history.controls.bad_words:
         if not prefix or list(output[-len(prefix) :]) == prefix:
             allowed[last] = False
+    allowed &= ~np.isin(ids, vocabulary.suppress_tokens)
+    if not output:
+        allowed &= ~np.isin(ids, vocabulary.begin_suppress_tokens)
+    for *prefix, last in vocabulary.bad_words_ids:
+        if not prefix or [*history.prompt, *output][-len(prefix) :] == prefix:
+            allowed[last] = False
     if history.grammar:
         bits = history.grammar.grammar.mask_after(output)
         if isinstance(bits, Failure):

@@ -80,7 +80,7 @@ class Snapshot:
             history = self.histories[row]
             recent = self.output(row, history.controls.longest_prefix)
             too_early = self.positions[row] < history.request.params.min_tokens
-            mask = history.controls.mask_after(recent, too_early, grammar_mask)
+            mask = history.controls.mask_after(history.prompt, recent, too_early, grammar_mask)
             if mask is not None:
                 masks.allowed[row] = mask
         return masks

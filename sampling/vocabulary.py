@@ -29,6 +29,10 @@ class Vocabulary:
     holes: tuple[int, ...] = ()  # Lower ids that the tokenizer lacks.
     definition: str | None = field(default=None, repr=False)  # As in tokenizer.json.
     encoder: Any = field(default=None, repr=False)  # A tokenizers.Tokenizer
+    # What the model's generation config bans for every request, under transformers' names.
+    suppress_tokens: tuple[int, ...] = field(default=(), repr=False)
+    begin_suppress_tokens: tuple[int, ...] = field(default=(), repr=False)  # As the first output.
+    bad_words_ids: tuple[tuple[int, ...], ...] = field(default=(), repr=False)
 
     @classmethod
     def of(cls, size: int, end_token_ids: Iterable[int], tokenizer: Sized | None) -> "Vocabulary":

@@ -12,6 +12,7 @@ from samplepool.cluster import limits
 from samplepool.cluster.errors import PromptTooLongError
 from samplepool.cluster.model.description import ModelDescription
 from samplepool.cluster.model.fingerprints import Fingerprints
+from samplepool.cluster.model.generation import with_defaults
 from samplepool.cluster.model.prompts import (
     AnyPrompt,
     encode_prompt,
@@ -84,7 +85,7 @@ class Admission:
         self._grammars.close()
 
     def sampling_params(self, /, **fields: Any) -> SamplingParams:
-        return SamplingParams(**{**self._model.defaults, **fields})
+        return with_defaults(self._model.defaults, fields)
 
     def admit(
         self,
@@ -172,7 +173,8 @@ class Admission:
             fault = "do not fit" if only_scores else "leave no room for output"
             problem = f"{prompt_length} tokens {fault} within max_model_len ({self._max_model_len})"
             raise PromptTooLongError("prompt", problem)
-        if params.min_tokens > room:
+        # The model's own minimum gives way to the context's end, as it does in transformers.
+        if params.min_tokens > max(room, self._model.defaults.get("min_tokens", 0)):
             problem = f"{params.min_tokens} is more than the {room} that max_model_len leaves"
             raise InvalidParameterError("min_tokens", problem)
         return room if params.max_tokens is None else min(params.max_tokens, room)
