@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from samplepool.workers.weights.digests import FileDigest
 
 _SPARE_LOGITS = 128
+# In a result's `errors`: the row drew nothing because its mask was late. It has not failed.
+MASK_PENDING = Failure("the grammar's mask is not ready")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,6 +104,7 @@ class Step:
     # Shards compile these in the background, and the rows join once all shards have done so.
     new_grammars: Mapping[int, "StructuredOutputsParams"] = field(default_factory=dict)
     dropped_grammars: Sequence[int] = ()  # Rows that have ended, and need theirs no more.
+    retried: Sequence[int] = ()  # Rows whose mask was late and is ready. They run their last token.
     # The tokens that have come back, for the stages of a pipeline that do not draw them.
     drawn: Mapping[int, Sequence[int]] = field(default_factory=dict)
 
@@ -129,6 +132,7 @@ class StepResult:
     details: Mapping[int, Sequence[TokenDetails]] = field(default_factory=dict)
     prompt_logprobs: Mapping[int, Sequence[Logprobs]] = field(default_factory=dict)
     # Rows that have yet to join and whose grammar is compiled: None, or why it is unusable.
+    # Also, with None, the rows whose late mask has been made since.
     compiled_grammars: Mapping[int, Failure | None] = field(default_factory=dict)
     seconds: Mapping[str, float] = field(default_factory=dict)  # By phase.
     compilations: int = 0  # Of kernels. Warming up should have left none to compile.

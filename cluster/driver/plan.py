@@ -65,6 +65,7 @@ class PendingChanges:
     left: list[int] = field(default_factory=list)
     new_grammars: dict[int, "StructuredOutputsParams"] = field(default_factory=dict)
     dropped_grammars: list[int] = field(default_factory=list)
+    retried: list[int] = field(default_factory=list)
     drawn: dict[int, Sequence[int]] = field(default_factory=dict)
 
 

@@ -14,6 +14,7 @@ class Row:
         self.id = admit.row
         self.admit = admit
         self.drafter = drafter
+        self.has_grammar = admit.request.params.structured_outputs is not None
         self.prompt_length = len(prompt)
         self.final_length = len(prompt) + admit.max_tokens
         self.tokens = [*prompt, *admit.request.output_token_ids]  # Those that have come back.
@@ -25,6 +26,7 @@ class Row:
         self.steps_in_flight = 0
         self.tokens_in_flight = 0  # Those steps are sure to sample this many.
         self.drafts_in_flight = 0  # Each draft may bring one more.
+        self.is_stalled = False  # Its mask was late. It sits out until every shard has made it.
 
         self.blocks: list[int] = []
         self.cached_blocks = 0  # How many of them, from the first, the prefix cache knows of.
@@ -35,6 +37,11 @@ class Row:
     def length(self) -> int:
         """Prompt plus output, once the steps in flight have returned."""
         return len(self.tokens) + self.tokens_in_flight
+
+    @property
+    def sits_out(self) -> bool:
+        """Whether it waits in the batch, for a late mask or to hear whether its last one was."""
+        return self.is_stalled or (self.tokens_in_flight > 0 and self.length == self.final_length)
 
     @property
     def is_scoring(self) -> bool:

@@ -15,7 +15,7 @@ from samplepool.cluster.driver.plan import PendingChanges, RowInFlight, StepInFl
 from samplepool.cluster.driver.rows import Row
 from samplepool.cluster.driver.speculation import Drafter, PromptLookup
 from samplepool.cluster.messages import Admit, Load, Progress
-from samplepool.workers.messages import Join, Step, StepResult
+from samplepool.workers.messages import MASK_PENDING, Join, Step, StepResult
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,7 +113,9 @@ class Scheduler:
         self._plan_other_running_rows(plan)
         self._plan_waiting_rows(plan)
         # With nothing else to do, an empty step still asks the shards which grammars are ready.
-        polls_grammars = self._compiling and not self._in_flight
+        polls_grammars = not self._in_flight and (
+            self._compiling or any(row.is_stalled for row in plan.others)
+        )
         if not (plan.decoding or plan.chunks or polls_grammars):
             return None
         self._plan_drafts(plan)
@@ -159,6 +161,7 @@ class Scheduler:
                 row.prompt_length <= row.scheduled == length - 1 < row.final_length - 2
                 and length % block_size > 1  # It neither fills a block nor starts one.
                 and not row.drafter
+                and not row.is_stalled
                 and not (is_pipeline and row.tokens_in_flight)
             )
             if is_plain and len(decoding) < max_decodes:
@@ -177,6 +180,8 @@ class Scheduler:
         """Oldest first, each gets a chunk of what is left, and the blocks for that."""
         preemptions_before = self._preemptions
         for row in plan.others:
+            if row.has_grammar and row.sits_out:
+                continue
             if self._is_pipeline and (row.tokens_in_flight or plan.rows_left <= 0):
                 continue
             # An older row may have preempted this one just now.
@@ -233,6 +238,7 @@ class Scheduler:
             drafts=plan.drafts,
             new_grammars=self._changes.new_grammars,
             dropped_grammars=self._changes.dropped_grammars,
+            retried=self._changes.retried,
             drawn=self._changes.drawn,
         )
         self._next_step_number += 1
@@ -259,7 +265,8 @@ class Scheduler:
         row.steps_in_flight += 1
         if samples:
             row.tokens_in_flight += 1
-        if reaches_end and row.length == row.final_length:  # This is its last step.
+        may_stall = samples and row.has_grammar
+        if reaches_end and row.length == row.final_length and not may_stall:  # Its last step.
             self._leave_batch(row)
         return part
 
@@ -282,6 +289,7 @@ class Scheduler:
 
     def _leave_batch(self, row: Row) -> None:
         del self._running[row.id]
+        row.is_stalled = False
         self._changes.left.append(row.id)
         if row.steps_in_flight:
             self._leaving.add(row)
@@ -333,11 +341,17 @@ class Scheduler:
         new_tokens = row.tokens[length_before:]
         # An error can only be about a later draft if the row has ended before it.
         error = None if has_ended else result.errors.get(row.id)
+        if error == MASK_PENDING:
+            error = None
+            # If the mask was for a draft, the row goes on from the tokens before that.
+            row.is_stalled = not new_tokens and row.id in self._running
         accepted = max(len(new_tokens) - 1, 0)  # All but the last new token were drafts.
         if part.samples:
             row.tokens_in_flight -= 1
             self._settle_drafts(row, accepted)
-        self._kv_cache.cache_full_blocks(row, part.end + accepted)
+        # A row that drew nothing runs its last token again, and none of those planned after it.
+        computed = len(row.tokens) - 1 if part.samples and not new_tokens else part.end + accepted
+        self._kv_cache.cache_full_blocks(row, computed)
         if error:  # Its keys and values may hold NaN.
             self._kv_cache.uncache(row)
 
@@ -376,6 +390,7 @@ class Scheduler:
         errors = []
         for row_id, failure in result.compiled_grammars.items():
             if row_id not in self._compiling:
+                self._retry_if_stalled(row_id)
                 continue
             if failure:
                 self.remove(row_id)
@@ -383,6 +398,14 @@ class Scheduler:
             else:
                 self._waiting[row_id] = self._compiling.pop(row_id)
         return errors
+
+    def _retry_if_stalled(self, row_id: int) -> None:
+        """Shards go on reporting that its mask is ready, so it can wait for its steps to return."""
+        row = self._running.get(row_id)
+        if row and row.is_stalled and not row.steps_in_flight:
+            row.is_stalled = False
+            row.scheduled = len(row.tokens) - 1
+            self._changes.retried.append(row_id)
 
 
 def _join_message(row: Row) -> Join:

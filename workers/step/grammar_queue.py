@@ -11,7 +11,7 @@ from samplepool.workers.messages import Step
 from samplepool.workers.step.priority import lower_priority
 
 _THREADS = 16
-_IDLE_WAIT = 0.02  # Seconds. A new request waits at most this long behind an empty step.
+IDLE_WAIT = 0.02  # Seconds. A new request waits at most this long behind an empty step.
 
 
 class GrammarQueue:
@@ -52,7 +52,7 @@ class GrammarQueue:
         """
         if idle:
             busy = {future for future in self._not_joined.values() if not future.done()}
-            wait(busy, _IDLE_WAIT, FIRST_COMPLETED)
+            wait(busy, IDLE_WAIT, FIRST_COMPLETED)
         outcomes: dict[int, Failure | None] = {}
         for row, future in self._not_joined.items():
             if future.done():

@@ -22,6 +22,8 @@ class RowTable:
         self, step: Step, tokens_of: Callable[[Join], RowTokens]
     ) -> tuple[StepLayout, FlatBatch]:
         """Make the step's changes, and lay out its tokens. `tokens_of` is called for each join."""
+        for row in step.retried:
+            self.rows[row].computed -= 1
         for row in step.left:
             slot = self.rows.pop(row).slot
             self._block_tables[slot] = 0

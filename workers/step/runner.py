@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from samplepool.sampling.batch import SamplingBatch
 from samplepool.sampling.plugins import Plugins
@@ -13,9 +15,13 @@ from samplepool.sampling.vocabulary import Vocabulary
 from samplepool.workers.backend import Backend, FlatBatch
 from samplepool.workers.messages import Join, ShardSpec, Step, StepResult, TokenDetails
 from samplepool.workers.step.base import BaseRunner
-from samplepool.workers.step.grammar_queue import GrammarQueue
+from samplepool.workers.step.grammar_queue import IDLE_WAIT, GrammarQueue
 from samplepool.workers.step.layout import RowTokens, SampledRow, ScoredToken, StepLayout
+from samplepool.workers.step.mask_lanes import MaskLanes
 from samplepool.workers.step.meter import StepMeter
+
+if TYPE_CHECKING:
+    from samplepool.sampling.grammar.grammar import GrammarState
 
 
 class Runner(BaseRunner):
@@ -40,23 +46,32 @@ class Runner(BaseRunner):
         self._batch = SamplingBatch.over(vocabulary, plugins)  # Its order is the row table's.
         self._grammars = GrammarQueue(vocabulary)
         self._mask_thread = ThreadPoolExecutor(1, "samplepool-masks")
+        self._masks = MaskLanes()
+        self._grammar_states: dict[int, GrammarState] = {}  # By row.
+        # Rows with a grammar that drew nothing. Only the driver hears whether a mask was late.
+        self._stalled: dict[int, GrammarState] = {}
 
     def step(self, step: Step, hidden: Tensor | None = None) -> StepResult:
         """`hidden` comes from the stage before, if there is one."""
         self._begin(step)
         layout, flat = self._apply_changes(step)
         if not len(flat.token_ids):
-            compiled = self._grammars.finished(idle=True)
-            return StepResult(step.epoch, step.number, compiled_grammars=compiled)
+            ready = self._ready_grammars(idle=True)
+            return StepResult(step.epoch, step.number, compiled_grammars=ready)
 
         sampled_rows = layout.sampled_rows
         drafts = [sampled.drafts for sampled in sampled_rows] if step.drafts else None
         snapshot = self._batch.snapshot([sampled.batch_index for sampled in sampled_rows], drafts)
+        if snapshot.needs & MASK and any(row.grammar for row in snapshot.histories):
+            snapshot = replace(snapshot, mask_source=self._masks.masks)
         logits = self._forward(flat, hidden, snapshot)
 
         errors: dict[int, Failure] = {}
         scores = self._score(logits[len(snapshot) :], layout.scored_tokens, errors)
         tokens, details = self._draw(logits[: len(snapshot)], snapshot, sampled_rows, errors)
+        for row in errors:
+            if row in self._grammar_states and row not in tokens:
+                self._stalled[row] = self._grammar_states[row]
         self._meter.end_phase("sample")
         is_first_shard = (
             self.info.vocabulary.start == 0
@@ -68,7 +83,7 @@ class Runner(BaseRunner):
             errors=errors,
             details=details if is_first_shard else {},
             prompt_logprobs=scores if is_first_shard else {},
-            compiled_grammars=self._grammars.finished(idle=False),
+            compiled_grammars=self._ready_grammars(idle=False),
             seconds=self._meter.seconds,
             compilations=self._meter.new_compilations(),
         )
@@ -77,13 +92,30 @@ class Runner(BaseRunner):
         if left := set(step.left):
             staying = [index for index, row in enumerate(self._table.rows) if row not in left]
             self._batch.filter(staying)
+            for row in left & self._grammar_states.keys():
+                self._masks.forget(self._grammar_states.pop(row))
+                self._stalled.pop(row, None)
+        for row in step.retried:
+            self._stalled.pop(row, None)
         self._grammars.apply(step)
         return self._table.apply(step, self._add_to_batch)
+
+    def _ready_grammars(self, idle: bool) -> dict[int, Failure | None]:
+        """See `StepResult.compiled_grammars`. An `idle` shard waits briefly for news."""
+        if idle and self._stalled:
+            self._masks.wait_for_any(list(self._stalled.values()), IDLE_WAIT)
+        ready = self._grammars.finished(idle and not self._stalled)
+        for row, state in self._stalled.items():
+            if self._masks.is_ready(state):
+                ready[row] = None
+        return ready
 
     def _add_to_batch(self, join: Join) -> RowTokens:
         """The batch and the row table share one list of output, so a token is added only once."""
         self._batch.add(join.request)
         history = self._batch.history(len(self._batch) - 1)
+        if history.grammar:
+            self._grammar_states[join.row] = history.grammar
         alternatives = join.request.params.prompt_logprobs or 0
         return RowTokens(history.prompt, history.output, alternatives)
 
@@ -91,11 +123,16 @@ class Runner(BaseRunner):
         """Run the model, while another thread fills the grammars' masks."""
         # Other masks are left for later. Filling them holds the GIL, without which the kernels'
         # threads cannot start.
-        has_grammar = snapshot.needs & MASK and any(row.grammar for row in snapshot.histories)
-        masks = self._mask_thread.submit(lambda: snapshot.masks) if has_grammar else None
+        masks = None
+        if snapshot.mask_source:
+            grammars = {state.grammar for state in self._grammar_states.values()}
+            all_have_one = len(self._grammar_states) == len(self._table.rows)
+            self._masks.begin_step(is_alone=all_have_one and len(grammars) == 1)
+            masks = self._mask_thread.submit(lambda: snapshot.masks)
         logits = self._backend.execute(flat, hidden)
         self._meter.end_phase("forward")
         if masks:
+            self._masks.end_forward()
             masks.result()
         return logits
 

@@ -1,0 +1,156 @@
+"""A late mask holds up only its own row, and changes none of its tokens."""
+
+import random
+import threading
+import time
+from dataclasses import replace
+
+import pytest
+from local_shards import LocalShards
+from tokenizers import Tokenizer, decoders, models
+
+from samplepool.cluster.driver.loop import Driver
+from samplepool.cluster.driver.scheduler import Scheduler, SchedulerLimits
+from samplepool.cluster.driver.speculation import PromptLookup
+from samplepool.cluster.messages import Admit, Release
+from samplepool.sampling import SamplingParams, SamplingRequest
+from samplepool.sampling.grammar import grammar
+from samplepool.sampling.vocabulary import Vocabulary
+from samplepool.workers.messages import MASK_PENDING
+from samplepool.workers.step import mask_lanes
+
+AMBIGUOUS = {"grammar": "start: a\na: a a | /[a-z ]/"}
+
+
+def start(folder, shards=1, stages=1, in_flight=2, **limits):
+    letters = Tokenizer(models.BPE({"a": 0, "b": 1, "c": 2, "<end>": 3}, []))
+    letters.decoder = decoders.ByteLevel()
+    letters.add_special_tokens(["<end>"])
+    vocabulary = Vocabulary(211, 4, frozenset({3}), (), letters.to_str())
+    replica = LocalShards(folder, shards, stages=stages, vocabulary=vocabulary)
+    limits = {"max_rows": 64, "max_tokens": 128, "max_logits": 96, "num_blocks": 65, **limits}
+    scheduler = Scheduler(SchedulerLimits(block_size=32, stages=stages, **limits))
+    return Driver(scheduler, replica, in_flight), scheduler
+
+
+def admit(row, structure, tokens=8, prompt=(1,), seed=0, **fields):
+    params = SamplingParams(structured_outputs=structure, seed=seed, **fields)
+    score_from = 1 if "prompt_logprobs" in fields else None
+    request = SamplingRequest(params, list(prompt), choice=row)
+    return Admit(row, request, tokens, frozenset(), score_from)
+
+
+def run(driver, commands, until=None):
+    """Each row's tokens with their logprobs, its prompt's logprobs and its error."""
+    outputs = {}
+    while True:
+        report = driver.step(commands)
+        commands = []
+        for news in report.progress:
+            output = outputs.setdefault(news.row, {"tokens": [], "logprobs": [], "error": None})
+            assert news.index == len(output["tokens"])
+            output["tokens"] += news.token_ids
+            output["logprobs"] += [*news.prompt_logprobs, *news.details]
+            output["error"] = news.error
+        if not report.busy or (until and until(outputs)):
+            return outputs
+
+
+def run_again(driver, commands, until=lambda outputs: False):
+    """A driver never sees a row's number twice, so these run under others."""
+
+    def by_old_number(outputs):
+        return {row - 100: output for row, output in outputs.items()}
+
+    renumbered = [replace(command, row=command.row + 100) for command in commands]
+    return by_old_number(run(driver, renumbered, lambda outputs: until(by_old_number(outputs))))
+
+
+def spin(seconds):
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        time.sleep(0)
+
+
+@pytest.mark.parametrize("seeds", [[0] * 16, range(16)], ids=["one request", "16 requests"])
+def test_other_rows_finish_while_sixteen_rows_wait_for_a_mask(tiny_model, monkeypatch, seeds):
+    entered = threading.Event()
+    release = threading.Event()
+    mask_of = grammar.Grammar.mask_of
+
+    def stuck(self, matcher):
+        if "a a" in self._lark:
+            entered.set()
+            while not release.wait(0.001):
+                spin(0.001)
+        return mask_of(self, matcher)
+
+    driver, _ = start(tiny_model("llama"))
+    healthy = [admit(20, None), admit(21, {"regex": "[ab]*"})]
+    quiet = run(driver, healthy)
+    monkeypatch.setattr(grammar.Grammar, "mask_of", stuck)
+    try:
+        hostile = [admit(row, AMBIGUOUS, seed=seed) for row, seed in enumerate(seeds)]
+        assert run(driver, hostile, until=lambda _: entered.is_set()) == {}
+        assert run_again(driver, healthy, until=quiet.__eq__) == quiet
+    finally:
+        release.set()
+    finished = run(driver, [Release(0)])
+    assert {row: len(output["tokens"]) for row, output in finished.items()} == dict.fromkeys(
+        range(1, 16), 8
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"in_flight": 3, "prefix_caching": True},
+        {"num_blocks": 7, "prefix_caching": True, "max_tokens": 16},
+        {"shards": 2},
+        {"stages": 2},
+        {"speculation": PromptLookup(4, 1, 3), "shards": 2},
+    ],
+    ids=["three steps in flight", "preemption", "two shards", "a pipeline", "drafts"],
+)
+def test_masks_that_are_late_at_random_change_no_token_or_logprob(tiny_model, monkeypatch, options):
+    structures = [{"regex": "(ab|c)*"}, {"regex": "[ab]{9}c*"}, AMBIGUOUS, None]
+    commands = [
+        admit(
+            row,
+            structures[row % 4],
+            tokens=[1, 2, 40][row % 3],
+            prompt=[5] * (30 + row % 5),
+            logprobs=2,
+            min_tokens=30,
+            max_tokens=40,
+            **({"prompt_logprobs": 1} if row % 2 else {}),
+        )
+        for row in range(9)
+    ]
+    expected = run(start(tiny_model("llama"))[0], commands)
+    assert not any(output["error"] for output in expected.values())
+    rng = random.Random(0)
+    masks = mask_lanes.MaskLanes.masks
+    late = []
+
+    def sometimes_late(self, positions):
+        made = [MASK_PENDING if rng.random() < 0.2 else mask for mask in masks(self, positions)]
+        late.extend(mask for mask in made if mask is MASK_PENDING)
+        return made
+
+    monkeypatch.setattr(mask_lanes.MaskLanes, "masks", sometimes_late)
+    driver, scheduler = start(tiny_model("llama"), **options)
+    assert run(driver, commands) == expected
+    assert run_again(driver, commands) == expected  # It reads what is left in the prefix cache.
+    assert len(late) > 10
+    assert scheduler.load.blocks_in_use == 0
+    assert (scheduler.load.preemptions > 0) == ("num_blocks" in options)
+    assert (scheduler.load.accepted > 0) == ("speculation" in options)
+
+
+def test_a_slow_grammar_draws_the_same_tokens(tiny_model, monkeypatch):
+    commands = [admit(0, AMBIGUOUS, 12), admit(1, {"regex": "(ab|c)*"}, 12), admit(2, None, 12)]
+    driver, _ = start(tiny_model("llama"), shards=2)
+    expected = run(driver, commands)
+    monkeypatch.setattr(mask_lanes._Lane, "is_slow", True)
+    assert run_again(driver, commands) == expected
