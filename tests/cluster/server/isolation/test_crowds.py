@@ -213,3 +213,16 @@ def test_a_stream_that_outruns_its_encoder_is_ended(pool):
             assert not pool.running
 
     asyncio.run(main())
+
+
+def test_endless_headers_are_cut_off_and_many_requests_on_one_connection_are_not(server):
+    def send_endless_header(connection):
+        connection.sendall(b"GET /health HTTP/1.1\r\nHost: test\r\nX: ")
+        for _ in range(64):
+            connection.sendall(b"a" * MIB)
+
+    connection = socket.create_connection(("127.0.0.1", server.port), timeout=10)
+    with connection, pytest.raises(ConnectionError):
+        send_endless_header(connection)
+    for _ in range(30):
+        assert server.http.get("/health", headers={"X": "a" * 60_000}).status_code == 200
