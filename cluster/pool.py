@@ -10,13 +10,14 @@ from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mappi
 from contextlib import aclosing
 from typing import Any, Self
 
-from samplepool.cluster import waiting
+from samplepool.cluster import limits, waiting
 from samplepool.cluster.client import PoolClient, Unchecked
 from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.local_client import LocalClient
 from samplepool.cluster.model.chat import Conversation
 from samplepool.cluster.model.prompts import Chat, Prompt
 from samplepool.cluster.outputs import PoolStatus, RequestOutput
+from samplepool.cluster.requests.admission import check_result_size
 from samplepool.cluster.requests.state import RequestState
 from samplepool.cluster.sharing.connected_client import ConnectedClient
 from samplepool.sampling.errors import InvalidParameterError
@@ -85,7 +86,8 @@ class Pool:
         batch_size = self._client.info.max_num_seqs
         window = _BATCHES_AHEAD * batch_size * replicas
         requests = self._admit_each(prompts, params, request_ids, batch_size)
-        yield from waiting.run_lazily(self._client, requests, window)
+        max_values = limits.MAX_VALUES_PER_REPLICA * replicas
+        yield from waiting.run_lazily(self._client, requests, window, max_values)
 
     def chat(
         self,
@@ -97,7 +99,8 @@ class Pool:
     ) -> list[RequestOutput]:
         """A result for one conversation, or for each of several, through the chat template."""
         chats = _chats(messages, chat_template_kwargs)
-        return waiting.run_all(self._client, list(self._admit_each(chats, params, request_ids)))
+        requests = list(self._admit_each(chats, params, request_ids, is_chat=True))
+        return waiting.run_all(self._client, requests)
 
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None, *, request_id: str | None = None
@@ -106,7 +109,7 @@ class Pool:
 
         If the queue is full, reading the first chunk raises PoolBusyError.
         """
-        return self._stream(self._client.admit(prompt, params, request_id))
+        return self._stream(self._admit_stream(prompt, params, request_id))
 
     async def generate_async(
         self, prompts: Prompts, params: Params = None, *, request_ids: Ids = None
@@ -124,13 +127,13 @@ class Pool:
     ) -> list[RequestOutput]:
         """`chat` for asyncio. Cancelling it aborts its requests."""
         chats = _chats(messages, chat_template_kwargs)
-        return await self._run_async(self._admit_each(chats, params, request_ids))
+        return await self._run_async(self._admit_each(chats, params, request_ids, is_chat=True))
 
     async def stream_async(
         self, prompt: Prompt, params: SamplingParams | None = None, *, request_id: str | None = None
     ) -> AsyncGenerator[RequestOutput]:
         """`stream` for asyncio."""
-        request = await asyncio.to_thread(self._client.admit, prompt, params, request_id)
+        request = await asyncio.to_thread(self._admit_stream, prompt, params, request_id)
         async with aclosing(waiting.stream_async(self._client, request)) as chunks:
             async for chunk in chunks:
                 yield chunk
@@ -203,6 +206,7 @@ class Pool:
         params: Params,
         request_ids: Ids,
         batch_size: int = _ADMISSIONS_A_TRIP,
+        is_chat: bool = False,
     ) -> Iterator[RequestState]:
         if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
             prompts = [prompts]
@@ -213,12 +217,23 @@ class Pool:
         requests = (Unchecked(prompt, own, id_) for (prompt, own), id_ in with_ids)
         is_alone = isinstance(prompts, Sized) and len(prompts) == 1
         for index, outcome in enumerate(self._client.admit_each(requests, batch_size)):
-            if isinstance(outcome, InvalidParameterError) and not is_alone:
-                problem = f"{outcome.problem} (in the request at index {index})"
-                raise type(outcome)(outcome.field, problem)
-            if isinstance(outcome, Exception):
-                raise outcome
+            try:
+                if isinstance(outcome, Exception):
+                    raise outcome
+                check_result_size(outcome, is_chat, is_streamed=False)
+            except InvalidParameterError as error:
+                if is_alone:
+                    raise
+                problem = f"{error.problem} (in the request at index {index})"
+                raise type(error)(error.field, problem) from None
             yield outcome
+
+    def _admit_stream(
+        self, prompt: Prompt, params: SamplingParams | None, request_id: str | None
+    ) -> RequestState:
+        request = self._client.admit(prompt, params, request_id)
+        check_result_size(request, is_chat=False, is_streamed=True)
+        return request
 
     def _stream(self, request: RequestState) -> Generator[RequestOutput]:
         # A generator of our own holds the pool, which would otherwise be collected and close.

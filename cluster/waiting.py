@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
 from queue import SimpleQueue
 
+from samplepool.cluster import limits
 from samplepool.cluster.client import PoolClient
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.outputs import RequestOutput
@@ -28,25 +29,33 @@ async def run_all_async(
 
 
 def run_lazily(
-    client: PoolClient, requests: Iterable[RequestState], window: int
+    client: PoolClient, requests: Iterable[RequestState], window: int, max_values: int
 ) -> Generator[RequestOutput]:
     """A result for each request, in order, with at most `window` of them under way.
 
+    Unless there is only one, those are expected to hold at most `max_values` together.
     If `requests` raises, the results of the earlier ones still come first.
     """
     started: deque[tuple[RequestState, SimpleQueue[Delivery]]] = deque()
+    values = 0
 
     def oldest_is_ready() -> bool:
         return bool(started) and not started[0][1].empty()
 
     def take_oldest() -> RequestOutput:
-        delivery = started[0][1].get()
+        nonlocal values
+        request, queue = started[0]
+        delivery = queue.get()
         started.popleft()  # Only now, so that an interrupted wait aborts this request too.
+        values -= _expected_memory(request)
         return _output_of(delivery)
 
     try:
         try:
             for request in requests:
+                values += _expected_memory(request)
+                while started and values > max_values:
+                    yield take_oldest()
                 queue = SimpleQueue[Delivery]()
                 request.listener = queue.put
                 client.submit([request])
@@ -94,6 +103,10 @@ def _submitted(
         yield
     finally:
         client.abandon(requests)
+
+
+def _expected_memory(request: RequestState) -> int:
+    return limits.expected_memory(request.params, len(request.prompt_token_ids), request.max_tokens)
 
 
 def _put_from_any_thread(queue: asyncio.Queue[Delivery]) -> Listener:
