@@ -27,6 +27,7 @@ _FAILURES = (
     "worker_died",
     "pool_closed",
     "no_replica",
+    "too_large",
     Failure.code,
     *(kind.code for kind in Failure.__subclasses__()),
 )

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from samplepool.cluster.limits import IDS_PER_VALUE
 from samplepool.cluster.model.tokenizer import Tokenizer
 from samplepool.cluster.outputs import Logprob, SamplingMask, TokenLogprobs
 from samplepool.sampling.params import SamplingParams
@@ -16,6 +17,16 @@ def token_logprobs(token_id: int, found: Logprobs, tokenizer: Tokenizer | None) 
         token: Logprob(logprob, rank, tokenizer.pieces[token].text if tokenizer else None)
         for token, logprob, rank in [(token_id, found.logprob, found.rank), *alternatives]
     }
+
+
+def count_values(details: TokenDetails) -> int:
+    """How much one token adds to a result, as limits.py counts it."""
+    values = len(details.observations or ())
+    if details.logprobs:
+        values += len(details.logprobs.top_token_ids) + 1
+    if details.sampling_mask:
+        values += len(details.sampling_mask.token_ids) // IDS_PER_VALUE + 1
+    return values
 
 
 class DetailBuffer:

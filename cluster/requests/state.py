@@ -58,6 +58,7 @@ class RequestState:
             continued = self.prompt_token_ids if self.continues_prompt else ()
             self.prompt_end = prompt_end(self.tokenizer.pieces, continued, self.params)
         self.num_cached_tokens = 0
+        self.held_values = 0  # Logprobs and the like, which wait for the request's end.
         self.choices = [Choice(self, index) for index in range(self.params.n)]
         self.unfinished = len(self.choices)
         self.kinds: Kinds = frozenset(self.fingerprint_by_kind or ()) or None

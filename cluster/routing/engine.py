@@ -10,9 +10,11 @@ from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 
 from samplepool.cluster.errors import PoolBusyError, PoolError
+from samplepool.cluster.limits import MAX_HELD_VALUES
 from samplepool.cluster.messages import Command, Progress, Report
 from samplepool.cluster.metrics import Metrics
 from samplepool.cluster.outputs import RequestError
+from samplepool.cluster.requests.details import count_values
 from samplepool.cluster.requests.state import Choice, RequestState
 from samplepool.cluster.routing.channel import ReplicaChannel
 from samplepool.cluster.routing.dispatcher import Dispatcher, DispatchPolicy, LostWork
@@ -134,6 +136,7 @@ class Engine:
             # The counters come first, so that whoever has a result finds it counted.
             for choice, progress in self._accept_tokens(channel, report):
                 self._deliver_progress(choice, progress)
+            self._fail_those_too_large(channel, report)
             self._dispatcher.clear_survived_crashes()
             if report.acknowledged > channel.acknowledged:
                 channel.acknowledged = report.acknowledged
@@ -271,6 +274,17 @@ class Engine:
                 self._metrics.count_failure(failure.code)
             choice.fail(RequestError(failure.code, str(failure), retryable=False))
         self._deliver(request, [choice])
+
+    def _fail_those_too_large(self, channel: ReplicaChannel, report: Report) -> None:
+        """Admission counts on outputs ending early and masks being narrow, which they may not."""
+        for progress in report.progress:
+            choice = channel.assigned.get(progress.row) if progress.details else None
+            if choice and not choice.request.streaming:
+                request = choice.request
+                request.held_values += sum(map(count_values, progress.details))
+                if request.held_values > MAX_HELD_VALUES:
+                    message = f"its outputs hold over {MAX_HELD_VALUES} logprobs and the like"
+                    self._fail(request, RequestError("too_large", message, retryable=False))
 
     def _fail_those_without_replica(self, requests: Sequence[RequestState]) -> None:
         if not self._lost_kinds:
