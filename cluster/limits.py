@@ -22,6 +22,8 @@ LARGE_BODY_BYTES = 1 << 20  # A long chat is within it. A larger body is called 
 MAX_UPLOADED_BYTES = 128 << 20  # Of all bodies that are not small, until each has been admitted.
 TRANSFER_SECONDS = 60  # For a body to arrive, and for a client to take a piece of a large answer.
 
+MAX_OUTPUT_LINE_BYTES = 900 << 20  # A job sorts its lines in SQLite, which takes up to 1e9.
+
 # For a list of prompts in one HTTP request.
 MAX_CALL_CHOICES = 4096
 MAX_CALL_PROMPT_TOKENS = 2**21

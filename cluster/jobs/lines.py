@@ -1,11 +1,14 @@
 """The lines of a job's files: OpenAI's batch format, and a short form for input."""
 
+import io
 import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from samplepool.cluster.errors import PromptTooLongError
+from samplepool.cluster.limits import MAX_OUTPUT_LINE_BYTES
 from samplepool.cluster.model.tokenizer import Tokenizer
 from samplepool.cluster.openai.requests import CHAT, COMPLETIONS
 from samplepool.cluster.openai.shapes import response_body
@@ -69,7 +72,19 @@ def result_line(
         echo=origin.echo,
         tokens_as_ids=origin.return_tokens_as_token_ids,
     )
-    return _encode_line(origin, 200, body, error=None)
+    # Each choice is encoded by itself, since a str can take four times the memory of its bytes.
+    frame = _encode_line(origin, 200, body | {"choices": []}, error=None)
+    head, opening, tail = frame.partition(b'"choices": [')
+    line = io.BytesIO()
+    line.write(head + opening)
+    for index, choice in enumerate(body["choices"]):
+        line.write(b", " if index else b"")
+        line.write(_encode(choice))
+        if line.tell() > MAX_OUTPUT_LINE_BYTES:
+            problem = f"its answer is over {MAX_OUTPUT_LINE_BYTES} bytes; ask for fewer logprobs"
+            return _error_line(origin, 500, "too_large", problem)
+    line.write(tail)
+    return line.getvalue()
 
 
 def refusal_line(origin: RequestOrigin, error: Exception) -> bytes:
@@ -78,7 +93,8 @@ def refusal_line(origin: RequestOrigin, error: Exception) -> bytes:
         return _error_line(origin, 500, "internal_error", repr(error)[:500])
     if error.field == "line":  # The entry as a whole is at fault.
         return _error_line(origin, 400, "invalid_request", error.problem)
-    return _error_line(origin, 400, "invalid_request", str(error), error.field)
+    code = error.code if isinstance(error, PromptTooLongError) else "invalid_request"
+    return _error_line(origin, 400, code, str(error), error.field)
 
 
 def number_of(line: bytes) -> int:
@@ -113,7 +129,11 @@ def _encode_line(origin: RequestOrigin, status: int, body: object, error: object
         "response": {"status_code": status, "request_id": origin.custom_id, "body": body},
         "error": error,
     }
-    text = json.dumps(fields, ensure_ascii=False)
+    return _encode(fields) + b"\n"
+
+
+def _encode(data: object) -> bytes:
+    text = json.dumps(data, ensure_ascii=False)
     text = _LINE_BREAKS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
     # A lone surrogate from the input comes out as the JSON escape that it came in as.
-    return text.encode(errors="backslashreplace") + b"\n"
+    return text.encode(errors="backslashreplace")

@@ -123,6 +123,7 @@ def _completion_choices(
 ) -> list[dict[str, Any]]:
     layout = CompletionLayout(result, names.tokenizer)
     choices = []
+    before: dict[str, list[Any]] = {}  # The prompt's table. Only its offsets differ by choice.
     for output in result.outputs:
         prompt = layout.echo(output) if echo else None
         echoed = prompt.text if prompt else ""
@@ -131,7 +132,8 @@ def _completion_choices(
             offsets = layout.next_offsets(layout.start_offsets(len(echoed)), output)
             table = logprob_table(output.token_ids, output.logprobs, offsets, names)
             if prompt:
-                before = prompt_table(result, prompt, names)
+                before = before or prompt_table(result, prompt, names)
+                before["text_offset"] = prompt.offsets
                 table = {field: before[field] + table[field] for field in before}
         choices.append(choice_of(output, table, text=echoed + output.text))
     return choices
