@@ -44,7 +44,11 @@ class Service:
         pool.admit({"prompt_token_ids": [0]}, defaults, "never submitted")
         _ = pool.tokenizer  # A connected pool sends it on first use, which would block the loop.
         self.answer_budget.capacity *= max(len(pool.status().replicas), 1)
-        self._trimmer = MemoryTrimmer(lambda: not self.in_flight, self._holds_much)
+        self._trimmer = MemoryTrimmer(
+            is_idle=lambda: not self.in_flight,
+            holds_much=self._holds_much,
+            drop_caches=self._drop_caches,
+        )
         self._parser = CallParser(pool, self._defaults)
 
     @property
@@ -107,6 +111,10 @@ class Service:
         is_large = values > _LARGE_ANSWER_VALUES
         executor = self._large_answers if is_large else self._answers
         return await executor.run(encoder, is_large)
+
+    def _drop_caches(self) -> None:
+        if tokenizer := self.pool.tokenizer:
+            tokenizer.pieces.clear()  # Each is decoded again on its next use.
 
     def _holds_much(self) -> bool:
         return self._lanes.has_large_work or self.answer_budget.reserved > 0

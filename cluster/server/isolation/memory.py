@@ -16,6 +16,7 @@ from samplepool.cluster.server.errors import overloaded
 
 _CHECK_SECONDS = 1.0
 _GROWTH_BYTES = 16 << 20  # Less is not worth a collection.
+_MUCH_GROWTH_BYTES = 64 << 20  # Less is not worth filling the caches again.
 _REST_FACTOR = 50  # A collection holds the GIL, so while others are served they are this rare.
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _M_TRIM_THRESHOLD = -1  # These two are mallopt's options, from malloc.h.
@@ -67,11 +68,18 @@ class MemoryTrimmer:
     Neither Python nor malloc would. A request's objects refer to each other, and wait for a full
     collection that a quiet server never runs, and malloc keeps free pages for each thread.
     `holds_much` tells whether large requests are under way, whose objects a collection would walk.
+    `drop_caches` empties those that have objects from all over the memory that was freed.
     """
 
-    def __init__(self, is_idle: Callable[[], bool], holds_much: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        is_idle: Callable[[], bool],
+        holds_much: Callable[[], bool],
+        drop_caches: Callable[[], None],
+    ) -> None:
         self._is_idle = is_idle
         self._holds_much = holds_much
+        self._drop_caches = drop_caches
         self._process = psutil.Process()
         self._floor = self._resident_bytes()
         self._trimmed_while_busy = False
@@ -102,6 +110,8 @@ class MemoryTrimmer:
 
     def _trim(self) -> None:
         started = time.thread_time()
+        if self._resident_bytes() > self._floor + _MUCH_GROWTH_BYTES:
+            self._drop_caches()
         gc.collect()
         # Python returns small objects' memory in arenas of a MiB, and one object keeps its arena.
         # This cache has names of attributes from all over them.
