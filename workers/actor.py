@@ -17,8 +17,8 @@ class ShardActor:
     """The pool calls `create_region` or `listen`, then `load`. The driver calls the rest."""
 
     def __init__(self) -> None:
-        # Ray has put the folder of the user's script first. A timeit.py or a profile.py in it does
-        # the script no harm, but would break the libraries that only a shard imports.
+        # Ray has put the user's folder first, even where the pool's process searches it last. A
+        # timeit.py or a profile.py in it would break Numba or torch.
         sys.path.insert(0, sysconfig.get_path("stdlib"))
 
     def create_region(self) -> str:

@@ -88,7 +88,7 @@ def value_of(reply: Reply, name: str) -> Any:
             remedy = "install it there, or give it to every node with ray.init(runtime_env=...)"
             raise PoolError(f"the node of {name} says {missing[0]}: {remedy}") from error
         if isinstance(error, RayTaskError):
-            raise _as_our_error(name, error.cause, error.traceback_str) from None
+            raise _as_our_error(name, error.cause, str(error)) from None
         raise PoolError(f"{name} died: {last_line(error)[:300]}") from error
 
 

@@ -43,8 +43,8 @@ def test_a_folder_that_was_overwritten_is_named_at_the_first_restart(tmp_path, c
 
 def test_a_shard_that_hangs_while_it_loads_is_given_up(tmp_path):
     plugins = {"hang": OnArrival(time.sleep, 120)}
-    with pytest.raises(PoolError, match=r"no progress within load_timeout \(2 s\)"):
-        Pool(make_tiny_model(tmp_path), observers=plugins, load_timeout=2)
+    with pytest.raises(PoolError, match=r"no progress within load_timeout \(5 s\)"):
+        Pool(make_tiny_model(tmp_path), observers=plugins, load_timeout=5)
 
 
 def test_a_shard_that_raises_while_it_loads_shows_where(tmp_path):

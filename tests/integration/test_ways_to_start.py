@@ -14,7 +14,9 @@ from samplepool.testing import make_tiny_model
 TOKEN = "hf_known_only_to_the_pool"
 # The node has a cache of its own and none of the hub's variables, as another machine would.
 ON_A_CLUSTER = """
-import asyncio, os, shutil, sys
+import sys
+sys.path.append(sys.path.pop(0))  # Its own folder comes last here, but first in Ray's workers.
+import asyncio, os, shutil
 from unittest import mock
 from samplepool import Pool, SamplingParams
 from samplepool.testing import LocalCluster, kill_shard
@@ -40,7 +42,7 @@ asyncio.run(main())
 
 @pytest.fixture
 def project(tmp_path):
-    """A working directory whose files have the names of modules that only a shard imports."""
+    """A working directory whose files have the names of standard modules."""
     folder = tmp_path / "project"
     folder.mkdir()
     (folder / "pyproject.toml").write_text("[project]\nname = 'theirs'\nversion = '1'\n")
