@@ -188,6 +188,10 @@ class _ConfigLoader(yaml.SafeLoader):
         old_value = self._as_yaml_1_1(node)
         if isinstance(value, str) and holds is not _Holds.DATA:  # Such as `no` and `1_000`.
             return old_value
+        if value != old_value and holds is _Holds.OPTIONS and isinstance(old_value, int):
+            # Stored configs keep their meaning, and with it their seeds.
+            self._warn(node, keys, f"{text} is read as octal, so {old_value}; remove the zeros")
+            return old_value
         if value != old_value and text.lower() != ".nan":
             problem = f"{text} is read as {value!r}, not as YAML 1.1's {json.dumps(old_value)}"
             self._warn(node, keys, problem)

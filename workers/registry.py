@@ -3,6 +3,7 @@
 from importlib import import_module
 
 from samplepool.sampling.errors import InvalidParameterError, needing_extra
+from samplepool.workers.assembly import guarding_files
 from samplepool.workers.cpu.description import NativeCpu
 from samplepool.workers.cuda.description import NativeCuda
 from samplepool.workers.description import BackendDescription
@@ -66,7 +67,8 @@ def load_shard(
     # A node needs only the framework of its own back end, so that is imported only now.
     with needing_extra("backend", backend.extras[spec.device] or "", *backend.packages):
         module = import_module(backend.shard_module)
-        runner: Runner | StageRunner = module.load(spec, rank, peers, stage)
+        with guarding_files(spec):
+            runner: Runner | StageRunner = module.load(spec, rank, peers, stage)
     return runner
 
 

@@ -129,7 +129,7 @@ class ReplicaSupervisor:
             while not (self.retired or self.stop.is_set() or self._engine.failure):
                 with closing(self._manager.make_replica(self.group, self.stop)) as replica:
                     self._run_one_life(replica)
-                if self._failed_starts_in_a_row > self.group.config.max_restarts:
+                if self._failed_starts_in_a_row > self._restarts_allowed():
                     break
                 self.stop.wait(self._backoff_seconds())
         except BaseException as error:  # Whatever happened, no caller may be left waiting.
@@ -138,6 +138,11 @@ class ReplicaSupervisor:
             with self._manager.changing_state():
                 is_wanted = not (self.retired or self._engine.failure is CLOSED)
                 self.state = "failed" if is_wanted else "gone"
+
+    def _restarts_allowed(self) -> int:
+        """Waiting does not mend changed files. One more try allows for a copy that is under way."""
+        limit = self.group.config.max_restarts
+        return min(limit, 1) if _is_fault_in_files(self.error) else limit
 
     def _backoff_seconds(self) -> float:
         """None after a single crash, and then twice as long after each further setback."""
@@ -200,10 +205,6 @@ class ReplicaSupervisor:
             self.error = error
         if self._engine.failure or self.stop.is_set():
             return
-        if _is_fault_in_files(error):
-            self._warn("cannot start, and will not try again", error)
-            self._failed_starts_in_a_row = self.group.config.max_restarts + 1
-            return
         self._warn("cannot start", error)
         # Nodes come and go on spot machines, so a lack of them never makes a replica give up.
         if not (isinstance(error, NoRoomError) or _was_node_lost(replica, error)):
@@ -247,8 +248,8 @@ class ReplicaSupervisor:
             logger.warning("Replica %d %s: %s", self.number, event, cause)
 
 
-def _is_fault_in_files(error: Exception) -> bool:
-    """The model's files are not the pool's any more, so every further try would fail alike.
+def _is_fault_in_files(error: BaseException | None) -> bool:
+    """Whether the model's files are not the pool's any more.
 
     A shard's other refusals may pass: a process that has just died can still hold its device.
     """

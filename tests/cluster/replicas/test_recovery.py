@@ -94,12 +94,12 @@ def test_restarts_that_keep_failing_back_off_and_end(world, monkeypatch, change,
 CHANGED = InvalidParameterError("model", "model.safetensors is not the file that it was")
 
 
-def test_changed_files_end_the_pool_at_the_first_try_and_its_callers_learn_why(world):
+def test_changed_files_end_the_pool_after_one_more_try_and_its_callers_learn_why(world):
     pool = world()
     pool.refusal = CHANGED
     pool.crash = lambda rows: rows and "shard"
     error = pool.send([1])().error
-    assert (error.code, pool.starts) == ("worker_died", 2)
+    assert (error.code, pool.starts) == ("worker_died", 3)
     assert str(CHANGED) in error.message
     assert str(CHANGED) in pool.replicas.status().error
 
@@ -112,7 +112,7 @@ def test_changed_files_end_only_the_replica_that_had_to_read_them(world):
     wait_until(lambda: pool.states() == ["healthy", "failed"])
     assert_whole(pool.send([1])())
     status = pool.replicas.status()
-    assert (status.ready, status.replicas[1].error, pool.starts) == (True, str(CHANGED), 3)
+    assert (status.ready, status.replicas[1].error, pool.starts) == (True, str(CHANGED), 4)
 
     pool.refusal = None  # The files have been put back.
     pool.replicas.scale(2, wait=True)
