@@ -139,7 +139,7 @@ def test_a_slip_is_one_line_that_names_it(read, caplog, text, message):
         ("stop: # Question", "'# Question' is a comment"),
         ("structured_outputs:\n  json:\n    const: #fff", "json.const: the value is empty"),
         ("structured_outputs:\n  regex: Issue #[0-9]", "the value ends at 'Issue'"),
-        ("max_tokens: 010", "010 is read as 10, not as YAML 1.1's 8"),
+        ("max_tokens: 010", "010 is read as octal, so 8"),
         ("observers: {name: a, args: {b: no}}", "observers.args.b: no is read as 'no'"),
         ("stop: \\n", "a backslash and a letter"),
         ("stop: “END”", "curly quotes"),
