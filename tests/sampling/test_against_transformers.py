@@ -85,6 +85,7 @@ def test_repetition_penalty(device, penalty, logits, prompt):
     assert_equal_distributions(ours, theirs, logits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fields", DRAWN, ids=str)
 def test_drawn_frequencies_pass_a_chi_square_test(fields, logits):
     rows = 500

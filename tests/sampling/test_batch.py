@@ -34,6 +34,7 @@ def likely_tokens(rng, requests):
     return np.where(rng.random(len(drawn)) < 0.9, drawn.clip(0), 5).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [0, 1, 3])
 @settings(max_examples=50)
 @given(actions=st.lists(st.sampled_from(ACTIONS), max_size=25), seed=st.integers(0, 2**32))

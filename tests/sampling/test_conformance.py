@@ -23,11 +23,13 @@ def test_a_sampler_conforms(device):
     assert failed(create_sampler(device)) == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("slices", [2, 8])
 def test_a_split_sampler_conforms(slices):
     assert failed(split_sampler(slices)) == {}
 
 
+@pytest.mark.slow
 def test_the_golden_vectors_are_the_references_and_hold_no_near_tie():
     assert golden.as_text() + "\n" == Path(golden.__file__).with_suffix(".json").read_text()
 

@@ -113,6 +113,7 @@ def test_tokens_and_logprobs_keep_their_bits_under_any_settings(tiny_model, name
     assert loads[-1].compilations == 0
 
 
+@pytest.mark.slow
 def test_a_full_batch_and_then_a_starved_one_really_disturb_the_requests(tiny_model):
     folder, busy = tiny_model("deep"), {"rows": 256, "caching": True, "drafts": 4, "ahead": 2}
     driver = open_driver(folder, tokens=2048, blocks=1400, shards=2, **busy)
@@ -128,6 +129,7 @@ def test_a_full_batch_and_then_a_starved_one_really_disturb_the_requests(tiny_mo
     assert loads[-1].preemptions > 10
 
 
+@pytest.mark.slow
 def test_scoring_a_finished_text_gives_the_logprobs_that_came_while_sampling_it(tiny_model):
     folder = tiny_model("deep")
     raw = [x for x in REQUESTS[:60] if x.request.params.logprobs_mode == "raw_logprobs"]

@@ -252,6 +252,7 @@ def test_a_control_message_waits_for_the_steps_in_flight_and_reaches_every_stage
             runner.step(Step(epoch=0, number=submitted))
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(at=st.integers(1, 40), blocks=st.integers(10, 40), in_flight=st.integers(1, 3))
 def test_no_block_from_before_a_new_salt_is_shared_after_it(at, blocks, in_flight):
