@@ -117,6 +117,7 @@ CASES = [
     ),
     Case("million-ids", lambda: [post({"prompt": [1000] * 1_000_000})] * 4, (400,)),
     Case("million-lists", lambda: [post({"prompt": "", "metadata": [[]] * 500_000})] * 4, (400,)),
+    Case("many-lists", lambda: [post({"prompt": "", "metadata": [[]] * 65_000})] * 16, (400,)),
     Case(
         "huge-logit-bias",
         lambda: [post({"prompt": "a", "logit_bias": dict.fromkeys(range(250_000), 1)})] * 4,

@@ -13,6 +13,7 @@ from samplepool.sampling.results import MAX_MASK_TOKENS
 # The JSON of a request: a body that the server reads, or a line of a job.
 MAX_JSON_NESTING = 128
 MAX_JSON_VALUES = 2**20
+MAX_JSON_ARRAYS = 2**16  # Parsing arrays of arrays holds the GIL throughout.
 
 MAX_HEADER_BYTES = 1 << 20
 MAX_BODY_BYTES = 16 << 20
@@ -20,6 +21,7 @@ MAX_BODY_FIELDS = 256
 SMALL_BODY_BYTES = 2**16  # A body up to this size is never refused for the sake of others.
 LARGE_BODY_BYTES = 1 << 20  # A long chat is within it. A larger body is called huge.
 MAX_UPLOADED_BYTES = 128 << 20  # Of all bodies that are not small, until each has been admitted.
+UPLOAD_BYTES_A_SECOND = 128 << 20  # For all huge bodies together.
 TRANSFER_SECONDS = 60  # For a body to arrive, and for a client to take a piece of a large answer.
 
 MAX_OUTPUT_LINE_BYTES = 900 << 20  # A job sorts its lines in SQLite, which takes up to 1e9.

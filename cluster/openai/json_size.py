@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from samplepool.cluster.limits import MAX_JSON_NESTING, MAX_JSON_VALUES
+from samplepool.cluster.limits import MAX_JSON_ARRAYS, MAX_JSON_NESTING, MAX_JSON_VALUES
 from samplepool.sampling.errors import InvalidParameterError
 
 _SLICE_BYTES = 1 << 18
@@ -20,6 +20,7 @@ def _check_structure(raw: bytes, name: str) -> None:
     in_string = False
     depth = 0
     values = 0
+    arrays = 0
     for start in range(0, len(unescaped), _SLICE_BYTES):
         codes = unescaped[start : start + _SLICE_BYTES]
         quoted = np.logical_xor.accumulate(codes == ord('"')) ^ in_string
@@ -34,3 +35,6 @@ def _check_structure(raw: bytes, name: str) -> None:
         values += int(opens.sum()) + int((codes == ord(",")).sum())
         if values > MAX_JSON_VALUES:
             raise InvalidParameterError(name, f"has more than {MAX_JSON_VALUES} values")
+        arrays += int((codes == ord("[")).sum())
+    if arrays > MAX_JSON_ARRAYS:
+        raise InvalidParameterError(name, f"has more than {MAX_JSON_ARRAYS} arrays")

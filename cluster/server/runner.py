@@ -16,7 +16,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from samplepool.cluster.errors import PoolError
-from samplepool.cluster.server.isolation.protocol import BoundedHeadersProtocol
+from samplepool.cluster.server.isolation.protocol import BoundedProtocol
 from samplepool.cluster.server.service import Service
 from samplepool.sampling.errors import InvalidParameterError
 
@@ -61,7 +61,7 @@ def serving_http(app: ASGIApp, listener: socket.socket) -> Iterator[None]:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     config = uvicorn.Config(
         app,
-        http=BoundedHeadersProtocol,
+        http=BoundedProtocol,
         ws="none",
         lifespan="off",
         log_config=None,

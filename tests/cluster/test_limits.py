@@ -60,6 +60,7 @@ def nested(depth):
         ({"prompt": "a", "repetition_penalty": 1e-40}, "repetition_penalty", "overflow"),
         ({"prompt": "a", "metadata": nested(128)}, None, "128 deep"),
         ({"prompt": "a", "metadata": [0] * 2**20}, None, "1048576 values"),
+        ({"prompt": "a", "metadata": [[]] * 2**16}, None, "65536 arrays"),
     ],
 )
 def test_a_jobs_line_fails_alone_by_the_limit_that_the_server_has(pool, body, field, cause):

@@ -7,7 +7,9 @@ import json
 import select
 import socket
 import threading
+import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -19,6 +21,7 @@ from samplepool.cluster import limits
 from samplepool.cluster.errors import AdmissionCancelledError
 from samplepool.cluster.server import completions
 from samplepool.cluster.server.errors import ApiError
+from samplepool.cluster.server.isolation import protocol
 from samplepool.cluster.server.result_queue import DeliveryBatcher, ResultQueue
 from samplepool.testing import make_tiny_model
 
@@ -213,6 +216,17 @@ def test_a_stream_that_outruns_its_encoder_is_ended(pool):
             assert not pool.running
 
     asyncio.run(main())
+
+
+def test_huge_bodies_share_one_pace_and_arrive_whole(server, monkeypatch):
+    monkeypatch.setattr(protocol, "UPLOAD_BYTES_A_SECOND", 16 * MIB)
+    body = {"prompt": "", "user": "a" * 6 * MIB}
+    started = time.monotonic()
+    with ThreadPoolExecutor(3) as threads:
+        answers = list(threads.map(lambda _: server.http.post(COMPLETIONS, json=body), range(3)))
+    assert [answer.json()["error"]["message"] for answer in answers] == ["prompt: is empty"] * 3
+    # Each one's first MiB and last piece are not paced.
+    assert time.monotonic() - started > 3 * 4 / 16
 
 
 def test_endless_headers_are_cut_off_and_many_requests_on_one_connection_are_not(server):
