@@ -27,6 +27,7 @@ class Row:
         self.tokens_in_flight = 0  # Those steps are sure to sample this many.
         self.drafts_in_flight = 0  # Each draft may bring one more.
         self.is_stalled = False  # Its mask was late. It sits out until every shard has made it.
+        self.retried_at: int | None = None  # Its length when it last came back from that.
 
         self.blocks: list[int] = []
         self.cached_blocks = 0  # How many of them, from the first, the prefix cache knows of.
@@ -42,6 +43,11 @@ class Row:
     def sits_out(self) -> bool:
         """Whether it waits in the batch, for a late mask or to hear whether its last one was."""
         return self.is_stalled or (self.tokens_in_flight > 0 and self.length == self.final_length)
+
+    @property
+    def has_slow_masks(self) -> bool:
+        """Whether it has yet to draw a token on time since its last late mask."""
+        return self.retried_at is not None and len(self.tokens) <= self.retried_at + 1
 
     @property
     def is_scoring(self) -> bool:

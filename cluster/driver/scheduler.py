@@ -388,22 +388,40 @@ class Scheduler:
     def _update_grammars(self, result: StepResult) -> list[Progress]:
         """Rows whose grammar is ready start to wait. Returns the errors of unusable ones."""
         errors = []
+        ready_masks = []
         for row_id, failure in result.compiled_grammars.items():
             if row_id not in self._compiling:
-                self._retry_if_stalled(row_id)
+                ready_masks.append(row_id)
                 continue
             if failure:
                 self.remove(row_id)
                 errors.append(Progress(row=row_id, index=0, error=failure))
             else:
                 self._waiting[row_id] = self._compiling.pop(row_id)
+        if ready_masks:
+            self._retry_stalled(ready_masks)
         return errors
 
-    def _retry_if_stalled(self, row_id: int) -> None:
-        """Shards go on reporting that its mask is ready, so it can wait for its steps to return."""
-        row = self._running.get(row_id)
-        if row and row.is_stalled and not row.steps_in_flight:
+    def _retry_stalled(self, ready: list[int]) -> None:
+        """Let rows whose late mask has been made run their last token again, the oldest first.
+
+        A row with a slow grammar runs each token at least twice. So that such rows cannot make
+        every step long, they take turns, and no more of them run than there are other rows.
+        Shards go on reporting that a mask is ready, so its row can wait for a later call.
+        """
+        slow = [row for row in self._running.values() if row.has_slow_masks]
+        others = len(self._running) - len(slow)
+        turns = others - sum(not row.is_stalled for row in slow)
+        for row_id in ready:
+            row = self._running.get(row_id)
+            if not (row and row.is_stalled and not row.steps_in_flight):
+                continue
+            if row.has_slow_masks and others:
+                if turns <= 0:
+                    continue
+                turns -= 1
             row.is_stalled = False
+            row.retried_at = len(row.tokens)
             row.scheduled = len(row.tokens) - 1
             self._changes.retried.append(row_id)
 

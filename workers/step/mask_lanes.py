@@ -25,7 +25,8 @@ from samplepool.workers.step.priority import lower_priority
 if TYPE_CHECKING:
     from samplepool.sampling.grammar.grammar import Grammar, GrammarPosition, GrammarState
 
-# A step allows its masks half of the forward pass's time, or else this many seconds.
+# A step allows its masks this share of the forward pass's time, or else this many seconds.
+_SHARE_OF_FORWARD = 1 / 8
 _LEAST_PATIENCE = 0.005
 _PATIENCE_ALONE = 0.05  # For a batch whose rows all have one grammar, so that no other row waits.
 _PATIENCE_A_MASK = 0.00025  # On top of that. Most masks take a fraction of it.
@@ -92,7 +93,8 @@ class MaskLanes:
         with self._changed:
             self._forward_ended = time.perf_counter()
             least = _PATIENCE_ALONE if self._is_alone else _LEAST_PATIENCE
-            self._patience = max((self._forward_ended - self._forward_started) / 2, least)
+            forward_seconds = self._forward_ended - self._forward_started
+            self._patience = max(forward_seconds * _SHARE_OF_FORWARD, least)
             self._changed.notify_all()
 
     def masks(self, positions: Sequence["GrammarPosition"]) -> list[Bitmask | Failure]:

@@ -154,3 +154,35 @@ def test_a_slow_grammar_draws_the_same_tokens(tiny_model, monkeypatch):
     expected = run(driver, commands)
     monkeypatch.setattr(mask_lanes._Lane, "is_slow", True)
     assert run_again(driver, commands) == expected
+
+
+def test_rows_that_are_always_late_take_turns_beside_another(tiny_model, monkeypatch):
+    hostile = [admit(row, AMBIGUOUS, 10) for row in range(16)]
+    driver, scheduler = start(tiny_model("llama"))
+    expected = run(driver, hostile)
+    masks = mask_lanes.MaskLanes.masks
+    asked = set()
+
+    def late_at_first(self, positions):
+        made = masks(self, positions)
+        places = [(state, length) for state, _, length, _ in positions]
+        made = [x if at in asked else MASK_PENDING for x, at in zip(made, places, strict=True)]
+        asked.update(places)
+        return made
+
+    monkeypatch.setattr(mask_lanes.MaskLanes, "masks", late_at_first)
+    schedule = scheduler.schedule
+    retried = []
+
+    def counting():
+        step = schedule()
+        if step:
+            retried.extend([len(step.retried)] if 120 in scheduler._running else [])
+        return step
+
+    monkeypatch.setattr(scheduler, "schedule", counting)
+    outputs = run_again(driver, [*hostile, admit(20, None, 60)])
+    assert {row: outputs[row] for row in range(16)} == expected
+    # All may come back at once the first time, when nothing shows yet that they are slow.
+    assert sum(retried[20:]) > 5
+    assert max(retried[20:]) == 1
