@@ -92,12 +92,13 @@ class ChatTemplate:
         _remove_arguments(variables, warn)
         messages = [
             forms.adapt(message, is_first=index == 0, copier=copier, warn=warn)
-            for index, message in enumerate(read)
+            for index, message in enumerate(forms.merge_instructions(read))
         ]
         write = functools.partial(
             program.run, variables=variables, day=day, continued_field=continued_field
         )
-        roles = [message["role"] for message in read]
+        merged_away = len(read) - len(messages)
+        roles = {index: read[index]["role"] for index in [0, *range(1 + merged_away, len(read))]}
         try:
             prompt = write(messages)
         except TemplateFailedError as error:
@@ -172,9 +173,9 @@ def _stand_in(warn: Warn, value: object) -> str:
     return StandIn(text)
 
 
-def _renamed(roles: list[str], messages: list[Message]) -> str:
+def _renamed(roles: Mapping[int, str], messages: list[Message]) -> str:
     """A template's complaint may be about a role that the client never wrote."""
-    for role, message in zip(roles, messages, strict=True):
+    for role, message in zip(roles.values(), messages, strict=True):
         if role != message["role"]:
             return f" (it was given the role {role!r} as {message['role']!r})"
     return ""

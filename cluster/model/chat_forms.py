@@ -6,6 +6,7 @@ running it on a small sample and looking for the sample's text in what it writes
 """
 
 import functools
+import itertools
 import json
 from contextlib import suppress
 from datetime import date
@@ -50,6 +51,18 @@ class TemplateForms:
         self._program = program
         self._takes = functools.cache(self._try_content)
         self._mistaken_for = functools.cache(self._try_role)
+        self._writes_both = functools.cache(self._try_opening)
+
+    def merge_instructions(self, messages: list[Message]) -> list[Message]:
+        """Join the opening system and developer messages, if the template has room for only one."""
+        opening = list(itertools.takewhile(_is_plain_instruction, messages))
+        roles = [message["role"] for message in opening]
+        pairs = itertools.pairwise(roles)
+        if "developer" not in roles or all(self._writes_both(*pair) for pair in pairs):
+            return messages
+        texts = [_as_text(message["content"]) for message in opening]
+        merged = {"role": roles[0], "content": "\n\n".join(filter(None, texts))}
+        return [merged, *messages[len(opening) :]]
 
     def adapt(self, message: Message, is_first: bool, copier: PlainCopier, warn: Warn) -> Message:
         """`message` is from `read_message`. `copier` counts what is parsed against the limits."""
@@ -93,7 +106,7 @@ class TemplateForms:
         if isinstance(content, list):
             if self._takes("several parts", role, is_first):
                 return content
-            content = "\n".join(part["text"] for part in content)
+            content = _as_text(content)
         if not self._takes("text", role, is_first) and self._takes("one part", role, is_first):
             return [text_part(content)]
         return content
@@ -141,6 +154,16 @@ class TemplateForms:
         text = self._write(self._sample(role, _CONTENTS[form], is_first))
         is_whole = _TEXT in text and (form != "several parts" or _MORE_TEXT in text)
         return is_whole and _HIDDEN not in text
+
+    def _try_opening(self, first_role: str, second_role: str) -> bool:
+        def instruction(given_role: str, text: str, is_first: bool) -> Message:
+            role = self._role_for(given_role, is_first)
+            return {"role": role, "content": self._adapt_content(text, role, is_first)}
+
+        first = instruction(first_role, _TEXT, is_first=True)
+        second = instruction(second_role, _MORE_TEXT, is_first=False)
+        text = self._write([first, second, self._turn("user", is_first=False)])
+        return _TEXT in text and _MORE_TEXT in text
 
     def _try_role(self, role: str, is_first: bool) -> str | None:
         """The role that this one passes for, as it does where a template ends in a bare `else`."""
@@ -207,6 +230,15 @@ class TemplateForms:
                 variables = {"tools": tools, "add_generation_prompt": True}
                 return self._program.run(messages, variables, _DAY)
         return ""
+
+
+def _is_plain_instruction(message: Message) -> bool:
+    """Any other field, such as a name, would be lost in a merge."""
+    return message["role"] in ("system", "developer") and message.keys() == {"role", "content"}
+
+
+def _as_text(content: str | list[dict[str, Any]]) -> str:
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
 
 
 def _call(content: Message, arguments: object) -> Message:

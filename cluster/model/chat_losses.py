@@ -7,7 +7,7 @@ has a unique marker at either end. What comes of that run is read for markers, a
 
 import re
 import secrets
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,11 +37,11 @@ class _Markers:
 
 
 def check_written(
-    messages: list[Message], roles: list[str], prompt: str, write: Write, warn: Warn
+    messages: list[Message], roles: Mapping[int, str], prompt: str, write: Write, warn: Warn
 ) -> None:
     """Raises InvalidParameterError if `prompt`, which is `write(messages)`, lacks a message.
 
-    A smaller loss is a warning. `roles` are the messages' roles as the client wrote them.
+    A smaller loss is a warning. `roles` has each message's index and role in the request.
     """
     marking = _Marking()
     marked = [marking.mark(message) for message in messages]
@@ -60,11 +60,12 @@ def check_written(
     dropped = dropped or _skipped_for_its_text(messages, prompt, write)
     if not dropped:
         return
-    role = roles[dropped[0]][:100]
+    index = list(roles)[dropped[0]]
+    role = roles[index][:100]
     if not _have_no_effect(dropped, messages, prompt, write):
         warn(f"acts on the text of a message with the role {role!r}, and may not write it")
         return
-    problem = f"the chat template drops the message at index {dropped[0]}, with the role {role!r}"
+    problem = f"the chat template drops the message at index {index}, with the role {role!r}"
     more = f", and {len(dropped) - 1} more" if len(dropped) > 1 else ""
     raise InvalidParameterError("messages", problem + more)
 

@@ -37,6 +37,21 @@ def test_developer_is_system_where_the_template_has_no_such_role(name):
     assert chat.render([say("developer", "Be brief."), HI], {}) == oracle(chat, [BRIEF, HI])
 
 
+@pytest.mark.parametrize("name", ["gpt-oss", "mistral", "gemma"])
+def test_opening_instructions_are_merged_for_a_template_that_takes_only_one(name, caplog):
+    chat = template(name)
+    messages = [BRIEF, say("developer", parts("a", "b")), say("developer", ""), HI]
+    assert chat.render(messages, {}) == oracle(chat, [say("system", "Be brief.\n\na\nb"), HI])
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize("name", ["qwen", "smol", "llama"])
+def test_opening_instructions_stay_apart_for_a_template_that_takes_several(name):
+    chat = template(name)
+    prompt = chat.render([BRIEF, say("developer", "a"), HI], {})
+    assert prompt == oracle(chat, [BRIEF, say("system", "a"), HI])
+
+
 def test_developer_stays_only_where_the_template_writes_that_role():
     loop = "{% for m in messages if m.role in ROLES %}{{ m.role }}={{ m.content }};{% endfor %}"
     messages = [say("developer", "a"), HI]
@@ -52,7 +67,9 @@ def test_developer_stays_only_where_the_template_writes_that_role():
         ("qwen", [HI, say("critic", "Hi"), HI], 1),  # Its text is in the prompt all the same.
         ("qwen", [say("ipython", "a"), HI], 0),
         ("gpt-oss", [HI, HELLO, BRIEF, HI], 2),
-        ("gpt-oss", [BRIEF, say("developer", "a"), HI], 1),
+        ("gpt-oss", [BRIEF, BRIEF, HI], 1),
+        ("gpt-oss", [BRIEF, say("developer", "a", name="Ann"), HI], 1),
+        ("gpt-oss", [BRIEF, say("developer", "a"), HI, say("developer", "b")], 3),
         ("mistral", [BRIEF, HI, asks(OSLO), RESULT], 0),
         ("gemma", [BRIEF], 0),
         ("{% for m in messages if m.role != 'tool' %}{{ m.content }}{% endfor %}", [HI, RESULT], 1),

@@ -13,6 +13,7 @@ from samplepool import InvalidParameterError
 
 PIECES = ["a", " ", "\n", "é🐝", '"', "\\", "{{ x }}", "<|end|>", "Hi", "0"]
 TAKES_PARTS = {("gemma", "user"), ("gemma", "assistant")}
+TAKES_ONE_INSTRUCTION = {"mistral", "gemma", "gpt-oss"}
 
 
 def random_text(rng):
@@ -59,8 +60,11 @@ def test_a_prompt_is_transformers_own_unless_that_lacks_a_message(name):
     chat = template(name)
     equal = 0
     for _ in range(250):
-        turns = [random_turn(rng, name, role) for role in random_roles(rng)]
+        roles = random_roles(rng)
+        turns = [random_turn(rng, name, role) for role in roles]
         sent, wanted = map(list, zip(*turns, strict=True))
+        if roles[:2] == ["developer", "system"] and name in TAKES_ONE_INSTRUCTION:
+            wanted[:2] = [say("system", f"{wanted[0]['content']}\n\n{wanted[1]['content']}")]
         options = [{}, {"add_generation_prompt": False}, {"enable_thinking": False}]
         if sent[-1]["content"]:
             options.append({"continue_final_message": True})
