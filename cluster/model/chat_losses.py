@@ -23,6 +23,9 @@ _MARKER = re.compile(rf"{_PREFIX}\d{{7}}")
 _CLOSING_TAG = re.compile(r"</|\[/|\|>")  # As in </think>, [/THINK] and <|end|>.
 # They describe a message or a part, and no model is meant to read them.
 _LABELS = {"annotations", "parsed", "logprobs", "cache_control", "prompt_cache_breakpoint"}
+# OpenAI's schema makes a result name its call, by `tool_call_id` or `name`. Most templates go by
+# the order alone, and a client could do nothing about a warning of that.
+_RESULT_ROLES = ("tool", "function")
 _NAMES_SHOWN = 8
 _MAX_SEARCHED_CHARACTERS = 2**24
 
@@ -73,6 +76,7 @@ def check_written(
 def unread_fields(messages: list[Message], words: Collection[str]) -> set[str]:
     """The fields that hold something, and that a template with these `words` never asks for."""
     names = {name for message in messages for name, value in message.items() if value}
+    names.discard("tool_call_id")
     if any(name in words for name in REASONING_FIELDS):
         names.difference_update(REASONING_FIELDS)  # It may well strip that of earlier turns.
     elif "reasoning_content" in names:
@@ -165,7 +169,7 @@ class _Marking:
         marked = dict(message)
         if content := message.get("content"):
             marked["content"] = _map_texts(content, lambda text: self._around(text, markers))
-        if name := message.get("name"):
+        if (name := message.get("name")) and message["role"] not in _RESULT_ROLES:
             marked["name"] = f"{name}{self._new(markers.name)}"
         if isinstance(calls := message.get("tool_calls"), list):
             marked["tool_calls"] = [self._mark_call(call, markers) for call in calls]
