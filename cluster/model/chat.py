@@ -54,6 +54,11 @@ class ChatTemplate:
         sources = templates.values() if isinstance(templates, dict) else [templates]
         return any("strftime_now" in source for source in sources)
 
+    def variables_read(self, variables: Mapping[str, Any]) -> set[str]:
+        """The names that are read by the template which a chat with these `variables` would use."""
+        program, _ = self._compiled(self._source(variables))
+        return program.variables
+
     def render(
         self, messages: Conversation, variables: Mapping[str, Any], date: str | None = None
     ) -> str:
@@ -63,15 +68,9 @@ class ChatTemplate:
         Raises InvalidParameterError if the template refuses the chat or drops one of its messages.
         Anything else that does not reach the prompt is named in the log, the first time.
         """
-        if not self.pretrained.chat_template:
-            raise InvalidParameterError("messages", "this model has no chat template")
         check_sizes(messages, variables)
         warnings: list[str] = []
-        try:
-            prompt = self._render(messages, variables, date or self.date, warnings.append)
-        except TemplateFailedError as error:
-            problem = f"the chat template failed: {str(error)[:300]}"
-            raise InvalidParameterError("messages", problem) from None
+        prompt = self._render(messages, variables, date or self.date, warnings.append)
         for warning in list(dict.fromkeys(warnings))[:_WARNINGS_PER_CHAT]:
             self._log_once(warning)
         return prompt
@@ -102,7 +101,7 @@ class ChatTemplate:
         try:
             prompt = write(messages)
         except TemplateFailedError as error:
-            raise TemplateFailedError(f"{str(error)[:200]}{_renamed(roles, messages)}") from None
+            raise _failure(error, _renamed(roles, messages)) from None
         chat_losses.check_written(messages, roles, prompt, write, warn)
         _warn_of_unread(program, read, messages, variables, warn)
         return prompt
@@ -110,6 +109,8 @@ class ChatTemplate:
     def _source(self, variables: Mapping[str, Any]) -> str:
         """A model may have several templates, by name. They are chosen as in transformers."""
         templates = self.pretrained.chat_template
+        if not templates:
+            raise InvalidParameterError("messages", "this model has no chat template")
         if not isinstance(templates, dict):
             return str(templates)
         has_tools = variables.get("tools") is not None
@@ -121,7 +122,10 @@ class ChatTemplate:
         return str(templates[name])
 
     def _compile(self, source: str) -> tuple[TemplateProgram, TemplateForms]:
-        program = TemplateProgram(source, self.pretrained.special_tokens_map)
+        try:
+            program = TemplateProgram(source, self.pretrained.special_tokens_map)
+        except TemplateFailedError as error:
+            raise _failure(error) from None
         if program.asks_for_randomness:
             self._log_once("gets the first item from `random`, and a fixed text from `lipsum`")
         if getattr(self.pretrained, "sanitize_control_tokens", False):
@@ -171,6 +175,10 @@ def _stand_in(warn: Warn, value: object) -> str:
     text = f"<{type(value).__name__}>"
     warn(f"sees {text!r} in place of a value that is not JSON data")
     return StandIn(text)
+
+
+def _failure(error: TemplateFailedError, note: str = "") -> InvalidParameterError:
+    return InvalidParameterError("messages", f"the chat template failed: {str(error)[:300]}{note}")
 
 
 def _renamed(roles: Mapping[int, str], messages: list[Message]) -> str:

@@ -3,8 +3,7 @@
 Each is applied, or cannot change the output, or is refused by name.
 """
 
-import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from samplepool.sampling.errors import InvalidParameterError
@@ -151,8 +150,8 @@ def take_template_fields(fields: dict[str, Any], is_chat: bool) -> dict[str, Any
     return template_fields
 
 
-def template_variables(template_fields: Mapping[str, Any], template: str) -> dict[str, Any]:
-    """The variables that vLLM's server would pass, less those that `template` does not read."""
+def template_variables(template_fields: Mapping[str, Any], read: Collection[str]) -> dict[str, Any]:
+    """The variables that vLLM's server would pass, less those that the template does not `read`."""
     variables = dict(template_fields)
     effort = variables.get("reasoning_effort")
     if effort:
@@ -161,7 +160,7 @@ def template_variables(template_fields: Mapping[str, Any], template: str) -> dic
     optional = {"tools", "enable_thinking"}
     if effort == "none":
         optional.add("reasoning_effort")
-    unread = [name for name in variables if not re.search(rf"\b{name}\b", template)]
+    unread = [name for name in variables if name not in read]
     for name in unread:
         if name not in optional:
             raise InvalidParameterError(name, "not supported by this model's chat template")

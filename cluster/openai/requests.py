@@ -61,8 +61,8 @@ class OpenAIRequest:
             return chat
         if not isinstance(chat.variables, Mapping):  # The template refuses that.
             return chat
-        template = str(pool.tokenizer.pretrained.chat_template)
-        variables = template_variables(self.template_fields, template)
+        read = pool.tokenizer.chat.variables_read({**self.template_fields, **chat.variables})
+        variables = template_variables(self.template_fields, read)
         return replace(chat, variables={**variables, **chat.variables})
 
     def prompt_values(self, params: SamplingParams, prompt_tokens: int) -> int:

@@ -228,3 +228,20 @@ def test_a_template_may_ignore_tools_that_are_not_to_be_called_but_not_documents
     assert meaning(pool, CHAT | {"tools": TOOLS, "tool_choice": "none"}) == meaning(pool, CHAT)
     with pytest.raises(InvalidParameterError, match=r"^documents: not supported by this model"):
         meaning(pool, CHAT | {"documents": [{"text": "page"}]})
+
+
+def test_a_template_that_only_mentions_a_field_does_not_read_it(pool, monkeypatch, caplog):
+    source = "{# documents, enable_thinking #}{{ messages[0].content }}{{ messages[0].tools }}"
+    monkeypatch.setattr(pool.tokenizer.pretrained, "chat_template", source)
+    idle = {"tools": TOOLS, "tool_choice": "none", "reasoning_effort": "none"}
+    assert meaning(pool, CHAT | idle) == meaning(pool, CHAT)
+    assert caplog.messages == []
+    with pytest.raises(InvalidParameterError, match=r"^documents: not supported by this model"):
+        meaning(pool, CHAT | {"documents": [{"text": "page"}]})
+
+
+def test_tools_reach_the_named_template_that_reads_them(pool, monkeypatch):
+    templates = {"default": "{{ messages[0].content }}", "tool_use": "{{\ntools | length }}"}
+    templates["tool_use"] += templates["default"]
+    monkeypatch.setattr(pool.tokenizer.pretrained, "chat_template", templates)
+    assert meaning(pool, CHAT | {"tools": TOOLS, "tool_choice": "none"})[0] == "1Hi"
