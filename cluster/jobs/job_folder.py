@@ -221,7 +221,11 @@ class JobFolder:
 
 
 def _lines_of(blocks: Iterable[bytes]) -> Iterator[bytes]:
-    rest = b""
+    pieces: list[bytes] = []  # They are joined only once, since a line may span many blocks.
     for block in blocks:
-        *whole, rest = (rest + block).split(b"\n")
-        yield from (line + b"\n" for line in whole)
+        *line_ends, rest = block.split(b"\n")
+        for line_end in line_ends:
+            line = b"".join([*pieces, line_end, b"\n"])
+            pieces = []
+            yield line
+        pieces.append(rest)

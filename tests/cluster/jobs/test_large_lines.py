@@ -1,11 +1,12 @@
 import json
+import time
 import tracemalloc
 
 import pytest
 from admitting_pool import AdmittingPool
 
 from samplepool import InvalidParameterError, SamplingParams
-from samplepool.cluster.jobs import lines
+from samplepool.cluster.jobs import job_folder, lines
 from samplepool.cluster.outputs import Logprob
 from samplepool.testing import make_tiny_model
 
@@ -53,3 +54,11 @@ def test_a_prompt_that_is_too_long_has_openais_code(pool):
         pool.admit("a" * 2048, None, None)
     error = json.loads(lines.refusal_line(ORIGIN, refused.value))["error"]
     assert (error["code"], error["param"]) == ("context_length_exceeded", "prompt")
+
+
+def test_a_huge_line_is_read_back_in_linear_time():
+    blocks = [b"a\nb", *[b"c" * 4096] * 8000, b"\n\nd", b"\ncut short"]
+    started = time.process_time()
+    found = list(job_folder._lines_of(blocks))
+    assert time.process_time() - started < 2  # Copying it anew for each block takes a minute.
+    assert found == [b"a\n", b"b" + b"c" * 4096 * 8000 + b"\n", b"\n", b"d\n"]
