@@ -35,8 +35,9 @@ def match_columns(names: Sequence[str], prompt_column: str | None) -> dict[str, 
 
 
 def describe_columns(names: Sequence[str], columns: dict[str, int]) -> str:
+    names = [name.strip() for name in names]
     used = [names[index] for index in columns.values()]
-    ignored = [name for name in names if name.strip() and name not in used]
+    ignored = [name for name in names if name and name not in used]
     return f"Columns used: {', '.join(used)}; ignored: {', '.join(ignored) or 'none'}"
 
 

@@ -56,7 +56,6 @@ class _RowLines:
         self.first = ""
         self.count = 0  # Blank lines are left out.
         self.quotes = 0
-        self.has_doubled_quote = False
         self.delimiter_counts: set[int] = set()
 
     def __iter__(self) -> Iterator[str]:
@@ -68,7 +67,6 @@ class _RowLines:
                 self.first = self.first or line
                 self.count += 1
                 self.quotes += line.count('"')
-                self.has_doubled_quote |= '""' in line
                 self.delimiter_counts.add(line.count(self._header.dialect["delimiter"]))
             yield line
 
@@ -101,10 +99,15 @@ def csv_entries(
         rows = (row._replace(cells=[cell.strip() for cell in row.cells]) for row in rows)
     prompt_index = header.columns["prompt" if "prompt" in header.columns else "messages"]
     requests = RowFilter(header.cells, prompt_index, reading).requests(rows)
+    last_named = max((index for index, name in enumerate(header.cells) if name.strip()), default=0)
     for number, row in enumerate(requests, 1):
         content = row.problem or _csv_content(row.cells, header)
         if isinstance(content, dict):
             _check_fields(content, row, reading)
+            # It may be the rest of a prompt that holds the delimiter.
+            if unnamed := filled(row.cells[last_named + 1 :]):
+                problem = "is in a column without a name, and is ignored"
+                reading.warn(row.line_number, unnamed[0], problem)
         yield InputEntry(number, f"row {number} (line {row.line_number})", content)
 
 
@@ -178,12 +181,13 @@ def _rows(
 
 def _doubt_about_quotes(lines: _RowLines, cells: list[str], is_tsv: bool) -> str | None:
     """Spreadsheets quote cells in TSV, but most other programs and people do not."""
-    if not lines.quotes or lines.has_doubled_quote:
+    if not lines.quotes:
         return None
     could_each_be_a_row = is_tsv or len(lines.delimiter_counts) == 1
     if lines.count > 1 and could_each_be_a_row:
         return "opens a quote that joins it with the next lines into one request"
-    if is_tsv and lines.quotes > sum(cell.count('"') for cell in cells):
+    has_lost_quotes = lines.quotes > sum(cell.count('"') for cell in cells)
+    if is_tsv and has_lost_quotes and '""' not in lines.first:
         return "loses the quotes around a cell"
     return None
 

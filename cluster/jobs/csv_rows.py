@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -45,14 +45,13 @@ class RowFilter:
         self._prompt_key = column_key(header[prompt_index])
         self._prompt_index = prompt_index
         self._reading = reading
-        self._count = 0  # Of the rows that were kept.
-        self._sums = defaultdict[int, float](float)  # Of their numbers, by column.
+        self._has_kept_row = False
+        self._sums = defaultdict[int, float](float)  # Of the kept rows' numbers, by column.
+        self._terms = Counter[int]()  # How many numbers other than 0 each sum has.
         self._is_after_fence = False
 
     def requests(self, rows: Iterable[CsvRow]) -> Iterator[CsvRow]:
-        footer: CsvRow | None = (
-            None  # The first of the latest rows that stand apart from the table.
-        )
+        footer: CsvRow | None = None  # The first of the latest rows that stand apart.
         is_after_gap = False
         has_full_row = False
         for row in rows:
@@ -66,6 +65,7 @@ class RowFilter:
                     footer = None
                 elif has_full_row and is_apart:
                     footer = footer or row
+                self._has_kept_row = True
                 self._add_to_sums(row.cells)
                 yield row
             is_after_gap = not width
@@ -94,7 +94,7 @@ class RowFilter:
             self._is_after_fence = bool(BARE_FENCE.fullmatch(cells[0]))
             return "a Markdown fence", self._is_after_fence or not prompt
         if all(map(_RULE.fullmatch, cells)):
-            return "a dividing line", len(cells) > 1 or not self._count
+            return "a dividing line", len(cells) > 1 or not self._has_kept_row
         if _TOTAL.fullmatch(cells[0]) or _TOTAL.fullmatch(prompt):
             is_label = _TOTAL.fullmatch(prompt) or _NUMBER.fullmatch(prompt)
             if is_label or not prompt:
@@ -119,14 +119,14 @@ class RowFilter:
             raise InvalidParameterError("input", problem)
 
     def _add_to_sums(self, cells: list[str]) -> None:
-        self._count += 1
         for index, number in self._numbers(cells):
             self._sums[index] += number
+            self._terms[index] += number != 0
 
     def _has_sums(self, cells: list[str]) -> bool:
         """A prompt may be the word "Total", but its row would not add up the ones above."""
-        return self._count > 1 and any(
-            number and math.isclose(number, self._sums[index], rel_tol=1e-9)
+        return any(
+            self._terms[index] > 1 and math.isclose(number, self._sums[index], rel_tol=1e-9)
             for index, number in self._numbers(cells)
             if column_key(self._header[index]) not in ("id", "custom_id", "seed", "")
         )

@@ -10,7 +10,7 @@ from samplepool.sampling.errors import InvalidParameterError
 
 MAX_LINE_CHARACTERS = 16 << 20
 UNDECODABLE = "\udcff"  # Stands for bytes that are not in the file's encoding.
-_MAY_HAVE_SLIP = re.compile(r""",\s*[}\]]|\{\s*['\u2018\u201c]""")
+_MAY_HAVE_SLIP = re.compile(r""",\s*[}\]]|\{\s*['\u2018\u201c]|(^|\s)(//|/\*|#)""")
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ def slip_in_json(text: str) -> InvalidParameterError | None:
         before = text[: len(text) - len(rest)].rstrip()
         if rest.startswith(("}", "]")) and before.endswith(","):
             return bad_entry(f"is not one JSON object: it has a trailing comma before {rest[0]}")
+        if rest.startswith(("//", "/*", "#")):
+            return bad_entry("is not one JSON object: it has a comment, which JSON does not allow")
         if rest.startswith(("'", "\u2018", "\u201c")):
             return bad_entry(f'is not one JSON object: it quotes with {rest[0]}, and not with "')
     except (ValueError, RecursionError):

@@ -69,7 +69,9 @@ def detect(name: str, file: IO[str], has_prompt_column: bool, reading: Reading) 
     by_name = _format_by_name(name, has_prompt_column)
     lines = list(itertools.islice(_line_samples(file), _SAMPLE_LINES))
     plain_format = _by_lines(lines, by_name)
-    content = list(itertools.dropwhile(lambda line: decoration(line.start), lines))
+    # In a text file, a line that starts with # is a prompt.
+    is_skippable = FENCE.fullmatch if by_name == "text" else decoration
+    content = list(itertools.dropwhile(lambda line: is_skippable(line.start), lines))
     json_format = "jsonl" if _starts_long_request(content) else _by_lines(content, by_name)
     is_other_json = content and json_format in ("json", "jsonl") and json_format != plain_format
     if is_other_json and json_format and reading.use_version(2):

@@ -6,7 +6,7 @@ Brackets show where a request ends. A parser could not go on after a broken one.
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO, NamedTuple
 
 from samplepool.cluster.jobs import entries
@@ -30,7 +30,7 @@ class _Piece(NamedTuple):
 def json_lines(file: IO[str], reading: Reading) -> Iterator[InputEntry]:
     """A request counts as one line, so its number and seed do not depend on how it is printed."""
     lines = entries.numbered_lines(file)
-    pieces = _whole_lines(lines) if reading.version < 2 else _pieces(lines, reading)
+    pieces = _each_alone(lines, reading) if reading.version < 2 else _pieces(lines, reading)
     number = 0
     previous_line = 0
     for first_line, last_line, content in pieces:
@@ -41,11 +41,9 @@ def json_lines(file: IO[str], reading: Reading) -> Iterator[InputEntry]:
             yield InputEntry(number, f"line {first_line}", content)
 
 
-def _whole_lines(lines: Iterator[tuple[int, str]]) -> Iterator[_Piece]:
+def _each_alone(lines: Iterable[tuple[int, str]], reading: Reading) -> Iterator[_Piece]:
     for number, text in lines:
-        yield _Piece(
-            number, number, entries.too_long() if len(text) > MAX_LINE_CHARACTERS else text
-        )
+        yield _Piece(number, number, _on_one_line(text, reading) or text)
 
 
 def _pieces(lines: Iterator[tuple[int, str]], reading: Reading) -> Iterator[_Piece]:
@@ -64,14 +62,10 @@ def _pieces(lines: Iterator[tuple[int, str]], reading: Reading) -> Iterator[_Pie
             text = text.lstrip(_SEPARATORS)
             if not (was_whole and text):
                 continue
-        if len(text) > MAX_LINE_CHARACTERS:
-            yield _Piece(number, number, entries.too_long())
-        elif not _OBJECT_START.match(text):
-            yield _Piece(number, number, text)
-        elif (end := _end_of_object(text, bytearray())) is None:
-            request = _OpenRequest(number, text)
+        if content := _on_one_line(text, reading):
+            yield _Piece(number, number, content)
         else:
-            yield _Piece(number, number, _only_object(text, end, reading))
+            request = _OpenRequest(number, text)
     if request:
         yield from request.pieces(reading)
 
@@ -90,7 +84,15 @@ def _end_of_object(line: str, brackets: bytearray) -> int | None:
     return None
 
 
-def _only_object(line: str, end: int, reading: Reading) -> str | InvalidParameterError:
+def _on_one_line(line: str, reading: Reading) -> str | InvalidParameterError | None:
+    """The line's request or its mistake, or None if it leaves an object open."""
+    if len(line) > MAX_LINE_CHARACTERS:
+        return entries.too_long()
+    if not _OBJECT_START.match(line):
+        return line
+    end = _end_of_object(line, bytearray())
+    if end is None:
+        return None
     rest = line[end:].strip()
     if rest == "," and reading.use_version(2):  # It was copied out of an array.
         return line[:end]
@@ -162,9 +164,8 @@ class _OpenRequest:
             return
         self._text.write(rest)
         self._text.seek(0)
-        for number, line in enumerate(self._text, self._first_line):
-            if line.strip():
-                yield _Piece(number, number, line)
+        lines = enumerate(self._text, self._first_line)
+        yield from _each_alone(((number, line) for number, line in lines if line.strip()), reading)
 
     def _as_one_request(self) -> str | InvalidParameterError | None:
         if self._size > MAX_LINE_CHARACTERS:

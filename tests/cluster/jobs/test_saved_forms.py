@@ -79,6 +79,10 @@ def test_stray_quotes_that_join_rows_are_named_and_can_be_kept(read, name, heade
     assert quoted.identity != plain.identity
 
 
+def test_a_pair_of_quotes_between_stray_ones_does_not_hide_them(read):
+    assert "opens a quote" in read("a.tsv", 'prompt\n"To be\nprint("")\nA nail of 5"').warnings
+
+
 def test_quotes_that_would_alter_a_row_are_named(read):
     result = read("a.tsv", 'prompt\tn\n"Hello"\t1\n"Hi" she said\t1\n5" nail\t1\n')
     assert "'\"Hello\"\\t1', loses the quotes" in result.warnings
@@ -131,6 +135,7 @@ def test_what_is_surely_no_request_is_skipped_and_named(read, name, content, nam
     [
         ("a.csv", "prompt\na\nb\nTotal\n", "Total", "a row of totals"),
         ("a.csv", "prompt,n\na,1\nb,2\nTotal,1\n", "Total", "a row of totals"),
+        ("a.csv", "prompt,temperature\na,0\nb,0.7\nSum:,0.7\n", "Sum:", "a row of totals"),
         ("a.csv", "prompt\na\nprompt\nb\n", "prompt", "a second header"),
         ("a.csv", "prompt\na\n```python\n", "```python", "a Markdown fence"),
         ("a.csv", "prompt\na\n(1 row)\n", "(1 row)", "a footer"),
@@ -153,6 +158,20 @@ def test_ordinary_rows_give_no_warning(read):
     table = 'prompt,n\nTotal recall,1\n"two\nlines",1\nshort\n"```\ncode\n```",2\nSum 1 + 1,4\nb,\n'
     result = read("a.csv", table)
     assert (len(result.prompts), result.warnings) == (6, "")
+
+
+@pytest.mark.parametrize("last", ['[{"a": 1}]', '[{"a": 1}] means', '{"prompt": "x"}'])
+def test_a_prompt_in_a_text_file_may_look_like_a_comment(read, last):
+    prompts = ["# Explain this", "// Sort a list", last]
+    result = read("a.txt", "\n".join(prompts))
+    assert (result.prompts, result.warnings) == (prompts, "")
+
+
+@pytest.mark.parametrize("table", ["prompt,\na,\nHi, you\n", "|prompt|\n|a|\n|Hi \\| you|\n"])
+def test_the_rest_of_a_prompt_that_falls_under_no_name_is_named(read, table):
+    warning = "Line 3 of the input, ' you', is in a column without a name, and is ignored"
+    assert read("a.csv", table).warnings == warning
+    assert read("a.csv", ",prompt\n0,pandas writes its index so\n").warnings == ""
 
 
 @pytest.mark.parametrize("stop", ["['a', 'b']", "\\n", "NA"])
@@ -247,6 +266,8 @@ def test_a_broken_pretty_printed_request_is_one_error(read, broken):
     [
         ('{"prompt": "a", "stop": ["b", ]}', "a trailing comma before ]"),
         ('{\n  "prompt": "a",\n}', "a trailing comma before }"),
+        ('{"prompt": "a"} // Mine', "a comment"),
+        ('{\n  "prompt": "a",\n  # "n": 2,\n  "top_k": 1\n}', "a comment"),
         ("{'prompt': 'a'}", "quotes with '"),
         ("{“prompt”: “a”}", "quotes with “"),
     ],
@@ -321,3 +342,12 @@ def test_a_job_keeps_the_reading_that_it_began_with(read, name, content, first_p
     old = read(name, content, {"input": new.identity["input"]})
     assert dict(zip(old.by_number, old.prompts, strict=True)) == dict(enumerate(first_prompts, 1))
     assert "input_reading" not in old.identity
+
+
+@pytest.mark.parametrize("before", ["", '{"prompt":\n'])
+@pytest.mark.parametrize("slip", ['{"prompt": "a",}', '{"prompt": "a"} {"prompt": "b"}'])
+def test_a_resumed_job_words_its_error_lines_as_its_first_run_would(read, before, slip):
+    content = f"{LINES}{before}{slip}\n"
+    first = read("a.jsonl", content)
+    assert first.requests[-1].startswith("is not one JSON object: ")
+    assert read("a.jsonl", content, first.identity).by_number == first.by_number
