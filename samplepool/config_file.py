@@ -1,7 +1,7 @@
 """Read a file of options, in YAML or JSON.
 
 YAML guesses the type of an unquoted value from its spelling, so that `no` and `12:30` are not text.
-Here the option decides. Where it may hold any type, YAML 1.2 does, which guesses the least.
+Here the option decides. In a schema's data, YAML 1.2 does, which guesses the least.
 """
 
 import json
@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from yaml.reader import ReaderError
 
 from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.jobs.reading import excerpt
@@ -27,7 +26,8 @@ class _Holds(Enum):
 
     OPTIONS = auto()  # Also the value of an option that is a number or a switch.
     TEXT = auto()
-    DATA = auto()  # Any JSON value.
+    DATA = auto()  # Any JSON value in a schema.
+    ARGUMENTS = auto()  # Any JSON value for a plugin.
     SCHEMA = auto()  # Also the value of a keyword that is a number or a switch.
     NAMED_SCHEMAS = auto()
 
@@ -39,6 +39,8 @@ _SCHEMA_KEYWORDS = {
         ("properties", "patternProperties", "$defs", "definitions"), _Holds.NAMED_SCHEMAS
     ),
 }
+_TEXTLESS_TYPES = ("boolean", "integer", "number")
+_FREE_TEXT_OPTIONS = ("stop", "bad_words", "structured_outputs")
 _TAG = "tag:yaml.org,2002:"
 _DECIMAL = re.compile(r"[-+]?[0-9]+")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
@@ -63,7 +65,7 @@ def read_config(path: Path) -> tuple[dict[Any, Any], list[str]]:
         content = path.read_bytes()
         try:  # PyYAML cannot read all of JSON: tabs, for one.
             options = parse_json(content, "config")
-        except (json.JSONDecodeError, UnicodeDecodeError):
+        except json.JSONDecodeError:
             loader = _ConfigLoader(content, path, warnings)
             options = loader.options()
     except InvalidParameterError:
@@ -136,6 +138,9 @@ class _ConfigLoader(yaml.SafeLoader):
     def _mapping(self, node: yaml.Node, holds: _Holds, keys: tuple[str, ...]) -> dict[Any, Any]:
         merged: dict[Any, Any] = {}
         own: dict[Any, Any] = {}
+        is_textless = any(
+            key.value == "type" and value.value in _TEXTLESS_TYPES for key, value in node.value
+        )
         for key_node, value_node in node.value:
             if not isinstance(key_node, yaml.ScalarNode):
                 raise _error_at(key_node, "a key is not a name; if the value is text, quote it")
@@ -143,7 +148,10 @@ class _ConfigLoader(yaml.SafeLoader):
                 merged |= self._merged(value_node, holds, keys)
                 continue
             name = key_node.value
-            value = self._value(value_node, _held_under(name, holds), (*keys, name))
+            inner = _held_under(name, holds)
+            if is_textless and (holds, inner) == (_Holds.SCHEMA, _Holds.DATA):
+                inner = _Holds.SCHEMA  # Beside `type: boolean`, `const: yes` is a switch.
+            value = self._value(value_node, inner, (*keys, name))
             # The keys of JSON are text. Among the options, token ids are keys too.
             is_id = holds is _Holds.OPTIONS and key_node.tag == f"{_TAG}int"
             key = self._value(key_node, holds, keys) if is_id else name
@@ -165,7 +173,7 @@ class _ConfigLoader(yaml.SafeLoader):
     def _refuse_repeat(self, key: yaml.Node, keys: tuple[str, ...], is_same: bool) -> None:
         if not keys:
             raise InvalidParameterError(key.value[:100], f"is given twice in {self._path}")
-        option = keys[0].replace("-", "_")
+        option = _option_of(keys)
         if option == "replica_groups" and len(keys) == 2:  # A forgotten dash joins two groups.
             problem = (
                 f"a group in {self._path} has {key.value} twice; each group starts with a dash"
@@ -186,20 +194,23 @@ class _ConfigLoader(yaml.SafeLoader):
         if node.tag not in (f"{_TAG}bool", f"{_TAG}int", f"{_TAG}float"):
             return value
         old_value = self._as_yaml_1_1(node)
-        if isinstance(value, str) and holds is not _Holds.DATA:  # Such as `no` and `1_000`.
-            return old_value
-        if value != old_value and holds is _Holds.OPTIONS and isinstance(old_value, int):
-            # Stored configs keep their meaning, and with it their seeds.
-            self._warn(node, keys, f"{text} is read as octal, so {old_value}; remove the zeros")
-            return old_value
-        if value != old_value and text.lower() != ".nan":
-            problem = f"{text} is read as {value!r}, not as YAML 1.1's {json.dumps(old_value)}"
-            self._warn(node, keys, problem)
-        return value
+        if value == old_value or text.lower() == ".nan":
+            return value
+        old_text = json.dumps(old_value)
+        if holds is _Holds.DATA:
+            self._warn(node, keys, f"{text} is read as {value!r}, not as YAML 1.1's {old_text}")
+            return value
+        # Elsewhere stored configs keep their meaning, and with it their tokens.
+        if not isinstance(value, str):
+            self._warn(node, keys, f"{text} is read as octal, so {old_text}; remove the zeros")
+        elif holds is _Holds.ARGUMENTS:
+            self._warn(node, keys, f"{text} is read as {old_text}; quote it if it is text")
+        return old_value
 
     def _text(self, node: yaml.Node, keys: tuple[str, ...]) -> Any:
         text = node.value
-        if re.match(r"\s+#\S", _rest_of_line(node.end_mark)):
+        is_free_text = _option_of(keys) in _FREE_TEXT_OPTIONS
+        if is_free_text and re.match(r"\s+#\S", _rest_of_line(node.end_mark)):
             self._warn(node, keys, f"the value ends at {excerpt(text)}; quote it if it holds the #")
         # `stop: null` and `stop: false` ask for no such text. A schema's `type: null` does.
         is_whole_option = keys[-1] not in ("-", "type")
@@ -209,11 +220,11 @@ class _ConfigLoader(yaml.SafeLoader):
 
     def _report_empty(self, node: yaml.Node, keys: tuple[str, ...]) -> None:
         comment = _rest_of_line(node.end_mark).strip()
-        problem = "the value is empty; quote it if it is text, or write null"
-        if comment.startswith("#"):
+        problem = "the value is empty; write null if it has none, or quote it if it is text"
+        if comment.startswith("#") and _option_of(keys) in _FREE_TEXT_OPTIONS:
             problem = f"the value is empty, since {excerpt(comment)} is a comment; quote it"
         # `###` is a common stop string, and an unlikely comment.
-        is_word = bool(keys) and keys[0].replace("-", "_") in ("stop", "bad_words")
+        is_word = _option_of(keys) in ("stop", "bad_words")
         if is_word and (keys[-1] == "-" or re.match(r"##|#$", comment)):
             raise InvalidParameterError(keys[0], f"{problem} ({self._place(node)})")
         self._warn(node, keys, problem)
@@ -245,15 +256,19 @@ class _ConfigLoader(yaml.SafeLoader):
         return f"line {node.start_mark.line + 1} of {str(self._path)!r}"
 
 
+def _option_of(keys: tuple[str, ...]) -> str:
+    return keys[0].replace("-", "_") if keys else ""
+
+
 def _held_under(key: str, parent: _Holds) -> _Holds:
-    if parent is _Holds.DATA:
+    if parent in (_Holds.DATA, _Holds.ARGUMENTS):
         return parent
     if parent is _Holds.SCHEMA:
         return _SCHEMA_KEYWORDS.get(key, parent)
     if parent is _Holds.NAMED_SCHEMAS or key == "json":
         return _Holds.SCHEMA
     if key == "args":
-        return _Holds.DATA
+        return _Holds.ARGUMENTS
     return _Holds.TEXT if key.replace("-", "_") in _text_options() else _Holds.OPTIONS
 
 
@@ -287,8 +302,6 @@ def _error_at(node: yaml.Node, problem: str) -> yaml.YAMLError:
 def _explain(error: Exception) -> str:
     if isinstance(error, RecursionError):
         return "it is nested too deeply, or an alias contains itself"
-    if isinstance(error, ReaderError):
-        return f"it is not text in UTF-8 ({error.reason} at position {error.position})"
     if not (isinstance(error, yaml.MarkedYAMLError) and error.problem_mark):
         return " ".join(str(error).split())
     mark: Any = error.problem_mark

@@ -130,8 +130,9 @@ def split_values(values: Values, seed_of: SeedOwner) -> tuple[Values, Values]:
 def _doubts_about_words(sampling: Values) -> Iterator[str]:
     for name in ("stop", "bad_words"):
         words = sampling.get(name) or []
-        for word in [words] if isinstance(words, str) else words:
-            if isinstance(word, str) and (doubt := doubt_about_word(word)):
+        words = [words] if isinstance(words, str) else words
+        for word in words:
+            if isinstance(word, str) and (doubt := doubt_about_word(word, len(words) == 1)):
                 yield f"{name}: {excerpt(word)} {doubt}"
 
 

@@ -11,8 +11,8 @@ _DOUBTFUL_WORDS = {
     r"(?s).*\\[nrt].*": "has a backslash and a letter, not a line break or a tab",
     r"""(?s)\s*[\[(]\s*['"\u2018\u201c].*[\])]\s*""": "is one string, not a list",
     r"(?s)[\u2018\u201c\u201e].+[\u2019\u201c\u201d]": "has curly quotes as part of its text",
-    r"None|NULL|NA|N/A|#N/A|NaN|nan|\\N": "is that text, not a missing value",
 }
+_MISSING_VALUES = ("None", "NULL", "NA", "N/A", "#N/A", "NaN", "nan", "\\N")
 
 
 class Reading:
@@ -62,7 +62,9 @@ def excerpt(text: str) -> str:
     return repr(text if len(text) <= 40 else f"{text[:40]}...")
 
 
-def doubt_about_word(word: str) -> str | None:
+def doubt_about_word(word: str, is_alone: bool = True) -> str | None:
     """How a stop string or a bad word may differ from what was meant. It would never match."""
+    if is_alone and word in _MISSING_VALUES:
+        return "is that text, not a missing value"
     matches = (doubt for pattern, doubt in _DOUBTFUL_WORDS.items() if re.fullmatch(pattern, word))
     return next(matches, None)

@@ -40,8 +40,20 @@ YAML_1_2 = {
 def test_free_form_values_are_read_as_yaml_1_2(read, text, value):
     found = read(f"structured_outputs: {{json: {{enum: [{text}]}}}}")
     assert same(found, {"structured_outputs": {"json": {"enum": [value]}}})
-    found = read(f"observers:\n- name: a\n  args:\n    on: {text}")
-    assert same(found, {"observers": [{"name": "a", "args": {"on": value}}]})
+
+
+def test_a_plugins_args_keep_their_yaml_1_1_meaning_with_a_warning(read, caplog):
+    found = read("observers: [{name: a, args: {on: no, at: [12:30, 010, 2024-01-31, 1e-5, 7]}}]")
+    assert same(found["observers"][0]["args"], {"on": False, "at": [750, 8, "2024-01-31", 1e-5, 7]})
+    named = [message.partition(": ")[2].partition(" ")[0] for message in caplog.messages]
+    assert named == ["no", "12:30", "010"]
+
+
+@pytest.mark.parametrize("schema", ["{enum: [yes], type: boolean}", "{type: integer, const: 1_0}"])
+def test_values_of_a_schema_that_asks_for_switches_or_numbers_are_those(read, caplog, schema):
+    text = f"structured_outputs: {{json: {schema}}}"
+    assert same(read(text), yaml.safe_load(text))
+    assert caplog.messages == []
 
 
 def test_switches_and_numbers_keep_their_yaml_1_1_spellings(read, caplog):
@@ -82,6 +94,8 @@ def test_a_schemas_keywords_get_the_types_that_they_take(read):
         ("stop: null", None),
         ('stop: ["\\ud83d\\udc1d"]', ["🐝"]),
         ("bad_words: [007, off]", ["007", "off"]),
+        ("bad_words: [N/A, None]", ["N/A", "None"]),
+        ("dtype: float32 #exact", "float32"),
         ("revision: 1234e56", "1234e56"),
         ("name: 2024", "2024"),
         ("structured_outputs: {choice: [Yes, No, 1]}", {"choice": ["Yes", "No", "1"]}),
@@ -121,7 +135,8 @@ def test_text_options_are_read_as_they_are_written(read, caplog, text, value):
         ("structured_outputs: {json: {type: string, type: number}}", "'type' is given twice"),
         ('{"logit_bias": {"5": 1, "5": 2}}', "'5' is given twice"),
         ("stop: &a [*a]", "an alias contains itself"),
-        ("stop: café".encode("cp1252"), "not text in UTF-8"),
+        ("stop: café".encode("cp1252"), "'utf-8' codec can't decode byte 0xe9"),
+        ("stop: a\x01", "special characters are not allowed"),
     ],
 )
 def test_a_slip_is_one_line_that_names_it(read, caplog, text, message):
@@ -136,11 +151,12 @@ def test_a_slip_is_one_line_that_names_it(read, caplog, text, message):
     [
         ("", "is empty"),
         ("max_tokens:", "max_tokens: the value is empty"),
+        ("max_tokens: # Later", "the value is empty; write null"),
         ("stop: # Question", "'# Question' is a comment"),
         ("structured_outputs:\n  json:\n    const: #fff", "json.const: the value is empty"),
         ("structured_outputs:\n  regex: Issue #[0-9]", "the value ends at 'Issue'"),
         ("max_tokens: 010", "010 is read as octal, so 8"),
-        ("observers: {name: a, args: {b: no}}", "observers.args.b: no is read as 'no'"),
+        ("observers: {name: a, args: {b: no}}", "observers.args.b: no is read as false"),
         ("stop: \\n", "a backslash and a letter"),
         ("stop: “END”", "curly quotes"),
         ("stop: None", "not a missing value"),
