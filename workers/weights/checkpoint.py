@@ -86,8 +86,10 @@ def weight_files(folder: Path) -> list[str]:
 
 
 def other_weight_files(folder: Path) -> list[str]:
-    """The files that look like weights, and that `weight_files` leaves out."""
-    return sorted(_weight_like_files(folder).difference(weight_files(folder)))
+    """The files that `weight_files` leaves out, and that may hold other weights."""
+    others = _weight_like_files(folder).difference(weight_files(folder))
+    # Mistral publishes each model with a second copy for its own code.
+    return sorted(name for name in others if not name.startswith("consolidated"))
 
 
 def list_briefly(names: list[str]) -> str:

@@ -22,6 +22,11 @@ def test_ordinary_models_start_without_a_warning(tiny_model, caplog):
         assert warnings_for(model, caplog) == ""
 
 
+def test_a_publishers_copy_for_its_own_code_gets_no_warning(folder, caplog):
+    (folder / "consolidated.safetensors").write_text("")
+    assert warnings_for(folder, caplog) == ""
+
+
 @pytest.mark.parametrize(
     ("name", "named"),
     [
@@ -31,7 +36,6 @@ def test_ordinary_models_start_without_a_warning(tiny_model, caplog):
         ("sql/adapter_config.json", "PEFT adapter"),
         ("model-00001-of-00002.safetensors", "come from model.safetensors"),
         ("model.fp16.safetensors", "come from model.safetensors"),
-        ("consolidated.safetensors", "come from model.safetensors"),
         ("pytorch_model.bin", "come from model.safetensors"),
         ("quantize_config.json", "no quantization_config"),
         ("custom_generate/generate.py", "never run"),
