@@ -23,6 +23,7 @@ from samplepool.cluster.jobs.manifest import (
 from samplepool.cluster.jobs.progress import JobProgress
 from samplepool.cluster.jobs.requests import admit_entries
 from samplepool.cluster.jobs.submission import as_finished
+from samplepool.cluster.model.generation import once_ignored
 from samplepool.cluster.outputs import RequestOutput
 from samplepool.cluster.requests.grammar_validator import grammar_library
 from samplepool.sampling.errors import InvalidParameterError
@@ -130,6 +131,7 @@ class Job:
         """The stored manifest if the pool matches it, or a new one for a job that is new."""
         current = pool_settings(pool)
         if stored := self._folder.manifest:
+            self._refuse_newly_applied(stored.pool_settings, current)
             self._refuse_changed(stored.pool_settings, current)
             self._refuse_other_grammar_library(current["model"].split(" and "))
             refuse_other_date(self._folder, pool.tokenizer.chat.date if pool.tokenizer else None)
@@ -143,6 +145,16 @@ class Job:
         )
         self._folder.begin(manifest)
         return manifest
+
+    def _refuse_newly_applied(self, before: JobSettings, now: JobSettings) -> None:
+        """After an upgrade, the user has changed nothing that `_refuse_changed` could name."""
+        added = now["generation_config"].keys() - before.get("generation_config", {})
+        if keys := ", ".join(once_ignored(added)):
+            problem = f"the job in {self._folder.name} began without the model's {keys}"
+            advice = "remove that from generation_config.json, or choose a new output"
+            raise InvalidParameterError(
+                "generation_config", f"{problem}, which earlier releases ignored; {advice}"
+            )
 
     def _refuse_other_grammar_library(self, fingerprints: list[str]) -> None:
         """Its release is not in the manifest, but in the fingerprints of the lines that used it."""

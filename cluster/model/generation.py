@@ -5,7 +5,7 @@ docs/models.md has the table.
 
 import os
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -204,6 +204,12 @@ def with_defaults(defaults: Mapping[str, Any], fields: Mapping[str, Any]) -> Sam
     if params.max_tokens is not None:
         least = min(least, params.max_tokens)
     return params._replace(min_tokens=least)
+
+
+def once_ignored(applied: Collection[str]) -> list[str]:
+    """The keys behind these defaults and bans that an earlier release did not apply."""
+    keys = {key: key for key in _BANS} | _DEFAULTS_UNLESS_EMPTY
+    return [key for key, ours in keys.items() if ours in applied]
 
 
 def _token_ids(key: str, listed: object) -> tuple[int, ...]:
