@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, NamedTuple
 
 from samplepool.cluster.jobs.reading import Reading
@@ -70,7 +70,7 @@ def detect(name: str, file: IO[str], has_prompt_column: bool, reading: Reading) 
     lines = list(itertools.islice(_line_samples(file), _SAMPLE_LINES))
     plain_format = _by_lines(lines, by_name)
     # In a text file, a line that starts with # is a prompt.
-    is_skippable = FENCE.fullmatch if by_name == "text" else decoration
+    is_skippable: Callable[[str], object] = FENCE.fullmatch if by_name == "text" else decoration
     content = list(itertools.dropwhile(lambda line: is_skippable(line.start), lines))
     json_format = "jsonl" if _starts_long_request(content) else _by_lines(content, by_name)
     is_other_json = content and json_format in ("json", "jsonl") and json_format != plain_format
