@@ -75,6 +75,6 @@ def _read_part(part: Any) -> dict[str, Any]:
         case {"type": kind} if kind not in _TEXT_TYPES:
             problem = f"content should be text; {reprlib.repr(kind)} is not supported"
             raise InvalidParameterError("messages", problem)
-        case {"text": str(text), **others} if _is_text(text):
-            return {**others, **text_part(text)}
+        case {"text": str(text)} if _is_text(text):
+            return dict(part) | text_part(text)
     raise InvalidParameterError("messages", "content should be text, or a list of text parts")

@@ -164,7 +164,7 @@ class StoredGenerationConfig:
                 yield f"{key}={reprlib.repr(value)} in {self.file} is not applied{advice}."
         for key in _KNOWN:
             value = self.overridden.get(key)
-            idle = (None, [], _BOILERPLATE.get(key), *_UNSUPPORTED.get(key, ()))
+            idle: tuple[object, ...] = (None, [], _BOILERPLATE.get(key), *_UNSUPPORTED.get(key, ()))
             if key not in self.values and value not in idle:
                 reason = f"as in transformers, {self.file} takes that file's place"
                 yield f"{key}={reprlib.repr(value)} in {CONFIG} is not applied: {reason}."
