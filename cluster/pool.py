@@ -84,7 +84,9 @@ class Pool:
         """Like `generate`, but lazy: it reads a bounded way ahead in any iterable."""
         replicas = max(len(self.status().replicas), 1)
         batch_size = self._client.info.max_num_seqs
-        window = _BATCHES_AHEAD * batch_size * replicas
+        most_ahead = _BATCHES_AHEAD * batch_size * replicas
+        # When there is room for one more, a connected pool reads a whole batch.
+        window = most_ahead - batch_size + 1
         requests = self._admit_each(prompts, params, request_ids, batch_size)
         max_values = limits.MAX_VALUES_PER_REPLICA * replicas
         yield from waiting.run_lazily(self._client, requests, window, max_values)

@@ -181,13 +181,16 @@ def test_a_bad_request_is_named_by_its_index_after_the_results_before_it(either)
 def test_a_connected_pool_reads_an_endless_source_only_a_bounded_way(connected, trips, monkeypatch):
     client = client_of(connected)
     monkeypatch.setattr(client, "info", replace(client.info, max_num_seqs=4))
-    read = itertools.count()
-    results = connected.generate_iter(map(str, read), SamplingParams(max_tokens=1))
-    assert [next(results).prompt for _ in range(10)] == [str(number) for number in range(10)]
+    read = []
+    prompts = (read.append(number) or str(number) for number in itertools.count())
+    # They end one by one, and late enough for it to have read as far as it may.
+    params = (SamplingParams(max_tokens=length, ignore_eos=True) for length in itertools.count(8))
+    results = connected.generate_iter(prompts, params)
+    for number in range(10):
+        assert next(results).prompt == str(number)
+        assert len(read) <= number + 8 * 4
     results.close()
-    count = next(read)
-    assert count <= 10 + 9 * 4
-    assert len(trips) == count / 4
+    assert len(trips) == len(read) / 4
 
 
 @pytest.mark.usefixtures("pool")
