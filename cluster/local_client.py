@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 from samplepool.cluster.client import PoolInfo, Unchecked
@@ -174,7 +173,6 @@ def _replica_factory(
 ) -> ReplicaFactory:
     reservations = Reservations([group.config for group in groups])
     placers = {group: Placer(group.config, own_ray, reservations) for group in groups}
-    uses_hub = not Path(model.name).expanduser().is_dir()
 
     def make_replica(group: Group, stop: threading.Event) -> RayReplica:
         return RayReplica(
@@ -183,7 +181,6 @@ def _replica_factory(
             placer=placers[group],
             stop=stop,
             time_steps=len(groups) > 1,  # Only a choice between groups needs their speeds.
-            uses_hub=uses_hub,
         )
 
     return make_replica

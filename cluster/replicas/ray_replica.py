@@ -61,10 +61,7 @@ class _Shard:
 
 
 class RayReplica:
-    """See `supervisor.Replica`. With `time_steps`, its start also fills in `timings`.
-
-    With `uses_hub`, its shards may have to download the model.
-    """
+    """See `supervisor.Replica`. With `time_steps`, its start also fills in `timings`."""
 
     def __init__(
         self,
@@ -74,7 +71,6 @@ class RayReplica:
         placer: Placer,
         stop: threading.Event,
         time_steps: bool,
-        uses_hub: bool,
     ) -> None:
         self.device_kind = ""
         self.cache_tokens = 0
@@ -87,7 +83,6 @@ class RayReplica:
         self._placer = placer
         self._stop = stop
         self._time_steps = time_steps
-        self._uses_hub = uses_hub
         self._cleanup = ExitStack()
         self._node_ids: list[str] = []  # By shard.
         self._actors: dict[str, Actor] = {}  # The shards and the driver, by name.
@@ -189,7 +184,8 @@ class RayReplica:
         ]
 
     def _load_shards(self, shards: list[_Shard], spec: ShardSpec) -> list[ShardInfo]:
-        hub = HubAccess.of_this_process() if self._uses_hub else None
+        # Only a model from the hub has a revision.
+        hub = None if spec.revision is None else HubAccess.of_this_process()
         loads = {}
         for stage in range(spec.stages):
             members = [shard for shard in shards if shard.stage == stage]
