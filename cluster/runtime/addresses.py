@@ -45,7 +45,7 @@ def refuse_ray_client(address: str | None) -> None:
 
 
 def find_head(address: str) -> ClusterHead:
-    """Raises ConnectionError or ValueError, within seconds, for one that Ray could not join."""
+    """Raises ConnectionError or ValueError if nothing listens there, or no node runs here."""
     found = ray_internals.address_of_auto() if address == "auto" else address
     if found is None or found == "local":
         raise ConnectionError("RAY_ADDRESS=local names no running cluster")
