@@ -9,7 +9,7 @@ from samplepool.cluster.limits import MAX_VALUES_PER_REPLICA
 from samplepool.cluster.server.calls import CallParser
 from samplepool.cluster.server.errors import RETRY_SOON, ApiError
 from samplepool.cluster.server.executors import BoundedExecutor, Result
-from samplepool.cluster.server.isolation.lanes import Lanes
+from samplepool.cluster.server.isolation.admission_threads import Lanes
 from samplepool.cluster.server.isolation.memory import AnswerBudget, MemoryTrimmer
 from samplepool.cluster.server.isolation.uploads import Uploads
 from samplepool.cluster.server.result_queue import DeliveryBatcher

@@ -17,7 +17,7 @@ from samplepool.workers.messages import Join, ShardSpec, Step, StepResult, Token
 from samplepool.workers.step.base import BaseRunner
 from samplepool.workers.step.grammar_queue import IDLE_WAIT, GrammarQueue
 from samplepool.workers.step.layout import RowTokens, SampledRow, ScoredToken, StepLayout
-from samplepool.workers.step.mask_lanes import MaskLanes
+from samplepool.workers.step.mask_scheduler import MaskLanes
 from samplepool.workers.step.meter import StepMeter
 
 if TYPE_CHECKING:

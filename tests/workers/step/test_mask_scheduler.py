@@ -17,7 +17,7 @@ from samplepool.sampling import SamplingParams, SamplingRequest
 from samplepool.sampling.grammar import grammar
 from samplepool.sampling.vocabulary import Vocabulary
 from samplepool.workers.messages import MASK_PENDING
-from samplepool.workers.step import mask_lanes
+from samplepool.workers.step import mask_scheduler
 
 AMBIGUOUS = {"grammar": "start: a\na: a a | /[a-z ]/"}
 
@@ -130,7 +130,7 @@ def test_masks_that_are_late_at_random_change_no_token_or_logprob(tiny_model, mo
     expected = run(start(tiny_model("llama"))[0], commands)
     assert not any(output["error"] for output in expected.values())
     rng = random.Random(0)
-    masks = mask_lanes.MaskLanes.masks
+    masks = mask_scheduler.MaskLanes.masks
     late = []
 
     def sometimes_late(self, positions):
@@ -138,7 +138,7 @@ def test_masks_that_are_late_at_random_change_no_token_or_logprob(tiny_model, mo
         late.extend(mask for mask in made if mask is MASK_PENDING)
         return made
 
-    monkeypatch.setattr(mask_lanes.MaskLanes, "masks", sometimes_late)
+    monkeypatch.setattr(mask_scheduler.MaskLanes, "masks", sometimes_late)
     driver, scheduler = start(tiny_model("llama"), **options)
     assert run(driver, commands) == expected
     assert run_again(driver, commands) == expected  # It reads what is left in the prefix cache.
@@ -152,7 +152,7 @@ def test_a_slow_grammar_draws_the_same_tokens(tiny_model, monkeypatch):
     commands = [admit(0, AMBIGUOUS, 12), admit(1, {"regex": "(ab|c)*"}, 12), admit(2, None, 12)]
     driver, _ = start(tiny_model("llama"), shards=2)
     expected = run(driver, commands)
-    monkeypatch.setattr(mask_lanes._Lane, "is_slow", True)
+    monkeypatch.setattr(mask_scheduler._Lane, "is_slow", True)
     assert run_again(driver, commands) == expected
 
 
@@ -160,7 +160,7 @@ def test_rows_that_are_always_late_take_turns_beside_another(tiny_model, monkeyp
     hostile = [admit(row, AMBIGUOUS, 10) for row in range(16)]
     driver, scheduler = start(tiny_model("llama"))
     expected = run(driver, hostile)
-    masks = mask_lanes.MaskLanes.masks
+    masks = mask_scheduler.MaskLanes.masks
     asked = set()
 
     def late_at_first(self, positions):
@@ -170,7 +170,7 @@ def test_rows_that_are_always_late_take_turns_beside_another(tiny_model, monkeyp
         asked.update(places)
         return made
 
-    monkeypatch.setattr(mask_lanes.MaskLanes, "masks", late_at_first)
+    monkeypatch.setattr(mask_scheduler.MaskLanes, "masks", late_at_first)
     schedule = scheduler.schedule
     retried = []
 
