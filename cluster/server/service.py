@@ -9,7 +9,7 @@ from samplepool.cluster.limits import MAX_VALUES_PER_REPLICA
 from samplepool.cluster.server.calls import CallParser
 from samplepool.cluster.server.errors import RETRY_SOON, ApiError
 from samplepool.cluster.server.executors import BoundedExecutor, Result
-from samplepool.cluster.server.isolation.admission_threads import Lanes
+from samplepool.cluster.server.isolation.admission_threads import AdmissionThreads
 from samplepool.cluster.server.isolation.memory import AnswerBudget, MemoryTrimmer
 from samplepool.cluster.server.isolation.uploads import Uploads
 from samplepool.cluster.server.result_queue import DeliveryBatcher
@@ -34,7 +34,7 @@ class Service:
         self._defaults = defaults
         self._parser: CallParser | None = None
         self._trimmer: MemoryTrimmer | None = None
-        self._lanes = Lanes()
+        self._admission = AdmissionThreads()
         self._answers = BoundedExecutor("answers", threads=2)
         self._large_answers = BoundedExecutor("large answers", threads=2, is_heavy=True)
 
@@ -102,7 +102,7 @@ class Service:
             self.check_model(body.pop("model", self.model_name))
             return work(body)
 
-        return await self._lanes.run(raw, check_and_work)
+        return await self._admission.run(raw, check_and_work)
 
     async def run_encoder(self, values: int, encoder: Callable[[bool], bytes]) -> bytes:
         """Call `encoder(is_large)`, in a thread unless the JSON `values` that it writes are few."""
@@ -117,4 +117,4 @@ class Service:
             tokenizer.pieces.clear()  # Each is decoded again on its next use.
 
     def _holds_much(self) -> bool:
-        return self._lanes.has_large_work or self.answer_budget.reserved > 0
+        return self._admission.has_large_work or self.answer_budget.reserved > 0

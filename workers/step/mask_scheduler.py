@@ -8,12 +8,12 @@ draws, and never what.
 
 import itertools
 import os
-import queue
 import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from queue import PriorityQueue
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
@@ -47,7 +47,7 @@ class _Job:
 
 
 @dataclass(eq=False)
-class _Lane:
+class _MaskQueue:
     """One grammar's masks. Its rows share a lexer, so one thread makes them, one after another."""
 
     jobs: list[_Job] = field(default_factory=list)  # It is idle when there are none.
@@ -61,17 +61,17 @@ class _Lane:
         return self.debt > _SLOW_DEBT
 
 
-class MaskLanes:
+class MaskScheduler:
     """For each step call `begin_step`, then `masks` on another thread, and `end_forward`."""
 
     def __init__(self) -> None:
         cores = len(os.sched_getaffinity(0))
         self._changed = threading.Condition()  # It guards all of the state here.
-        self._lanes: WeakKeyDictionary[Grammar, _Lane] = WeakKeyDictionary()
+        self._queues: WeakKeyDictionary[Grammar, _MaskQueue] = WeakKeyDictionary()
         self._latest: dict[GrammarState, _Job] = {}  # Each row's next mask, drafts aside.
-        # Lanes that wait for a thread. The one whose last masks were the quickest goes first.
-        self._queue: queue.PriorityQueue[tuple[float, int, _Lane]] = queue.PriorityQueue()
-        self._running: dict[_Lane, threading.Thread] = {}  # Those at full priority.
+        # Queues that wait for a thread. The one whose last masks were the quickest goes first.
+        self._ready: PriorityQueue[tuple[float, int, _MaskQueue]] = PriorityQueue()
+        self._running: dict[_MaskQueue, threading.Thread] = {}  # Those at full priority.
         self._arrivals = itertools.count()
         self._threads = 0
         self._most_threads = min(max(cores * 4 // 5, 1), _MOST_THREADS)
@@ -100,13 +100,13 @@ class MaskLanes:
     def masks(self, positions: Sequence["GrammarPosition"]) -> list[Bitmask | Failure]:
         """The mask at each position, or `MASK_PENDING`."""
         with self._changed:
-            started: list[_Lane] = []
+            started: list[_MaskQueue] = []
             jobs = [self._job_for(position, started) for position in positions]
-            for lane in started:
-                self._start(lane)
+            for queue in started:
+                self._start(queue)
             self._wait_for(started, len(jobs))
-            for lane in list(self._running):
-                self._stop_waiting_for(lane)
+            for queue in list(self._running):
+                self._stop_waiting_for(queue)
             for job in jobs:
                 job.is_wanted = not job.is_draft  # A row goes on without its drafts.
             return [MASK_PENDING if job.mask is None else job.mask for job in jobs]
@@ -127,31 +127,33 @@ class MaskLanes:
 
     # The step's side. These run under the lock.
 
-    def _job_for(self, position: "GrammarPosition", started: list[_Lane]) -> _Job:
-        """An earlier step's job or a new one. A lane that was idle is added to `started`."""
+    def _job_for(self, position: "GrammarPosition", started: list[_MaskQueue]) -> _Job:
+        """An earlier step's job or a new one. A queue that was idle is added to `started`."""
         state, _, length, drafts = position
         latest = self._latest.get(state)
         if latest and latest.length == length and not drafts:
             return latest
         job = _Job(position=position, length=length, is_draft=bool(drafts))
-        lane = self._lanes.get(state.grammar) or self._lanes.setdefault(state.grammar, _Lane())
-        if job.is_draft and lane.is_slow:
+        queue = self._queues.get(state.grammar) or self._queues.setdefault(
+            state.grammar, _MaskQueue()
+        )
+        if job.is_draft and queue.is_slow:
             return job
         if not job.is_draft:
             self._latest[state] = job
-        if not lane.jobs:
-            started.append(lane)
-        lane.jobs.append(job)
+        if not queue.jobs:
+            started.append(queue)
+        queue.jobs.append(job)
         return job
 
-    def _start(self, lane: _Lane) -> None:
-        last_seconds = lane.seconds
-        lane.seconds = 0.0
-        lane.is_late = lane.is_slow
-        if lane.is_slow:
-            self._slow_threads.submit(self._run_slow, lane)
+    def _start(self, queue: _MaskQueue) -> None:
+        last_seconds = queue.seconds
+        queue.seconds = 0.0
+        queue.is_late = queue.is_slow
+        if queue.is_slow:
+            self._slow_threads.submit(self._run_slow, queue)
             return
-        self._queue.put((last_seconds, next(self._arrivals), lane))
+        self._ready.put((last_seconds, next(self._arrivals), queue))
         if self._threads < self._most_threads:
             self._add_thread()
 
@@ -159,28 +161,28 @@ class MaskLanes:
         self._threads += 1
         threading.Thread(target=self._run_quick, name="samplepool-masks", daemon=True).start()
 
-    def _wait_for(self, lanes: list[_Lane], num_masks: int) -> None:
-        while any(lane.jobs and not lane.is_late for lane in lanes):
+    def _wait_for(self, queues: list[_MaskQueue], num_masks: int) -> None:
+        while any(queue.jobs and not queue.is_late for queue in queues):
             if self._forward_ended is None:
                 self._changed.wait()
                 continue
             allowed = self._patience + num_masks * _PATIENCE_A_MASK
             left = allowed - (time.perf_counter() - self._forward_ended)
             # CPU time counts too, so that a busy machine does not make a quick mask late.
-            if left < 0 and sum(map(self._seconds_so_far, {*lanes, *self._running})) > allowed:
+            if left < 0 and sum(map(self._seconds_so_far, {*queues, *self._running})) > allowed:
                 return
             self._changed.wait(max(left, _POLL_SECONDS))
 
-    def _seconds_so_far(self, lane: _Lane) -> float:
-        thread = self._running.get(lane)
+    def _seconds_so_far(self, queue: _MaskQueue) -> float:
+        thread = self._running.get(queue)
         if thread is None or thread.ident is None:
-            return 0.0 if lane.is_late else lane.seconds
-        return time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) - lane.started
+            return 0.0 if queue.is_late else queue.seconds
+        return time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) - queue.started
 
-    def _stop_waiting_for(self, lane: _Lane) -> None:
+    def _stop_waiting_for(self, queue: _MaskQueue) -> None:
         """A mask cannot be interrupted, nor a priority raised again. So the thread is replaced."""
-        lower_priority(self._running.pop(lane))
-        lane.is_late = True
+        lower_priority(self._running.pop(queue))
+        queue.is_late = True
         self._threads -= 1
         self._add_thread()
 
@@ -189,58 +191,58 @@ class MaskLanes:
     def _run_quick(self) -> None:
         is_replaced = False
         while not is_replaced:
-            *_, lane = self._queue.get()
+            *_, queue = self._ready.get()
             with self._changed:
-                self._running[lane] = threading.current_thread()
-                lane.started = time.thread_time()
+                self._running[queue] = threading.current_thread()
+                queue.started = time.thread_time()
             has_more = True
             while has_more:
-                self._make_masks(lane)
+                self._make_masks(queue)
                 with self._changed:
-                    is_replaced = lane not in self._running
-                    has_more = self._drop_finished_jobs(lane)
-                    if has_more and lane.is_slow:
-                        lane.is_late = True
-                        self._running.pop(lane, None)
-                        self._slow_threads.submit(self._run_slow, lane)
+                    is_replaced = queue not in self._running
+                    has_more = self._drop_finished_jobs(queue)
+                    if has_more and queue.is_slow:
+                        queue.is_late = True
+                        self._running.pop(queue, None)
+                        self._slow_threads.submit(self._run_slow, queue)
                         has_more = False
 
-    def _run_slow(self, lane: _Lane) -> None:
-        """One mask, and then to the back of the queue, so that slow grammars take turns."""
-        self._make_masks(lane)
+    def _run_slow(self, queue: _MaskQueue) -> None:
+        """One mask, and then behind the other queues, so that slow grammars take turns."""
+        self._make_masks(queue)
         with self._changed:
-            if self._drop_finished_jobs(lane):
-                self._slow_threads.submit(self._run_slow, lane)
+            if self._drop_finished_jobs(queue):
+                self._slow_threads.submit(self._run_slow, queue)
 
-    def _make_masks(self, lane: _Lane) -> None:
-        """All of the lane's masks, or only as far as the first one that is late."""
+    def _make_masks(self, queue: _MaskQueue) -> None:
+        """All of the queue's masks, or only as far as the first one that is late."""
         # Imported here so that only a process with a grammar loads llguidance.
         from samplepool.sampling.grammar.grammar import fill_masks
 
-        jobs = [job for job in lane.jobs if job.is_wanted]
+        jobs = [job for job in queue.jobs if job.is_wanted]
         if not jobs:
             return
-        jobs[0].position[0].grammar.is_slow = lane.is_slow
+        jobs[0].position[0].grammar.is_slow = queue.is_slow
         started = time.thread_time()
         made = 0
         try:
             for mask in fill_masks([job.position for job in jobs]):
                 jobs[made].mask = mask
                 made += 1
-                if lane.is_late:
+                if queue.is_late:
                     break
         except BaseException as error:  # A panic in llguidance is not an Exception.
             jobs[made].mask = GrammarFailure(f"the grammar failed: {error!r}")
         seconds = time.thread_time() - started
-        lane.seconds += seconds
-        # A step's patience is for all of the lane's masks together.
+        queue.seconds += seconds
+        # A step's patience is for all of the queue's masks together.
         allowed = made * (self._patience / len(jobs) + _PATIENCE_A_MASK)
-        lane.debt = min(max(lane.debt + seconds - allowed, 0.0), _MOST_DEBT)
+        queue.debt = min(max(queue.debt + seconds - allowed, 0.0), _MOST_DEBT)
 
-    def _drop_finished_jobs(self, lane: _Lane) -> bool:
+    def _drop_finished_jobs(self, queue: _MaskQueue) -> bool:
         """Returns whether any are left."""
-        lane.jobs = [job for job in lane.jobs if job.is_wanted and job.mask is None]
-        if not lane.jobs:
-            self._running.pop(lane, None)
+        queue.jobs = [job for job in queue.jobs if job.is_wanted and job.mask is None]
+        if not queue.jobs:
+            self._running.pop(queue, None)
         self._changed.notify_all()
-        return bool(lane.jobs)
+        return bool(queue.jobs)

@@ -17,7 +17,7 @@ from samplepool.workers.messages import Join, ShardSpec, Step, StepResult, Token
 from samplepool.workers.step.base import BaseRunner
 from samplepool.workers.step.grammar_queue import IDLE_WAIT, GrammarQueue
 from samplepool.workers.step.layout import RowTokens, SampledRow, ScoredToken, StepLayout
-from samplepool.workers.step.mask_scheduler import MaskLanes
+from samplepool.workers.step.mask_scheduler import MaskScheduler
 from samplepool.workers.step.meter import StepMeter
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class Runner(BaseRunner):
         self._batch = SamplingBatch.over(vocabulary, plugins)  # Its order is the row table's.
         self._grammars = GrammarQueue(vocabulary)
         self._mask_thread = ThreadPoolExecutor(1, "samplepool-masks")
-        self._masks = MaskLanes()
+        self._masks = MaskScheduler()
         self._grammar_states: dict[int, GrammarState] = {}  # By row.
         # Rows with a grammar that drew nothing. Only the driver hears whether a mask was late.
         self._stalled: dict[int, GrammarState] = {}

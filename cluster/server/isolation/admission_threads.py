@@ -24,21 +24,21 @@ _MANY_CHOICES = 256  # Admitting more takes as long as a huge body does, however
 _KNOWN_GRAMMARS = 1024
 
 
-class Lane(NamedTuple):
+class _Cost(NamedTuple):
     size: Size
     grammar: Novelty
 
 
-class Lanes:
+class AdmissionThreads:
     """Only the loop may call it.
 
     Checking a new grammar can take seconds. One that has passed before is in the pool's cache, and
-    so has lanes of its own.
+    so has threads of its own.
     """
 
     def __init__(self) -> None:
-        lanes = itertools.starmap(Lane, itertools.product(_SIZES, _NOVELTIES))
-        self._executors = {lane: _executor_for(lane) for lane in lanes}
+        costs = itertools.starmap(_Cost, itertools.product(_SIZES, _NOVELTIES))
+        self._executors = {cost: _executor_for(cost) for cost in costs}
         self._known_grammars: OrderedDict[int, None] = OrderedDict()  # Keys, the oldest first.
 
     @property
@@ -50,10 +50,10 @@ class Lanes:
         if len(raw) <= SMALL_BODY_BYTES:
             body = _fields_of(raw)
             size: Size = "huge" if count_choices(body) > _MANY_CHOICES else "small"
-            return await self._run_in_lane(size, _grammar_key(body), partial(work, body))
+            return await self._run_by_cost(size, _grammar_key(body), partial(work, body))
 
         # Parsed, a body can take twenty times its size. So it waits for a thread only as bytes,
-        # and is parsed again if it turns out to belong in another lane.
+        # and is parsed again if it turns out to belong on other threads.
         first_size: Size = "huge" if len(raw) > LARGE_BODY_BYTES else "large"
 
         def work_or_redirect() -> Result | _Redirect:
@@ -62,16 +62,16 @@ class Lanes:
             key = _grammar_key(body)
             return work(body) if size == first_size and key is None else _Redirect(size, key)
 
-        outcome = await self._executors[Lane(first_size, "none")].run(work_or_redirect)
+        outcome = await self._executors[_Cost(first_size, "none")].run(work_or_redirect)
         if not isinstance(outcome, _Redirect):
             return outcome
-        return await self._run_in_lane(outcome.size, outcome.key, lambda: work(_fields_of(raw)))
+        return await self._run_by_cost(outcome.size, outcome.key, lambda: work(_fields_of(raw)))
 
-    async def _run_in_lane(self, size: Size, key: int | None, work: Callable[[], Result]) -> Result:
+    async def _run_by_cost(self, size: Size, key: int | None, work: Callable[[], Result]) -> Result:
         if key is None:
-            return await self._executors[Lane(size, "none")].run(work)
+            return await self._executors[_Cost(size, "none")].run(work)
         known = self._known_grammars
-        result = await self._executors[Lane(size, "known" if key in known else "new")].run(work)
+        result = await self._executors[_Cost(size, "known" if key in known else "new")].run(work)
         known[key] = None
         known.move_to_end(key)
         if len(known) > _KNOWN_GRAMMARS:
@@ -84,13 +84,13 @@ class _Redirect(NamedTuple):
     key: int | None
 
 
-def _executor_for(lane: Lane) -> BoundedExecutor:
-    if lane == Lane("small", "new"):
+def _executor_for(cost: _Cost) -> BoundedExecutor:
+    if cost == _Cost("small", "new"):
         # These threads can be many, since they only wait for the processes that check grammars.
         return BoundedExecutor("grammars", threads=256, max_pending=8192)
-    if lane.size == "small":
+    if cost.size == "small":
         return BoundedExecutor("requests", threads=4, max_pending=8192)
-    threads = 1 if lane.size == "huge" else 2
+    threads = 1 if cost.size == "huge" else 2
     return BoundedExecutor("large requests", threads, max_pending=256, is_heavy=True)
 
 
@@ -102,7 +102,7 @@ def _fields_of(raw: bytes) -> dict[str, Any]:
 
 
 def _grammar_key(body: Mapping[str, Any]) -> int | None:
-    """None if the body has no grammar. A collision only puts a request in the wrong lane."""
+    """None if the body has no grammar. A collision only gives a request the wrong threads."""
     structure = body.get("structured_outputs")
     if structure is None and "response_format" in body:
         with contextlib.suppress(InvalidParameterError):  # Admission reports it.

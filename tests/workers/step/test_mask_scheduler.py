@@ -22,12 +22,15 @@ from samplepool.workers.step import mask_scheduler
 AMBIGUOUS = {"grammar": "start: a\na: a a | /[a-z ]/"}
 
 
-def start(folder, shards=1, stages=1, in_flight=2, **limits):
+def three_letters():
     letters = Tokenizer(models.BPE({"a": 0, "b": 1, "c": 2, "<end>": 3}, []))
     letters.decoder = decoders.ByteLevel()
     letters.add_special_tokens(["<end>"])
-    vocabulary = Vocabulary(211, 4, frozenset({3}), (), letters.to_str())
-    replica = LocalShards(folder, shards, stages=stages, vocabulary=vocabulary)
+    return Vocabulary(211, 4, frozenset({3}), (), letters.to_str())
+
+
+def start(folder, shards=1, stages=1, in_flight=2, **limits):
+    replica = LocalShards(folder, shards, stages=stages, vocabulary=three_letters())
     limits = {"max_rows": 64, "max_tokens": 128, "max_logits": 96, "num_blocks": 65, **limits}
     scheduler = Scheduler(SchedulerLimits(block_size=32, stages=stages, **limits))
     return Driver(scheduler, replica, in_flight), scheduler
@@ -64,6 +67,21 @@ def run_again(driver, commands, until=lambda outputs: False):
 
     renumbered = [replace(command, row=command.row + 100) for command in commands]
     return by_old_number(run(driver, renumbered, lambda outputs: until(by_old_number(outputs))))
+
+
+def make_masks_late(monkeypatch, share):
+    """Returns a list that gains an item for each late mask."""
+    rng = random.Random(0)
+    masks = mask_scheduler.MaskScheduler.masks
+    late = []
+
+    def sometimes_late(self, positions):
+        made = [MASK_PENDING if rng.random() < share else mask for mask in masks(self, positions)]
+        late.extend(mask for mask in made if mask is MASK_PENDING)
+        return made
+
+    monkeypatch.setattr(mask_scheduler.MaskScheduler, "masks", sometimes_late)
+    return late
 
 
 def spin(seconds):
@@ -129,16 +147,7 @@ def test_masks_that_are_late_at_random_change_no_token_or_logprob(tiny_model, mo
     ]
     expected = run(start(tiny_model("llama"))[0], commands)
     assert not any(output["error"] for output in expected.values())
-    rng = random.Random(0)
-    masks = mask_scheduler.MaskLanes.masks
-    late = []
-
-    def sometimes_late(self, positions):
-        made = [MASK_PENDING if rng.random() < 0.2 else mask for mask in masks(self, positions)]
-        late.extend(mask for mask in made if mask is MASK_PENDING)
-        return made
-
-    monkeypatch.setattr(mask_scheduler.MaskLanes, "masks", sometimes_late)
+    late = make_masks_late(monkeypatch, share=0.2)
     driver, scheduler = start(tiny_model("llama"), **options)
     assert run(driver, commands) == expected
     assert run_again(driver, commands) == expected  # It reads what is left in the prefix cache.
@@ -148,11 +157,42 @@ def test_masks_that_are_late_at_random_change_no_token_or_logprob(tiny_model, mo
     assert (scheduler.load.accepted > 0) == ("speculation" in options)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("options", [{"backend": "jax"}, {"device": "cuda"}], ids=["jax", "cuda"])
+def test_late_masks_change_nothing_on_the_other_devices(tiny_model, monkeypatch, options):
+    """These samplers keep each row's history on the device, where a late row must add nothing."""
+    replica = LocalShards(
+        tiny_model("llama"),
+        vocabulary=three_letters(),
+        max_num_seqs=4,
+        max_num_batched_tokens=16,
+        **options,
+    )
+    info = replica.runners[0].info
+    limits = SchedulerLimits(
+        max_rows=4,
+        max_tokens=16,
+        max_logits=4,
+        num_blocks=info.num_blocks,
+        block_size=info.block_size,
+    )
+    driver = Driver(Scheduler(limits), replica, 2)
+    commands = [
+        admit(row, structure, logprobs=2, frequency_penalty=1, logprobs_mode="processed_logprobs")
+        for row, structure in enumerate([{"regex": "[abc]{9}"}, {"regex": "(ab|c){9}"}, None])
+    ]
+    expected = run(driver, commands)
+    assert [len(output["tokens"]) for output in expected.values()] == [8, 8, 8]
+    late = make_masks_late(monkeypatch, share=0.4)
+    assert run_again(driver, commands) == expected
+    assert len(late) > 3
+
+
 def test_a_slow_grammar_draws_the_same_tokens(tiny_model, monkeypatch):
     commands = [admit(0, AMBIGUOUS, 12), admit(1, {"regex": "(ab|c)*"}, 12), admit(2, None, 12)]
     driver, _ = start(tiny_model("llama"), shards=2)
     expected = run(driver, commands)
-    monkeypatch.setattr(mask_scheduler._Lane, "is_slow", True)
+    monkeypatch.setattr(mask_scheduler._MaskQueue, "is_slow", True)
     assert run_again(driver, commands) == expected
 
 
@@ -160,7 +200,7 @@ def test_rows_that_are_always_late_take_turns_beside_another(tiny_model, monkeyp
     hostile = [admit(row, AMBIGUOUS, 10) for row in range(16)]
     driver, scheduler = start(tiny_model("llama"))
     expected = run(driver, hostile)
-    masks = mask_scheduler.MaskLanes.masks
+    masks = mask_scheduler.MaskScheduler.masks
     asked = set()
 
     def late_at_first(self, positions):
@@ -170,7 +210,7 @@ def test_rows_that_are_always_late_take_turns_beside_another(tiny_model, monkeyp
         asked.update(places)
         return made
 
-    monkeypatch.setattr(mask_scheduler.MaskLanes, "masks", late_at_first)
+    monkeypatch.setattr(mask_scheduler.MaskScheduler, "masks", late_at_first)
     schedule = scheduler.schedule
     retried = []
 
