@@ -4,25 +4,26 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from ml_dtypes import bfloat16
 
 from samplepool.sampling.batch import SamplingBatch, SamplingRequest
 from samplepool.sampling.cpu.sampler import CpuSampler
+from samplepool.sampling.cpu.simd import LANES
 from samplepool.sampling.cpu.team import Team
 from samplepool.workers.backend import FlatBatch
-from samplepool.workers.cpu.arena import Arena
 from samplepool.workers.cpu.backend import replay
-from samplepool.workers.cpu.kernels.formats import PANEL, QUAD
+from samplepool.workers.cpu.kernels.compaction import compact
+from samplepool.workers.cpu.kernels.formats import QUAD
 from samplepool.workers.cpu.kernels.instructions import INSTRUCTION
 from samplepool.workers.cpu.kernels.sync import COUNTER_STRIDE, barrier
-from samplepool.workers.cpu.packing import pack
 
 
 def compile_model_kernels() -> None:
     """One kernel interprets every instruction, so running an empty program compiles them all."""
     arrivals = np.zeros(COUNTER_STRIDE, np.int64)  # Those of one shard, which waits for nobody.
     barrier(arrivals, 0)
-    pack(np.ones((PANEL, QUAD), bfloat16), Arena())
+    no_quads = np.zeros((0, 0, QUAD, LANES), np.uint32)
+    planes = np.zeros((1, 1, LANES), np.uint32)
+    compact(no_quads, np.zeros(0, np.uint32), planes, np.zeros((0, 0), np.bool_))
     empty = np.zeros(0, np.int32)
     batch = FlatBatch(
         token_ids=empty,

@@ -51,9 +51,6 @@ class FolderSource:
     """The safetensors files in a folder. Raises InvalidParameterError if it cannot open them."""
 
     def __init__(self, folder: Path) -> None:
-        # It gives NumPy the bfloat16 that safetensors asks for, and takes half a second to load.
-        import ml_dtypes  # noqa: F401
-
         paths = [folder / name for name in weight_files(folder)]
         # By a tensor's name without wrappers: its file, and its name there.
         self._places: dict[str, tuple[Any, str]] = {}
@@ -70,7 +67,11 @@ class FolderSource:
 
     def read(self, weight: Weight) -> NDArray[Any]:
         """The rest of the tensor stays on disk."""
-        return slice_rows(self._tensor(weight.name), weight)
+        tensor = self._tensor(weight.name)
+        if tensor.get_dtype() == "BF16":
+            # It gives NumPy the bfloat16 that safetensors asks for, and takes over half a second.
+            import ml_dtypes  # noqa: F401
+        return slice_rows(tensor, weight)
 
     def _add(self, file: Any, stored_name: str) -> None:
         """Of two files that have the same name, the later one wins, as in transformers."""
