@@ -87,6 +87,7 @@ def real_logits():
     return oracle_logits(SMOL, ids).numpy()
 
 
+@pytest.mark.timeout(1800)  # Triton's interpreter can take over ten minutes for its draws.
 @pytest.mark.parametrize(
     ("device", "draws"), [("xla", 5000), long("xla", 100_000), long_case_without_gpu("cuda", 5000)]
 )
