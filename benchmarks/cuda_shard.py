@@ -21,12 +21,10 @@ from samplepool.workers.messages import ShardSpec
 from samplepool.workers.models.split import Split
 
 sys.path.append(str(Path(__file__).parent.parent / "tests" / "support"))
-from random_llama import LLAMA_8B, random_llama
+from random_llama import LLAMA_8B, TINY_SIZES, random_llama
 
 OF_BANDWIDTH = 0.75
 OF_THE_PEER = 0.9
-TINY = {"vocab_size": 300, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}
-TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 
 
 def our_shard(target, model, source, most, context):
@@ -44,6 +42,9 @@ def our_shard(target, model, source, most, context):
     if not INTERPRETED:
         backend.compile()
         backend.capture()
+    for keys, values in backend._cache.layers.values():  # Zeros draw less power, and run faster.
+        keys.normal_()
+        values.normal_()
     return backend
 
 
@@ -90,7 +91,10 @@ class TorchShard:
         fused = (shape.heads + 2 * shape.kv_heads) * shape.head_dim
         sizes = (hidden,), (fused, hidden), (hidden, hidden), (2 * inner, hidden), (hidden, inner)
         self.layers = [[normal(*size) for size in sizes] for _ in range(shape.layers)]
-        self.caches = target.zeros(shape.layers, 2, most, shape.kv_heads, context, shape.head_dim)
+        for gain, *_ in self.layers:
+            gain.fill_(1)
+        cache_shape = shape.layers, 2, most, shape.kv_heads, context, shape.head_dim
+        self.caches = target.empty(*cache_shape).normal_()
         self.table = normal(shape.vocab_size, hidden)
         self.rope_table = normal(2, shape.head_dim)
 
@@ -126,7 +130,7 @@ def main():
     tiny = parser.parse_args().tiny
     sizes, context = ((1, 2), BLOCK_SIZE) if tiny else ((1, 32, 256), 512)
     target = find_target("bfloat16")
-    config = LLAMA_8B | (TINY if tiny else {})
+    config = LLAMA_8B | (TINY_SIZES if tiny else {})
     model, source = random_llama(config, Split())
     backend = our_shard(target, model, source, sizes[-1], context)
     peer = TorchShard(target, model.shape, sizes[-1], context)

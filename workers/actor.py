@@ -8,7 +8,7 @@ from typing import Any
 from samplepool.sampling.results import Tensor
 from samplepool.workers.messages import Control, ShardInfo, ShardSpec, Step
 from samplepool.workers.registry import load_shard
-from samplepool.workers.transport.rpc import Endpoint, serve_calls
+from samplepool.workers.transport.rpc import Endpoint, serve_replies
 from samplepool.workers.transport.sockets import Address, PeerAddresses, SocketCollective, listen_on
 from samplepool.workers.weights.hub_access import HubAccess
 
@@ -56,7 +56,7 @@ class ShardActor:
 
     def open_endpoint(self) -> Endpoint:
         """Also take steps over a Unix socket, which costs far less than a Ray call."""
-        return serve_calls(self._runner.step)
+        return serve_replies(self._runner.replies)
 
     def step(self, step: Step, hidden: Tensor | None) -> Any:
         """The last stage gives a `StepResult`, and the others what `StageRunner.step` does."""

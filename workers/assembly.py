@@ -85,6 +85,7 @@ def assemble(
     backend: Backend,
     make_sampler: Callable[[], Sampler],
     make_meter: Callable[[], StepMeter],
+    runner_class: type[Runner] = Runner,
 ) -> Runner | StageRunner:
     """Put a runner around a loaded back end. Only the last stage of a pipeline gets a sampler.
 
@@ -96,7 +97,7 @@ def assemble(
     plugins = pickle.loads(spec.plugins) if spec.plugins else Plugins()
     vocabulary = spec.vocabulary or Vocabulary(vocab_size, vocab_size)
     sampler = make_sampler()
-    return Runner(
+    return runner_class(
         spec,
         vocabulary=vocabulary,
         plugins=plugins,

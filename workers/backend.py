@@ -17,6 +17,9 @@ class FlatBatch(NamedTuple):
     slots: NDArray[np.int32]  # [tokens] each token's index into `block_tables`
     sampled: NDArray[np.int32]  # [sampled] the indices of the tokens whose logits are wanted
     block_tables: NDArray[np.int32]  # [slots, blocks]
+    # The last step's tokens, on the device, if the host may not have seen them yet. The token id
+    # ~i, which is negative, then stands for drawn[i].
+    drawn: Tensor | None = None
 
 
 class Backend(Protocol):

@@ -16,7 +16,14 @@ from samplepool.sampling.cuda.records import (
     report_records,
 )
 from samplepool.sampling.cuda.runner import KernelRunner, list_size
-from samplepool.sampling.cuda.transfers import NumpyCollective, capturing, download, uploaded
+from samplepool.sampling.cuda.transfers import (
+    DeviceEvent,
+    Download,
+    NumpyCollective,
+    capturing,
+    download,
+    uploaded,
+)
 from samplepool.sampling.cuda.workspace import DRAW, LOGPROBS, SURVIVORS
 from samplepool.sampling.outcome import StepOutcome
 from samplepool.sampling.primitives import Array
@@ -57,6 +64,7 @@ class StagedSample:
         # For each table that has a report: its records, and the most tokens that it lists.
         self._reports: dict[int, tuple[Records, int]] = {}
         self._stage_reports(snapshot)
+        self._download: Download | None = None
 
     @property
     def token_ids(self) -> torch.Tensor:
@@ -76,13 +84,23 @@ class StagedSample:
         for table, (records, listed) in self._reports.items():
             self._runner.report(self._logits.dtype, len(records), table, listed)
 
+    def start_download(self) -> DeviceEvent:
+        """After `launch`, it lets `result` wait for this step only, and not for later work."""
+        if self._download is None:
+            reports = [
+                self._runner.reports(len(records), table, size)
+                for table, (records, size) in self._reports.items()
+            ]
+            self._download = Download(self._workspace.outcomes[: self._rows], *reports)
+        return self._download.copied
+
     def result(self) -> SampleResult:
         """Wait for the device, and read the tokens and reports."""
         asked = self._reports.items()
-        on_device = [
-            self._runner.reports(len(records), table, size) for table, (records, size) in asked
-        ]
-        outcomes, *reports = download(self._workspace.outcomes[: self._rows], *on_device)
+        self.start_download()
+        assert self._download
+        outcomes, *reports = self._download.arrays()
+        self._download = None
         self._mark_counted()
         token_ids, empty = outcomes.T
         logprobs = {}

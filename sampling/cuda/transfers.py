@@ -1,5 +1,6 @@
-"""Copies between host and device. Only `wait` and what calls it hold up the host."""
+"""Copies between host and device. Only `DeviceEvent.wait` and what calls it hold up the host."""
 
+import time
 from typing import Any
 
 import numpy as np
@@ -33,19 +34,48 @@ def uploaded(array: NDArray[Any], dtype: torch.dtype, device: torch.device) -> t
     return upload(array, torch.empty(array.shape, dtype=dtype, device=device))
 
 
+class DeviceEvent:
+    """Marks the end of the work that has been queued so far. On the host, that is now."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._host_time = time.perf_counter()
+        self._event: Any = None
+        if device.type == "cuda":
+            self._event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+            self._event.record(torch.cuda.current_stream(device))
+
+    def is_done(self) -> bool:
+        return self._event is None or bool(self._event.query())
+
+    def wait(self) -> None:
+        if self._event is not None:
+            self._event.synchronize()
+
+    def seconds_since(self, earlier: "DeviceEvent") -> float:
+        """By the device's clock. Both have to be done."""
+        if self._event is None:
+            return self._host_time - earlier._host_time
+        return float(earlier._event.elapsed_time(self._event)) / 1000
+
+
+class Download:
+    """Starts to copy tensors to the host. Work that is queued after it does not hold it up."""
+
+    def __init__(self, *tensors: torch.Tensor) -> None:
+        self._copies = []
+        for tensor in tensors:
+            pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+            self._copies.append(pinned.copy_(tensor, non_blocking=True))
+        self.copied = DeviceEvent(tensors[0].device)
+
+    def arrays(self) -> list[NDArray[Any]]:
+        self.copied.wait()
+        return [copy.numpy() for copy in self._copies]
+
+
 def download(*tensors: torch.Tensor) -> list[NDArray[Any]]:
     """Copy tensors to the host, with one wait for all of them."""
-    copies = []
-    for tensor in tensors:
-        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
-        copies.append(pinned.copy_(tensor, non_blocking=True))
-    wait(tensors[0].device)
-    return [copy.numpy() for copy in copies]
-
-
-def wait(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()
+    return Download(*tensors).arrays()
 
 
 def capturing(device: torch.device) -> bool:

@@ -3,6 +3,9 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ import torch
 from quick_interpreter import hasten
 
 from samplepool._integers import ceil_div
+from samplepool.sampling.cuda.transfers import DeviceEvent
 from samplepool.workers.assembly import open_model
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.cuda.backend import CudaBackend
@@ -24,6 +28,7 @@ LIMITS = {
     "kv_cache_tokens": 2048,
 }
 needs_gpu = pytest.mark.skipif(INTERPRETED, reason="needs a GPU")
+needs_interpreter = pytest.mark.skipif(not INTERPRETED, reason="watches what graphs would hide")
 # The interpreter takes seconds for what a GPU does at once.
 long_without_gpu = pytest.mark.long if INTERPRETED else pytest.mark.skipif(False, reason="")
 _turn = threading.Lock()  # The interpreter runs one kernel at a time.
@@ -35,6 +40,11 @@ def cuda_spec(folder, shards=1, **options):
     return ShardSpec(
         model=str(folder), folder=str(folder), shards=shards, device="cuda", **LIMITS | options
     )
+
+
+def counting_waits():
+    """A patch that counts how often the host waits for the device."""
+    return mock.patch.object(DeviceEvent, "wait", autospec=True, side_effect=DeviceEvent.wait)
 
 
 def flat_batch(chunks, block_tables):
@@ -76,14 +86,35 @@ def run_in_random_chunks(model, texts, expected, rng, sizes):
             done[slot] += len(ids)
 
 
-class _Peer:
-    def __init__(self, rank, table, barrier):
-        self._rank = rank
-        self._table = table
-        self._barrier = barrier
+class ThreadPeers:
+    """The collective of shards that are threads. They take turns, for the interpreter's sake."""
 
-    def all_gather(self, tensor):
-        self._table[self._rank] = tensor
+    def __init__(self, size):
+        self.size = size
+        self.gathers = 0
+        self._table = [None] * size
+        self._barrier = threading.Barrier(size)
+
+    def on_all(self, function):
+        """Each shard's `function(rank, peer)`. With one shard the peer is None."""
+
+        def run(rank):
+            peer = SimpleNamespace(
+                rank=rank, size=self.size, all_gather=partial(self._gather, rank)
+            )
+            try:
+                with _turn, np.errstate(all="ignore"):  # Padding computes on whatever is there.
+                    return function(rank, peer if self.size > 1 else None)
+            except BaseException:
+                self._barrier.abort()
+                raise
+
+        with ThreadPoolExecutor(self.size) as threads:
+            return list(threads.map(run, range(self.size)))
+
+    def _gather(self, rank, tensor):
+        self._table[rank] = tensor
+        self.gathers += rank == 0
         _turn.release()
         try:
             self._barrier.wait()
@@ -101,41 +132,27 @@ class CudaShards:
         self.spec = spec = cuda_spec(folder, shards, **options)
         target = find_target(spec.dtype)
         target = replace(target, processors=processors or target.processors)
-        self._barrier = threading.Barrier(shards)
-        table = [None] * shards
+        self._peers = ThreadPeers(shards)
 
-        def load(rank, stage):
+        def load(stage, rank, peer):
             model, source = opener(folder, Split(rank, shards))
-            peer = _Peer(rank, table, self._barrier) if shards > 1 else None
             layers = Split(stage, spec.stages).part(model.shape.layers)
             backend = CudaBackend(spec, target, model, source, peer, layers)
             backend.allocate_cache()
             return backend
 
-        self.stages = [
-            self._all(load, range(shards), [stage] * shards) for stage in range(spec.stages)
-        ]
+        self.stages = [self._peers.on_all(partial(load, stage)) for stage in range(spec.stages)]
 
     def logits(self, chunks, block_tables):
         batch = flat_batch(chunks, block_tables)
+
+        def execute(stage, hidden, rank, _):
+            return stage[rank].execute(batch, hidden[rank])
+
         results = [None] * self.spec.shards
         for stage in self.stages:
-            results = self._all(
-                lambda backend, hidden: backend.execute(batch, hidden), stage, results
-            )
+            results = self._peers.on_all(partial(execute, stage, results))
         return torch.hstack(results).cpu().numpy()
 
     def prefill(self, token_ids):
         return self.logits([(0, 0, token_ids)], [range(1, 2 + len(token_ids) // 64)])
-
-    def _all(self, function, *columns):
-        def run(*arguments):
-            try:
-                with _turn, np.errstate(all="ignore"):  # Padding computes on whatever is there.
-                    return function(*arguments)
-            except BaseException:
-                self._barrier.abort()
-                raise
-
-        with ThreadPoolExecutor(self.spec.shards) as threads:
-            return list(threads.map(run, *columns))

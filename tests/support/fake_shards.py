@@ -40,7 +40,7 @@ class FakeShards:
             vocabulary=range(VOCAB),
             weight_bytes=0,
         )
-        spec = ShardSpec(
+        self.spec = spec = ShardSpec(
             model="",
             folder="",
             max_model_len=4000,

@@ -21,6 +21,14 @@ LLAMA_8B = {
     "rope_theta": 500_000.0,
     "rms_norm_eps": 1e-5,
 }
+TINY_SIZES = {
+    "vocab_size": 300,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+}
 _DISTINCT = 1_000_003  # A prime, so that the rows of a matrix all differ.
 
 

@@ -10,10 +10,12 @@ from samplepool.sampling.results import Tensor
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.cuda.capacity import count_blocks, explaining_out_of_memory, measure_memory
 from samplepool.workers.cuda.graphs import CudaGraphs, buckets_up_to
-from samplepool.workers.cuda.inputs import CudaInputs, Uploader, probe_batch
+from samplepool.workers.cuda.inputs import CudaInputs, Uploader
 from samplepool.workers.cuda.kernels.attention import PagedAttention
 from samplepool.workers.cuda.kernels.cache import CudaKVCache
+from samplepool.workers.cuda.kernels.rowwise import fill_in_tokens
 from samplepool.workers.cuda.kernels.tiles import size_class
+from samplepool.workers.cuda.probe import PROBE_BLOCKS, BitsProbe
 from samplepool.workers.cuda.program import INCOMING
 from samplepool.workers.cuda.recorder import CudaRecorder
 from samplepool.workers.cuda.schedule import BLOCK_SIZE, AttentionSchedule
@@ -44,8 +46,7 @@ class CudaBackend:
         self._spec = spec
         self._target = target
         self._graphs = CudaGraphs()
-        self._probe_id = model.shape.vocab_size // 2  # The first ids often have rows of zeros.
-        self._probed: torch.Tensor | None = None  # What `_check_bits` saw first.
+        self._probe = BitsProbe(spec, model.shape.vocab_size, self._run_probe)
         schedule = AttentionSchedule(model.heads.kv_head_of, target.processors, spec.max_model_len)
         self._cache = CudaKVCache(target, layers, len(model.heads.keys), model.shape.head_dim)
         self.weights = CudaWeightStore(model, spec.stages, target)
@@ -61,15 +62,13 @@ class CudaBackend:
             )
             model.forward(recorder, INCOMING if layers.start else None, layers)
             self.weights.fill(source)
-            self._cache.allocate(2)  # Enough for the probe, until `allocate_cache` is called.
+            self._cache.allocate(PROBE_BLOCKS)  # Until `allocate_cache` is called.
         self._body = recorder.body
         self._head = recorder.head
         with explaining_out_of_memory("steps"):
             self._uploader = Uploader(target, spec, schedule)
             shape = spec.max_num_batched_tokens, model.shape.hidden
             self._incoming = target.zeros(*shape) if layers.start else None
-            if self._incoming is not None:  # For the probe.
-                self._incoming[0] = torch.arange(model.shape.hidden, device=target.device).sin()
         self._buckets = buckets_up_to(spec.max_num_batched_tokens)
         self.info = ShardInfo(
             device_kind=target.kind,
@@ -83,8 +82,12 @@ class CudaBackend:
     def compile(self) -> None:
         """Run one batch of each class of sizes, which leaves no kernel to compile later."""
         most = self._spec.max_num_batched_tokens
-        sizes = {min(size_class(tokens), most) for tokens in range(1, most + 1)}
+        sizes = {1} | {min(size_class(tokens), most) for tokens in range(1, most + 1)}
         with explaining_out_of_memory("steps"):
+            progress("compiling the kernels")
+            self._probe.prefill()
+            token_ids = self._target.zeros(1, dtype=torch.int32)
+            fill_in_tokens(token_ids, self._target.zeros(1, dtype=torch.int64))
             for tokens in sorted(sizes):
                 progress(f"compiling the kernels for {tokens} tokens")
                 self._check_bits(tokens)
@@ -92,23 +95,24 @@ class CudaBackend:
     def allocate_cache(self) -> None:
         """The cache takes what memory is free, so everything else has to be on the GPU already."""
         with explaining_out_of_memory("steps"):
-            largest_step = partial(self._probe, self._spec.max_num_batched_tokens)
+            most = self._spec.max_num_batched_tokens
+            largest_step = partial(self._run_probe, self._probe.batch(most), most)
             memory = measure_memory(self._target, largest_step)
         blocks = count_blocks(self._spec, memory, self._cache.block_bytes)
         with explaining_out_of_memory("cache"):
-            self._cache.allocate(blocks)
+            self._cache.allocate(max(blocks, PROBE_BLOCKS))
         self.info = replace(self.info, num_blocks=blocks)
 
     def capture(self) -> None:
         """Capture a CUDA graph of the layers for each bucket of batch sizes."""
         self._graphs = CudaGraphs()
         with explaining_out_of_memory("cache"):
+            self._probe.prefill()
             for tokens in reversed(self._buckets):
                 progress(f"capturing the CUDA graph for {tokens} tokens")
-                inputs = self._uploader.upload(probe_batch(self._probe_id, 0), tokens)
-                run = partial(self._run_body, inputs)
-                run()  # NCCL connects on first use of a size, which it cannot do in a capture.
-                self._graphs.capture(tokens, run)
+                self._check_bits(tokens)  # It also loads the kernels, which a capture cannot.
+                inputs = self._uploader.upload(self._probe.batch(tokens), tokens)
+                self._graphs.capture(tokens, partial(self._run_body, inputs))
                 self._check_bits(tokens)
 
     def execute(self, batch: FlatBatch, hidden: Tensor | None = None) -> Tensor:
@@ -122,6 +126,8 @@ class CudaBackend:
 
     def _run(self, batch: FlatBatch, padded: int) -> torch.Tensor:
         inputs = self._uploader.upload(batch, padded)
+        if batch.drawn is not None:
+            fill_in_tokens(inputs.token_ids, batch.drawn)
         x = self._graphs.replay(padded) if padded in self._graphs else self._run_body(inputs)
         if self._head is None:
             return x[: len(batch.token_ids)]
@@ -133,21 +139,15 @@ class CudaBackend:
         incoming = None if self._incoming is None else self._incoming[: len(inputs.token_ids)]
         return self._body.run(inputs, incoming)
 
-    def _probe(self, tokens: int) -> torch.Tensor:
-        """One token's result in a step of this size."""
-        batch = probe_batch(self._probe_id, min(tokens, self._spec.max_logits))
-        return self._run(batch, tokens)[-1].view(torch.uint8).cpu().clone()
+    def _run_probe(self, batch: FlatBatch, padded: int) -> torch.Tensor:
+        if self._incoming is not None:  # Any activations will do that follow from the position.
+            positions = torch.tensor(batch.positions, device=self._target.device)
+            columns = torch.arange(self._incoming.shape[1], device=self._target.device)
+            self._incoming[: len(positions)] = (positions[:, None] * 0.37 + columns).sin()
+        return self._run(batch, padded)
 
     def _check_bits(self, tokens: int) -> None:
-        """Warn if a token's result in a step of this size differs from that in the first one tried.
-
-        That different tiles give the same bits depends on the tensor cores and on Triton's
-        compiler, neither of which promises it.
-        """
-        result = self._probe(tokens)
-        if self._probed is None:
-            self._probed = result
-        elif not torch.equal(result, self._probed) and not self.info.warnings:
+        if not self._probe.keeps_bits(tokens) and not self.info.warnings:
             warning = (
                 f"On {self._target.kind}, a step of {tokens} tokens gives other bits than the "
                 "smallest step, so a request's tokens may depend on its batch. See docs/gpu.md."

@@ -30,7 +30,7 @@ class NativeCuda(BackendDescription):
             return f"torch {torch.__version__} cannot reach them"
         if torch.cuda.get_device_capability() < (8, 0):
             return "they are older than compute capability 8.0"
-        return _missing_build_tool()
+        return missing_build_tool()
 
     def emulates_device(self) -> bool:
         return os.environ.get("TRITON_INTERPRET") == "1"
@@ -43,7 +43,7 @@ class NativeCuda(BackendDescription):
         return {"cuda": whole, f"cuda in {CHECKED_SLICES} slices": sliced}
 
 
-def _missing_build_tool() -> str | None:
+def missing_build_tool() -> str | None:
     """Triton compiles a C module before it can launch a kernel."""
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "Triton needs a C compiler; install gcc"

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from samplepool._integers import round_up
+from samplepool.sampling.cuda.transfers import DeviceEvent
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.cuda.schedule import BLOCK_SIZE, AttentionSchedule
 from samplepool.workers.cuda.target import Target
@@ -35,7 +35,7 @@ class Uploader:
         self._schedule = schedule
         self._host = torch.zeros(size, dtype=torch.int32, pin_memory=on_gpu)
         self._device = target.zeros(size, dtype=torch.int32)
-        self._copied = torch.cuda.Event() if on_gpu else None  # type: ignore[no-untyped-call]
+        self._copied = DeviceEvent(target.device)
 
     def upload(self, batch: FlatBatch, padded: int) -> CudaInputs:
         """Start the copy. The addresses of all but `sampled` depend only on `padded`."""
@@ -46,8 +46,8 @@ class Uploader:
         sampled_start = work_start + round_up(len(work), _ALIGNMENT)
         end = sampled_start + round_up(len(batch.sampled), _ALIGNMENT)
 
-        if self._copied:  # A step that samples nothing returns before the GPU has read it.
-            self._copied.synchronize()
+        if not self._copied.is_done():  # The GPU has yet to read the last step's.
+            self._copied.wait()
         staged = self._host.numpy()
         staged[:work_start] = 0
         starts = 0, stride, 2 * stride, work_start, sampled_start
@@ -55,8 +55,7 @@ class Uploader:
         for start, column in zip(starts, columns, strict=True):
             staged[start : start + len(column)] = column
         self._device[:end].copy_(self._host[:end], non_blocking=True)
-        if self._copied:
-            self._copied.record()
+        self._copied = DeviceEvent(self._device.device)
         return CudaInputs(
             token_ids=self._device[:padded],
             positions=self._device[stride : stride + padded],
@@ -64,14 +63,3 @@ class Uploader:
             work=self._device[work_start : work_start + len(work)],
             sampled=self._device[sampled_start : sampled_start + len(batch.sampled)],
         )
-
-
-def probe_batch(token_id: int, sampled: int) -> FlatBatch:
-    """One token in block 1, whose logits are wanted `sampled` times. Padding sets its size."""
-    return FlatBatch(
-        token_ids=np.array([token_id], np.int32),
-        positions=np.zeros(1, np.int32),
-        slots=np.zeros(1, np.int32),
-        sampled=np.zeros(sampled, np.int32),
-        block_tables=np.ones((1, 1), np.int32),
-    )

@@ -11,6 +11,7 @@ from samplepool.workers.cuda.kernels.attention import PagedAttention
 from samplepool.workers.cuda.kernels.linear import Matrix
 from samplepool.workers.cuda.kernels.rowwise import Embedding, Normalization
 from samplepool.workers.cuda.kernels.tiles import segments_of
+from samplepool.workers.cuda.peers import ColumnGather
 from samplepool.workers.cuda.program import INCOMING, CudaProgram, CudaValue
 from samplepool.workers.cuda.target import Target
 from samplepool.workers.cuda.weights import CudaWeightStore
@@ -110,20 +111,8 @@ class CudaRecorder:
     def gather(self, x: CudaValue, columns: range, width: int) -> CudaValue:
         if (peers := self._peers) is None:
             return x
-        own = torch.tensor([len(columns)], device=self._target.device)
-        widths = peers.all_gather(own).flatten().tolist()
-
-        def run(_: CudaInputs, part: torch.Tensor) -> torch.Tensor:
-            if missing := max(widths) - len(columns):
-                part = torch.nn.functional.pad(part, (0, missing))
-            parts: torch.Tensor = peers.all_gather(part)
-            if min(widths) == max(widths):  # With one token, this copies nothing.
-                return parts.transpose(0, 1).contiguous().view(len(part), width)
-            return torch.cat(
-                [theirs[:, :size] for theirs, size in zip(parts, widths, strict=True)], 1
-            )
-
-        return self._program.add(run, x)
+        gather = ColumnGather(peers, len(columns), self._target.device)
+        return self._program.add(lambda _, part: gather(part), x)
 
     def sampled(self, x: CudaValue) -> CudaValue:
         self.head = self._program = CudaProgram()

@@ -2,18 +2,25 @@
 
 from samplepool.sampling.cuda.compiling import compilations
 from samplepool.sampling.cuda.sampler import CudaSampler
+from samplepool.sampling.errors import InvalidParameterError
+from samplepool.sampling.primitives import Collective
 from samplepool.workers.assembly import assemble, model_folder, open_model
 from samplepool.workers.cuda.backend import CudaBackend
 from samplepool.workers.cuda.capacity import explaining_out_of_memory
+from samplepool.workers.cuda.description import missing_build_tool
 from samplepool.workers.cuda.peers import TorchCollective, reveal_neighbours
-from samplepool.workers.cuda.target import INTERPRETED, find_target
+from samplepool.workers.cuda.runner import CudaRunner
+from samplepool.workers.cuda.shard_sampler import ShardSampler
+from samplepool.workers.cuda.target import INTERPRETED, Target, find_target
 from samplepool.workers.messages import ShardSpec
+from samplepool.workers.models.architecture import Architecture
 from samplepool.workers.models.split import Split
 from samplepool.workers.progress import progress
 from samplepool.workers.step.meter import StepMeter
 from samplepool.workers.step.runner import Runner
 from samplepool.workers.step.stage_runner import StageRunner
 from samplepool.workers.transport.sockets import SocketCollective
+from samplepool.workers.weights.source import WeightSource
 
 
 def load(
@@ -22,11 +29,25 @@ def load(
     if collective:
         reveal_neighbours(collective)
     target = find_target(spec.dtype)
+    if not INTERPRETED and (problem := missing_build_tool()):
+        raise InvalidParameterError("device", problem)
     peers = TorchCollective(target, collective) if collective else None
     model, source = open_model(model_folder(spec), Split(rank, spec.shards))
+    return start(spec, stage, target=target, peers=peers, model=model, source=source)
+
+
+def start(
+    spec: ShardSpec,
+    stage: int,
+    *,
+    target: Target,
+    peers: Collective | None,
+    model: Architecture,
+    source: WeightSource,
+) -> Runner | StageRunner:
     layers = Split(stage, spec.stages).part(model.shape.layers)
     backend = CudaBackend(spec, target, model, source, peers, layers)
-    sampler = CudaSampler(model.vocabulary, peers)
+    sampler = ShardSampler(model.vocabulary, peers) if peers else CudaSampler(model.vocabulary)
     if not INTERPRETED:
         backend.compile()
         if stage == spec.stages - 1:
@@ -43,4 +64,5 @@ def load(
         backend=backend,
         make_sampler=lambda: sampler,
         make_meter=lambda: StepMeter(compiled=compilations),
+        runner_class=CudaRunner,
     )

@@ -26,17 +26,21 @@ class ShardRow:
     score_from: int | None  # See `Join`.
     samples: bool
     blocks: int = 0  # How many KV blocks it has been given.
+    draw_index: int | None = None  # Where its next token is in a draw that is still on the device.
 
     def take(self, count: int) -> list[int]:
         """Up to `count` tokens that are not cached yet, which from here on count as cached.
 
-        A row that has failed got no new token, and so has none to give.
+        A row that has failed got no new token, and so has none to give. For a token that is still
+        on the device, see `FlatBatch.drawn`.
         """
         prompt = self.history.prompt
         start = self.computed
         stop = start + count
         past_prompt = slice(max(start - len(prompt), 0), max(stop - len(prompt), 0))
         tokens = [*prompt[start:stop], *self.history.output[past_prompt]]
+        if count and not tokens and self.draw_index is not None:
+            tokens = [~self.draw_index]
         self.computed += len(tokens)
         return tokens
 
@@ -44,12 +48,21 @@ class ShardRow:
         """Add tokens to the output. All but the last were drafts, and so are cached already."""
         self.history.output.extend(drawn)
         self.computed += len(drawn) - 1
+        self.draw_index = None
+
+    def give_up_draw(self) -> bool:
+        """The draw at `draw_index` brought no token. Returns whether a step has run it anyway."""
+        self.draw_index = None
+        has_run = self.computed > len(self.history.prompt) + len(self.history.output)
+        self.computed -= has_run
+        return has_run
 
 
 class SampledRow(NamedTuple):
     """A row that draws in this step. It has one vector of logits, and one more for each draft."""
 
     row: int
+    state: ShardRow
     batch_index: int  # Its place in the sampling batch.
     drafts: Sequence[int]
 
@@ -93,10 +106,10 @@ class StepLayout:
                 self.scored_tokens.append(ScoredToken(row, token_id, history.alternatives))
                 self._scored_from.append(first + position - 1 - start)
                 state.score_from = position + 1
-        if state.samples and state.computed == len(history.prompt) + len(history.output):
+        if state.samples and state.computed >= len(history.prompt) + len(history.output):
             last = first + len(tokens) - 1
             self._sampled_from += range(last, last + 1 + len(drafts))
-            self.sampled_rows.append(SampledRow(row, index, drafts))
+            self.sampled_rows.append(SampledRow(row, state, index, drafts))
             tokens += drafts
         self._token_ids += tokens
         self._positions += range(start, start + len(tokens))

@@ -1,7 +1,7 @@
 """A shard's bookkeeping: apply a step's changes, run the model, sample, feed the tokens back."""
 
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -10,7 +10,7 @@ from samplepool.sampling.plugins import Plugins
 from samplepool.sampling.results import NOT_FINITE, Failure, Logprobs, SampleResult, Tensor
 from samplepool.sampling.sampler import Sampler
 from samplepool.sampling.settings import MASK
-from samplepool.sampling.snapshot import Snapshot
+from samplepool.sampling.snapshot import Masks, Snapshot
 from samplepool.sampling.vocabulary import Vocabulary
 from samplepool.workers.backend import Backend, FlatBatch
 from samplepool.workers.messages import Join, ShardSpec, Step, StepResult, TokenDetails
@@ -52,30 +52,52 @@ class Runner(BaseRunner):
         self._stalled: dict[int, GrammarState] = {}
 
     def step(self, step: Step, hidden: Tensor | None = None) -> StepResult:
-        """`hidden` comes from the stage before, if there is one."""
         self._begin(step)
         layout, flat = self._apply_changes(step)
         if not len(flat.token_ids):
-            ready = self._ready_grammars(idle=True)
-            return StepResult(step.epoch, step.number, compiled_grammars=ready)
+            return self._idle_result(step)
 
-        sampled_rows = layout.sampled_rows
-        drafts = [sampled.drafts for sampled in sampled_rows] if step.drafts else None
-        snapshot = self._batch.snapshot([sampled.batch_index for sampled in sampled_rows], drafts)
-        if snapshot.needs & MASK and any(row.grammar for row in snapshot.histories):
-            snapshot = replace(snapshot, mask_source=self._masks.masks)
-        logits = self._forward(flat, hidden, snapshot)
+        snapshot = self._snapshot(step, layout.sampled_rows)
+        masks = self._start_masks(snapshot)
+        logits = self._backend.execute(flat, hidden)
+        self._meter.end_phase("forward")
+        if masks:
+            self._masks.end_forward()
+            masks.result()
 
         errors: dict[int, Failure] = {}
         scores = self._score(logits[len(snapshot) :], layout.scored_tokens, errors)
-        tokens, details = self._draw(logits[: len(snapshot)], snapshot, sampled_rows, errors)
+        drawn = self._sampler.sample(logits[: len(snapshot)], snapshot) if len(snapshot) else None
+        self._meter.end_phase("sample")
+        return self._result(
+            step,
+            layout.sampled_rows,
+            drawn=drawn,
+            scores=scores,
+            errors=errors,
+            seconds=self._meter.seconds,
+        )
+
+    def _idle_result(self, step: Step) -> StepResult:
+        ready = self._ready_grammars(idle=True)
+        return StepResult(step.epoch, step.number, compiled_grammars=ready)
+
+    def _result(
+        self,
+        step: Step,
+        sampled_rows: list[SampledRow],
+        *,
+        drawn: SampleResult | None,
+        scores: dict[int, list[Logprobs]],
+        errors: dict[int, Failure],
+        seconds: dict[str, float],
+    ) -> StepResult:
+        """Add the drawn tokens to their rows, and report on the step."""
+        tokens, details = _accept(drawn, sampled_rows, errors) if drawn else ({}, {})
         for row in errors:
             if row in self._grammar_states and row not in tokens:
                 self._stalled[row] = self._grammar_states[row]
-        self._meter.end_phase("sample")
-        is_first_shard = (
-            self.info.vocabulary.start == 0
-        )  # The others would only repeat its reports.
+        is_first_shard = self.info.vocabulary.start == 0  # Others would only repeat its reports.
         return StepResult(
             step.epoch,
             step.number,
@@ -84,7 +106,7 @@ class Runner(BaseRunner):
             details=details if is_first_shard else {},
             prompt_logprobs=scores if is_first_shard else {},
             compiled_grammars=self._ready_grammars(idle=False),
-            seconds=self._meter.seconds,
+            seconds=seconds,
             compilations=self._meter.new_compilations(),
         )
 
@@ -119,22 +141,23 @@ class Runner(BaseRunner):
         alternatives = join.request.params.prompt_logprobs or 0
         return RowTokens(history.prompt, history.output, alternatives)
 
-    def _forward(self, flat: FlatBatch, hidden: Tensor | None, snapshot: Snapshot) -> Tensor:
-        """Run the model, while another thread fills the grammars' masks."""
+    def _snapshot(self, step: Step, sampled_rows: list[SampledRow]) -> Snapshot:
+        drafts = [sampled.drafts for sampled in sampled_rows] if step.drafts else None
+        snapshot = self._batch.snapshot([sampled.batch_index for sampled in sampled_rows], drafts)
+        if snapshot.needs & MASK and any(row.grammar for row in snapshot.histories):
+            return replace(snapshot, mask_source=self._masks.masks)
+        return snapshot
+
+    def _start_masks(self, snapshot: Snapshot) -> Future[Masks] | None:
+        """Have another thread fill the grammars' masks during the forward pass."""
         # Other masks are left for later. Filling them holds the GIL, without which the kernels'
         # threads cannot start.
-        masks = None
-        if snapshot.mask_source:
-            grammars = {state.grammar for state in self._grammar_states.values()}
-            all_have_one = len(self._grammar_states) == len(self._table.rows)
-            self._masks.begin_step(is_alone=all_have_one and len(grammars) == 1)
-            masks = self._mask_thread.submit(lambda: snapshot.masks)
-        logits = self._backend.execute(flat, hidden)
-        self._meter.end_phase("forward")
-        if masks:
-            self._masks.end_forward()
-            masks.result()
-        return logits
+        if not snapshot.mask_source:
+            return None
+        grammars = {state.grammar for state in self._grammar_states.values()}
+        all_have_one = len(self._grammar_states) == len(self._table.rows)
+        self._masks.begin_step(is_alone=all_have_one and len(grammars) == 1)
+        return self._mask_thread.submit(lambda: snapshot.masks)
 
     def _score(
         self, logits: Tensor, scored_tokens: list[ScoredToken], errors: dict[int, Failure]
@@ -152,42 +175,36 @@ class Runner(BaseRunner):
                 scores[row].append(logprobs)
         return dict(scores)
 
-    def _draw(
-        self,
-        logits: Tensor,
-        snapshot: Snapshot,
-        sampled_rows: list[SampledRow],
-        errors: dict[int, Failure],
-    ) -> tuple[dict[int, list[int]], dict[int, list[TokenDetails]]]:
-        """Each row's new tokens and their details. It adds the rows that fail to `errors`.
 
-        A draft is accepted exactly when it is the token that was drawn. If a row has the drafts
-        [5, 9] and draws [5, 7, 2], it keeps [5, 7]: the 2 was drawn after a 9 that never came.
-        """
-        if not sampled_rows:
-            return {}, {}
-        result = self._sampler.sample(logits, snapshot)
-        drawn = result.token_ids.tolist()
-        reported = {*result.logprobs, *result.sampling_masks, *result.observations}
-        tokens = {}
-        details = {}
-        first = 0  # The index of the row's first vector of logits.
-        for row, _, drafts in sampled_rows:
-            kept = []
-            for index, draft in enumerate([*drafts, None], first):
-                if row in errors or index in result.errors:
-                    errors[row] = errors.get(row) or result.errors[index]
-                    break
-                kept.append(drawn[index])
-                if drawn[index] != draft:
-                    break
-            if kept:
-                tokens[row] = kept
-                self._table.rows[row].accept(kept)
-                if first in reported:
-                    details[row] = [_details(result, at) for at in range(first, first + len(kept))]
-            first += 1 + len(drafts)
-        return tokens, details
+def _accept(
+    result: SampleResult, sampled_rows: list[SampledRow], errors: dict[int, Failure]
+) -> tuple[dict[int, list[int]], dict[int, list[TokenDetails]]]:
+    """Give each row its new tokens, and return them with their details. It adds to `errors`.
+
+    A draft is accepted exactly when it is the token that was drawn. If a row has the drafts
+    [5, 9] and draws [5, 7, 2], it keeps [5, 7]: the 2 was drawn after a 9 that never came.
+    """
+    drawn = result.token_ids.tolist()
+    reported = {*result.logprobs, *result.sampling_masks, *result.observations}
+    tokens = {}
+    details = {}
+    first = 0  # The index of the row's first vector of logits.
+    for row, state, _, drafts in sampled_rows:
+        kept = []
+        for index, draft in enumerate([*drafts, None], first):
+            if row in errors or index in result.errors:
+                errors[row] = errors.get(row) or result.errors[index]
+                break
+            kept.append(drawn[index])
+            if drawn[index] != draft:
+                break
+        if kept:
+            tokens[row] = kept
+            state.accept(kept)
+            if first in reported:
+                details[row] = [_details(result, at) for at in range(first, first + len(kept))]
+        first += 1 + len(drafts)
+    return tokens, details
 
 
 def _details(result: SampleResult, index: int) -> TokenDetails:

@@ -10,9 +10,10 @@ import secrets
 import select
 import socket
 import threading
+import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -35,14 +36,62 @@ class Raised(NamedTuple):
     traceback: str  # As text, since pickling drops an error's own.
 
 
+class Calls:
+    """The server's end of a connection. Its methods raise ConnectionError once the caller goes."""
+
+    def __init__(self, peer: socket.socket) -> None:
+        self._peer = peer
+
+    def take(self) -> tuple[Any, ...]:
+        """Wait for the next call, and return its arguments."""
+        arguments: tuple[Any, ...] = pickle.loads(self._read(int.from_bytes(self._read(_HEADER))))
+        return arguments
+
+    def arrives_within(self, seconds: float) -> bool:
+        poll = select.poll()
+        poll.register(self._peer, select.POLLIN)
+        if poll.poll(0):
+            return True
+        time.sleep(seconds)  # poll itself cannot wait for less than a millisecond.
+        return bool(poll.poll(0))
+
+    def _read(self, size: int) -> bytes:
+        """It reads no further, so that the next call's bytes stay where poll sees them."""
+        data = b""
+        while len(data) < size:
+            part = self._peer.recv(size - len(data), socket.MSG_WAITALL)
+            if not part:
+                raise _CallerGoneError
+            data += part
+        return data
+
+
+class _CallerGoneError(ConnectionError):
+    """Unlike a ConnectionError from inside a call, it is not for the caller to hear of."""
+
+
 def serve_calls(function: Callable[..., object]) -> Endpoint:
     """Run the calls of one caller, in order, on a thread of their own."""
+
+    def replies(calls: Calls) -> Iterator[object]:
+        while True:
+            yield function(*calls.take())
+
+    return serve_replies(replies)
+
+
+def serve_replies(replies: Callable[[Calls], Iterator[object]]) -> Endpoint:
+    """As `serve_calls`, for a server that may take a call before it has answered the last one.
+
+    `replies` yields one reply for each call, in order. If it raises, the error is the next reply,
+    and it is started again.
+    """
     # A name that starts with NUL has no file to leave behind.
     endpoint = Endpoint(f"\0samplepool-{secrets.token_hex(16)}", secrets.token_bytes(32))
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(endpoint.address)
     listener.listen()
-    arguments = listener, endpoint.secret, function
+    arguments = listener, endpoint.secret, replies
     threading.Thread(target=_answer, args=arguments, name="samplepool-rpc", daemon=True).start()
     return endpoint
 
@@ -59,19 +108,23 @@ def knows_secret(peer: socket.socket, secret: bytes) -> bool:
     return False
 
 
-def _answer(listener: socket.socket, secret: bytes, function: Callable[..., object]) -> None:
+def _answer(
+    listener: socket.socket, secret: bytes, replies: Callable[[Calls], Iterator[object]]
+) -> None:
     """Accept the first peer that knows the secret, and serve it until it disconnects."""
     with listener:
         while not knows_secret(peer := listener.accept()[0], secret):
             peer.close()
-    with suppress(ConnectionError), peer, peer.makefile("rb") as incoming:
-        while header := incoming.read(_HEADER):
+    with suppress(ConnectionError), peer:
+        while True:
             try:
-                arguments = pickle.loads(incoming.read(int.from_bytes(header)))
-                reply = pickle.dumps(function(*arguments))
+                for reply in replies(Calls(peer)):
+                    peer.sendall(_frame(pickle.dumps(reply)))
+            except _CallerGoneError:
+                return
             except Exception as error:
-                reply = pickle.dumps(Raised(_portable(error), traceback.format_exc()))
-            peer.sendall(_frame(reply))
+                raised = Raised(_portable(error), traceback.format_exc())
+                peer.sendall(_frame(pickle.dumps(raised)))
 
 
 def _portable(error: Exception) -> Exception:

@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from cuda_shards import needs_gpu
+from cuda_shards import counting_waits, needs_gpu
 from sampling_cases import described, random_case, seeded_rows
 from triton_compile import recorded
 
@@ -38,7 +38,7 @@ def test_a_step_waits_once_for_its_results_and_sends_no_history_or_mask_again():
     logits = on_device(np.random.default_rng(0).normal(size=(8, 200)))
     batch.append(sampler.sample(logits, batch).token_ids)
     with (
-        mock.patch.object(transfers, "wait", wraps=transfers.wait) as wait,
+        counting_waits() as wait,
         mock.patch("samplepool.sampling.cuda.histories.upload") as history,
         mock.patch("samplepool.sampling.cuda.mask_pool.uploaded") as mask,
     ):

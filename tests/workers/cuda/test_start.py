@@ -7,16 +7,20 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
-from cuda_shards import CudaShards, cuda_spec, run_in_random_chunks
+from cuda_shards import CudaShards, cuda_spec, long_without_gpu, run_in_random_chunks
 from local_shards import connect
 from memory_source import MemorySource
 from triton.runtime.interpreter import InterpretedFunction
 
+from samplepool.cluster.testing.tiny_model import write_llama
 from samplepool.sampling.cuda.compiling import compilations
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.cuda import peers
 from samplepool.workers.cuda.capacity import GpuMemory, count_blocks
+from samplepool.workers.cuda.kernels.attention import PagedAttention
 from samplepool.workers.cuda.kernels.linear import Matrix
+from samplepool.workers.cuda.probe import PROBE_BLOCKS
+from samplepool.workers.cuda.schedule import FIELDS, WorkItem
 from samplepool.workers.cuda.target import INTERPRETED, Target
 from samplepool.workers.transport import process_group
 
@@ -59,7 +63,10 @@ def test_a_cache_that_cannot_fit_is_refused_with_the_figures():
     [
         (lambda shape: shape == (211, 108), "model.*weights do not fit.*tensor_parallel_size"),
         (lambda shape: shape[0] == 16, "max_num_batched_tokens.*lower it"),
-        (lambda shape: len(shape) == 6 and shape[2] > 2, "gpu_memory_utilization.*kv_cache_tokens"),
+        (
+            lambda shape: len(shape) == 6 and shape[2] > PROBE_BLOCKS,
+            "gpu_memory_utilization.*kv_cache_tokens",
+        ),
     ],
     ids=["weights", "step", "cache"],
 )
@@ -99,7 +106,7 @@ def graphs(monkeypatch):
 
 
 def test_a_graph_replays_other_batches_with_the_same_bits(tiny_model, graphs, monkeypatch):
-    options = {"dtype": "float32", "max_num_batched_tokens": 4}
+    options = {"dtype": "float32", "max_num_batched_tokens": 4, "max_model_len": 8}
     rng, model = np.random.default_rng(0), CudaShards(tiny_model("llama"), **options)
     texts, plain = [[3, 1, 4, 1], [5, 9, 2]], CudaShards(tiny_model("llama"), **options)
     [[backend]] = model.stages
@@ -117,7 +124,7 @@ def test_captured_graphs_serve_refilled_weights_with_the_bits_of_a_fresh_load(
     folder = tiny_model(name)
     first = MemorySource.of_folder(folder)
     second = first.retrained()
-    options = {"dtype": "float32", "max_num_batched_tokens": 4}
+    options = {"dtype": "float32", "max_num_batched_tokens": 4, "max_model_len": 8}
     text = [3, 1, 4, 1]
     expected = CudaShards(second.save(tmp_path / "second", folder), **options).prefill(text)
     model = CudaShards(folder, **options)
@@ -143,10 +150,28 @@ def test_a_start_warns_if_bits_follow_the_batch(tiny_model, monkeypatch):
         return result.nextafter(result + 1) if len(x) > 16 else result
 
     monkeypatch.setattr(Matrix, "__call__", multiply)
-    [[backend]] = CudaShards(tiny_model("llama"), dtype="float32", max_num_batched_tokens=17).stages
+    limits = {"max_num_batched_tokens": 17, "max_model_len": 17}
+    [[backend]] = CudaShards(tiny_model("llama"), dtype="float32", **limits).stages
     backend.compile()
     [warning] = backend.info.warnings
-    assert "a step of 17 tokens gives other bits" in warning
+    assert "tokens gives other bits than the smallest step" in warning
+
+
+@pytest.mark.parametrize("is_faulty", [True, pytest.param(False, marks=long_without_gpu)])
+def test_a_start_warns_if_attention_has_other_bits_when_it_is_split(
+    is_faulty, tmp_path, monkeypatch
+):
+    def attend(attention, layer, work, queries, exact=PagedAttention.__call__):
+        result = exact(attention, layer, work, queries)
+        is_split = WorkItem(*work[FIELDS : 2 * FIELDS].tolist()).parts > 1
+        return result * 1.00001 if is_split and is_faulty else result
+
+    monkeypatch.setattr(PagedAttention, "__call__", attend)
+    folder = write_llama(tmp_path, seed=0, hidden=64, layers=1)
+    limits = {"max_num_batched_tokens": 64, "max_model_len": 512}
+    [[backend]] = CudaShards(folder, processors=132, dtype="float32", **limits).stages
+    backend.compile()
+    assert len(backend.info.warnings) == is_faulty
 
 
 def test_a_shard_sees_its_own_gpu_first_and_then_its_neighbours(monkeypatch):

@@ -13,6 +13,7 @@ from samplepool.workers.cuda.kernels.numerics import narrow, widen
 from samplepool.workers.cuda.target import Target
 
 _ELEMENTS = 4096  # Narrow rows share a program, up to this many values.
+_IDS = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,10 +85,27 @@ class Normalization:
         return out
 
 
+def fill_in_tokens(token_ids: torch.Tensor, drawn: torch.Tensor) -> None:
+    """Replace each negative id with its token. See `FlatBatch.drawn`."""
+    fill_in[(ceil_div(len(token_ids), _IDS),)](
+        token_ids, drawn, len(token_ids), drawn.stride(0), IDS=_IDS
+    )
+
+
 def _block(width: int) -> tuple[int, int]:
     """The rows and the columns that one program handles. Triton needs powers of two."""
     columns = 1 << (width - 1).bit_length()
     return max(_ELEMENTS // columns, 1), columns
+
+
+@triton.jit(do_not_specialize=["tokens", "stride"])
+def fill_in(
+    token_ids: tl.tensor, drawn: tl.tensor, tokens: tl.tensor, stride: tl.tensor, IDS: tl.constexpr
+) -> None:
+    token = tl.program_id(0) * IDS + tl.arange(0, IDS)
+    token_id = tl.load(token_ids + token, token < tokens, 0)
+    found = tl.load(drawn + (-1 - token_id) * stride, token_id < 0)
+    tl.store(token_ids + token, found.to(tl.int32), token_id < 0)
 
 
 @triton.jit(do_not_specialize=["tokens", "first_id", "ids"])

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 PROCESSORS = {80: 108, 86: 84, 90: 132}  # A100, A40, H100.
 ONE = torch.ones(1)
-KERNELS = {"embed", "normalize", "multiply", "rotate_and_cache", "attend"}
+KERNELS = {"fill_in", "embed", "normalize", "multiply", "rotate_and_cache", "attend"}
 
 
 def launches_of(capability, config=LLAMA_8B, dtype=torch.bfloat16, most=8192, sizes=()):
@@ -46,7 +46,7 @@ def check(launches, capability):
         assert binary.name != "multiply" or "fma.rn" not in binary.ptx
         # Attention keeps a few addresses on the stack, outside its loop over the keys.
         assert binary.spilled_bytes <= (256 if binary.name == "attend" else 0), binary[:3]
-        if capability >= 90:
+        if capability >= 90 and binary.name != "fill_in":
             early = binary.ptx[: binary.ptx.index("griddepcontrol.wait")]
             assert not re.search(r"(ld|st|atom|cp\.async)\S*\.global", early)
         if binary.name in ("multiply", "attend"):
