@@ -113,7 +113,7 @@ class PoolConfig(Options):
     )
     max_num_seqs: Integer = Field(256, ge=1, le=4096, description="The most rows in a step.")
     max_num_batched_tokens: Integer = Field(
-        512, ge=1, le=65_536, description="The most tokens in a step."
+        512, ge=1, le=65_536, description="The most tokens in a step; on GPUs by default 4096."
     )
     kv_cache_tokens: Integer | None = Field(
         None, ge=1, description="The KV cache's size; by default it follows free memory."

@@ -25,4 +25,6 @@ RUN useradd --create-home --uid 1000 samplepool
 USER 1000
 WORKDIR /home/samplepool
 ENV RAY_USAGE_STATS_ENABLED=0
+# GKE mounts the GPU's driver here, and leaves it to the image to look there.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 CMD ["samplepool", "--help"]

@@ -21,6 +21,7 @@ RAY_RESOURCES = {"cuda": "GPU", "tpu": "TPU"}  # For each device that is an acce
 _USUAL_CHIPS = 4  # On each host of a TPU slice.
 _CHIP_COUNTS = (1, 2, 4, 8)  # What one process can be given.
 _PROBE_SECONDS = 120
+_GPU_STEP_TOKENS = 4096  # A GPU needs far more tokens than a CPU to reach its full speed.
 
 
 class Probe(NamedTuple):
@@ -46,12 +47,15 @@ def resolve_hardware(config: PoolConfig, own_ray: bool) -> PoolConfig:
                 _require_chips(config, device, per_shard, sum(chips_by_host))
     if own_ray and (problem := backend.install_problem(device)):
         raise InvalidParameterError("backend", problem)
-    resolved = {
+    resolved: dict[str, object] = {
         "device": device,
         "backend": backend.name,
         "devices_per_shard": per_shard,
         "resources_per_shard": resources or None,
     }
+    is_real_gpu = device == "cuda" and not backend.emulates_device()
+    if is_real_gpu and "max_num_batched_tokens" not in config.model_fields_set:
+        resolved["max_num_batched_tokens"] = _GPU_STEP_TOKENS
     return config.model_copy(update=resolved)
 
 

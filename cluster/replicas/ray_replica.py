@@ -167,6 +167,8 @@ class RayReplica:
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle),
         ).remote()
         self._cleanup.callback(while_connected, ray.kill, actor)
+        if resources.get("GPU"):
+            actor.hide_other_gpus.remote()
         return actor
 
     def _describe_shards(self, stages: list[list[Actor]]) -> list[_Shard]:
@@ -265,7 +267,7 @@ class RayReplica:
 
 
 def _actor_class(plain_class: type) -> Any:
-    """It gains two methods, which have a thread of their own and so answer during a step."""
+    """It gains three methods. Two have a thread of their own, and so answer during a step."""
 
     @ray.method(concurrency_group="ping")
     def activity(self: object) -> ShardActivity:
@@ -275,7 +277,12 @@ def _actor_class(plain_class: type) -> Any:
     def pid(self: object) -> int:
         return os.getpid()
 
-    extended = type(plain_class.__name__, (plain_class,), {"pid": pid, "activity": activity})
+    def hide_other_gpus(self: object) -> None:
+        """Trainers often tell Ray not to, and every shard would then take the node's first GPU."""
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(sorted(map(str, ray.get_gpu_ids())))
+
+    methods = {"pid": pid, "activity": activity, "hide_other_gpus": hide_other_gpus}
+    extended = type(plain_class.__name__, (plain_class,), methods)
     # Task events would cost each step a message to the head.
     options: Any = {"concurrency_groups": {"ping": 1}, "enable_task_events": False}
     return ray.remote(**options)(extended)

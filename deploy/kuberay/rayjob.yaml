@@ -12,6 +12,7 @@ spec:
     --min-replicas 1 --placement-timeout 900
     --metrics-host 0.0.0.0 --metrics-port 9400
   backoffLimit: 2 # A retry gets a new cluster, and resumes from what /data holds.
+  preRunningDeadlineSeconds: 1800 # KubeRay starts the job only when every worker is up.
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: 2.61.0

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,13 +30,15 @@ class Target:
     # Programmatic dependent launch: a kernel starts while the one before it ends, and so must
     # touch no memory before its `gdc_wait`.
     chained: bool = False
+    ptxas: str | None = None  # The assembler's version, if it is not the one that Triton brings.
 
     @property
     def kind(self) -> str:
         """See `ShardInfo.device_kind`. It has Triton's version, whose compiler orders some sums."""
         chip = f"sm{self.capability}" if self.capability else "interpreted"
         dtype = str(self.dtype).removeprefix("torch.")
-        return f"cuda-{chip}-{dtype}-triton{triton.__version__}-kernels{_KERNELS}"
+        compiler = f"triton{triton.__version__}" + (f"-ptxas{self.ptxas}" if self.ptxas else "")
+        return f"cuda-{chip}-{dtype}-{compiler}-kernels{_KERNELS}"
 
     @property
     def options(self) -> dict[str, Any]:
@@ -76,4 +79,14 @@ def find_target(dtype: str) -> Target:
         processors=gpu.multi_processor_count,
         shared_bytes=triton.runtime.driver.active.utils.get_device_properties(0)["max_shared_mem"],
         chained=capability >= 90 and os.environ.get("SAMPLEPOOL_CUDA_PDL") != "0",
+        ptxas=other_ptxas(capability),
     )
+
+
+def other_ptxas(capability: int) -> str | None:
+    """The version of the assembler that a variable such as TRITON_PTXAS_PATH has put in use."""
+    from triton.backends.nvidia.compiler import get_ptxas
+
+    ptxas = get_ptxas(capability)
+    is_bundled = Path(ptxas.path).resolve().is_relative_to(Path(triton.__file__).resolve().parent)
+    return None if is_bundled else str(ptxas.version)

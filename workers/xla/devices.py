@@ -134,6 +134,13 @@ def _bind_cpu_collectives(host: str) -> None:
     xla_bridge.register_backend_factory("cpu", make_client, fail_quietly=False)
 
 
+def _devices_per_chip(devices: list[Any]) -> int:
+    """A TPU v7x chip shows as two devices, which have the same place in the slice."""
+    if devices[0].platform != "tpu":
+        return 1
+    return len(devices) // len({tuple(device.coords) for device in devices})
+
+
 def _devices(spec: ShardSpec) -> list[Any]:
     try:
         devices = jax.devices(spec.device)
@@ -142,8 +149,9 @@ def _devices(spec: ShardSpec) -> list[Any]:
         reason = " ".join(str(error).split(" (set JAX_PLATFORMS")[0].split())[:300]
         problem = f"JAX finds no {spec.device} here (TPUs need pip install '.[tpu]'): {reason}"
         raise InvalidParameterError("device", problem) from None
-    wanted = spec.shards * spec.devices
-    if len(devices) == wanted and len(own) == spec.devices:
+    per_chip = _devices_per_chip(own)
+    wanted = spec.shards * spec.devices * per_chip
+    if len(devices) == wanted and len(own) == spec.devices * per_chip:
         return list(mesh_utils.create_device_mesh((wanted,), devices))  # Neighbours side by side.
     if spec.shards == 1 and len(devices) == len(own) > wanted:
         return list(own[:wanted])

@@ -28,9 +28,13 @@ def load(
     spec = replace(spec, device=platform_for(spec.device))
     folder = model_folder(spec)
     source = FolderSource(folder)
-    plan = XlaPlan(spec, read_json(folder / "config.json"), source.names, stage)
+    config = read_json(folder / "config.json")
+    plan = XlaPlan(spec, config, source.names, stage)
     vocab_size = plan.model.shape.vocab_size
     mesh = open_mesh(spec, collective)
+    if len(mesh.local_devices) != spec.devices:  # The spec counts chips, and some have two devices.
+        spec = replace(spec, devices=len(mesh.local_devices))
+        plan = XlaPlan(spec, config, source.names, stage)
     keep_compilations(device_kind(mesh, plan.dtype))
 
     sampler = XlaSampler(mesh)

@@ -82,6 +82,21 @@ def test_what_cannot_fit_is_refused(resolve, options, message):
         resolve([GPUS | CHIPS], own_ray=True, **options)
 
 
+@pytest.mark.parametrize(
+    ("options", "tokens"),
+    [
+        ({"device": "cpu"}, 512),
+        ({"device": "cuda"}, 4096),
+        ({"device": "cuda", "max_num_batched_tokens": 512}, 512),
+    ],
+)
+def test_gpus_have_larger_steps_unless_told_otherwise(options, tokens, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(hardware.ray, "nodes", list)
+    [config] = PoolConfig(replica_groups=[options]).groups().values()
+    assert hardware.resolve_hardware(config, own_ray=False).max_num_batched_tokens == tokens
+
+
 def test_a_gpu_is_of_no_use_without_what_triton_builds_with(monkeypatch, tmp_path):
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda: (9, 0))

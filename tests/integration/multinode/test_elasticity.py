@@ -35,6 +35,18 @@ def test_two_gpus_asked_of_a_cluster_with_one(cluster, model):
         assert pool.status().shards[0].node_id == node
 
 
+def test_each_shard_sees_its_own_gpu_though_ray_shows_it_all(cluster, model, monkeypatch):
+    monkeypatch.setenv("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES", "1")
+    node = cluster.add_node(resources={"GPU": 2, "unhidden": 2})
+    options = {"resources_per_shard": {"GPU": 1, "unhidden": 1}, "data_parallel_size": 2}
+    observers = {"gpus": lambda logits, *_: [os.environ.get("CUDA_VISIBLE_DEVICES")] * len(logits)}
+    with Pool(model, observers=observers, **options) as pool:
+        params = SamplingParams(max_tokens=1, observers=["gpus"])
+        results = pool.generate([f"{number}" * 70 for number in range(8)], params)
+    cluster.kill_node(node)
+    assert {result.outputs[0].observations["gpus"][0] for result in results} == {"0", "1"}
+
+
 def test_a_pool_starts_on_part_of_its_nodes_and_waits_out_the_loss_of_all(cluster, model):
     def spot_node():
         return cluster.add_node(resources={"spot": 1})

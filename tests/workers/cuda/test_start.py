@@ -1,8 +1,11 @@
 """What a shard does as it starts: size its cache, check its bits and capture its graphs."""
 
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,7 +24,7 @@ from samplepool.workers.cuda.kernels.attention import PagedAttention
 from samplepool.workers.cuda.kernels.linear import Matrix
 from samplepool.workers.cuda.probe import PROBE_BLOCKS
 from samplepool.workers.cuda.schedule import FIELDS, WorkItem
-from samplepool.workers.cuda.target import INTERPRETED, Target
+from samplepool.workers.cuda.target import INTERPRETED, Target, find_target, other_ptxas
 from samplepool.workers.transport import process_group
 
 pytestmark = pytest.mark.slow
@@ -172,6 +175,29 @@ def test_a_start_warns_if_attention_has_other_bits_when_it_is_split(
     [[backend]] = CudaShards(folder, processors=132, dtype="float32", **limits).stages
     backend.compile()
     assert len(backend.info.warnings) == is_faulty
+
+
+def test_another_assembler_makes_another_kind(tmp_path, monkeypatch):
+    assert other_ptxas(90) is None
+    ptxas = tmp_path / "ptxas"
+    ptxas.write_text("#!/bin/sh\necho 'Cuda compilation tools, release 13.7, V13.7.1'\n")
+    ptxas.chmod(0o700)
+    monkeypatch.setenv("TRITON_PTXAS_PATH", str(ptxas))
+    monkeypatch.setenv("TRITON_PTXAS_BLACKWELL_PATH", str(ptxas))
+    target = replace(find_target("auto"), ptxas=other_ptxas(90))
+    assert target.kind.endswith("-ptxas13.7-kernels1")
+
+
+def test_a_link_that_garbles_data_is_named(monkeypatch):
+    def garble(gathered, own, group):
+        gathered.copy_(own)
+        gathered[-1] ^= len(own) > 1000
+
+    monkeypatch.setattr(peers, "start_process_group", lambda *_: None)
+    monkeypatch.setattr(peers, "dist", mock.Mock(all_gather_into_tensor=garble))
+    monkeypatch.setattr(os, "environ", {})
+    with pytest.raises(RuntimeError, match=r"garbled data from shard 0.*NCCL_P2P_DISABLE"):
+        peers.TorchCollective(find_target("auto"), *connect(1))
 
 
 def test_a_shard_sees_its_own_gpu_first_and_then_its_neighbours(monkeypatch):

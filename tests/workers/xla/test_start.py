@@ -117,3 +117,14 @@ def test_the_fullest_step_fits_its_bucket_and_comes_out_whole(device, rows):
         places += [*batch.block_tables[row, at // size] * size + at % size]
     assert places == [*tables[slots, flat.positions // size] * size + flat.positions % size]
     assert batch.places.tolist() == places + [0] * (bucket.tokens - len(places))
+
+
+@pytest.mark.parametrize(("per_chip", "shards", "chips"), [(1, 2, 4), (2, 2, 4), (2, 1, 2)])
+def test_a_shard_takes_every_device_of_its_chips(per_chip, shards, chips, monkeypatch):
+    places = [(chip, 0, 0) for chip in range(4 * shards) for _ in range(per_chip)]
+    found = [SimpleNamespace(platform="tpu", coords=place) for place in places]
+    monkeypatch.setattr(jax, "devices", lambda _: found)
+    monkeypatch.setattr(jax, "local_devices", lambda backend: found[: 4 * per_chip])
+    monkeypatch.setattr(devices.mesh_utils, "create_device_mesh", lambda _, listed: listed)
+    spec = jax_spec("", device="tpu", shards=shards, devices=chips)
+    assert devices._devices(spec) == found[: shards * chips * per_chip]
