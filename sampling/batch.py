@@ -116,12 +116,18 @@ class SamplingBatch:
         controls = self._prepared[1]
         prompt = checked_ids("prompt_token_ids", request.prompt_token_ids, self.vocab_size)
         output = checked_ids("output_token_ids", request.output_token_ids, self.vocab_size)
+        forced = checked_ids("forced_token_ids", request.forced_token_ids, self.vocab_size)
         spec = request.params.structured_outputs
         grammar = None
         if spec:
             grammar = self._vocabulary.grammars.compile(spec).follow(_identity(request, prompt))
         history = History(
-            request=request, controls=controls, prompt=tuple(prompt), output=output, grammar=grammar
+            request=request,
+            controls=controls,
+            prompt=tuple(prompt),
+            output=output,
+            forced=tuple(forced),
+            grammar=grammar,
         )
         self._add_row(history)
 
@@ -209,7 +215,7 @@ class SamplingBatch:
             self._settings = np.resize(self._settings, 2 * slot + 8)
         request = history.request
         self._settings[slot] = settings_of(
-            request.params, history.controls, request.seed, request.choice
+            request.params, history.controls, request.seed, request.choice, bool(history.forced)
         )
         self._histories[slot] = history
         self._slots.append(slot)

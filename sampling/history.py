@@ -24,6 +24,9 @@ class SamplingRequest:
         output_token_ids: The output so far, for a row that resumes. Its length is the position
             of the next draw.
         choice: Which of the request's `n` choices this is. Each choice has its own noise.
+        forced_token_ids: The tokens of the output's first positions, which are then not drawn.
+            All reports are about them, as if they had been drawn. Positions count from the
+            start of the output, so they include `output_token_ids` and drafts.
     """
 
     params: "SamplingParams"
@@ -31,6 +34,7 @@ class SamplingRequest:
     output_token_ids: Sequence[int] = ()
     choice: int = 0
     _fallback_seed: int = field(default_factory=random_seed, repr=False, compare=False)
+    forced_token_ids: Sequence[int] = field(default=(), kw_only=True)
 
     @property
     def seed(self) -> int:
@@ -49,4 +53,5 @@ class History:
     controls: Controls
     prompt: tuple[int, ...]
     output: list[int]
+    forced: tuple[int, ...]
     grammar: "GrammarState | None"

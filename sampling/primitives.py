@@ -43,6 +43,10 @@ class Cutoff(NamedTuple):
     def take(self, rows: Array) -> "Cutoff":
         return Cutoff(self.logit[rows], self.last_id[rows])
 
+    def keeps(self, logit: Array, token_id: Array) -> Array:
+        """Whether it keeps these tokens, one for each row."""
+        return (logit > self.logit) | ((logit == self.logit) & (token_id <= self.last_id))
+
 
 class Collective(Protocol):
     """How the shards that split a vocabulary exchange arrays.

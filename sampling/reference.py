@@ -56,9 +56,10 @@ class Distribution(NamedTuple):
     def logprobs(self, token: int, count: int) -> Logprobs:
         values = (self.scores() - np.log(self.weights().sum())).astype(np.float32)
         tokens = [token, *self.ranked[:count].tolist()]
-        # A token with no probability, as a scored prompt may have, ranks among all tokens.
-        counted = self.logits if values[token] == -np.inf else self.logits[self.ranked]
+        counted = self.logits[self.ranked]
         ranks = [int((counted >= self.logits[token_id]).sum()) for token_id in tokens]
+        if token not in self.ranked:  # A scored or forced token may have no probability.
+            ranks[0] = len(self.logits)
         logprobs = values[tokens].tolist()
         return Logprobs(
             logprob=logprobs[0],
@@ -84,7 +85,11 @@ class ReferenceSampler(Sampler):
             try:
                 processed, seen = process(logits[row], snapshot, row)
                 whole, kept = truncate(processed, params)
-                token = draw(kept.scores(), history.request, int(snapshot.positions[row]))
+                position = int(snapshot.positions[row])
+                if position < len(history.forced):
+                    token = history.forced[position]
+                else:
+                    token = draw(kept.scores(), history.request, position)
                 if params.logprobs is not None:
                     modes = {"temperature_logprobs": whole, "processed_logprobs": kept}
                     measured = modes.get(params.logprobs_mode) or softmax(logits[row])

@@ -26,6 +26,7 @@ SAMPLING_MASK = 1 << 6
 RAW_LOGPROBS = 1 << 7
 TEMPERATURE_LOGPROBS = 1 << 8
 PROCESSED_LOGPROBS = 1 << 9
+FORCED = 1 << 10  # The row's first tokens are given, and not drawn.
 ANY_LOGPROBS = RAW_LOGPROBS | TEMPERATURE_LOGPROBS | PROCESSED_LOGPROBS
 _LOGPROBS = {
     "raw_logprobs": RAW_LOGPROBS,
@@ -67,7 +68,7 @@ def positive_float32(value: float) -> np.float32:
 
 
 def settings_of(
-    params: "SamplingParams", controls: Controls, seed: int, choice: int
+    params: "SamplingParams", controls: Controls, seed: int, choice: int, is_forced: bool
 ) -> tuple[object, ...]:
     """A row's values, in the order of the fields of SETTINGS."""
     vllm = params.convention == "vllm"
@@ -88,6 +89,7 @@ def settings_of(
         EXACT_TOP_K: sglang and top_k,
         SAMPLING_MASK: params.return_sampling_mask,
         _LOGPROBS[params.logprobs_mode]: params.logprobs is not None,
+        FORCED: is_forced,
     }
     values = {
         "top_p": 1.0 if greedy else params.top_p,

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from samplepool.sampling.history import History
 from samplepool.sampling.plugins import BoundPlugin, PluginInput
 from samplepool.sampling.primitives import Bitmask
-from samplepool.sampling.results import Failure
-from samplepool.sampling.settings import MASK
+from samplepool.sampling.results import NO_TOKEN, Failure
+from samplepool.sampling.settings import FORCED, MASK
 
 if TYPE_CHECKING:
     from samplepool.sampling.grammar.grammar import GrammarPosition
@@ -84,6 +84,19 @@ class Snapshot:
             if mask is not None:
                 masks.allowed[row] = mask
         return masks
+
+    @cached_property
+    def forced(self) -> NDArray[np.int32] | None:
+        """Each row's forced token, with NO_TOKEN for a row that draws. None if all rows draw."""
+        if not self.needs & FORCED:
+            return None
+        token_ids = np.full(len(self), NO_TOKEN, np.int32)
+        positions = self.positions.tolist()
+        for row in self.rows_with(FORCED).tolist():
+            forced = self.histories[row].forced
+            if positions[row] < len(forced):
+                token_ids[row] = forced[positions[row]]
+        return token_ids if (token_ids != NO_TOKEN).any() else None
 
     def rows_with(self, needs: int) -> NDArray[np.int64]:
         """The rows that have any of these `needs` bits, ascending."""

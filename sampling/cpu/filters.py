@@ -27,6 +27,7 @@ class Filters:
         settings = snapshot.settings
         self._ranking = ranking
         self._settings = settings
+        self._forced = snapshot.forced
         self._vocab_size = snapshot.batch.vocab_size
         self.valid = np.isfinite(ranking.peak.logit)
         self._random = self.valid & ~settings["greedy"]
@@ -66,19 +67,27 @@ class Filters:
         return ranking.where(self._random, self._cutoff, peak_alone).take(rows)
 
     def draw(self) -> Array:
-        """Each row's token: the peak if it is greedy, and NO_TOKEN if it is not valid."""
+        """Each row's token: the peak if it is greedy, and NO_TOKEN if it is not valid.
+
+        A valid row that has a forced token gets that, and takes no part in the draw.
+        """
         ranking = self._ranking
         token_ids = np.where(self.valid, ranking.peak.token_id, NO_TOKEN)
-        if not self._any_random:
+        drawing = self._random
+        if self._forced is not None:
+            is_forced = self.valid & (self._forced != NO_TOKEN)
+            token_ids = np.where(is_forced, self._forced, token_ids)
+            drawing = drawing & ~is_forced
+        if not drawing.any():
             return token_ids
         if ranking.shards.size > 1:
-            tiny = self._settings["top_p"] < TINY_NUCLEUS
+            tiny = drawing & (self._settings["top_p"] < TINY_NUCLEUS)
             if tiny.any():
                 self.survivors(np.flatnonzero(tiny))
-        winner = self._redraw_until_in_nucleus(ranking.draw(self._cutoff, self._random))
-        return np.where(self._random, winner[:, _ID].astype(np.int32), token_ids)
+        winner = self._redraw_until_in_nucleus(ranking.draw(self._cutoff, drawing), drawing)
+        return np.where(drawing, winner[:, _ID].astype(np.int32), token_ids)
 
-    def _redraw_until_in_nucleus(self, winner: Array) -> Array:
+    def _redraw_until_in_nucleus(self, winner: Array, drawing: Array) -> Array:
         """Apply top-p without finding where the nucleus ends.
 
         A token's noise is the same in every draw. So a winner among more tokens than the nucleus
@@ -86,7 +95,7 @@ class Filters:
         it, and the next draw is among the tokens above it.
         """
         ranking = self._ranking
-        unsure = self._top_p_pending
+        unsure = self._top_p_pending & drawing
         floor = self._top_p_floor
         target = None
         while unsure.any():

@@ -72,11 +72,12 @@ class CpuPipeline:
         """A mask can hide broken raw logits from the draw. Such a row's token becomes NO_TOKEN."""
         found: dict[int, Logprobs] = {}
         counts = self._snapshot.settings["logprobs"]
+        vocab_size = self._snapshot.batch.vocab_size
         for mode in (needs.TEMPERATURE_LOGPROBS, needs.PROCESSED_LOGPROBS):
             if len(rows := self._asking(mode)):
                 kept = self._filters.survivors(rows) if mode == needs.PROCESSED_LOGPROBS else None
                 part = self._ranking.take(rows)
-                measured = reports.logprobs(part, kept, token_ids[rows], counts[rows])
+                measured = reports.logprobs(part, kept, token_ids[rows], counts[rows], vocab_size)
                 found.update(zip(rows.tolist(), measured, strict=True))
         if len(rows := self._asking(needs.RAW_LOGPROBS)):
             raw = self._logits.raw(rows)

@@ -29,11 +29,17 @@ def raw_logprobs(
 
 
 def logprobs(
-    ranking: Ranking, kept: Cutoff | None, token_ids: Array, counts: Array
+    ranking: Ranking,
+    kept: Cutoff | None,
+    token_ids: Array,
+    counts: Array,
+    vocab_size: int | None = None,
 ) -> list[Logprobs]:
     """The logprobs of `token_ids`, each with `counts` alternatives.
 
     They are taken under the softmax of the tokens inside `kept`, or of all tokens if that is None.
+    A token with no probability ranks last of `vocab_size`, which is needed unless `ranking` is of
+    the raw logits: any other leaves out the ids that pad the output layer.
     """
 
     def rank_of(logit: Array) -> Array:
@@ -49,7 +55,12 @@ def logprobs(
     else:
         _, total = ranking.masses(kept.logit, kept)
     logit = ranking.logits_of(token_ids[:, None])
-    chosen = zip(logprob_of(logit)[:, 0].tolist(), rank_of(logit[:, 0]).tolist(), strict=True)
+    if kept is not None:  # A forced token may lie outside.
+        logit[~kept.keeps(logit[:, 0], token_ids)] = -np.inf
+    own_ranks = rank_of(logit[:, 0])
+    if vocab_size is not None:
+        own_ranks[logit[:, 0] == -np.inf] = vocab_size
+    chosen = zip(logprob_of(logit)[:, 0].tolist(), own_ranks.tolist(), strict=True)
     most = int(counts.max())
     if most == 0:
         return [
