@@ -1,6 +1,7 @@
 """The batch: each row's parameters, seed and history, in a slot that the row keeps."""
 
 import heapq
+from array import array
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self, SupportsIndex
@@ -202,7 +203,8 @@ class SamplingBatch:
         repeated: list[int] = []
         before: dict[int, Sequence[int]] = {}
         for slot, proposed in zip(slots, drafts, strict=True):
-            tokens = checked_ids("drafts", proposed, self.vocab_size)
+            # A slice of a view copies nothing, so a long list costs no more than its length.
+            tokens = memoryview(array("i", checked_ids("drafts", proposed, self.vocab_size)))
             for depth in range(1, len(tokens) + 1):
                 before[len(repeated) + depth] = tokens[:depth]
             repeated += [slot] * (len(tokens) + 1)

@@ -98,6 +98,11 @@ class Snapshot:
                 token_ids[row] = forced[positions[row]]
         return token_ids if (token_ids != NO_TOKEN).any() else None
 
+    @cached_property
+    def draft_lists(self) -> Mapping[int, Sequence[int]]:
+        """All the drafts of each row of the batch that has any, by its first row of logits."""
+        return {row - len(tokens): tokens for row, tokens in self.drafts.items()}
+
     def rows_with(self, needs: int) -> NDArray[np.int64]:
         """The rows that have any of these `needs` bits, ascending."""
         return np.flatnonzero(self.settings["needs"] & needs) if self.needs & needs else _NO_ROWS

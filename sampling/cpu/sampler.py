@@ -140,14 +140,13 @@ class CpuStepLogits:
             self.team, self.span, width, self.logits, snapshot.settings, snapshot.positions
         )
 
-    def _edits(self, masks: Mapping[int, Bitmask]) -> tuple[Table, list[Table]]:
-        """A record of EDITS for each row, and arrays that they point into.
+    def _edits(self, masks: Mapping[int, Bitmask]) -> tuple[Table, Table | None]:
+        """A record of EDITS for each row, and an array that they point into.
 
-        The caller must hold on to those arrays until the scan has run.
+        The caller must hold on to that array until the scan has run.
         """
         snapshot = self.snapshot
         edits = np.zeros(len(snapshot), EDITS)
-        drafts = []
         if masks:
             edits["mask"][list(masks)] = [mask.ctypes.data for mask in masks.values()]
         if len(rows := snapshot.rows_with(BIAS)):
@@ -156,12 +155,7 @@ class CpuStepLogits:
             edits["bias_ids"][rows] = ids
             edits["bias_values"][rows] = values
             edits["bias_count"][rows] = counts
-        for row, tokens in snapshot.drafts.items():
-            # The second half is scratch space for the kernel.
-            drafts.append(np.array([*tokens, *tokens], np.int32))
-            edits["drafts"][row] = drafts[-1].ctypes.data
-            edits["depth"][row] = len(tokens)
-        return edits, drafts
+        return edits, self.seen.count_drafts(snapshot, edits)
 
 
 def _bias_of(controls: Controls) -> tuple[int, int, int]:

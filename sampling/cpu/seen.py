@@ -1,10 +1,13 @@
 """The CPU's copy of the histories: for each slot, the distinct tokens seen and their counts."""
 
 from collections.abc import Sequence
+from functools import cache
+from itertools import chain
 
 import numpy as np
 
-from samplepool.sampling.cpu.kernels.seen import count_tokens
+from samplepool.sampling.cpu.kernels.rows import Table
+from samplepool.sampling.cpu.kernels.seen import COUNT_WORDS, count_drafts, count_tokens
 from samplepool.sampling.cpu.simd import LANES
 from samplepool.sampling.history import History
 from samplepool.sampling.settings import PENALTIES
@@ -30,6 +33,7 @@ class SeenTokens:
         rows = [row for row in snapshot.rows_with(PENALTIES).tolist() if row not in snapshot.drafts]
         if not rows:
             return
+        _compile_count_drafts()
         slots = snapshot.slots.tolist()
         positions = snapshot.positions.tolist()
         arrivals = []
@@ -52,6 +56,32 @@ class SeenTokens:
             span = self._span
             count_tokens(self.entries, self.sizes, np.array(arrivals), span.start, len(span))
 
+    def count_drafts(self, snapshot: Snapshot, edits: Table) -> Table | None:
+        """Point the `edits` of penalized rows after drafts into the array that this returns."""
+        if not snapshot.drafts:
+            return None
+        firsts = [
+            row for row in snapshot.rows_with(PENALTIES).tolist() if row in snapshot.draft_lists
+        ]
+        if not firsts:
+            return None
+        lists = [snapshot.draft_lists[row] for row in firsts]
+        lengths = np.array([len(tokens) for tokens in lists], np.int64)
+        drafts = np.fromiter(chain.from_iterable(lists), np.int64)
+        slots = snapshot.slots[firsts]
+        sizes = self.sizes[slots] + lengths
+        counts = np.empty((sizes.sum(), COUNT_WORDS), np.int32)
+        first_id = self._span.start
+        latest = np.full(len(self._span), -1, np.int32)
+        count_drafts(self.entries, self.sizes, slots, drafts, lengths, first_id, latest, counts)
+
+        depths = 1 + np.arange(len(drafts)) - np.repeat(lengths.cumsum() - lengths, lengths)
+        rows = np.repeat(firsts, lengths) + depths
+        addresses = counts.ctypes.data + (sizes.cumsum() - sizes) * counts.strides[0]
+        edits["depth"][rows] = depths
+        edits["draft_counts"][rows] = np.repeat(addresses, lengths)
+        return counts
+
     def _rebuild(self, slot: int, prompt: Sequence[int], output: list[int]) -> None:
         indices = np.array([*prompt, *output], np.int64) - self._span.start
         is_output = np.arange(len(indices)) >= len(prompt)
@@ -70,3 +100,12 @@ class SeenTokens:
         if more_slots or more_size:
             self.entries = np.pad(self.entries, [(0, more_slots), (0, 0), (0, more_size)])
             self.sizes = np.pad(self.sizes, (0, more_slots))
+
+
+@cache
+def _compile_count_drafts() -> None:
+    """It compiles with the penalties' other kernels, so that a warm-up needs no drafts."""
+    nothing = np.zeros(0, np.int64)
+    entries = np.zeros((1, 2, LANES), np.int32)
+    counts = np.zeros((1, COUNT_WORDS), np.int32)
+    count_drafts(entries, nothing, nothing, nothing, nothing, 0, np.zeros(0, np.int32), counts)

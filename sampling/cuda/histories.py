@@ -1,5 +1,6 @@
 """Keeps the device's lists of seen and biased tokens up to date. kernels/edits.py reads them."""
 
+from collections.abc import Sequence
 from itertools import chain
 from operator import attrgetter, getitem
 from typing import Any
@@ -15,7 +16,9 @@ from samplepool.sampling.settings import BIAS, PENALTIES
 from samplepool.sampling.snapshot import Snapshot
 
 # Arrivals are output tokens that a slot's list has yet to count. With more, the list is rebuilt.
+# The same limit holds for drafts, since the device adds tokens to a list one after another.
 MOST_ARRIVALS = 16
+_DRAFT_WORDS = 3
 _OUTPUT = attrgetter("output")
 
 
@@ -51,9 +54,15 @@ class DeviceHistories:
 
         behind = ends - self._counted[slots]
         stale = (self._owners[slots] != histories) | (behind < 0) | (behind > MOST_ARRIVALS)
+        if lists := snapshot.draft_lists:
+            records["proposed"][list(lists)] = list(map(len, lists.values()))
+            stale |= records["proposed"][rows] > MOST_ARRIVALS
+            records["proposed"][rows[stale]] = 0
+            records["proposed"][~leading] = 0
         for at in np.flatnonzero(stale).tolist():
             with_prompt = penalized[at] and not snapshot.settings["repetition_last"][rows[at]]
-            self._rebuild(slots[at], histories[at], with_prompt, ends[at])
+            drafts = lists.get(rows[at], ())
+            self._rebuild(slots[at], histories[at], with_prompt, ends[at], drafts)
         behind[stale] = 0
         self._owners[slots] = histories
         self._counted[slots] = ends
@@ -68,14 +77,20 @@ class DeviceHistories:
         """Note that the kernels which count the last arrivals have been launched."""
         self._uncounted = False
 
-    def _rebuild(self, slot: int, history: History, with_prompt: bool, length: int) -> None:
-        """Upload a slot's whole list. layout.ENTRY_WORDS describes an entry."""
+    def _rebuild(
+        self, slot: int, history: History, with_prompt: bool, length: int, drafts: Sequence[int]
+    ) -> None:
+        """Upload a slot's whole list. layout.ENTRY_WORDS describes an entry.
+
+        A draft token gets an entry with no count, so that the kernels visit it.
+        """
         prompt = history.prompt if with_prompt else ()
         controls = history.controls
         prompted = np.array(prompt, np.int64) - self._span.start
         output = np.array(history.output[:length], np.int64) - self._span.start
         biased = np.array(controls.bias_ids, np.int64) - self._span.start
-        indices = np.unique(np.concatenate([prompted, output, biased]))
+        drafted = np.array(drafts, np.int64) - self._span.start
+        indices = np.unique(np.concatenate([prompted, output, biased, drafted]))
         entries = np.zeros((len(indices), ENTRY_WORDS), np.int32)
         entries[:, 0] = indices
         entries[:, 1] = 2 * np.bincount(indices.searchsorted(output), minlength=len(indices))
@@ -95,11 +110,34 @@ def _new_tokens(
         return arrivals
     rows = np.fromiter(snapshot.drafts, np.int64)
     depths = np.fromiter(map(len, snapshot.drafts.values()), np.int64)
-    drafts = [tokens[-1] for tokens in snapshot.drafts.values()]
+    token_ids = np.array([tokens[-1] for tokens in snapshot.drafts.values()])
+    leaders = rows - depths  # For each draft, its slot's first row.
+    lengths = np.bincount(leaders, minlength=len(records))
+    sizes = records["arrivals"] + _DRAFT_WORDS * lengths
+    ends = np.cumsum(sizes)
+    draft_starts = (ends - _DRAFT_WORDS * lengths)[leaders]
+    records["new_tokens"] = first + ends - sizes
+    records["new_tokens"][rows] = first + draft_starts
     records["depth"][rows] = depths
-    drafts_of_slot = np.bincount(rows - depths, minlength=len(records))
-    records["proposed"] = np.where(records["patched"], drafts_of_slot, 0)
-    # A row after drafts adds only its last one, and points back to its slot's first.
-    sizes = records["arrivals"] + (records["depth"] > 0)
-    records["new_tokens"] = first + np.cumsum(sizes) - sizes - np.maximum(records["depth"] - 1, 0)
-    return np.insert(arrivals, np.cumsum(records["arrivals"])[rows], drafts)
+    records["drafts"][rows] = lengths[leaders]
+
+    words = np.full(ends[-1], -1, np.int32)
+    for number, column in enumerate(_sorted_drafts(leaders, token_ids, depths)):
+        words[draft_starts + number * lengths[leaders] + depths - 1] = column
+    words[words < 0] = arrivals
+    return words
+
+
+def _sorted_drafts(
+    leaders: NDArray[np.int64], token_ids: NDArray[np.int64], depths: NDArray[np.int64]
+) -> tuple[NDArray[np.int64], ...]:
+    """The three columns in which a slot's drafts are sent, sorted by id and then by depth.
+
+    They are the id, the depth, and how often the id has been drafted up to there. So the drafts
+    7, 4, 7 are sent as 4, 7, 7, then 2, 1, 3, and then 1, 1, 2.
+    """
+    keys = leaders << 32 | token_ids
+    order = np.argsort(keys, kind="stable")
+    keys = keys[order]
+    times = 1 + np.arange(len(keys)) - keys.searchsorted(keys)
+    return token_ids[order], depths[order], times

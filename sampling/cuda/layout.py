@@ -25,14 +25,17 @@ RECORD = np.dtype(
         ("source", np.int32),  # In a report, the row of the draw. In a draw, the row itself.
         ("limit", np.int32),  # How many of the slice's ids count.
         ("position", np.uint32),
+        ("forced_token", np.int32),
         ("slot", np.int32),
         ("new_tokens", np.int32),  # The word of the table at which its arrivals and drafts start.
         ("arrivals", np.int32),  # Tokens that the slot has yet to count.
-        ("proposed", np.int32),  # On a slot's first row: the drafts of all its rows.
+        ("proposed", np.int32),  # On a slot's first row: the drafts that its list may lack.
+        ("drafts", np.int32),  # On its other rows: the drafts of all of them.
         ("depth", np.int32),  # The drafts before this row.
         ("patched", np.bool_),  # It has a bias or penalties.
         ("replaced", np.bool_),  # Processors gave it other logits, which lie in its patches.
         ("failed", np.bool_),
+        ("forced", np.bool_),  # It draws nothing, and gets `forced_token`.
         ("searched", np.bool_),  # search.py finds its cutoff.
         ("survivors_only", np.bool_),  # The report is of the tokens that the draw kept.
     ],

@@ -20,8 +20,14 @@ _NO_KEY = -0x7F800001 << 32  # Its logit is -inf.
 
 
 @np.errstate(over="ignore", invalid="ignore", divide="ignore")
-def logprobs(reports: Keys, temperatures: NDArray[np.float32]) -> list[Logprobs | None]:
-    """Each row's logprobs, or None if it is broken."""
+def logprobs(
+    reports: Keys, temperatures: NDArray[np.float32], vocab_size: int | None = None
+) -> list[Logprobs | None]:
+    """Each row's logprobs, or None if it is broken.
+
+    A token with no probability ranks last of `vocab_size`, which is needed if a report counts only
+    the survivors.
+    """
     totals = reports[:, :, :LISTED].sum(0)
     peak = _logits(reports[0, :, PEAK, None])
     log_total = np.log(totals[:, MASS, None] / UNIT_MASS)
@@ -29,8 +35,11 @@ def logprobs(reports: Keys, temperatures: NDArray[np.float32]) -> list[Logprobs 
     def logprob_of(logits: NDArray[np.float32]) -> NDArray[np.float32]:
         return np.asarray((logits - peak) / temperatures[:, None] - log_total, np.float32)
 
-    own = logprob_of(_logits(reports[0, :, CHOSEN, None]))[:, 0]
-    chosen = zip(own.tolist(), totals[:, RANK].tolist(), strict=True)
+    own = _logits(reports[0, :, CHOSEN, None])
+    own_ranks = totals[:, RANK]
+    if vocab_size is not None:
+        own_ranks[own[:, 0] == -np.inf] = vocab_size
+    chosen = zip(logprob_of(own)[:, 0].tolist(), own_ranks.tolist(), strict=True)
     keys = np.sort(_listed(reports))[:, ::-1]
     sizes = totals[:, FOUND]
     keys = keys[:, : sizes.max()]

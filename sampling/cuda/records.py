@@ -11,6 +11,7 @@ from samplepool.sampling.cuda.kernels.search import LOGIT_ROUNDS
 from samplepool.sampling.cuda.launches import ALL_ROUNDS, DrawPlan
 from samplepool.sampling.cuda.layout import RECORD
 from samplepool.sampling.primitives import TINY_NUCLEUS
+from samplepool.sampling.results import NO_TOKEN
 from samplepool.sampling.snapshot import Snapshot
 
 Records = NDArray[Any]
@@ -36,6 +37,9 @@ def draw_records(logits: torch.Tensor, snapshot: Snapshot, span: range) -> Recor
     records.view(np.uint8).reshape(rows, -1)[:, : settings.shape[1]] = settings
     records["limit"] = len(range(span.start, min(span.stop, snapshot.batch.token_limit)))
     records["position"] = snapshot.positions
+    if snapshot.forced is not None:
+        records["forced"] = snapshot.forced != NO_TOKEN
+        records["forced_token"] = snapshot.forced
     return records
 
 

@@ -46,6 +46,7 @@ class StagedSample:
         self._workspace = workspace
         self._logits = logits
         self._rows = len(snapshot)
+        self._vocab_size = snapshot.batch.vocab_size
         self._launcher = runner.launcher(logits.dtype, len(snapshot))
 
         records = draw_records(logits, snapshot, workspace.span)
@@ -110,7 +111,8 @@ class StagedSample:
             if table == SURVIVORS:
                 masks = dict(zip(rows, reading.survivors(report), strict=True))
             else:
-                found = zip(rows, reading.logprobs(report, records["temperature"]), strict=True)
+                read = reading.logprobs(report, records["temperature"], self._vocab_size)
+                found = zip(rows, read, strict=True)
                 logprobs = {row: measured for row, measured in found if measured}
                 # A mask can hide broken raw logits from the draw. Such a row fails here.
                 token_ids[list(set(rows) - logprobs.keys())] = NO_TOKEN

@@ -1,12 +1,13 @@
 """Structured outputs through llguidance: compile a grammar once, and follow each row through it."""
 
 import functools
+import re
 import threading
 import time
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -30,6 +31,10 @@ _OWN_FUEL = 5_000_000
 SLOW_SECONDS = 0.05
 MOST_SLOW_SECONDS = 5
 MOST_SLOW_SECONDS_A_REQUEST = 30
+# To make masks in parallel takes a copy of the matcher for each, and that grows with the output.
+_MOST_PARALLEL_DRAFTS = 16
+# llguidance spells a special token as a stray byte and its id in brackets.
+_REFUSED = re.compile(r'token (?:"\ufffd\[(\d+)\]"|(".*")) doesn\'t satisfy the grammar', re.DOTALL)
 
 
 @dataclass
@@ -144,6 +149,17 @@ class Grammars:
         return Grammar(self._text_tokenizer, lark)
 
 
+class _Drafted(NamedTuple):
+    """A matcher that has read `length` tokens of the output, and then `drafts`."""
+
+    matcher: LLMatcher
+    length: int
+    drafts: Sequence[int]
+
+    def leads_to(self, length: int, drafts: Sequence[int]) -> bool:
+        return length == self.length and drafts[: len(self.drafts)] == self.drafts
+
+
 class GrammarState:
     """One row's place in its grammar. It moves only when asked for a mask."""
 
@@ -152,19 +168,33 @@ class GrammarState:
         self.timed = False  # Set when its masks may be slow: they are then timed one by one.
         self._matcher: LLMatcher | None = None
         self._consumed = 0
+        self._drafted: _Drafted | None = None  # The last position that was asked for after drafts.
         self._slow_seconds = 0.0
         self._of_request = of_request
 
     def at(self, output: Sequence[int], length: int, drafts: Sequence[int]) -> LLMatcher:
-        """A matcher that has read `length` tokens of the output, and then the drafts."""
+        """A matcher that has read `length` tokens of the output, and then the drafts.
+
+        The next call may move it on. So a row's positions, asked in order, read each draft once.
+        """
+        last = self._drafted
+        self._drafted = None
+        if not drafts:
+            return self._after_output(output, length)
+        if last is None or not last.leads_to(length, drafts):
+            # Drafts go to a copy, since not every grammar can roll back.
+            last = _Drafted(self._after_output(output, length).deep_copy(), length, drafts=())
+        matcher = self.grammar.feed(last.matcher, drafts[len(last.drafts) :])
+        self._drafted = _Drafted(matcher, length, drafts)
+        return matcher
+
+    def _after_output(self, output: Sequence[int], length: int) -> LLMatcher:
         if length < self._consumed:  # A snapshot from before the last mask needs a replay.
-            return self.grammar.feed(self.grammar.shared(), [*output[:length], *drafts])
+            return self.grammar.feed(self.grammar.shared(), output[:length])
         self._matcher = self._matcher or self.grammar.shared()
-        matcher = self._matcher
-        self.grammar.feed(matcher, output[self._consumed : length])
+        matcher = self.grammar.feed(self._matcher, output[self._consumed : length])
         self._consumed = length
-        # Drafts go to a copy, since not every grammar can roll back.
-        return self.grammar.feed(matcher.deep_copy(), drafts) if drafts else matcher
+        return matcher
 
     def timed_mask(
         self, output: Sequence[int], length: int, drafts: Sequence[int]
@@ -181,6 +211,7 @@ class GrammarState:
         if _ran_out(matcher):
             self._matcher = self.grammar.own()
             self._consumed = 0
+            self._drafted = None
             mask = self.grammar.mask_of(self.at(output, length, drafts))
         seconds = time.thread_time() - started
         self.timed = seconds > SLOW_SECONDS
@@ -210,17 +241,17 @@ def fill_masks_at_once(positions: Sequence[GrammarPosition]) -> list[Bitmask | G
     """The mask at each position, however long that takes.
 
     One call to llguidance makes most of them in parallel, without the GIL. Those of rows that are
-    slow, finished or in error are made one by one.
+    slow, finished, in error or after many drafts are made one by one.
     """
     states = [position[0] for position in positions]
     words = states[0].grammar.mask_bytes // 4
     masks = np.zeros((len(positions), words), np.uint32).view(np.uint8)
     with _FILLING:
-        matchers = [
-            (state.at(output, length, drafts), index)
-            for index, (state, output, length, drafts) in enumerate(positions)
-            if not state.timed
-        ]
+        matchers = []
+        for index, (state, output, length, drafts) in enumerate(positions):
+            if not state.timed and len(drafts) <= _MOST_PARALLEL_DRAFTS:
+                matcher = state.at(output, length, drafts)
+                matchers.append((matcher.deep_copy() if drafts else matcher, index))
         # The executor would take a finished matcher for an error.
         live = [(matcher, index) for matcher, index in matchers if not matcher.is_stopped()]
         started = time.perf_counter()
@@ -260,4 +291,11 @@ def _failure(matcher: LLMatcher) -> GrammarFailure:
 
 def _explain(matcher: LLMatcher) -> str:
     error = matcher.get_error()
-    return "no token can satisfy it" if error.startswith("NoExtension") else brief(error)
+    if error.startswith("NoExtension"):
+        return "no token can satisfy it"
+    # Only a token that was not drawn, such as a forced one, can cause these two.
+    if error.startswith("parser stopped in consume_token"):
+        return "it was complete, and does not allow the token that came next"
+    if refused := _REFUSED.search(error):
+        return f"it does not allow the earlier token {brief(refused[1] or refused[2])}"
+    return brief(error)

@@ -80,7 +80,7 @@ class SamplerGraphs:
 
     def needed(self, row_buckets: tuple[int, ...], slots: int) -> list[tuple[str, int]]:
         """The name of each graph that a step can run, and the rows of its first argument."""
-        tiled = [*_BY_ROW, "edit", "pick", "gather", "zeros", "add"]
+        tiled = [*_BY_ROW, "edit", "pick", "gather", "zeros", "add", "take"]
         needed = [(name, self.tile) for name in tiled]
         needed += [(name, slots) for name in ("zeros", "add", "put", "take")]
         needed += [("take", rows) for rows in row_buckets]

@@ -58,6 +58,7 @@ def measure(logits: Array, fields: RowFields) -> Array:
     peak, tops = whole.peak()
     total = mass.as_float(whole.mass(maths.exp(scores_of(whole, peak, fields)), kept))
     logit = maths.as_floats(pick(logits, fields.token_id[:, None])[:, 0])
+    logit = jnp.where(kept.keeps(logit, fields.token_id), logit, -jnp.inf)  # It may be forced.
 
     counts = jnp.where(jnp.isfinite(peak.logit), fields.listed, 0)
     short = whole.shortlist(tops)

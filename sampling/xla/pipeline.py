@@ -51,14 +51,22 @@ class XlaPipeline:
     def sample(self) -> SampleResult:
         graphs = self._graphs
         records = self._records
+        forced = self._snapshot.forced
+        if forced is not None:
+            # The draw only has to say whether such a row is valid, which the cheap graph does.
+            records = records.copy()
+            records["greedy"][forced != NO_TOKEN] = True
 
         def draw(rows: Indices, tile: Array) -> Array:
             name = "greedy" if records["greedy"][rows].all() else "draw"
             return graphs.run(name, tile, pack(records[rows], graphs.tile))
 
-        drawn = collect(self._edited.final(self._cheapest_first()), draw, self._rows)
+        drawn = collect(self._edited.final(_cheapest_first(records)), draw, self._rows)
         peaks = drawn[:, 0].view(np.float32)
-        token_ids = np.where(np.isfinite(peaks) & (self._failed == 0), drawn[:, 1], NO_TOKEN)
+        chosen = (
+            drawn[:, 1] if forced is None else np.where(forced == NO_TOKEN, drawn[:, 1], forced)
+        )
+        token_ids = np.where(np.isfinite(peaks) & (self._failed == 0), chosen, NO_TOKEN)
         logprobs, masks = self._reports(token_ids)
         empty = (peaks == -np.inf) & (self._failed == 0)
         return self._outcome.result(token_ids, empty, logprobs, masks)
@@ -76,13 +84,6 @@ class XlaPipeline:
         weights = np.where(kept, np.exp(scores.astype(np.float64)), 0)
         shares: Logits = (weights / weights.sum(1, keepdims=True).clip(1)).astype(np.float32)
         return shares
-
-    def _cheapest_first(self) -> Indices:
-        """An order of the rows. A tile is as slow as its slowest row, so like rows go together."""
-        records = self._records
-        short = (records["top_k"] > 0) & (records["top_k"] <= SHORTLIST_BLOCKS)
-        keys = np.array([records["top_p_rest"], ~short, records["greedy"] == 0])
-        return np.lexsort(keys)
 
     def _reports(self, token_ids: Indices) -> tuple[dict[int, Logprobs], dict[int, Survivors]]:
         """A mask can hide broken raw logits from the draw. Such a row's token becomes NO_TOKEN."""
@@ -129,6 +130,13 @@ class XlaPipeline:
     def _fetch(self, tiles: Tiles, rows: Indices) -> Logits:
         whole = collect(tiles, lambda _, tile: self._graphs.run("gather", tile), rows)
         return np.ascontiguousarray(whole[:, : self._snapshot.batch.vocab_size])
+
+
+def _cheapest_first(records: Records) -> Indices:
+    """An order of the rows. A tile is as slow as its slowest row, so like rows go together."""
+    short = (records["top_k"] > 0) & (records["top_k"] <= SHORTLIST_BLOCKS)
+    keys = np.array([records["top_p_rest"], ~short, records["greedy"] == 0])
+    return np.lexsort(keys)
 
 
 class _ProcessCollective:

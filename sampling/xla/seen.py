@@ -1,5 +1,7 @@
 """The devices' copy of the histories, which follows a batch by a token a step."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from jax import Array
 from numpy.typing import NDArray
@@ -7,7 +9,7 @@ from numpy.typing import NDArray
 from samplepool.sampling.history import History
 from samplepool.sampling.settings import PENALTIES
 from samplepool.sampling.snapshot import Snapshot
-from samplepool.sampling.xla.graphs import SamplerGraphs, add_entries, take_rows
+from samplepool.sampling.xla.graphs import ENTRIES, SamplerGraphs, add_entries, take_rows
 from samplepool.sampling.xla.padded import row_bucket
 
 _IN_PROMPT = 0.5
@@ -61,10 +63,36 @@ class TokenCountTable:
         if self._table is None or not (snapshot.settings["needs"][rows] & PENALTIES).any():
             return graphs.zero_tile
         seen = take_rows(graphs, self._table, snapshot.slots[rows], graphs.width)
+        if not snapshot.drafts:
+            return seen
         drafts = [snapshot.drafts.get(row, ()) for row in rows.tolist()]
-        places = [place for place, tokens in enumerate(drafts) for _ in tokens]
-        token_ids = [token for tokens in drafts for token in tokens]
-        return add_entries(graphs, seen, places, token_ids, 1)
+        if sum(map(len, drafts)) > ENTRIES:
+            seen, drafts = self._add_shared_drafts(seen, snapshot.slots[rows].tolist(), drafts)
+        return self._add_drafts(seen, drafts)
+
+    def _add_shared_drafts(
+        self, seen: Array, slots: list[int], drafts: list[Sequence[int]]
+    ) -> tuple[Array, list[Sequence[int]]]:
+        """Count once the drafts that all of a slot's rows have. Also returns each row's others.
+
+        They are added to the slot's shallowest row, which is then copied to its other rows.
+        """
+        shallowest: dict[int, int] = {}
+        for place in sorted(range(len(slots)), key=lambda place: len(drafts[place])):
+            shallowest.setdefault(slots[place], place)
+        sources = [shallowest[slot] for slot in slots]
+        shared = [drafts[place] if place == source else () for place, source in enumerate(sources)]
+        seen = self._add_drafts(seen, shared)
+        seen = take_rows(self._graphs, seen, np.array(sources), self._graphs.width)
+        return seen, [drafts[place][len(drafts[source]) :] for place, source in enumerate(sources)]
+
+    def _add_drafts(self, seen: Array, drafts: list[Sequence[int]]) -> Array:
+        """Add each row's `drafts` to a tile of counts, with one entry for each distinct id."""
+        width = self._graphs.width
+        places = np.repeat(np.arange(len(drafts)), [len(tokens) for tokens in drafts])
+        token_ids = np.concatenate([np.asarray(tokens, np.int32) for tokens in drafts])
+        cells, counts = np.unique(places * width + token_ids, return_counts=True)
+        return add_entries(self._graphs, seen, cells // width, cells % width, counts)
 
     def _whole_row(self, snapshot: Snapshot, row: int) -> Array:
         history = snapshot.histories[row]

@@ -4,7 +4,7 @@ import numpy as np
 
 from samplepool.sampling.cpu.jit import inline, routine
 from samplepool.sampling.cpu.kernels.rows import AHEAD, Table, read
-from samplepool.sampling.cpu.kernels.seen import find
+from samplepool.sampling.cpu.kernels.seen import COUNT_WORDS
 from samplepool.sampling.cpu.memory import Pointer, data, pointer, prefetch, store_first
 from samplepool.sampling.cpu.simd import ALL_LANES, LANES, mask_of, where
 from samplepool.sampling.settings import PENALTIES
@@ -17,7 +17,7 @@ EDITS = np.dtype(
         ("mask", np.int64),
         ("bias_ids", np.int64),
         ("bias_values", np.int64),
-        ("drafts", np.int64),  # `depth` token ids, and then as many words of scratch space.
+        ("draft_counts", np.int64),  # The slot's list from `seen.count_drafts`.
         ("bias_count", np.int64),  # How many ids have a bias.
         ("depth", np.int64),  # How many draft tokens come before this row of logits.
         ("in_place", np.int64),  # Whether the caller's logits may be overwritten.
@@ -63,7 +63,7 @@ def edit(
     if not setting.bias_last:
         _add_bias(copy, width, first_id, edits)
     if setting.needs & PENALTIES:
-        _penalize(copy, width, first_id, setting, edits, seen, seen_size)
+        _penalize(copy, setting, edits, seen, seen_size)
     if setting.bias_last:
         _add_bias(copy, width, first_id, edits)
 
@@ -79,41 +79,24 @@ def _add_bias(logits: Pointer, width: int, first_id: int, edits: np.record) -> N
 
 @inline
 def _penalize(
-    logits: Pointer,
-    width: int,
-    first_id: int,
-    setting: np.record,
-    edits: np.record,
-    seen: Table,
-    size: int,
+    logits: Pointer, setting: np.record, edits: np.record, seen: Table, size: int
 ) -> None:
-    """Penalize the `size` tokens in `seen`, and the row's draft tokens.
-
-    `seen` does not count drafts. So a draft token's logit is saved first, and penalized afresh at
-    the end with its whole count.
-    """
-    drafts = pointer(edits.drafts, np.int32)
-    unpenalized = pointer(edits.drafts, np.float32) + edits.depth
-    for draft in range(edits.depth):
-        if 0 <= drafts[draft] - first_id < width:
-            unpenalized[draft] = logits[drafts[draft] - first_id]
-
+    """Penalize the `size` tokens in `seen`, and the row's draft tokens, which `seen` lacks."""
     penalties = setting.repetition_penalty, setting.presence_penalty, setting.frequency_penalty
     last = setting.repetition_last
-    indices = data(seen[0])
-    counts = data(seen[1])
-    for entry in range(size):
-        index = indices[entry]
-        logits[index] = _penalized(logits[index], np.float32(counts[entry]), penalties, last)
-
-    for draft in range(edits.depth):
-        index = drafts[draft] - first_id
-        if 0 <= index < width:
-            entry = find(indices, size, index)
-            count = counts[entry] if entry < size else 0
-            for other in range(edits.depth):
-                count += drafts[other] == drafts[draft]
-            logits[index] = _penalized(unpenalized[draft], np.float32(count), penalties, last)
+    if edits.depth:
+        words = pointer(edits.draft_counts, np.int32)
+        for at in range(0, (size + edits.depth) * COUNT_WORDS, COUNT_WORDS):
+            if edits.depth < words[at + 2]:
+                index = words[at]
+                count = np.float32(words[at + 1])
+                logits[index] = _penalized(logits[index], count, penalties, last)
+    else:
+        indices = data(seen[0])
+        counts = data(seen[1])
+        for entry in range(size):
+            index = indices[entry]
+            logits[index] = _penalized(logits[index], np.float32(counts[entry]), penalties, last)
 
 
 @inline

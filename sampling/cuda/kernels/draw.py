@@ -77,7 +77,7 @@ def draw(
         # A token's noise is the same in every draw. So a winner among more tokens than the nucleus
         # also wins the nucleus if it lies inside. If it lies outside, so does all that ranks below
         # it, and the next draw is among the tokens above it.
-        pending = random
+        pending = random & ~get(rows, "forced")
         peak_logit = value_of(peak)
         while any_of(pending):
             leader, key = _best_noisy(rows, logits, maxima, peak_logit, kept, pending, layout)
@@ -160,5 +160,6 @@ def conclude(
     rows = rows_of(table, scratch, layout)
     peak = tl.load(peaks + 2 * rows.number, rows.live, 0)
     token = (tl.load(winners + rows.number, rows.live, 0) & ANY_ID) ^ ANY_ID
+    token = tl.where(get(rows, "forced"), get(rows, "forced_token").to(tl.int64), token)
     tl.store(outcomes + 2 * rows.number, tl.where(is_valid(peak), token, NO_TOKEN), rows.live)
     tl.store(outcomes + 2 * rows.number + 1, (peak < UNMASKED).to(tl.int64), rows.live)

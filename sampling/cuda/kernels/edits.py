@@ -92,6 +92,7 @@ def patch(
     head = _list_of(rows, lists, layout)
     drafts = _new_tokens_of(rows, table)
     depth = get(rows, "depth")
+    num_drafts = get(rows, "drafts")
     size = tl.load(head, logits.patched, 0)
     bias_last = get(rows, "bias_last")
     start = 1 + tl.program_id(1) * block
@@ -102,11 +103,8 @@ def patch(
         index = tl.load(entry, present, 0)
         tally = tl.load(entry + 1, present, 0)
         bias = tl.load(entry + 2, present, 0).to(tl.float32, bitcast=True)
-        done = 0
-        while done < tl.max(depth):
-            draft = tl.load(drafts + done, done < depth, -1) - layout.first_id
-            tally += tl.where(index == draft, 2, 0)
-            done += 1
+        if tl.max(depth) > 0:
+            tally += 2 * _times_drafted(drafts, num_drafts, depth, index + layout.first_id)
         logit = tl.load(logits.raw + index, present, 0).to(tl.float32)
         logit = _penalized(rows, tl.where(bias_last, logit, logit + bias), tally)
         if observing == 0:
@@ -115,6 +113,30 @@ def patch(
         word = rows.scratch + layout.touched + (index >> 5)
         tl.atomic_or(word, 1 << (index & 31), present, sem="relaxed")
         start += tl.num_programs(1) * block
+
+
+@triton.jit
+def _times_drafted(
+    drafts: tl.tensor, size: tl.tensor, depth: tl.tensor, token_ids: tl.tensor
+) -> tl.tensor:
+    """How often each id is among the first `depth` of the slot's `size` drafts.
+
+    It bisects for the id's last draft up to that depth. histories.py describes `drafts`.
+    """
+    low = tl.zeros_like(token_ids)
+    high = low + size
+    longest = tl.max(size)
+    while longest > 0:
+        middle = (low + high) >> 1
+        searching = low < high
+        token = tl.load(drafts + middle, searching, 0)
+        is_early = tl.load(drafts + size + middle, searching, 0) <= depth
+        is_before = searching & ((token < token_ids) | ((token == token_ids) & is_early))
+        low = tl.where(is_before, middle + 1, low)
+        high = tl.where(is_before, high, middle)
+        longest = longest >> 1
+    found = tl.load(drafts + (low - 1), low > 0, -1) == token_ids
+    return tl.load(drafts + 2 * size + (low - 1), found, 0)
 
 
 @triton.jit

@@ -47,13 +47,14 @@ def sum_up(
     source = get(rows, "source")
     valid = rows.live & is_valid(peak)
     survivors_only = get(rows, "survivors_only")
+    kept = tl.where(survivors_only, tl.load(cutoffs + source, survivors_only, 0), EVERYTHING)
     chosen = tl.load(peaks + 2 * rows.number + 1, rows.live, 0)
+    chosen = tl.where(chosen >= kept, chosen, EVERYTHING)  # A forced token may lie outside.
     report = reports + rows.number * stride
     if tl.program_id(1) == 0:
         tl.store(report + PEAK, peak, rows.live)
         tl.store(report + CHOSEN, chosen, rows.live)
 
-    kept = tl.where(survivors_only, tl.load(cutoffs + source, survivors_only, 0), EVERYTHING)
     first = tl.program_id(1) * layout.sweep_tiles
     tiles = first + tl.arange(0, layout.sweep_tiles)[None, :]
     present = valid & (tiles * layout.tile < layout.width)
