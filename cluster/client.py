@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 from samplepool.cluster.model.identity import ModelIdentity
 from samplepool.cluster.model.prompts import AnyPrompt
+from samplepool.cluster.model.served import InFlight
 from samplepool.cluster.model.tokenizer import Tokenizer
 from samplepool.cluster.outputs import PoolStatus, RequestError
 from samplepool.cluster.requests.state import RequestState
@@ -98,8 +99,23 @@ class PoolClient(Protocol):
 
     def scale(self, replicas: int, wait: bool, group: str | None) -> None: ...
 
-    def set_paused(self, paused: bool) -> None:
-        """Returns when every shard has acknowledged the change."""
+    def set_paused(self, paused: bool, in_flight: InFlight = "continue") -> None:
+        """Returns when every shard has acknowledged the change, as the next six do. See `Pool`."""
+
+    def update_weights(
+        self, source: Any, version: str | None, in_flight: InFlight, complete: bool
+    ) -> str: ...
+
+    def set_weight_version(self, version: str) -> None:
+        """Give the current weights another name."""
+
+    def load_lora(self, name: str, source: Any, config: Any, version: str | None) -> str: ...
+
+    def unload_lora(self, name: str) -> None: ...
+
+    def sleep(self, level: int) -> None: ...
+
+    def wake_up(self, tags: Sequence[str] | None) -> None: ...
 
     def reset_prefix_cache(self) -> None:
         """Returns when every shard has acknowledged the change."""

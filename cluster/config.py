@@ -2,7 +2,9 @@
 
 import datetime
 import re
+import reprlib
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -13,6 +15,8 @@ from samplepool.workers.registry import backend_names, canonical_name, matching_
 
 MAX_REPLICAS = 1024
 MAX_GROUPS = 16
+MAX_LORAS = 256
+MAX_LABEL_LENGTH = 200
 
 _CHOICES = {
     "device": ("auto", "cpu", "cuda", "tpu"),
@@ -32,7 +36,10 @@ _GROUP_OPTIONS = (
     "pipeline_parallel_size",
     "devices_per_shard",
     "cpus_per_shard",
+    "gpus_per_shard",
     "resources_per_shard",
+    "placement_group",
+    "placement_group_bundles",
     "max_num_seqs",
     "max_num_batched_tokens",
     "kv_cache_tokens",
@@ -48,6 +55,13 @@ def iso_date(value: object) -> str:
         with suppress(ValueError):
             return datetime.date.fromisoformat(value).isoformat()
     raise ValueError("should be a date as YYYY-MM-DD, with no time")
+
+
+def check_label(field: str, label: object) -> None:
+    """A version or an adapter's name. It appears in results, logs and metrics."""
+    if not (isinstance(label, str) and 0 < len(label) <= MAX_LABEL_LENGTH and label.isprintable()):
+        problem = f"should be printable text of 1 to {MAX_LABEL_LENGTH} characters"
+        raise InvalidParameterError(field, f"{problem}, got {reprlib.repr(label)}")
 
 
 class SpeculativeConfig(Options):
@@ -139,6 +153,15 @@ class PoolConfig(Options):
     cpus_per_shard: Integer | None = Field(
         None, ge=1, le=1024, description="Each shard's threads, and the CPUs that it reserves."
     )
+    gpus_per_shard: Real | None = Field(
+        None, ge=0.0001, le=1, description="The share of a GPU that each shard reserves in Ray."
+    )
+    placement_group: Any = Field(
+        None, description="Run in this Ray placement group, such as a trainer's, or its name."
+    )
+    placement_group_bundles: tuple[Annotated[Integer, Field(ge=0)], ...] | None = Field(
+        None, min_length=1, description="A bundle of that group to use; by default all."
+    )
     resources_per_shard: dict[str, Annotated[Real, Field(gt=0)]] | None = Field(
         None, description="Other Ray resources that each shard reserves, beside its device."
     )
@@ -174,6 +197,13 @@ class PoolConfig(Options):
     speculative_config: Annotated[SpeculativeConfig, NAMED] | None = Field(
         None, description="Turns on prompt-lookup speculation; {} takes its defaults."
     )
+    max_loras: Integer | None = Field(
+        None, ge=0, le=MAX_LORAS, description="Adapters at once; by default those of lora_modules."
+    )
+    max_lora_rank: Integer = Field(16, ge=1, le=512, description="The highest rank of an adapter.")
+    lora_modules: dict[str, str | Path] | None = Field(
+        None, description="An adapter to load at the start, as NAME=PATH."
+    )
     logits_processors: dict[str, Any] | None = Field(
         None, description="A logits processor for requests to name, as NAME=MODULE:FUNCTION."
     )
@@ -185,6 +215,10 @@ class PoolConfig(Options):
     def steps_in_flight(self) -> int:
         """Every further stage needs a step of its own to work on."""
         return self.max_steps_in_flight + self.pipeline_parallel_size - 1
+
+    @property
+    def adapter_slots(self) -> int:
+        return len(self.lora_modules or ()) if self.max_loras is None else self.max_loras
 
     @property
     def shards(self) -> int:
@@ -228,6 +262,10 @@ class PoolConfig(Options):
             if (value := getattr(self, name)) not in choices:
                 problem = f"{value[:100]!r} is unknown; choose {' or '.join(choices)}"
                 raise InvalidParameterError(name, problem)
+        for name in self.lora_modules or ():
+            check_label("lora_modules", name)
+        if len(self.lora_modules or ()) > min(self.adapter_slots, MAX_LORAS):
+            raise InvalidParameterError("max_loras", "is less than the number of lora_modules")
         if self.replica_groups is not None:  # The other options are only the groups' defaults.
             if not self.groups():
                 raise InvalidParameterError("replica_groups", "should list at least one group")
@@ -237,6 +275,10 @@ class PoolConfig(Options):
         if not _RAYS_OWN_RESOURCES.isdisjoint(self.resources_per_shard or ()):
             problem = "takes GPU, TPU and custom resources; for CPUs use cpus_per_shard"
             raise InvalidParameterError("resources_per_shard", problem)
+        if self.gpus_per_shard and "GPU" in (self.resources_per_shard or ()):
+            raise InvalidParameterError("gpus_per_shard", "is given in resources_per_shard too")
+        if self.placement_group_bundles and self.placement_group is None:
+            raise InvalidParameterError("placement_group_bundles", "needs a placement_group")
         per_shard = self.devices_per_shard or 1
         # It raises if no back end can take these together.
         matching_backends(self.backend, self.device, dtype=self.dtype, devices_per_shard=per_shard)

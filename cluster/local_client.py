@@ -13,11 +13,13 @@ from samplepool.cluster.model.description import ModelDescription
 from samplepool.cluster.model.fingerprints import Fingerprints
 from samplepool.cluster.model.identity import ModelIdentity, identify
 from samplepool.cluster.model.prompts import AnyPrompt
+from samplepool.cluster.model.served import InFlight
 from samplepool.cluster.model.tokenizer import Tokenizer
 from samplepool.cluster.outputs import PoolStatus, RequestError
+from samplepool.cluster.replicas.borrowed_placement import BorrowedPlacer
 from samplepool.cluster.replicas.hardware import resolve_hardware
 from samplepool.cluster.replicas.manager import ReplicaManager
-from samplepool.cluster.replicas.placement import Placer, Reservations
+from samplepool.cluster.replicas.placement import Placer, Reservations, RoomFinder
 from samplepool.cluster.replicas.ray_replica import RayReplica
 from samplepool.cluster.replicas.supervisor import ReplicaFactory
 from samplepool.cluster.requests.admission import Admission
@@ -25,9 +27,11 @@ from samplepool.cluster.requests.state import RequestState
 from samplepool.cluster.routing.dispatcher import DispatchPolicy
 from samplepool.cluster.routing.engine import Engine
 from samplepool.cluster.routing.groups import Group
-from samplepool.cluster.runtime.session import SESSION
+from samplepool.cluster.runtime.session import SESSION, own_host
 from samplepool.cluster.sharing.host import PoolHost
 from samplepool.cluster.sharing.status_socket import LocalReport, StatusSocket
+from samplepool.cluster.weights.updater import WeightUpdater
+from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
 
 
@@ -55,7 +59,7 @@ class LocalClient:
 
             groups = _resolve_groups(self._model.group_configs, own_ray)
             policy = _dispatch_policy(config, groups)
-            self._engine = Engine(self._metrics, policy, self._model.weights_digest)
+            self._engine = engine = Engine(self._metrics, policy, self._model.weights_digest)
             self._replicas = ReplicaManager(
                 model=model,
                 config=config,
@@ -64,6 +68,15 @@ class LocalClient:
                 groups=groups,
                 make_replica=_replica_factory(self._model, groups, own_ray),
             )
+            self._updater = WeightUpdater(
+                model=self._model,
+                config=config,
+                engine=engine,
+                metrics=self._metrics,
+                stage=self._replicas.stage,
+                host=own_host(),
+            )
+            cleanup.callback(self._updater.close)
             cleanup.callback(self._replicas.close)
             self._has_replicas = True
             self._replicas.start(self._model.max_model_len)
@@ -78,9 +91,14 @@ class LocalClient:
                 max_num_seqs=max(group.config.max_num_seqs for group in groups),
             )
             self._admission = Admission(
-                self._model, self.info.max_model_len, self._fingerprints, config.seed
+                self._model,
+                self.info.max_model_len,
+                self._fingerprints,
+                config.seed,
+                served=lambda: engine.served,
             )
             cleanup.callback(self._admission.close)
+            self._load_lora_modules(config)
 
             # Nobody would connect to a nameless pool on a private Ray, so that one saves an actor.
             if not own_ray or "name" in config.model_fields_set:
@@ -96,7 +114,7 @@ class LocalClient:
         return self._engine.failure
 
     def identity(self) -> ModelIdentity:
-        return identify(self._model, self._fingerprints)
+        return identify(self._model, self._fingerprints, self._engine.served)
 
     def sampling_params(self, /, **fields: Any) -> SamplingParams:
         return self._admission.sampling_params(**fields)
@@ -137,8 +155,31 @@ class LocalClient:
     def scale(self, replicas: int, wait: bool, group: str | None) -> None:
         self._replicas.scale(replicas, wait, group)
 
-    def set_paused(self, paused: bool) -> None:
-        self._engine.set_paused(paused)
+    def set_paused(self, paused: bool, in_flight: InFlight = "continue") -> None:
+        if paused:
+            self._updater.pause(in_flight)
+        else:
+            self._engine.set_paused(False)
+
+    def update_weights(
+        self, source: Any, version: str | None, in_flight: InFlight, complete: bool
+    ) -> str:
+        return self._updater.update_weights(source, version, in_flight, complete)
+
+    def set_weight_version(self, version: str) -> None:
+        self._updater.set_weight_version(version)
+
+    def load_lora(self, name: str, source: Any, config: Any, version: str | None) -> str:
+        return self._updater.load_lora(name, source, config, version)
+
+    def unload_lora(self, name: str) -> None:
+        self._updater.unload_lora(name)
+
+    def sleep(self, level: int) -> None:
+        self._updater.sleep(level)
+
+    def wake_up(self, tags: Sequence[str] | None) -> None:
+        self._updater.wake_up(tags)
 
     def reset_prefix_cache(self) -> None:
         self._engine.reset_prefix_cache()
@@ -154,6 +195,13 @@ class LocalClient:
 
     def close(self) -> None:
         self._cleanup.close()
+
+    def _load_lora_modules(self, config: PoolConfig) -> None:
+        for name, source in (config.lora_modules or {}).items():
+            try:
+                self.load_lora(name, source, None, None)
+            except InvalidParameterError as error:
+                raise InvalidParameterError("lora_modules", f"{name!r}: {error.problem}") from None
 
     def _report(self) -> LocalReport:
         status = self.status() if self._has_replicas else None
@@ -172,7 +220,12 @@ def _replica_factory(
     model: ModelDescription, groups: Sequence[Group], own_ray: bool
 ) -> ReplicaFactory:
     reservations = Reservations([group.config for group in groups])
-    placers = {group: Placer(group.config, own_ray, reservations) for group in groups}
+    placers: dict[Group, RoomFinder] = {}
+    for group in groups:
+        if group.config.placement_group is None:
+            placers[group] = Placer(group.config, own_ray, reservations)
+        else:
+            placers[group] = BorrowedPlacer(group.config)
 
     def make_replica(group: Group, stop: threading.Event) -> RayReplica:
         return RayReplica(

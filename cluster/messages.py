@@ -18,6 +18,9 @@ class Admit:
     max_tokens: int  # It counts the output that the choice already has.
     end_token_ids: frozenset[int]
     score_from: int | None = None  # The first token of the prompt that still needs its logprob.
+    given_token_ids: Sequence[int] = ()  # What its output is said to be. They run as drafts.
+    adapter: int = 0  # Its slot, or 0 for none.
+    cache_salt: bytes = b""  # It shares cached blocks only with rows that have the same.
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,7 @@ class Report:
     load: Load
     busy: bool  # Whether the driver has work to do without further commands.
     acknowledged: int  # The number of the last `Control` that every shard has taken on.
+    ran_under: int = 0  # The number of the `Control` that was in force during the step.
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Plain tuples pickle ten times as fast as named ones, and there is one for every row.

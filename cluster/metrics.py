@@ -3,9 +3,9 @@
 import bisect
 import math
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
-from itertools import accumulate
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from itertools import accumulate, product
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, start_http_server
@@ -27,6 +27,7 @@ _FAILURES = (
     "worker_died",
     "pool_closed",
     "no_replica",
+    "no_weights",
     "too_large",
     Failure.code,
     *(kind.code for kind in Failure.__subclasses__()),
@@ -96,6 +97,7 @@ class Metrics:
         }.items():
             for reason in reasons:
                 self._labelled(counter, reason)
+        self.weights = WeightMetrics(self._family, self._labelled)
         self._phases = {phase: self._labelled(self._step, phase) for phase in _PHASES}
 
     def serve(self, host: str, port: int, cleanup: ExitStack) -> None:
@@ -174,6 +176,41 @@ class ReplicaMetrics:
         """Its driver has gone, and the next one counts from 0."""
         self._last = Load()
         self.observe({}, self._last)
+
+
+class WeightMetrics:
+    """It takes `Metrics._family` and `Metrics._labelled`."""
+
+    def __init__(self, family: Callable[..., Any], labelled: Callable[..., Any]) -> None:
+        self._labelled = labelled
+        self._info = family(Gauge, "weight_info", "1, for the version that is served.", "version")
+        self._updates = family(Counter, "weight_updates", "Updates that ended.", "kind", "result")
+        self._seconds = family(Histogram, "weight_update_seconds", "An update's time.", "phase")
+        self._adapters = labelled(family(Gauge, "loaded_loras", "Adapters that are loaded."))
+        self.sleep_level = labelled(family(Gauge, "sleep_level", "0 while the pool is awake."))
+        for labels in product(("weights", "adapter"), ("done", "failed")):
+            labelled(self._updates, *labels)
+        for phase in ("read", "stage", "drain", "switch"):
+            labelled(self._seconds, phase)
+        self.show(None, 0)
+
+    def show(self, version: str | None, adapters: int) -> None:
+        self._info.clear()
+        self._labelled(self._info, version or "").set(1)
+        self._adapters.set(adapters)
+
+    @contextmanager
+    def counting(self, kind: str) -> Iterator[None]:
+        result = "failed"
+        try:
+            yield
+            result = "done"
+        finally:
+            self._labelled(self._updates, kind, result).inc()
+
+    def timing(self, phase: str) -> AbstractContextManager[object]:
+        timer: AbstractContextManager[object] = self._labelled(self._seconds, phase).time()
+        return timer
 
 
 class BulkHistogram(Collector):

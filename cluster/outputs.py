@@ -1,6 +1,6 @@
 """What a pool returns. The shapes are vLLM's where it has them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -39,6 +39,8 @@ class CompletionOutput:
     cumulative_logprob: float | None = None
     sampling_mask: SamplingMask | None = None
     observations: dict[str, list[Any]] | None = None  # By observer, a value for each token.
+    # Which weights drew the tokens, as (first token, version). In a stream: all of them so far.
+    weight_versions: list[tuple[int, str | None]] = field(default_factory=list, compare=False)
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,22 @@ class RequestOutput:
     prompt_logprobs: list[TokenLogprobs | None] | None = None  # The first token has none.
     # How many of the prompt's tokens came from the prefix cache, for the first choice to start.
     num_cached_tokens: int = 0
+    weight_version: str | None = None  # The newest that made any of it; None for the pool's first.
+    lora_version: str | None = None  # That of its adapter, if it has one.
+
+
+@dataclass(frozen=True)
+class Verification:
+    """Whether a pool would have given a result. It is true if `ok` is."""
+
+    ok: bool
+    first_mismatch: int | None = None  # The index of the first token that the pool would not draw.
+    choice: int | None = None  # The index of the first choice that differs.
+    reason: str | None = None
+    checked_tokens: int = 0  # How many were drawn again and found equal.
+
+    def __bool__(self) -> bool:
+        return self.ok
 
 
 @dataclass(frozen=True)
@@ -126,3 +144,6 @@ class PoolStatus:
     ready: bool  # Some replica takes requests now.
     replicas: list[ReplicaStatus]
     paused: bool = False  # Requests are taken, and wait for `resume`.
+    asleep: bool = False  # Likewise, for `wake_up`.
+    weight_version: str | None = None
+    loras: dict[str, str] = field(default_factory=dict)  # Each loaded adapter's version, by name.

@@ -15,11 +15,13 @@ from samplepool.cluster.client import PoolClient, Unchecked
 from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.local_client import LocalClient
 from samplepool.cluster.model.chat import Conversation
-from samplepool.cluster.model.prompts import Chat, Prompt
-from samplepool.cluster.outputs import PoolStatus, RequestOutput
+from samplepool.cluster.model.prompts import AnyPrompt, Chat, Prompt, with_output
+from samplepool.cluster.model.served import InFlight
+from samplepool.cluster.outputs import PoolStatus, RequestOutput, Verification
 from samplepool.cluster.requests.admission import check_result_size
 from samplepool.cluster.requests.state import RequestState
 from samplepool.cluster.sharing.connected_client import ConnectedClient
+from samplepool.cluster.verification import ANY_VERSION, verify
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
 
@@ -72,8 +74,9 @@ class Pool:
     ) -> list[RequestOutput]:
         """A result for each prompt, in order. All are checked before any starts.
 
-        A prompt is text or `{"prompt_token_ids": [...]}`. `params` is one for all prompts, or one
-        for each.
+        A prompt is text or `{"prompt_token_ids": [...]}`. With `"output_token_ids"` too, it goes on
+        from that output as if it had never stopped; `"choice"` then picks one of the `n`. `params`
+        is one for all prompts, or one for each.
         """
         requests = list(self._admit_each(prompts, params, request_ids))
         return waiting.run_all(self._client, requests)
@@ -140,6 +143,78 @@ class Pool:
             async for chunk in chunks:
                 yield chunk
 
+    def score(self, prompts: Prompts, params: Params = None) -> list[RequestOutput]:
+        """The logprobs of each prompt's `output_token_ids`, with the bits that sampling reports.
+
+        Nothing is drawn, and no stop or limit of `params` cuts the output short.
+        """
+        given = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        scored = [with_output(prompt, "score") for prompt in given]
+        if None in scored:
+            problem = f'should have "output_token_ids", and that at {scored.index(None)} has none'
+            raise InvalidParameterError("prompts", problem)
+        return waiting.run_all(self._client, list(self._admit_each(scored, params, None)))
+
+    def verify(
+        self, results: RequestOutput | Iterable[RequestOutput], *, version: str | None = ANY_VERSION
+    ) -> list[Verification]:
+        """For each result, whether this pool would have drawn its tokens. It costs a prefill.
+
+        With `version`, it checks only the tokens that `weight_versions` puts down to that one.
+        """
+        results = results if isinstance(results, Iterable) else [results]
+        return verify(self._client, results, version)
+
+    def update_weights(
+        self,
+        source: Any,
+        *,
+        version: str | None = None,
+        in_flight: InFlight = "finish",
+        complete: bool = False,
+    ) -> str:
+        """Serve other weights. It returns their version once every healthy replica has them.
+
+        Args:
+            source: A folder, hub name or URL; a torch module; or a mapping or iterable of (name,
+                tensor). Tensors that it leaves out keep their values.
+            version: What results call these weights. By default it is their digest.
+            in_flight: Running requests "finish" on the old weights, "abort", or "continue" on the
+                new ones.
+            complete: Refuse a source that leaves a tensor out.
+
+        Raises:
+            InvalidParameterError: For a source that fails or does not fit. Nothing has changed.
+            PoolError: If a shard cannot read the weights. Nothing has changed then either.
+        """
+        return self._client.update_weights(source, version, in_flight, complete)
+
+    def load_lora(
+        self, name: str, source: Any, *, config: Any = None, version: str | None = None
+    ) -> str:
+        """Load an adapter for requests to name as their `lora`, and return its version.
+
+        `source` is a folder, hub name or URL; a PEFT model; or tensors with their `config`. An
+        adapter of that name is replaced once its running requests have finished. It raises as
+        `update_weights` does.
+        """
+        return self._client.load_lora(name, source, config, version)
+
+    def unload_lora(self, name: str) -> None:
+        """Remove an adapter, once the requests that were sent for it have finished."""
+        self._client.unload_lora(name)
+
+    def sleep(self, level: int = 1) -> None:
+        """Give back the devices' memory. Requests wait for `wake_up`, and keep their tokens.
+
+        At level 1 an accelerator's weights wait in its host's memory. At 2 they are read again.
+        """
+        self._client.sleep(level)
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """End a sleep. With `tags`, it ends once "weights" and "kv_cache" have both been named."""
+        self._client.wake_up(tags)
+
     def sampling_params(self, /, **fields: Any) -> SamplingParams:
         """These fields, over the defaults in the model's generation_config.json."""
         return self._client.sampling_params(**fields)
@@ -160,12 +235,13 @@ class Pool:
         """
         self._client.scale(replicas, wait, group)
 
-    def pause(self) -> None:
+    def pause(self, *, in_flight: InFlight = "continue") -> None:
         """Stop sampling. When this returns, no shard runs a step until `resume`.
 
-        Running requests keep their place and their KV blocks, and new ones wait in the queue.
+        New requests wait in the queue. Running ones keep their place and their KV blocks, unless
+        `in_flight` has them "finish" first or "abort".
         """
-        self._client.set_paused(True)
+        self._client.set_paused(True, in_flight)
 
     def resume(self) -> None:
         """Go on after `pause`. Every request gets the tokens that it would have had without it."""
@@ -179,9 +255,9 @@ class Pool:
         self._client.reset_prefix_cache()
         return True
 
-    async def pause_async(self) -> None:
+    async def pause_async(self, *, in_flight: InFlight = "continue") -> None:
         """`pause` for asyncio."""
-        await asyncio.to_thread(self.pause)
+        await asyncio.to_thread(self.pause, in_flight=in_flight)
 
     async def resume_async(self) -> None:
         """`resume` for asyncio."""
@@ -190,6 +266,10 @@ class Pool:
     async def reset_prefix_cache_async(self) -> bool:
         """`reset_prefix_cache` for asyncio."""
         return await asyncio.to_thread(self.reset_prefix_cache)
+
+    async def update_weights_async(self, source: Any, **options: Any) -> str:
+        """`update_weights` for asyncio. Cancelling it does not stop the update."""
+        return await asyncio.to_thread(self.update_weights, source, **options)
 
     def close(self) -> None:
         """Fail what is unfinished, and release the actors, their CPUs and a Ray that we started."""
@@ -204,7 +284,7 @@ class Pool:
 
     def _admit_each(
         self,
-        prompts: Prompts | Iterable[Chat],
+        prompts: Prompts | Iterable[AnyPrompt | None],
         params: Params,
         request_ids: Ids,
         batch_size: int = _ADMISSIONS_A_TRIP,

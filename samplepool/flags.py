@@ -29,6 +29,8 @@ _REGISTRIES = {f"register_{name}": name for name in _PLUGIN_FIELDS}
 _FLAG_TYPES = {"integer": int, "number": float, "boolean": bool}  # Any other JSON type is text.
 _REPEATED = {
     **dict.fromkeys(("stop_token_ids", "allowed_token_ids"), list[int]),
+    "placement_group_bundles": list[int],
+    "lora_modules": list[str],
     **dict.fromkeys(("stop", "bad_words", *_PLUGIN_FIELDS, *_REGISTRIES), list[str]),
 }
 _JSON = (
@@ -141,10 +143,11 @@ def _parse(name: str, value: Any) -> Any:
         return _parse_json(name, value)
     if name in _PLUGIN_FIELDS:
         return [_parse_plugin_call(name, text) for text in value]
-    if name in _REGISTRIES:
+    if name in _REGISTRIES or name == "lora_modules":
         pairs = [pair.split("=", 1) for pair in value]
         if any(len(pair) < 2 for pair in pairs) or len(dict(pairs)) < len(pairs):
-            raise InvalidParameterError(name, "should be NAME=MODULE:FUNCTION, with each name once")
+            form = "NAME=MODULE:FUNCTION" if name in _REGISTRIES else "NAME=PATH"
+            raise InvalidParameterError(name, f"should be {form}, with each name once")
         return dict(pairs)
     return value
 

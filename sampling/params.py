@@ -175,6 +175,9 @@ class SamplingParams(Options):
         max_length=200,
         description="Run only on this device, back end or exact device kind.",
     )
+    lora: Annotated[str, AfterValidator(check_text)] | None = Field(
+        default=None, min_length=1, max_length=200, description="The name of a loaded adapter."
+    )
 
     @field_validator("seed")
     @classmethod

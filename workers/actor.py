@@ -64,3 +64,11 @@ class ShardActor:
 
     def control(self, control: Control) -> int:
         return self._runner.control(control)
+
+    def stage_weights(self, control: Control | None) -> str | None:
+        """Returns why it failed. An error in the call itself then means that the shard is dead."""
+        try:
+            self._runner.stage(control)
+        except Exception as error:
+            return repr(error)
+        return None

@@ -1,5 +1,6 @@
 """The narrow interface between a shard's bookkeeping and a model on some device."""
 
+from collections.abc import Set
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -7,6 +8,8 @@ from numpy.typing import NDArray
 
 from samplepool.sampling.results import Tensor
 from samplepool.workers.messages import ShardInfo
+from samplepool.workers.weights.adapter import AdapterStore
+from samplepool.workers.weights.source import WeightSource
 
 
 class FlatBatch(NamedTuple):
@@ -20,16 +23,41 @@ class FlatBatch(NamedTuple):
     # The last step's tokens, on the device, if the host may not have seen them yet. The token id
     # ~i, which is negative, then stands for drawn[i].
     drawn: Tensor | None = None
+    # [tokens] the slot of each one's adapter, or 0. It is None if no token has an adapter.
+    # Tokens with the same adapter are adjacent.
+    adapters: NDArray[np.int32] | None = None
+
+
+class UpdatableWeights(Protocol):
+    """See `WeightStore`, which all back ends use but vLLM's."""
+
+    def stage(self, source: WeightSource, names: Set[str]) -> None: ...
+
+    def discard(self) -> None: ...
+
+    def update(self, source: WeightSource, names: Set[str]) -> None: ...
+
+    def release(self, keep_on_host: bool) -> None: ...
 
 
 class Backend(Protocol):
-    """One shard's part of a model, loaded on a device, with its KV cache.
-
-    Those that run `workers/models/` also have `weights`, a `WeightStore`. vLLM loads its own.
-    """
+    """One shard's part of a model, loaded on a device, with its KV cache."""
 
     @property
     def info(self) -> ShardInfo: ...
+
+    @property
+    def weights(self) -> UpdatableWeights: ...
+
+    @property
+    def adapters(self) -> AdapterStore | None:
+        """None if `max_loras` is 0."""
+
+    def release_cache(self) -> None:
+        """Give back the memory of the KV cache and of steps. The weights have been released."""
+
+    def restore_cache(self) -> None:
+        """Get ready for steps again, with a cache of the same size. The weights are back."""
 
     def execute(self, batch: FlatBatch, hidden: Tensor | None = None) -> Tensor:
         """Run the batch, and cache its keys and values.

@@ -1,6 +1,8 @@
-"""How much memory this machine, or this container, has left."""
+"""How much memory this machine, or this container, has left, and how to give some back."""
 
 import contextlib
+import ctypes
+import platform
 from pathlib import Path
 
 import psutil
@@ -10,6 +12,7 @@ _CGROUP_FILES = (
     (Path("/sys/fs/cgroup/memory.max"), "anon"),
     (Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), "total_rss"),
 )
+GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def free_memory() -> int:
@@ -21,3 +24,9 @@ def free_memory() -> int:
             used = dict(line.split() for line in stat.splitlines())[used_name]
             free = min(free, int(limit_file.read_text()) - int(used))
     return max(free, 0)
+
+
+def trim_heap() -> None:
+    """Return to the system the freed memory that the C library keeps for later."""
+    if GLIBC:
+        GLIBC.malloc_trim(0)

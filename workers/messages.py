@@ -11,6 +11,7 @@ from samplepool.sampling.vocabulary import Vocabulary
 if TYPE_CHECKING:
     from samplepool.sampling.structured import StructuredOutputsParams
     from samplepool.workers.weights.digests import FileDigest
+    from samplepool.workers.weights.spooled import SpooledWeights
 
 _SPARE_LOGITS = 128
 # In a result's `errors`: the row drew nothing because its mask was late. It has not failed.
@@ -26,6 +27,7 @@ class ShardSpec:
     folder: str  # Where the pool found the files. A node that lacks them fetches `model`.
     # By file name. A shard whose files have other digests refuses to start.
     file_digests: Mapping[str, "FileDigest"] | None = None
+    weights: "SpooledWeights | None" = None  # After an update, these take the folder's place.
     vocabulary: Vocabulary | None = None
     plugins: bytes | None = None  # The pool's own `Plugins`, pickled.
 
@@ -44,6 +46,8 @@ class ShardSpec:
     min_cache_tokens: int = 0  # The longest request that the pool has agreed to take.
     stages_per_node: int = 1  # How many stages are expected to share a node's memory.
     gpu_memory_utilization: float = 0.9
+    max_loras: int = 0
+    max_lora_rank: int = 16
 
     @property
     def max_logits(self) -> int:
@@ -76,6 +80,13 @@ class Control:
     paused: bool = False
     # The first KV block's hash starts from this, so blocks from under another salt never match.
     cache_salt: bytes = b""
+    weights: "SpooledWeights | None" = None  # None for those in the pool's folder.
+    adapters: Mapping[int, "SpooledWeights"] = field(default_factory=dict)  # By slot.
+    sleep_level: int = 0  # 0 is awake. At 1 the weights may stay in the host's memory, at 2 not.
+
+    @property
+    def is_idle(self) -> bool:
+        return self.paused or self.sleep_level > 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +98,7 @@ class Join:
     computed: int = 0  # How many tokens of the history are in the KV cache already.
     score_from: int | None = None  # The first token of the prompt that still needs its logprob.
     samples: bool = True  # False for a row that only scores its prompt.
+    adapter: int = 0  # Its slot, or 0 for none.
 
 
 @dataclass(frozen=True, kw_only=True)

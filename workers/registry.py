@@ -3,11 +3,11 @@
 from importlib import import_module
 
 from samplepool.sampling.errors import InvalidParameterError, needing_extra
-from samplepool.workers.assembly import guarding_files
 from samplepool.workers.cpu.description import NativeCpu
 from samplepool.workers.cuda.description import NativeCuda
 from samplepool.workers.description import BackendDescription
 from samplepool.workers.messages import ShardSpec
+from samplepool.workers.model_files import guarding_files
 from samplepool.workers.step.runner import Runner
 from samplepool.workers.step.stage_runner import StageRunner
 from samplepool.workers.transport.sockets import SocketCollective

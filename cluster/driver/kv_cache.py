@@ -96,7 +96,7 @@ class KVCacheManager:
         full_blocks = tokens // size if self._prefix_caching else 0
         hashes = row.block_hashes
         for index in range(len(hashes), full_blocks):
-            parent = hashes[-1] if hashes else row.cache_salt
+            parent = hashes[-1] if hashes else row.cache_salt + row.admit.cache_salt
             content = array("i", row.tokens[index * size : (index + 1) * size]).tobytes()
             # A cryptographic hash, since a collision would change someone's text.
             hashes.append(hashlib.sha256(parent + content).digest())

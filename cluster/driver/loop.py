@@ -49,6 +49,7 @@ class Driver:
         progress: list[Progress] = []
         seconds = {}
         tokens = scheduler.oldest_step_tokens
+        ran_under = self._control.number
         if scheduler.steps_in_flight:
             result = self._shards.collect()
             collected = time.perf_counter()
@@ -68,8 +69,9 @@ class Driver:
             seconds=seconds,
             tokens=tokens,
             load=scheduler.load,
-            busy=scheduler.busy and not self._control.paused,
+            busy=scheduler.busy and not self._control.is_idle,
             acknowledged=self._control.number,
+            ran_under=ran_under,
         )
 
     def _obey(self, command: Command, now: float) -> None:
@@ -86,7 +88,7 @@ class Driver:
         """Submit as many steps as there is room for. Returns the rows that start in them."""
         self._apply_control()
         new_rows: dict[int, RowStart] = {}
-        if self._next_control or self._control.paused:
+        if self._next_control or self._control.is_idle:
             return new_rows
         while self._scheduler.steps_in_flight < most_in_flight:
             step = self._scheduler.schedule()
@@ -104,6 +106,8 @@ class Driver:
         if self._next_control is None or self._scheduler.steps_in_flight:
             return
         self._shards.control(self._next_control)
+        if self._next_control.sleep_level or self._next_control.weights != self._control.weights:
+            self._scheduler.drop_kv_cache()
         self._scheduler.set_cache_salt(self._next_control.cache_salt)
         self._control = self._next_control
         self._next_control = None

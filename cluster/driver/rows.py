@@ -17,6 +17,7 @@ class Row:
         self.has_grammar = admit.request.params.structured_outputs is not None
         self.prompt_length = len(prompt)
         self.final_length = len(prompt) + admit.max_tokens
+        self.given_length = len(prompt) + len(admit.given_token_ids)
         self.tokens = [*prompt, *admit.request.output_token_ids]  # Those that have come back.
         # The first token of the prompt that no step has been asked to score.
         self.score_from = admit.score_from or len(prompt)
@@ -50,6 +51,11 @@ class Row:
         return self.retried_at is not None and len(self.tokens) <= self.retried_at + 1
 
     @property
+    def replays(self) -> bool:
+        """Whether some of the output that came with it has yet to run."""
+        return len(self.tokens) < self.given_length
+
+    @property
     def is_scoring(self) -> bool:
         """Whether some of its prompt still needs logprobs."""
         return self.score_from < self.prompt_length
@@ -70,6 +76,9 @@ class Row:
 
     def propose_drafts(self) -> list[int]:
         room = self.final_length - self.length - 1
+        if self.replays and room > 0:
+            first = len(self.tokens) - self.prompt_length
+            return list(self.admit.given_token_ids[first : first + room])
         if self.drafter is None or room <= 0:
             return []
         return self.drafter.propose(self.tokens)[:room]

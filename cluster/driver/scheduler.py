@@ -43,6 +43,7 @@ class Scheduler:
         self._waiting: OrderedDict[int, Row] = OrderedDict()
         self._running: dict[int, Row] = {}  # Oldest first.
         self._leaving: set[Row] = set()  # Out of the batch, with blocks that a step still uses.
+        self._replaying: set[int] = set()  # The rows that `Row.replays` holds for.
         self._changes = PendingChanges()
         self._in_flight: deque[StepInFlight] = deque()
         self._next_step_number = 0
@@ -83,6 +84,8 @@ class Scheduler:
         speculation = self._limits.speculation
         row = Row(admit, Drafter(speculation) if speculation else None)
         self._rows[row.id] = row
+        if row.replays:
+            self._replaying.add(row.id)
         if grammar := admit.request.params.structured_outputs:
             self._compiling[row.id] = row
             self._changes.new_grammars[row.id] = grammar
@@ -95,6 +98,7 @@ class Scheduler:
             return
         self._waiting.pop(row_id, None)
         self._compiling.pop(row_id, None)
+        self._replaying.discard(row_id)
         if row_id in self._changes.new_grammars:  # The shards have not heard of it yet.
             del self._changes.new_grammars[row_id]
         elif row.admit.request.params.structured_outputs:
@@ -104,6 +108,11 @@ class Scheduler:
 
     def set_cache_salt(self, salt: bytes) -> None:
         self._kv_cache.set_salt(salt)
+
+    def drop_kv_cache(self) -> None:
+        """Every row computes its history again. No step may be in flight."""
+        for row in reversed(list(self._running.values())):
+            self._send_back(row)
 
     def schedule(self) -> Step | None:
         """The next step, or None if nothing can run before one in flight returns."""
@@ -135,9 +144,13 @@ class Scheduler:
 
     # Planning a step.
 
+    @property
+    def _has_drafts(self) -> bool:
+        return bool(self._limits.speculation or self._replaying)
+
     def _must_wait_for_drafts(self) -> bool:
         """Drafts continue a row's very last token, so steps that have them go one at a time."""
-        if not (self._limits.speculation and self._in_flight) or self._is_pipeline:
+        if not (self._has_drafts and self._in_flight) or self._is_pipeline:
             return False
         return any(
             row.drafts_in_flight or (row.tokens_in_flight and row.propose_drafts())
@@ -161,6 +174,7 @@ class Scheduler:
                 row.prompt_length <= row.scheduled == length - 1 < row.final_length - 2
                 and length % block_size > 1  # It neither fills a block nor starts one.
                 and not row.drafter
+                and len(row.tokens) >= row.given_length
                 and not row.is_stalled
                 and not (is_pipeline and row.tokens_in_flight)
             )
@@ -212,7 +226,7 @@ class Scheduler:
 
     def _plan_drafts(self, plan: StepPlan) -> None:
         """Drafts for the rows that sample. They take only what is left, and preempt nobody."""
-        if not self._limits.speculation:
+        if not self._has_drafts:
             return
         for row_id, count in plan.chunks.items():
             row = self._running[row_id]
@@ -282,10 +296,13 @@ class Scheduler:
         return blocks
 
     def _preempt(self, row: Row) -> None:
+        self._send_back(row)
+        self._preemptions += 1
+
+    def _send_back(self, row: Row) -> None:
         self._leave_batch(row)
         self._waiting[row.id] = row
         self._waiting.move_to_end(row.id, last=False)
-        self._preemptions += 1
 
     def _leave_batch(self, row: Row) -> None:
         del self._running[row.id]
@@ -348,7 +365,9 @@ class Scheduler:
         accepted = max(len(new_tokens) - 1, 0)  # All but the last new token were drafts.
         if part.samples:
             row.tokens_in_flight -= 1
-            self._settle_drafts(row, accepted)
+            self._settle_drafts(row, accepted, were_given=length_before < row.given_length)
+        if not row.replays:
+            self._replaying.discard(row.id)
         # A row that drew nothing runs its last token again, and none of those planned after it.
         computed = len(row.tokens) - 1 if part.samples and not new_tokens else part.end + accepted
         self._kv_cache.cache_full_blocks(row, computed)
@@ -376,12 +395,13 @@ class Scheduler:
             prompt_done=prompt_done,
         )
 
-    def _settle_drafts(self, row: Row, accepted: int) -> None:
-        if not (row.drafter and row.drafts_in_flight):
+    def _settle_drafts(self, row: Row, accepted: int, were_given: bool) -> None:
+        if not row.drafts_in_flight:
             return
-        row.drafter.learn(row.drafts_in_flight, accepted)
-        self._drafted += row.drafts_in_flight
-        self._accepted += accepted
+        if row.drafter and not were_given:
+            row.drafter.learn(row.drafts_in_flight, accepted)
+            self._drafted += row.drafts_in_flight
+            self._accepted += accepted
         row.scheduled += accepted  # Accepted drafts are in the KV cache already.
         row.drafts_in_flight = 0
 
@@ -433,4 +453,5 @@ def _join_message(row: Row) -> Join:
         computed=row.scheduled,
         score_from=row.score_from if row.is_scoring else None,
         samples=row.admit.max_tokens > 0,
+        adapter=row.admit.adapter,
     )

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,8 @@ from samplepool.cluster.model.backend_choice import (
 from samplepool.cluster.model.generation import GenerationSettings, read_generation_config
 from samplepool.cluster.model.identity import tokenizer_digest
 from samplepool.cluster.model.plugins import load_plugins
+from samplepool.cluster.model.served import FINGERPRINT_DIGITS
+from samplepool.cluster.model.tensors import ModelTensors
 from samplepool.cluster.model.tokenizer import load_tokenizer
 from samplepool.cluster.model.unused_files import describe_unused_files
 from samplepool.sampling.errors import InvalidParameterError
@@ -30,7 +33,8 @@ from samplepool.workers.weights.checkpoint import (
     locate_weights,
     read_config,
 )
-from samplepool.workers.weights.digests import digest_files
+from samplepool.workers.weights.digests import digest_files, reading_unchanged
+from samplepool.workers.weights.source import FolderSource
 
 logger = logging.getLogger("samplepool")
 
@@ -64,6 +68,7 @@ class ModelDescription:
         self._revision = None if is_local(name) else folder.name
         self._folder = folder if is_local(name) else locate_weights(name, self._revision)
         self._file_digests = digest_files(self._folder)
+        self.tensors = ModelTensors(self._model_config, FolderSource(self._folder))
         tokenizer_folder = folder
         if config.tokenizer is not None:
             tokenizer_folder = locate_settings(config.tokenizer, None, "tokenizer")
@@ -86,7 +91,8 @@ class ModelDescription:
             self.tokenizer.pretrained if self.tokenizer else None,
         )
         self.vocabulary = replace(vocabulary, **self.bans) if self.bans else vocabulary
-        self.weights_digest = self._digest()
+        files = self._file_digests
+        self.weights_digest = self.digest_with([files[x].digest for x in files if x != CONFIG])
 
         warnings = [*describe_unused_files(self._folder, tokenizer_folder, self._model_config)]
         for group_config in self.group_configs.values():
@@ -97,7 +103,7 @@ class ModelDescription:
 
     def fingerprint(self, device_kind: str) -> str:
         """Equal fingerprints mean equal bits, so the shard count and batch limits are not in it."""
-        return f"{self.weights_digest[:16]}-{device_kind}-noise{NOISE_VERSION}"
+        return f"{self.weights_digest[:FINGERPRINT_DIGITS]}-{device_kind}-noise{NOISE_VERSION}"
 
     def shard_spec(self, config: PoolConfig, threads: int) -> ShardSpec:
         """`config` is a group's, with its device and back end resolved."""
@@ -120,12 +126,21 @@ class ModelDescription:
             max_num_batched_tokens=config.max_num_batched_tokens,
             kv_cache_tokens=config.kv_cache_tokens,
             gpu_memory_utilization=config.gpu_memory_utilization,
+            max_loras=config.adapter_slots,
+            max_lora_rank=config.max_lora_rank,
         )
 
-    def _digest(self) -> str:
-        """Of the weights and all else in the files that changes a token. It is a stored format."""
-        files = self._file_digests
-        weights = [files[name].digest for name in files if name != CONFIG]
+    @contextmanager
+    def reading_weights(self) -> Iterator[FolderSource]:
+        """Those that the pool started with. Raises ModelChangedError if the files have changed."""
+        with reading_unchanged(self._folder, self._file_digests):
+            yield FolderSource(self._folder)
+
+    def digest_with(self, weights: object) -> str:
+        """Of the weights and all else in the files that changes a token. It is a stored format.
+
+        `weights` has the digests of a folder's files, or after an update those of the tensors.
+        """
         token_limit = self.tokenizer.limit if self.tokenizer else None
         identity = [self._model_config, weights, token_limit, sorted(self.end_token_ids)]
         if self.bans:  # A model without any keeps the digest that its stored jobs have.

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 
 from samplepool.cluster.config import PoolConfig
+from samplepool.cluster.model.served import Provenance
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.registry import canonical_name
 
@@ -20,14 +21,22 @@ class Fingerprints:
             for name in (config.device, config.backend, kind):
                 self._by_name.setdefault(name, {})[kind] = self.by_kind[kind]
 
-    def matching(self, device_kind: str | None) -> Mapping[str, str]:
-        """The kinds that a request's `device_kind` allows, each with its fingerprint."""
+    def named_by(self, device_kind: str | None, weights: Provenance | None) -> str | None:
+        """The kind whose whole fingerprint a request's `device_kind` is, with these weights."""
+        for kind, own in self.by_kind.items():
+            # A result's own fingerprint may go on with the version of the grammar library.
+            if f"{device_kind}-".startswith(f"{weights.stamp(own) if weights else own}-"):
+                return kind
+        return None
+
+    def matching(
+        self, device_kind: str | None, weights: Provenance | None = None
+    ) -> Mapping[str, str]:
+        """The kinds that a request's `device_kind` allows, each with its first fingerprint."""
         if device_kind is None:
             return self.by_kind
-        for kind, fingerprint in self.by_kind.items():
-            # A result's own fingerprint may go on with the version of the grammar library.
-            if f"{device_kind}-".startswith(f"{fingerprint}-"):
-                return {kind: fingerprint}
+        if kind := self.named_by(device_kind, weights):
+            return {kind: self.by_kind[kind]}
         name = canonical_name(device_kind)
         if name not in self._by_name:
             problem = f"no replica is {device_kind!r}; choose {' or '.join(self._by_name)}"

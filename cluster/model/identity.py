@@ -4,12 +4,13 @@ import hashlib
 import inspect
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
 from samplepool.cluster.model.fingerprints import Fingerprints
+from samplepool.cluster.model.served import Served
 from samplepool.cluster.model.tokenizer import Tokenizer
 from samplepool.sampling.plugins import Plugins
 
@@ -31,6 +32,7 @@ class ModelIdentity:
     sampling_defaults: dict[str, Any]  # With the tokens that the model's files ban.
     logits_processors: dict[str, str]  # By name, a digest of each one's source.
     observers: dict[str, str]
+    adapters: dict[str, list[str]] = field(default_factory=dict)  # Each one's fingerprints.
 
 
 class DescribedModel(Protocol):
@@ -42,9 +44,17 @@ class DescribedModel(Protocol):
     plugins: Plugins
 
 
-def identify(model: DescribedModel, fingerprints: Fingerprints) -> ModelIdentity:
+def identify(
+    model: DescribedModel, fingerprints: Fingerprints, served: Served | None = None
+) -> ModelIdentity:
+    """Without `served`, it is of the weights that the pool started with."""
+    by_lora = {
+        lora: sorted(map(weights.stamp, fingerprints.by_kind.values()))
+        for lora, weights in (served.provenances if served else {}).items()
+    }
     return ModelIdentity(
-        fingerprints=sorted(fingerprints.by_kind.values()),
+        fingerprints=by_lora.pop(None, sorted(fingerprints.by_kind.values())),
+        adapters={str(lora): own for lora, own in by_lora.items()},
         tokenizer=model.tokenizer_digest,
         sampling_defaults=dict(sorted({**model.defaults, **model.bans}.items())),
         logits_processors=_plugin_digests(model.plugins.logits_processors),

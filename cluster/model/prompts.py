@@ -1,8 +1,8 @@
 """The forms that a prompt can take, and how each becomes token ids."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from samplepool.cluster.errors import PromptTooLongError
 from samplepool.cluster.model.chat import Conversation, check_sizes, with_plain_options
@@ -35,7 +35,31 @@ class Text:
 
 
 Prompt = str | Mapping[str, Any]  # What users write: text, or {"prompt_token_ids": [...]}.
-AnyPrompt = Prompt | Chat | Text
+Purpose = Literal["continue", "score", "verify"]
+
+
+@dataclass(frozen=True)
+class WithOutput:
+    """A prompt with output that has been drawn already."""
+
+    prompt: Prompt | Chat | Text
+    token_ids: Sequence[int]
+    choice: int | None = None  # Which of a request's choices it is, if it stands for one alone.
+    purpose: Purpose = "continue"
+    trusted: int = 0  # To verify: how many of the first tokens are taken as they are.
+
+
+AnyPrompt = Prompt | Chat | Text | WithOutput
+
+
+def with_output(prompt: AnyPrompt, purpose: Purpose = "continue") -> WithOutput | None:
+    """None for a prompt that brings no output."""
+    if isinstance(prompt, WithOutput):
+        return prompt
+    if not (isinstance(prompt, Mapping) and "output_token_ids" in prompt):
+        return None
+    rest = dict(prompt)
+    return WithOutput(rest, rest.pop("output_token_ids"), rest.pop("choice", None), purpose)
 
 
 class EncodedPrompt(NamedTuple):

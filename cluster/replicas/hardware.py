@@ -33,8 +33,17 @@ class Probe(NamedTuple):
 
 def resolve_hardware(config: PoolConfig, own_ray: bool) -> PoolConfig:
     """A copy that names its device and back end, and reserves its accelerators."""
+    if config.gpus_per_shard:
+        resources = {**(config.resources_per_shard or {}), "GPU": config.gpus_per_shard}
+        config = config.model_copy(
+            update={"resources_per_shard": resources, "gpus_per_shard": None}
+        )
     device = _best_device(config) if config.device == "auto" else config.device
     backend = _backends(config, device)[0]
+    if config.adapter_slots and not backend.has_adapters:
+        lack = f"backend {backend.name} has no adapters"
+        raise InvalidParameterError("max_loras", f"{lack}; merge one, and use update_weights")
+    _refuse_shards_on_one_gpu(config, device)
     per_shard = config.devices_per_shard or 1
     resources = dict(config.resources_per_shard or {})
     if resource := RAY_RESOURCES.get(device):
@@ -57,6 +66,15 @@ def resolve_hardware(config: PoolConfig, own_ray: bool) -> PoolConfig:
     if is_real_gpu and "max_num_batched_tokens" not in config.model_fields_set:
         resolved["max_num_batched_tokens"] = _GPU_STEP_TOKENS
     return config.model_copy(update=resolved)
+
+
+def _refuse_shards_on_one_gpu(config: PoolConfig, device: str) -> None:
+    """In one bundle, Ray would pack a stage's fractions onto one GPU, where NCCL cannot run."""
+    share = (config.resources_per_shard or {}).get("GPU", 1)
+    is_real_gpu = device == "cuda" and not _backends(config, device)[0].emulates_device()
+    if is_real_gpu and share < 1 < config.shards and config.placement_group is None:
+        problem = "below 1 with tensor_parallel_size needs a placement_group, with a bundle a GPU"
+        raise InvalidParameterError("gpus_per_shard", problem)
 
 
 def probe_here(device: str) -> Probe:

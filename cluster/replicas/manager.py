@@ -14,6 +14,7 @@ from samplepool.cluster.replicas.supervisor import Replica, ReplicaFactory, Repl
 from samplepool.cluster.routing.engine import CLOSED, Engine
 from samplepool.cluster.routing.groups import Group
 from samplepool.sampling.errors import InvalidParameterError
+from samplepool.workers.messages import Control
 
 logger = logging.getLogger("samplepool")
 
@@ -60,7 +61,7 @@ class ReplicaManager:
         with self._lock:
             self.engine.raise_if_failed()
             staying = self._resize(group, replicas)
-            if not wait:
+            if not wait or self.engine.sleep_level:  # No replica starts during a sleep.
                 return
             leaving = [one for one in self._members(group) if one.retired]
             self._wait_until_running(staying, {group: len(staying)})
@@ -72,6 +73,7 @@ class ReplicaManager:
             replicas = [supervisor.status() for supervisor in self._supervisors]
         first = next((replica for replica in replicas if replica.driver_pid), None)
         error = self._why_not_ready(replicas)
+        served = self.engine.served
         return PoolStatus(
             model=self._model,
             error=error,
@@ -88,7 +90,23 @@ class ReplicaManager:
             ready=error is None,
             replicas=replicas,
             paused=self.engine.paused,
+            asleep=self.engine.sleep_level > 0,
+            weight_version=served.weights.version,
+            loras={name: str(one.weights.version) for name, one in served.adapters.items()},
         )
+
+    def stage(self, control: Control | None) -> None:
+        """Have every running replica read what `control` brings. Raises PoolError if one cannot.
+
+        A replica that is lost meanwhile fails nothing: it restarts with whatever is served then.
+        """
+        with self._lock:
+            replicas = {one.number: one.replica for one in self._supervisors if one.replica}
+        waits = {number: replica.stage(control) for number, replica in replicas.items()}
+        problems = {number: wait() for number, wait in waits.items()}
+        for number, problem in problems.items():
+            if problem:
+                raise PoolError(f"replica {number} could not read the new weights: {problem}")
 
     def close(self) -> None:
         self._stop(CLOSED)

@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
@@ -33,6 +33,21 @@ _CHOSEN_NODE_SECONDS = 5  # A chosen node that takes longer was taken by someone
 _CHOSEN_NODE_POLL_SECONDS = 0.01
 _ANY_NODE_POLL_SECONDS = 0.25
 _SLICE_RETRY_SECONDS = 1
+
+
+class Room(NamedTuple):
+    """Where a replica runs. Both lists are by shard."""
+
+    group: PlacementGroup
+    bundles: list[int]
+    node_ids: list[str]
+
+
+class RoomFinder(Protocol):
+    threads: int  # Of each shard.
+    stages_per_node: int
+
+    def reserve(self, check: Callable[[], None], cleanup: ExitStack) -> Room: ...
 
 
 class _Reservation(NamedTuple):
@@ -76,10 +91,8 @@ class Placer:
         }
         self._spans_slice = config.device == "tpu" and config.shards > 1
 
-    def reserve(
-        self, check: Callable[[], None], cleanup: ExitStack
-    ) -> tuple[PlacementGroup, list[str]]:
-        """A ready placement group, and each shard's node. Raises NoRoomError.
+    def reserve(self, check: Callable[[], None], cleanup: ExitStack) -> Room:
+        """Room in a placement group of its own, until `cleanup`. Raises NoRoomError.
 
         The group has a bundle for each stage, or for each shard if the stages had to be split.
         `check` is called while this waits, and may raise to end the wait.
@@ -88,7 +101,9 @@ class Placer:
         held = self._reservations.held
         cleanup.callback(while_connected, remove_placement_group, group)
         cleanup.callback(held.pop, group)
-        return group, [shard.node_id for shard in held[group]]
+        shards = held[group]
+        bundles = [number * group.bundle_count // len(shards) for number in range(len(shards))]
+        return Room(group, bundles, [shard.node_id for shard in shards])
 
     def _wait_for_group(self, check: Callable[[], None]) -> PlacementGroup:
         deadline = time.monotonic() + self._config.placement_timeout

@@ -18,13 +18,13 @@ from samplepool.cluster.driver.actor import DriverActor
 from samplepool.cluster.driver.scheduler import SchedulerLimits
 from samplepool.cluster.driver.shard_calls import name_shards
 from samplepool.cluster.driver.speculation import PromptLookup
-from samplepool.cluster.errors import PoolError, RayGoneError
+from samplepool.cluster.errors import NoRoomError, PoolError, RayGoneError
 from samplepool.cluster.messages import Command, Report
 from samplepool.cluster.model.description import ModelDescription
 from samplepool.cluster.outputs import ShardStatus
 from samplepool.cluster.replicas.load_progress import LoadProgress, ShardActivity, own_activity
 from samplepool.cluster.replicas.nodes import unreachable
-from samplepool.cluster.replicas.placement import PlacementGroup, Placer
+from samplepool.cluster.replicas.placement import PlacementGroup, Room, RoomFinder
 from samplepool.cluster.runtime.calls import (
     Actor,
     Reply,
@@ -41,6 +41,7 @@ from samplepool.workers.transport.rpc import RpcClient
 from samplepool.workers.transport.sockets import PeerAddresses
 from samplepool.workers.weights.checkpoint import refuse_unread
 from samplepool.workers.weights.hub_access import HubAccess
+from samplepool.workers.weights.spooled import SpooledWeights
 
 logger = logging.getLogger("samplepool")
 
@@ -68,7 +69,7 @@ class RayReplica:
         *,
         model: ModelDescription,
         config: PoolConfig,
-        placer: Placer,
+        placer: RoomFinder,
         stop: threading.Event,
         time_steps: bool,
     ) -> None:
@@ -88,15 +89,19 @@ class RayReplica:
         self._actors: dict[str, Actor] = {}  # The shards and the driver, by name.
         self._rpc: RpcClient | None = None  # To a driver on this node.
 
-    def start(self, min_cache_tokens: int) -> None:
-        placement_group, self._node_ids = self._placer.reserve(self._check, self._cleanup)
-        stages = self._spawn_actors(placement_group)
+    def start(self, min_cache_tokens: int, weights: SpooledWeights | None) -> None:
+        room = self._placer.reserve(self._check, self._cleanup)
+        self._node_ids = room.node_ids
+        stages = self._spawn_actors(room)
+        if self._config.placement_group is not None:
+            self._await_borrowed_room()
         shards = self._describe_shards(stages)
         self._progress = LoadProgress(name_shards(stages), self._config.load_timeout)
         spec = replace(
             self._model.shard_spec(self._config, self._placer.threads),
             stages_per_node=self._placer.stages_per_node,
             min_cache_tokens=min_cache_tokens,
+            weights=weights,
         )
         infos = self._load_shards(shards, spec)
         limits = _scheduler_limits(self._config, spec, infos)
@@ -134,6 +139,22 @@ class RayReplica:
         assert isinstance(report, Report)
         return report
 
+    def stage(self, control: Control | None) -> Callable[[], str | None]:
+        calls = {}
+        if ray.is_initialized():
+            shards = (item for item in self._actors.items() if item[0] != _DRIVER)
+            calls = {actor.stage_beside_steps.remote(control): name for name, actor in shards}
+
+        def wait() -> str | None:
+            try:
+                problems = await_replies(calls, meanwhile=self._check)
+            except (PoolError, RayGoneError):  # Its supervisor sees to that.
+                return None
+            named = zip(calls.values(), problems, strict=True)
+            return next((f"{name} raised {problem}" for name, problem in named if problem), None)
+
+        return wait
+
     def lost_a_node(self) -> bool:
         time.sleep(_DYING_SECONDS)
         return ray.is_initialized() and bool(unreachable(self._node_ids))
@@ -141,19 +162,15 @@ class RayReplica:
     def close(self) -> None:
         self._cleanup.close()
 
-    def _spawn_actors(self, group: PlacementGroup) -> list[list[Actor]]:
+    def _spawn_actors(self, room: Room) -> list[list[Actor]]:
         """Returns the shards, by stage and rank. The driver goes beside the first."""
         shard_class = _actor_class(ShardActor)
-        shards_per_bundle = len(self._node_ids) // group.bundle_count
         # The bundle holds the CPUs. A shard takes the rest itself, so that Ray shows it devices.
         resources = self._config.resources_per_shard or {}
-        actors = [
-            self._spawn(shard_class, group, number // shards_per_bundle, resources)
-            for number in range(len(self._node_ids))
-        ]
+        actors = [self._spawn(shard_class, room.group, one, resources) for one in room.bundles]
         size = self._config.shards
         stages = [actors[first : first + size] for first in range(0, len(actors), size)]
-        self._driver = self._spawn(_actor_class(DriverActor), group, bundle=0, resources={})
+        self._driver = self._spawn(_actor_class(DriverActor), room.group, room.bundles[0], {})
         self._actors = {**name_shards(stages), _DRIVER: self._driver}
         return stages
 
@@ -170,6 +187,20 @@ class RayReplica:
         if resources.get("GPU"):
             actor.hide_other_gpus.remote()
         return actor
+
+    def _await_borrowed_room(self) -> None:
+        """The group's owner may be using what the shards ask for, and Ray would wait for ever."""
+        timeout = self._config.placement_timeout
+        deadline = time.monotonic() + timeout
+
+        def check() -> None:
+            self._check()
+            if time.monotonic() > deadline:
+                wanted = self._config.resources_per_shard or "a worker"
+                problem = f"placement_group had no room within placement_timeout ({timeout:g} s)"
+                raise NoRoomError(f"{problem}: each shard wants {wanted}; see gpus_per_shard")
+
+        await_replies({one.pid.remote(): name for name, one in self._actors.items()}, None, check)
 
     def _describe_shards(self, stages: list[list[Actor]]) -> list[_Shard]:
         hosts = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
@@ -267,7 +298,11 @@ class RayReplica:
 
 
 def _actor_class(plain_class: type) -> Any:
-    """It gains three methods. Two have a thread of their own, and so answer during a step."""
+    """It gains a few methods. Those in a group have its thread, and so run during a step."""
+
+    @ray.method(concurrency_group="weights")
+    def stage_beside_steps(self: ShardActor, control: Control | None) -> str | None:
+        return self.stage_weights(control)
 
     @ray.method(concurrency_group="ping")
     def activity(self: object) -> ShardActivity:
@@ -281,10 +316,11 @@ def _actor_class(plain_class: type) -> Any:
         """Trainers often tell Ray not to, and every shard would then take the node's first GPU."""
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(sorted(map(str, ray.get_gpu_ids())))
 
-    methods = {"pid": pid, "activity": activity, "hide_other_gpus": hide_other_gpus}
+    added: list[Any] = [pid, activity, hide_other_gpus, stage_beside_steps]
+    methods = {method.__name__: method for method in added}
     extended = type(plain_class.__name__, (plain_class,), methods)
     # Task events would cost each step a message to the head.
-    options: Any = {"concurrency_groups": {"ping": 1}, "enable_task_events": False}
+    options: Any = {"concurrency_groups": {"ping": 1, "weights": 1}, "enable_task_events": False}
     return ray.remote(**options)(extended)
 
 

@@ -16,7 +16,9 @@ from samplepool.cluster.routing.engine import CLOSED, Engine
 from samplepool.cluster.routing.groups import Group
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.messages import Control
+from samplepool.workers.weights.digests import ModelChangedError
 from samplepool.workers.weights.hub_access import HubDownloadError
+from samplepool.workers.weights.spooled import SpooledWeights
 
 logger = logging.getLogger("samplepool")
 
@@ -42,8 +44,14 @@ class Replica(Protocol):
     shards: list[ShardStatus]
     timings: Sequence[tuple[int, float]]  # The tokens and seconds of trial steps.
 
-    def start(self, min_cache_tokens: int) -> None:
+    def start(self, min_cache_tokens: int, weights: SpooledWeights | None) -> None:
         """Find room, and load the model. Raises NoRoomError if the cluster has none."""
+
+    def stage(self, control: Control | None) -> Callable[[], str | None]:
+        """Have the shards begin `BaseRunner.stage`. Any thread may call it, during a step too.
+
+        It returns a function that waits for them, and tells why they failed if they did.
+        """
 
     def begin(self, epoch: int, control: Control) -> None:
         """Get ready for `step`, in the state that the pool wants."""
@@ -126,7 +134,7 @@ class ReplicaSupervisor:
 
     def _run(self) -> None:
         try:
-            while not (self.retired or self.stop.is_set() or self._engine.failure):
+            while self._is_wanted():
                 with closing(self._manager.make_replica(self.group, self.stop)) as replica:
                     self._run_one_life(replica)
                 if self._failed_starts_in_a_row > self._restarts_allowed():
@@ -138,6 +146,10 @@ class ReplicaSupervisor:
             with self._manager.changing_state():
                 is_wanted = not (self.retired or self._engine.failure is CLOSED)
                 self.state = "failed" if is_wanted else "gone"
+
+    def _is_wanted(self) -> bool:
+        self._engine.wait_until_awake(self.stop)
+        return not (self.retired or self.stop.is_set() or self._engine.failure)
 
     def _restarts_allowed(self) -> int:
         """Waiting does not mend changed files. One more try allows for a copy that is under way."""
@@ -155,7 +167,7 @@ class ReplicaSupervisor:
     def _run_one_life(self, replica: Replica) -> None:
         started_at = time.monotonic()
         try:
-            replica.start(self._manager.max_model_len)
+            self._start(replica)
             channel = self._join_pool(replica)
         except (PoolError, InvalidParameterError) as error:
             self._handle_failed_start(replica, error)
@@ -169,6 +181,16 @@ class ReplicaSupervisor:
         else:
             self._leave_pool(None)
             self._engine.close_channel(channel)
+
+    def _start(self, replica: Replica) -> None:
+        """`begin` makes up for any update that comes meanwhile."""
+        weights = self._engine.served.weights  # Holding them keeps their tensors until it has read.
+        try:
+            replica.start(self._manager.max_model_len, weights.spooled)
+        except ModelChangedError as error:
+            if self._engine.served.weights is weights:
+                raise
+            raise PoolError(f"the folder changed for an update: {error}") from None
 
     def _join_pool(self, replica: Replica) -> ReplicaChannel | None:
         """None if it was retired while it started."""

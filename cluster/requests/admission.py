@@ -6,6 +6,8 @@ import threading
 import time
 import uuid
 import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from samplepool.cluster import limits
@@ -18,7 +20,10 @@ from samplepool.cluster.model.prompts import (
     encode_prompt,
     is_continued,
     require_tokenizer,
+    with_output,
 )
+from samplepool.cluster.model.served import Provenance, Served, WeightVersion
+from samplepool.cluster.requests.given import check_given
 from samplepool.cluster.requests.grammar_validator import GrammarValidator, grammar_library
 from samplepool.cluster.requests.state import RequestState
 from samplepool.sampling.controls import Controls
@@ -64,7 +69,10 @@ class _LastChecked(threading.local):
 
 
 class Admission:
-    """`seed` is the pool's. With one, requests that bring no seed get a derived one."""
+    """`seed` is the pool's. With one, requests that bring no seed get a derived one.
+
+    `served` tells which weights and adapters the pool has at the moment.
+    """
 
     def __init__(
         self,
@@ -72,7 +80,9 @@ class Admission:
         max_model_len: int,
         fingerprints: Fingerprints,
         seed: int | None,
+        served: Callable[[], Served] | None = None,
     ) -> None:
+        self._served = served or partial(Served, WeightVersion(digest=model.weights_digest))
         self._model = model
         self._max_model_len = max_model_len
         self._fingerprints = fingerprints
@@ -105,17 +115,31 @@ class Admission:
         else:
             params = SamplingParams.coerce(given_params)
         shard_params = self._params_for_shards(params, cancelled)
-        fingerprints = self._allowed_fingerprints(params)
+        weights = self._served().require(params.lora)
+        fingerprints = self._allowed_fingerprints(params, weights)
+        if brought := with_output(prompt):
+            prompt = brought.prompt
         encoded = encode_prompt(prompt, model.tokenizer, model.vocab_size, self._max_model_len)
         max_tokens = self._max_tokens(params, len(encoded.token_ids))
+        given = None
+        if brought:
+            room = self._max_model_len - len(encoded.token_ids)
+            given = check_given(brought, params, model.vocab_size, room)
 
         seed = self._assign_seed(request_id) if params.seed is None else params.seed
         filled_in = {"seed": seed}
         if params.max_tokens == 0 and params.prompt_logprobs is None:
             filled_in["prompt_logprobs"] = params.logprobs or 0
         model_end_ids = frozenset() if params.ignore_eos else model.end_token_ids
+        end_token_ids = model_end_ids.union(params.stop_token_ids)
+        if given and given.purpose != "continue":
+            max_tokens = len(given.token_ids)
+        if given and given.purpose == "score":  # A conversation of many turns has many ends.
+            end_token_ids = frozenset()
+            filled_in["logprobs"] = params.logprobs or 0
         is_mixed_pool = len(self._fingerprints.by_kind) > 1
-        return RequestState(
+        names_weights = self._fingerprints.named_by(params.device_kind, weights) is not None
+        request = RequestState(
             request_id=f"req-{uuid.uuid4().hex}" if request_id is None else request_id,
             prompt=encoded.text,
             prompt_token_ids=encoded.token_ids,
@@ -123,14 +147,19 @@ class Admission:
             shard_params=shard_params._replace(**filled_in),
             seed=seed,
             max_tokens=max_tokens,
-            end_token_ids=model_end_ids.union(params.stop_token_ids),
+            end_token_ids=end_token_ids,
+            given=given,
             tokenizer=model.tokenizer,
             continues_prompt=is_continued(prompt),
             fingerprint=next(iter(fingerprints.values())),
             fingerprint_by_kind=fingerprints if is_mixed_pool else None,
+            weights=weights,
+            required_digest=weights.digest if names_weights else None,
             arrived=arrived,
             arrival_time=time.time() - (time.perf_counter() - arrived),
         )
+        request.refuse_output_past_its_end()
+        return request
 
     def _params_for_shards(
         self, params: SamplingParams, cancelled: threading.Event | None
@@ -156,12 +185,12 @@ class Admission:
         self._last_checked.remember(params, checked)
         return checked
 
-    def _allowed_fingerprints(self, params: SamplingParams) -> dict[str, str]:
+    def _allowed_fingerprints(self, params: SamplingParams, weights: Provenance) -> dict[str, str]:
         """The fingerprint that the result would have on each device kind that it may run on."""
         # The library's release decides what a grammar allows.
         suffix = f"-{grammar_library()}" if params.structured_outputs else ""
-        allowed = self._fingerprints.matching(params.device_kind)
-        return {kind: fingerprint + suffix for kind, fingerprint in allowed.items()}
+        allowed = self._fingerprints.matching(params.device_kind, weights)
+        return {kind: weights.stamp(fingerprint) + suffix for kind, fingerprint in allowed.items()}
 
     def _max_tokens(self, params: SamplingParams, prompt_length: int) -> int:
         """The request's own limit, or else what max_model_len leaves, whichever is less."""

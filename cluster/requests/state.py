@@ -1,10 +1,11 @@
 """A request's state. It lives in the pool, and is all that is needed to go on somewhere else."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.messages import Admit, Progress
+from samplepool.cluster.model.served import Provenance
 from samplepool.cluster.model.tokenizer import Tokenizer
 from samplepool.cluster.outputs import (
     CompletionOutput,
@@ -14,9 +15,11 @@ from samplepool.cluster.outputs import (
     TokenLogprobs,
 )
 from samplepool.cluster.requests.details import DetailBuffer, token_logprobs
+from samplepool.cluster.requests.given import GivenOutput
 from samplepool.cluster.requests.stops import StoppingDetokenizer, StopStrings
 from samplepool.cluster.requests.text import Detokenizer, PromptEnd, prompt_end
 from samplepool.sampling.batch import SamplingRequest
+from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
 
 Delivery = RequestOutput | PoolError  # The error is a connected pool's refusal of the request.
@@ -36,10 +39,14 @@ class RequestState:
     seed: int
     max_tokens: int
     end_token_ids: frozenset[int] = frozenset()
+    given: GivenOutput | None = None
     tokenizer: Tokenizer | None = None
     continues_prompt: bool = True  # False for a chat's new message, which is a text of its own.
     fingerprint: str = ""
     fingerprint_by_kind: Mapping[str, str] | None = None  # Only in a mixed pool.
+    # The weights that it would get if it began now. Once it has results, the newest that made any.
+    weights: Provenance | None = None
+    required_digest: str | None = None  # It has named its weights, and fails without them.
     listener: Listener = field(init=False)
     streaming: bool = False  # Whether the listener gets each token, or only the end.
     error: RequestError | None = None
@@ -52,14 +59,20 @@ class RequestState:
 
     def __post_init__(self) -> None:
         # These two are made here, since the engine's lock is not held yet.
-        self.stops = StopStrings(self.params.stop) if self.params.stop else None
+        is_scored = self.given and self.given.purpose == "score"
+        self.stops = StopStrings(self.params.stop) if self.params.stop and not is_scored else None
         self.prompt_end = PromptEnd()
         if self.tokenizer:
             continued = self.prompt_token_ids if self.continues_prompt else ()
             self.prompt_end = prompt_end(self.tokenizer.pieces, continued, self.params)
         self.num_cached_tokens = 0
         self.held_values = 0  # Logprobs and the like, which wait for the request's end.
-        self.choices = [Choice(self, index) for index in range(self.params.n)]
+        self.has_begun = False  # Whether a replica has been given any of its choices.
+        self.digests: set[str] = set()  # Of the weights that have made its results.
+        indices: Iterable[int] = range(self.params.n)
+        if self.given and self.given.choice is not None:
+            indices = [self.given.choice]
+        self.choices = [Choice(self, index) for index in indices]
         self.unfinished = len(self.choices)
         self.kinds: Kinds = frozenset(self.fingerprint_by_kind or ()) or None
         self.is_pinned = False
@@ -68,6 +81,16 @@ class RequestState:
         if self.params.prompt_logprobs is not None:
             self.prompt_logprobs = [None]
         self._metrics: RequestMetrics | None = None
+
+    def refuse_output_past_its_end(self) -> None:
+        """Raise InvalidParameterError if the output to go on from stops before its last token."""
+        if not (self.given and self.given.purpose == "continue"):
+            return
+        trial = Choice(self, 0)
+        trial.extend(self.given.token_ids[len(trial.token_ids) : -1])
+        if trial.finish_reason:
+            problem = f"goes on past a stop, which is at index {len(trial.token_ids) - 1}"
+            raise InvalidParameterError("output_token_ids", problem)
 
     def pin(self, kind: str) -> None:
         """Logits differ between device kinds, so a request stays on the one where it began."""
@@ -100,12 +123,19 @@ class RequestState:
             finished=not self.unfinished,
             params=self.params,
             seed=self.seed,
-            system_fingerprint=self.fingerprint,
+            system_fingerprint=self._stamped_fingerprint(),
             metrics=self._current_metrics(),
             error=self.error,
             prompt_logprobs=self._take_prompt_logprobs(),
             num_cached_tokens=self.num_cached_tokens,
+            weight_version=self.weights.weight_version if self.weights else None,
+            lora_version=self.weights.lora_version if self.weights else None,
         )
+
+    def _stamped_fingerprint(self) -> str:
+        """One that several weights have made must not pass for a result of the last ones."""
+        fingerprint = self.weights.stamp(self.fingerprint) if self.weights else self.fingerprint
+        return f"{fingerprint}-mixed" if len(self.digests) > 1 else fingerprint
 
     def _current_metrics(self) -> RequestMetrics:
         # They stay the same from the first token until the end, so a stream's chunks share them.
@@ -153,17 +183,48 @@ class Choice:
         # Once it has started, and if the model has a tokenizer, it has one of these two.
         self._detokenizer: Detokenizer | None = None
         self._stopper: StoppingDetokenizer | None = None
+        self.made_by: Provenance | None = None  # The weights of its latest progress.
+        self._weight_versions: list[tuple[int, str | None]] = []
+        given = request.given
+        self._expected = given.token_ids if given and given.purpose == "verify" else ()
+        if given:
+            self.extend(given.token_ids[: given.in_history])
+
+    def extend(self, token_ids: Iterable[int]) -> None:
+        """Add tokens that came with the request, up to one that ends the choice."""
+        self._start_text()
+        for token_id in token_ids:
+            if not self.finish_reason:
+                self._append(token_id)
+
+    def note_weights(self, weights: Provenance, is_current: bool) -> None:
+        """These have made its next progress. Another replica may have switched from them."""
+        request = self.request
+        self.made_by = weights
+        if is_current or not request.digests:
+            request.weights = weights
+        request.digests.add(weights.digest)
+        first = len(self.token_ids)
+        if request.given and request.given.purpose == "continue":
+            first = max(first, len(request.given.token_ids))
+        # A new list, since a stream's earlier chunks have the old one.
+        versions = [entry for entry in self._weight_versions if entry[0] < first]
+        if not versions or versions[-1][1] != weights.weight_version:
+            versions.append((first, weights.weight_version))
+        self._weight_versions = versions
 
     def start_on(self, row: int, epoch: int) -> Admit:
         """The command that hands it to a driver. From here on only tokens of this epoch count."""
         request = self.request
         self.row = row
         self.epoch = epoch
-        if request.tokenizer and not (self._detokenizer or self._stopper):
-            self._start_text(request.tokenizer)
+        request.has_begun = True
+        self._start_text()
         score_from = None
-        if self.index == 0 and request.prompt_logprobs:
+        if self is request.choices[0] and request.prompt_logprobs:
             score_from = len(request.prompt_logprobs)
+        given = request.given.token_ids if request.given else ()
+        adapter = request.weights if request.params.lora else None
         return Admit(
             row=row,
             request=SamplingRequest(
@@ -171,10 +232,14 @@ class Choice:
                 prompt_token_ids=request.prompt_token_ids,
                 output_token_ids=list(self.token_ids),
                 choice=self.index,
+                forced_token_ids=() if self._expected else given,
             ),
             max_tokens=request.max_tokens,
             end_token_ids=request.end_token_ids,
             score_from=score_from,
+            given_token_ids=given,
+            adapter=adapter.adapter_slot if adapter else 0,
+            cache_salt=adapter.digest.encode() if adapter else b"",
         )
 
     def accept(self, epoch: int, progress: Progress) -> int:
@@ -208,7 +273,7 @@ class Choice:
     def fail(self, error: RequestError) -> None:
         """The other choices go on, since where they had got to would depend on the schedule."""
         # The request shows the error of its lowest choice, whichever of them failed first.
-        lower_choices = self.request.choices[: self.index]
+        lower_choices = [other for other in self.request.choices if other.index < self.index]
         if not any(other.finish_reason == "error" for other in lower_choices):
             self.request.error = error
         self.finish("error")
@@ -220,14 +285,18 @@ class Choice:
             token_ids=self.token_ids[self._reported_tokens :],
             finish_reason=self.finish_reason,
             stop_reason=self.stop_reason,
+            weight_versions=self._weight_versions,
             **self._details.take(),
         )
         self._unreported_text = []
         self._reported_tokens = len(self.token_ids)
         return output
 
-    def _start_text(self, tokenizer: Tokenizer) -> None:
+    def _start_text(self) -> None:
         request = self.request
+        tokenizer = request.tokenizer
+        if tokenizer is None or self._detokenizer or self._stopper:
+            return
         params = request.params
         after = request.prompt_end
         if request.stops:
@@ -254,3 +323,5 @@ class Choice:
             self.finish("stop", token_id if token_id in params.stop_token_ids else None)
         elif len(self.token_ids) == request.max_tokens:
             self.finish("length")
+        elif self._expected and token_id != self._expected[len(self.token_ids) - 1]:
+            self.finish("abort")

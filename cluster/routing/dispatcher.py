@@ -8,7 +8,7 @@ a replica. So only a choice that crashes a replica by itself is ever failed.
 
 import itertools
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,6 +19,8 @@ from samplepool.cluster.routing.groups import Group
 from samplepool.cluster.routing.router import Router, prefix_keys
 from samplepool.cluster.routing.wait_queue import OrderedChoices, WaitQueue
 from samplepool.workers.messages import Control
+
+Affects = Callable[[RequestState], bool]
 
 
 class DispatchPolicy(NamedTuple):
@@ -44,6 +46,7 @@ class _CrashHistory:
 class Dispatcher:
     def __init__(self, policy: DispatchPolicy) -> None:
         self.channels: list[ReplicaChannel] = []
+        self.is_holding = False
         self._policy = policy
         self._router = Router[ReplicaChannel]()
         self._epochs = itertools.count()
@@ -92,6 +95,20 @@ class Dispatcher:
             for group in {channel.group for channel in available} - busy_groups:
                 group.step_times.note_passed_over()
         return len(self._channel_of) > assigned_before
+
+    def hold(self, running: Sequence[RequestState], affects: Affects) -> None:
+        """Until `release`, none of the requests that `affects` picks begins but the `running`."""
+        self.is_holding = True
+        allowed = set(running)
+        self._queue.hold(lambda choice: choice.request not in allowed and affects(choice.request))
+        for request in reversed(running):  # Held choices may fill the queue ahead of theirs.
+            for choice in reversed(request.choices):
+                if self._queue.discard(choice):
+                    self._queue.put_first(choice)
+
+    def release(self) -> None:
+        self.is_holding = False
+        self._queue.hold(None)
 
     def forget_prefixes(self) -> None:
         self._router.forget_prefixes()

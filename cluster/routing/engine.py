@@ -13,13 +13,15 @@ from samplepool.cluster.errors import PoolBusyError, PoolError
 from samplepool.cluster.limits import MAX_HELD_VALUES
 from samplepool.cluster.messages import Command, Progress, Report
 from samplepool.cluster.metrics import Metrics
+from samplepool.cluster.model.served import InFlight, Served
 from samplepool.cluster.outputs import RequestError
 from samplepool.cluster.requests.details import count_values
 from samplepool.cluster.requests.state import Choice, RequestState
 from samplepool.cluster.routing.channel import ReplicaChannel
-from samplepool.cluster.routing.dispatcher import Dispatcher, DispatchPolicy, LostWork
+from samplepool.cluster.routing.dispatcher import Affects, Dispatcher, DispatchPolicy, LostWork
 from samplepool.cluster.routing.groups import Group
 from samplepool.cluster.routing.wanted_state import WantedState
+from samplepool.sampling.errors import InvalidParameterError
 
 logger = logging.getLogger("samplepool")
 
@@ -56,6 +58,14 @@ class Engine:
     def paused(self) -> bool:
         return self._wanted.control.paused
 
+    @property
+    def sleep_level(self) -> int:
+        return self._wanted.control.sleep_level
+
+    @property
+    def served(self) -> Served:
+        return self._wanted.served
+
     def submit(self, requests: Sequence[RequestState], wait: bool = True) -> None:
         with self._lock:
             self.raise_if_failed()
@@ -67,7 +77,8 @@ class Engine:
                 raise
             for request in requests:
                 self._requests.setdefault(request.request_id, []).append(request)
-            self._fail_those_without_replica(requests)
+            self._bind_to_weights(requests)
+            self._fail_those_without_replica([one for one in requests if one.unfinished])
             self._lock.notify_all()
 
     def abort(self, request_id: str) -> bool:
@@ -82,11 +93,39 @@ class Engine:
         # thread, even on a replica's own in the middle of a report.
         self._abandoned.extend([request for request in requests if request.unfinished])
 
-    def set_paused(self, paused: bool) -> None:
+    def set_paused(self, paused: bool, in_flight: InFlight = "continue") -> None:
+        """Like `switch`, only one thread at a time may call it with "finish"."""
         with self._lock:
-            self.raise_if_failed()
+            self._settle(self._running(lambda _: True), lambda _: True, in_flight)
             self._wanted.set_paused(paused)
             self._send_control()
+
+    def set_sleep_level(self, level: int) -> None:
+        with self._lock:
+            self.raise_if_failed()
+            self._wanted.set_sleep_level(level)
+            self._dispatcher.forget_prefixes()
+            self._send_control()
+
+    def switch(self, served: Served, adapter: str | None, in_flight: InFlight) -> None:
+        """Serve other weights. If only one `adapter` changes, other requests are not disturbed."""
+
+        def affects(request: RequestState) -> bool:
+            return adapter in (None, request.params.lora)
+
+        with self._lock:
+            self._await_acknowledgements()  # The last call may have been interrupted.
+            running = self._running(affects)
+            if adapter and adapter not in served.adapters:  # Those that wait could never run later.
+                running = list(filter(affects, self._unfinished()))
+            with self._metrics.weights.timing("drain"):
+                self._settle(running, affects, in_flight)
+            if served.weights.digest != self.served.weights.digest:
+                self._dispatcher.forget_prefixes()
+            self._wanted.serve(served)
+            self._bind_to_weights(self._unfinished())
+            with self._metrics.weights.timing("switch"):
+                self._send_control()
 
     def reset_prefix_cache(self) -> None:
         with self._lock:
@@ -110,6 +149,12 @@ class Engine:
                 group.step_times.observe(tokens, seconds)
             return self._dispatcher.open_channel(replica, group, cache_tokens, self._wanted.control)
 
+    def wait_until_awake(self, stop: threading.Event) -> None:
+        """A replica must not take a device's memory while the pool has lent it to a trainer."""
+        with self._lock:
+            while self.sleep_level and not (self.failure or stop.is_set()):
+                self._lock.wait(_IDLE_SECONDS)
+
     def next_commands(self, channel: ReplicaChannel, busy: bool) -> list[Command] | None:
         """What the replica's driver has to hear next, or None if it has no more to do, ever.
 
@@ -119,7 +164,7 @@ class Engine:
             deadline = time.monotonic() + _IDLE_SECONDS
             while not (self.failure or self._has_drained(channel)):
                 self._end_abandoned()
-                if not self.paused and self._dispatcher.assign():
+                if not self._wanted.control.is_idle and self._dispatcher.assign():
                     self._lock.notify_all()
                 if busy or channel.commands or not self._lock.wait(deadline - time.monotonic()):
                     commands = channel.commands
@@ -191,15 +236,59 @@ class Engine:
 
         A replica that starts meanwhile is given that state before its first step.
         """
-        control = self._wanted.control
-        channels = self._dispatcher.channels
-        for channel in channels:
-            channel.commands.append(control)
+        for channel in self._dispatcher.channels:
+            channel.commands.append(self._wanted.control)
         self._lock.notify_all()
-        while any(channel.acknowledged < control.number for channel in channels):
+        self._await_acknowledgements()
+
+    def _await_acknowledgements(self) -> None:
+        number = self._wanted.control.number
+        while any(channel.acknowledged < number for channel in self._dispatcher.channels):
             self.raise_if_failed()
             self._lock.wait()
         self.raise_if_failed()
+
+    def _running(self, affects: Affects) -> list[RequestState]:
+        self._end_abandoned()
+        return [request for request in self._unfinished() if request.has_begun and affects(request)]
+
+    def _settle(self, running: list[RequestState], affects: Affects, in_flight: InFlight) -> None:
+        """End the running requests, or wait for their ends while others like them are held back."""
+        self.raise_if_failed()
+        if in_flight == "abort":
+            for request in running:
+                self._end(request, "abort")
+        if in_flight != "finish" or not running:
+            return
+        if self._wanted.control.is_idle:
+            state, remedy = ("paused", "resume") if self.paused else ("asleep", "wake_up")
+            problem = f"{len(running)} requests cannot finish while the pool is {state}"
+            raise InvalidParameterError("in_flight", f"{problem}; abort them, or call {remedy}")
+        try:
+            self._dispatcher.hold(running, affects)
+            for request in running:
+                while request.unfinished:
+                    self._lock.wait(_IDLE_SECONDS)
+                    self._end_abandoned()
+        finally:
+            self._dispatcher.release()
+            self._lock.notify_all()
+        self.raise_if_failed()
+
+    def _bind_to_weights(self, requests: Iterable[RequestState]) -> None:
+        """Give them the current weights. Those that they asked for may have gone."""
+        provenances = self.served.provenances
+        for request in requests:
+            weights = provenances.get(request.params.lora)
+            if weights is None:
+                message = f"the adapter {request.params.lora!r} has been unloaded"
+            elif request.required_digest not in (None, weights.digest):
+                message = "the weights that its device_kind names have been replaced"
+            else:
+                if not request.digests:
+                    request.weights = weights
+                continue
+            self._fail(request, RequestError("no_weights", message, retryable=False))
 
     def _has_drained(self, channel: ReplicaChannel) -> bool:
         if channel.assigned or not channel.draining:
@@ -233,10 +322,14 @@ class Engine:
         now = time.perf_counter()
         total = 0
         to_deliver = []
+        provenances = self._wanted.provenances_under(report.ran_under)
         for progress in report.progress:
             choice = channel.assigned.get(progress.row)
             if choice is None or choice.epoch != report.epoch:
                 continue
+            weights = provenances[choice.request.params.lora]
+            if choice.made_by is not weights:
+                choice.note_weights(weights, provenances is self.served.provenances)
             count = choice.accept(report.epoch, progress)
             if count:
                 total += count
@@ -250,9 +343,9 @@ class Engine:
 
     def _observe_token_times(self, choice: Choice, count: int, now: float) -> None:
         request = choice.request
-        if len(choice.token_ids) > count:
+        if choice.first_token_at:
             self._token_gaps[now - choice.last_token_at] += 1
-            if choice.finish_reason:
+            if choice.finish_reason and not request.given:
                 elapsed = now - choice.first_token_at
                 self._metrics.per_token.observe(elapsed / (len(choice.token_ids) - 1))
         else:
@@ -266,7 +359,7 @@ class Engine:
     def _deliver_progress(self, choice: Choice, progress: Progress) -> None:
         request = choice.request
         # A request that only scores its prompt has no first token to count the prompt at.
-        if choice.finish_reason and choice.index == 0 and not choice.token_ids:
+        if choice.finish_reason and choice is request.choices[0] and not choice.token_ids:
             self._metrics.prompt_tokens.inc(len(request.prompt_token_ids))
         if (failure := progress.error) and not choice.finish_reason:
             logger.warning("Request %r failed: %r", request.request_id, str(failure))
@@ -329,6 +422,8 @@ class Engine:
             self._requests[request.request_id].remove(request)
             if not self._requests[request.request_id]:
                 del self._requests[request.request_id]
+            if self._dispatcher.is_holding:  # Someone waits for the running requests to end.
+                self._lock.notify_all()
         if request.streaming:
             request.listener(request.take_output(changed))
         elif not request.unfinished:

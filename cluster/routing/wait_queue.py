@@ -1,7 +1,7 @@
 """The choices that wait in the pool for a replica."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from samplepool.cluster.errors import PoolBusyError
 from samplepool.cluster.requests.state import Choice, Kinds
@@ -15,9 +15,14 @@ class _KindQueue:
     def __init__(self) -> None:
         self.queued = OrderedChoices()
         self.overflow = OrderedChoices()  # Their callers wait for room in `queued`.
+        self.held = OrderedChoices()  # They came to the head of `queued`, and may not begin yet.
 
     def __len__(self) -> int:
-        return len(self.queued) + len(self.overflow)
+        return self.occupied + len(self.overflow)
+
+    @property
+    def occupied(self) -> int:
+        return len(self.queued) + len(self.held)
 
 
 class WaitQueue:
@@ -26,6 +31,7 @@ class WaitQueue:
     def __init__(self, max_queued: int) -> None:
         self._max_queued = max_queued
         self._queues: dict[Kinds, _KindQueue] = defaultdict(_KindQueue)
+        self._must_hold: Callable[[Choice], bool] | None = None
 
     def __len__(self) -> int:
         return sum(map(len, self._queues.values()))
@@ -47,12 +53,21 @@ class WaitQueue:
         queued[choice] = None
         queued.move_to_end(choice, last=False)
 
+    def hold(self, must_hold: Callable[[Choice], bool] | None) -> None:
+        """Let other choices pass these, until a call with None puts them first again."""
+        self._must_hold = must_hold
+        for queue in self._queues.values():
+            while queue.held:
+                self.put_first(queue.held.popitem()[0])
+
     def heads(self) -> list[tuple[Choice, int]]:
         """Each queue's first choice and its length, with the oldest choice first."""
         heads = []
         for queue in self._queues.values():
             if not queue.queued:
                 self._take_overflow(queue)
+            if self._must_hold:
+                self._skip_held(queue, self._must_hold)
             if queue.queued:
                 heads.append((next(iter(queue.queued)), len(queue)))
         return sorted(heads, key=lambda head: head[0].request.arrived)
@@ -60,20 +75,26 @@ class WaitQueue:
     def discard(self, choice: Choice) -> bool:
         """Returns whether it was waiting."""
         for queue in self._queues.values():
-            for choices in (queue.queued, queue.overflow):
+            for choices in (queue.queued, queue.overflow, queue.held):
                 if choice in choices:
                     del choices[choice]
                     return True
         return False
 
+    def _skip_held(self, queue: _KindQueue, must_hold: Callable[[Choice], bool]) -> None:
+        while queue.queued and must_hold(next(iter(queue.queued))):
+            queue.held[queue.queued.popitem(last=False)[0]] = None
+            if not queue.queued:
+                self._take_overflow(queue)
+
     def _require_room(self, queue: _KindQueue, count: int) -> None:
-        if queue.queued and len(queue.queued) + count > self._max_queued:
+        if queue.occupied and queue.occupied + count > self._max_queued:
             limit = f"max_queued_requests is {self._max_queued}"
-            raise PoolBusyError(f"the pool is busy: {len(queue.queued)} are waiting, and {limit}")
+            raise PoolBusyError(f"the pool is busy: {queue.occupied} are waiting, and {limit}")
         self._take_overflow(queue)  # They came earlier than the new ones.
 
     def _take_overflow(self, queue: _KindQueue) -> None:
         """Callers that can wait fill only half of the queue, which leaves room for the others."""
-        while queue.overflow and len(queue.queued) < max(self._max_queued // 2, 1):
+        while queue.overflow and queue.occupied < max(self._max_queued // 2, 1):
             choice, _ = queue.overflow.popitem(last=False)
             queue.queued[choice] = None

@@ -2,26 +2,56 @@
 
 import hashlib
 from dataclasses import replace
+from typing import Any
 
+from samplepool.cluster.model.served import Provenance, Served, WeightVersion
 from samplepool.workers.messages import Control
+
+
+def with_model(control: Control, served: Served) -> Control:
+    adapters = {slot: own.spooled for slot, own in served.adapters.values() if own.spooled}
+    return replace(control, weights=served.weights.spooled, adapters=adapters)
 
 
 class WantedState:
     """`control` is the message for it. Each change makes a new one, with a higher number."""
 
     def __init__(self, weights_digest: str) -> None:
-        self._weights_digest = weights_digest
+        self.served = Served(WeightVersion(digest=weights_digest))
+        self._earlier = self.served.provenances
+        self._served_since = 0  # The number of the first message that had `served`.
         self._cache_resets = 0
         self.control = Control(cache_salt=self._cache_salt())
 
     def set_paused(self, paused: bool) -> None:
-        self.control = replace(self.control, number=self.control.number + 1, paused=paused)
+        self._change(paused=paused)
+
+    def set_sleep_level(self, level: int) -> None:
+        if level:
+            self._cache_resets += 1
+        self._change(sleep_level=level)
 
     def reset_prefix_cache(self) -> None:
         self._cache_resets += 1
+        self._change()
+
+    def serve(self, served: Served) -> None:
+        """Every replica must have acknowledged the change before this one."""
+        self._earlier = self.served.provenances
+        self.served = served
+        self.control = with_model(self.control, served)
+        self._change()
+        self._served_since = self.control.number
+
+    def provenances_under(self, control_number: int) -> dict[str | None, Provenance]:
+        """Those of a step that ran under this message."""
+        return self.served.provenances if control_number >= self._served_since else self._earlier
+
+    def _change(self, **fields: Any) -> None:
         number = self.control.number + 1
-        self.control = replace(self.control, number=number, cache_salt=self._cache_salt())
+        self.control = replace(self.control, number=number, cache_salt=self._cache_salt(), **fields)
 
     def _cache_salt(self) -> bytes:
         """A cached block is good only for the weights that made it, and until the next reset."""
-        return hashlib.sha256(f"{self._weights_digest} {self._cache_resets}".encode()).digest()
+        digest = self.served.weights.digest
+        return hashlib.sha256(f"{digest} {self._cache_resets}".encode()).digest()

@@ -85,6 +85,12 @@ class RaySession:
 SESSION = RaySession()
 
 
+def own_host() -> str:
+    """The address at which the cluster's nodes reach this one."""
+    here = ray.get_runtime_context().get_node_id()
+    return str(next(node["NodeManagerAddress"] for node in ray.nodes() if node["NodeID"] == here))
+
+
 def while_connected(action: Callable[..., object], *arguments: object) -> None:
     """Skip a clean-up once Ray is gone. Calling Ray then would start a new one."""
     if ray.is_initialized():

@@ -17,6 +17,7 @@ from samplepool.cluster.client import PoolInfo, Unchecked
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.model.identity import ModelIdentity
 from samplepool.cluster.model.prompts import AnyPrompt
+from samplepool.cluster.model.served import InFlight
 from samplepool.cluster.model.tokenizer import Tokenizer
 from samplepool.cluster.outputs import PoolStatus, RequestError, RequestOutput
 from samplepool.cluster.requests.state import RequestState
@@ -33,6 +34,8 @@ from samplepool.cluster.sharing.broker import (
 from samplepool.cluster.sharing.connection import Connection
 from samplepool.cluster.sharing.host import portable
 from samplepool.cluster.sharing.status_socket import local_pools
+from samplepool.cluster.sharing.weights import offering
+from samplepool.cluster.weights.sources import open_adapter_source, open_model_source
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
 
@@ -136,8 +139,30 @@ class ConnectedClient:
     def scale(self, replicas: int, wait: bool, group: str | None) -> None:
         self._call("scale", replicas, wait, group)
 
-    def set_paused(self, paused: bool) -> None:
-        self._call("set_paused", paused)
+    def set_paused(self, paused: bool, in_flight: InFlight = "continue") -> None:
+        self._call("set_paused", paused, in_flight)
+
+    def update_weights(
+        self, source: Any, version: str | None, in_flight: InFlight, complete: bool
+    ) -> str:
+        with open_model_source(source) as incoming, offering(incoming) as offered:
+            return str(self._call("update_weights", offered, version, in_flight, complete))
+
+    def set_weight_version(self, version: str) -> None:
+        self._call("set_weight_version", version)
+
+    def load_lora(self, name: str, source: Any, config: Any, version: str | None) -> str:
+        with open_adapter_source(source, config) as incoming, offering(incoming) as offered:
+            return str(self._call("load_lora", name, offered, version))
+
+    def unload_lora(self, name: str) -> None:
+        self._call("unload_lora", name)
+
+    def sleep(self, level: int) -> None:
+        self._call("sleep", level)
+
+    def wake_up(self, tags: Sequence[str] | None) -> None:
+        self._call("wake_up", tags)
 
     def reset_prefix_cache(self) -> None:
         self._call("reset_prefix_cache")

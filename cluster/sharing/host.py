@@ -134,6 +134,14 @@ class PoolHost:
             "status": pool.status,
             "scale": pool.scale,
             "set_paused": pool.set_paused,
+            "update_weights": lambda offer, *rest: pool.update_weights(offer.incoming(), *rest),
+            "set_weight_version": pool.set_weight_version,
+            "load_lora": lambda name, offer, version: pool.load_lora(
+                name, offer.incoming(), None, version
+            ),
+            "unload_lora": pool.unload_lora,
+            "sleep": pool.sleep,
+            "wake_up": pool.wake_up,
             "reset_prefix_cache": pool.reset_prefix_cache,
             "render_metrics": pool.render_metrics,
             "count_refusal": pool.count_refusal,

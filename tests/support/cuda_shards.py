@@ -14,11 +14,11 @@ from quick_interpreter import hasten
 
 from samplepool._integers import ceil_div
 from samplepool.sampling.cuda.transfers import DeviceEvent
-from samplepool.workers.assembly import open_model
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.cuda.backend import CudaBackend
 from samplepool.workers.cuda.target import INTERPRETED, find_target
 from samplepool.workers.messages import ShardSpec
+from samplepool.workers.model_files import open_model
 from samplepool.workers.models.split import Split
 
 LIMITS = {
@@ -128,14 +128,14 @@ class ThreadPeers:
 class CudaShards:
     """`processors` stands in for a GPU of another size, which gets other tiles and splits."""
 
-    def __init__(self, folder, shards=1, processors=None, opener=open_model, **options):
+    def __init__(self, folder, shards=1, processors=None, **options):
         self.spec = spec = cuda_spec(folder, shards, **options)
         target = find_target(spec.dtype)
         target = replace(target, processors=processors or target.processors)
         self._peers = ThreadPeers(shards)
 
         def load(stage, rank, peer):
-            model, source = opener(folder, Split(rank, shards))
+            model, source = open_model(spec, Split(rank, shards))
             layers = Split(stage, spec.stages).part(model.shape.layers)
             backend = CudaBackend(spec, target, model, source, peer, layers)
             backend.allocate_cache()

@@ -37,7 +37,7 @@ class FakeReplica:
         self.timings = [(x, world.seconds[group](x)) for x in (1, 64) if group in world.seconds]
         self.node_lost = False
 
-    def start(self, min_cache_tokens):
+    def start(self, min_cache_tokens, weights):
         self.world.starts += 1
         if refusal := self.world.refusal or self.world.refusals.get(self.device_kind):
             self.stop.wait(0.005)

@@ -28,6 +28,9 @@ class MemorySource:
     def read(self, weight):
         return slice_rows(self.tensors[weight.name], weight)
 
+    def read_whole(self, name):
+        return self.tensors[name]
+
     def retrained(self, dtype=None, zeros=0.0):
         """The same model with other values in every tensor, of which a share of `zeros` are 0."""
         rng = np.random.default_rng(0)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from samplepool.sampling.cpu.team import Team
 from samplepool.sampling.results import Tensor
 from samplepool.workers.backend import FlatBatch
+from samplepool.workers.cpu.adapters import CpuAdapterStore
 from samplepool.workers.cpu.capacity import count_blocks
 from samplepool.workers.cpu.exchange import SocketGather
 from samplepool.workers.cpu.kernels.attention import BLOCK_SIZE, SPAN, scratch_floats
@@ -47,7 +48,7 @@ class CpuBackend:
         bytes_on_node = source.nbytes // spec.stages // (1 if memory else spec.shards)
         num_blocks = count_blocks(spec, model, len(layers), bytes_on_node)
 
-        self.weights = CpuWeightStore(model, spec.stages)
+        self.weights = CpuWeightStore(model, spec.stages, spec.threads)
         self._recorder = CpuRecorder(
             spec, self.weights, num_blocks, shares_memory=memory is not None
         )
@@ -55,6 +56,7 @@ class CpuBackend:
         result = model.forward(self._recorder, incoming, layers)
         self._program = self._recorder.finish(result, memory.allocate if memory else None)
         self.weights.fill(source)
+        self.adapters = CpuAdapterStore(self.weights, self._program) if spec.max_loras else None
 
         self._socket_gathers: list[SocketGather] = []
         if isinstance(peers, SocketCollective):
@@ -77,6 +79,12 @@ class CpuBackend:
             weight_bytes=self.weights.nbytes,
             unread=self.weights.unread(source),
         )
+
+    def release_cache(self) -> None:
+        self._recorder.drop_pages()
+
+    def restore_cache(self) -> None:
+        """The system gives the pages back as they are touched."""
 
     def execute(self, batch: FlatBatch, hidden: Tensor | None = None) -> NDArray[np.float32]:
         if not self.weights.is_filled:
@@ -110,12 +118,16 @@ def replay(
     # A span of attention starts with each row, and at each multiple of SPAN within one.
     starts_span = np.ones(len(batch.slots) + 1, np.bool_)
     starts_span[1:-1] = (batch.slots[1:] != batch.slots[:-1]) | (batch.positions[1:] % SPAN == 0)
+    adapters = np.zeros_like(batch.slots) if batch.adapters is None else batch.adapters
     work = CpuInputs(
         token_ids=batch.token_ids,
         positions=batch.positions,
         slots=batch.slots,
         sampled=batch.sampled,
         block_tables=batch.block_tables,
+        has_adapters=batch.adapters is not None,
+        adapters=adapters,
+        sampled_adapters=adapters[batch.sampled],
         spans=np.flatnonzero(starts_span),
         scratch=scratch,
         arrivals=arrivals,

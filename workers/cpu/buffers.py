@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from samplepool._integers import round_up
 from samplepool.sampling.cpu.simd import LANES
+from samplepool.workers.cpu.kernels.lora import LORA_ROWS
 from samplepool.workers.cpu.kernels.tile import TILE_ROWS
 
 Allocator = Callable[[int], NDArray[np.uint8]]
@@ -71,6 +72,6 @@ def _busy_until(buffer: Buffer, barriers: Sequence[int]) -> int:
 
 
 def _allocate(buffer: Buffer, allocate: Allocator) -> NDArray[np.float32]:
-    rows = buffer.rows + TILE_ROWS  # A tile reads past the last row.
+    rows = buffer.rows + max(TILE_ROWS, LORA_ROWS)  # A tile reads past the last row.
     stride = round_up(buffer.width, LANES) + LANES  # The extra keeps rows in different cache sets.
     return allocate(rows * stride * 4).view(np.float32).reshape(rows, stride)

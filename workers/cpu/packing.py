@@ -22,6 +22,7 @@ from samplepool.workers.cpu.kernels.formats import (
     VECTOR_BYTES,
     VECTORS,
 )
+from samplepool.workers.cpu.kernels.transposition import transpose_panels
 
 _WEIGHT_TYPES = {"float32": FLOAT32, "bfloat16": BFLOAT16, "float16": FLOAT16}
 _MOST_RARE = 0.15  # A rare quad is stored twice, so at a quarter COMPACT would save nothing.
@@ -72,28 +73,36 @@ def _quads(matrix: NDArray[Any]) -> NDArray[np.uint32]:
     In bfloat16, outputs c and c + 16 share a word, so a shift and a mask widen a line.
     """
     matrix = pad_rows(matrix, PANEL)
-    if missing := -matrix.shape[1] % QUAD:
+    count = ceil_div(matrix.shape[1], QUAD)
+    if missing := -matrix.shape[1] % (VECTOR_BYTES // matrix.itemsize):
         # The inputs there are 0, and a product of -0 is the one that changes no sum's bits.
         matrix = np.pad(matrix, [(0, 0), (0, missing)], constant_values=-0.0)
-    depth = matrix.shape[1]
-    halves = matrix.view(f"u{matrix.itemsize}").reshape(-1, 2, LANES, depth)
-    lines = halves.transpose((0, 3, 2, 1) if matrix.dtype.name == "bfloat16" else (0, 3, 1, 2))
-    words = np.ascontiguousarray(lines).reshape(len(lines), depth // QUAD, -1).view(np.uint32)
-    return words.reshape(*words.shape[:2], -1, LANES)
+    # A read-only array has another type in Numba, and would be compiled for.
+    words = np.require(matrix, requirements=["C", "W"]).view(np.uint32)
+    panels = np.empty((len(words) // PANEL, PANEL * words.shape[1]), np.uint32)
+    weight_type = _WEIGHT_TYPES[matrix.dtype.name]
+    transpose_panels(words, weight_type, panels)
+    shape = len(panels), matrix.shape[1] // QUAD, VECTORS[weight_type], LANES
+    return np.ascontiguousarray(panels.reshape(shape)[:, :count])
 
 
 def stack(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    """One part's rows after another's. Parts of different dtypes are all widened to float32."""
-    if len(parts) == 1:
-        return parts[0]
-    alike = len({part.dtype for part in parts}) == 1
-    return np.concatenate([part if alike else part.astype(np.float32) for part in parts])
+    """One part's rows after another's."""
+    return parts[0] if len(parts) == 1 else np.concatenate(_alike(parts))
 
 
 def interleave(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
     """Sixteen rows of the gate, then sixteen of up, so that one panel yields finished outputs."""
-    both = stack([pad_rows(part, LANES) for part in parts])
-    return both.reshape(2, -1, LANES, *both.shape[1:]).swapaxes(0, 1).reshape(both.shape)
+    inputs = parts[0].shape[1:]
+    runs = [pad_rows(part, LANES).reshape(-1, LANES, *inputs) for part in _alike(parts)]
+    return np.stack(runs, 1).reshape(-1, *inputs)
+
+
+def _alike(parts: Sequence[NDArray[Any]]) -> Sequence[NDArray[Any]]:
+    """Parts of different dtypes are all widened to float32."""
+    if len({part.dtype for part in parts}) == 1:
+        return parts
+    return [part.astype(np.float32) for part in parts]
 
 
 def pad_rows(array: NDArray[Any], multiple: int) -> NDArray[Any]:

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from samplepool._integers import round_up
+from samplepool.sampling.cpu.simd import LANES
 from samplepool.workers.cpu.arena import Arena
 from samplepool.workers.cpu.buffers import Allocator, Buffer, CpuValue, place
 from samplepool.workers.cpu.exchange import Gather
@@ -40,7 +42,8 @@ class CpuRecorder:
         self._weights = weights
         self._num_blocks = num_blocks
         self._shares_memory = shares_memory
-        self._memory = Arena()  # For activations, the KV cache and constant tables.
+        self._memory = Arena()  # For activations and the KV cache.
+        self._constants = Arena()
         self._instructions: list[dict[str, Any]] = []
         self._buffers: list[Buffer] = []
         self._rope_tables: dict[Rope, int] = {}
@@ -59,8 +62,13 @@ class CpuRecorder:
                     record[f"{name}_stride"] = field.buffer.memory.shape[1]
                 else:
                     record[name] = field
+        program = np.repeat(program[:, None], 1 + self._spec.max_loras, 1)
         self._weights.attach(program)
         return program
+
+    def drop_pages(self) -> None:
+        """Forget the KV cache and the activations. They take memory again as they are used."""
+        self._memory.drop_pages()
 
     def scratch(self, threads: int, floats: int) -> NDArray[np.float32]:
         return self._memory.allocate(threads * floats * 4).view(np.float32).reshape(threads, floats)
@@ -116,7 +124,7 @@ class CpuRecorder:
 
     def rope(self, x: CpuValue, rope: Rope) -> CpuValue:
         if rope not in self._rope_tables:
-            self._rope_tables[rope] = self._memory.keep(rope.table(self._spec.max_model_len))
+            self._rope_tables[rope] = self._constants.keep(rope.table(self._spec.max_model_len))
         head_dim = 2 * len(rope.frequencies)
         return self._emit(code.ROPE, x.width, x=x, depth=head_dim, weights=self._rope_tables[rope])
 
@@ -139,7 +147,7 @@ class CpuRecorder:
             code.ATTEND,
             queries.width,
             x=queries,
-            first_heads=self._memory.keep(first_heads),
+            first_heads=self._constants.keep(first_heads),
             scalar=attention.scale,
             window=attention.window or self._spec.max_model_len,
             **cache_fields,
@@ -174,6 +182,9 @@ class CpuRecorder:
         **fields: Any,
     ) -> CpuValue:
         assert x.width == x.buffer.width  # Its last quad reads the zeros that pad a row.
+        if self._spec.max_loras:
+            ranks = round_up(len(layers) * self._spec.max_lora_rank, LANES)
+            fields["low"] = self._emit(code.LORA_DOWN, ranks, x=x, depth=x.width)
         self._declare(PackedMatrix(tuple(layer.weight for layer in layers), gated))
         if biases := tuple(layer.bias for layer in layers if layer.bias):
             self._declare(PackedBias(biases, gated))

@@ -3,11 +3,12 @@
 from samplepool.sampling.cpu.jit import compiled_kernels, compiling
 from samplepool.sampling.cpu.sampler import CpuSampler
 from samplepool.sampling.cpu.team import Team
-from samplepool.workers.assembly import assemble, model_folder, open_model
+from samplepool.workers.assembly import assemble
 from samplepool.workers.cpu.backend import CpuBackend
 from samplepool.workers.cpu.shared_memory import SharedMemory
 from samplepool.workers.cpu.warm_up import compile_model_kernels, compile_sampler_kernels
 from samplepool.workers.messages import ShardSpec
+from samplepool.workers.model_files import open_model
 from samplepool.workers.models.split import Split
 from samplepool.workers.step.meter import StepMeter
 from samplepool.workers.step.runner import Runner
@@ -19,7 +20,7 @@ def load(
     spec: ShardSpec, rank: int, peers: str | SocketCollective | None, stage: int
 ) -> Runner | StageRunner:
     _compile_kernels(rank)
-    model, source = open_model(model_folder(spec), Split(rank, spec.shards))
+    model, source = open_model(spec, Split(rank, spec.shards))
     collective = SharedMemory(peers, rank, spec.shards) if isinstance(peers, str) else peers
     team = Team(spec.threads)
     layers = Split(stage, spec.stages).part(model.shape.layers)

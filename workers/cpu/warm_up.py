@@ -15,6 +15,7 @@ from samplepool.workers.cpu.kernels.compaction import compact
 from samplepool.workers.cpu.kernels.formats import QUAD
 from samplepool.workers.cpu.kernels.instructions import INSTRUCTION
 from samplepool.workers.cpu.kernels.sync import COUNTER_STRIDE, barrier
+from samplepool.workers.cpu.kernels.transposition import transpose_panels
 
 
 def compile_model_kernels() -> None:
@@ -24,6 +25,7 @@ def compile_model_kernels() -> None:
     no_quads = np.zeros((0, 0, QUAD, LANES), np.uint32)
     planes = np.zeros((1, 1, LANES), np.uint32)
     compact(no_quads, np.zeros(0, np.uint32), planes, np.zeros((0, 0), np.bool_))
+    transpose_panels(np.zeros((0, 0), np.uint32), 0, np.zeros((0, 0), np.uint32))
     empty = np.zeros(0, np.int32)
     batch = FlatBatch(
         token_ids=empty,
@@ -33,7 +35,7 @@ def compile_model_kernels() -> None:
         block_tables=np.zeros((1, 1), np.int32),
     )
     scratch = np.zeros((1, 1), np.float32)
-    replay(np.zeros(0, INSTRUCTION), batch, Team(1), scratch, arrivals, rank=0)
+    replay(np.zeros((0, 1), INSTRUCTION), batch, Team(1), scratch, arrivals, rank=0)
 
 
 def compile_sampler_kernels() -> None:

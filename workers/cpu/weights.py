@@ -1,25 +1,25 @@
 """A shard's weights on the CPU, packed for the kernels.
 
 How a matrix is packed depends on its values and its dtype (see kernels/formats.py), and so do its
-size and its address. Every fill therefore packs all the weights again, into the memory of the last
-fill, and writes their addresses and formats into the instructions that read them.
+size. So new weights are packed beside the old ones. Switching to them only writes their addresses
+and formats into the instructions that read them.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from samplepool.workers.cpu.arena import Arena
+from samplepool.workers.cpu.arena import Arena, Chunks
 from samplepool.workers.cpu.kernels.formats import PANEL
 from samplepool.workers.cpu.kernels.instructions import INSTRUCTION
 from samplepool.workers.cpu.packing import interleave, pack, pad_rows, stack
 from samplepool.workers.models.architecture import Architecture
 from samplepool.workers.models.ops import Weight
-from samplepool.workers.weights.source import WeightSource
+from samplepool.workers.weights.source import WeightReader
 from samplepool.workers.weights.store import WeightStore
 
 
@@ -30,7 +30,7 @@ class PackedMatrix:
     parts: tuple[Weight, ...]
     gated: bool = False
 
-    def place(self, source: WeightSource, arena: Arena) -> dict[str, int]:
+    def place(self, source: WeightReader, arena: Arena) -> dict[str, int]:
         return pack(_read_joined(source, self.parts, self.gated), arena)._asdict()
 
 
@@ -41,7 +41,7 @@ class PackedBias:
     parts: tuple[Weight, ...]
     gated: bool = False
 
-    def place(self, source: WeightSource, arena: Arena) -> dict[str, int]:
+    def place(self, source: WeightReader, arena: Arena) -> dict[str, int]:
         values = _read_joined(source, self.parts, self.gated).astype(np.float32)
         return {"bias": arena.keep(pad_rows(values, PANEL))}
 
@@ -57,7 +57,7 @@ class PlainFloats:
     def parts(self) -> tuple[Weight, ...]:
         return (self.weight,)
 
-    def place(self, source: WeightSource, arena: Arena) -> dict[str, int]:
+    def place(self, source: WeightReader, arena: Arena) -> dict[str, int]:
         return {self.field: arena.keep(source.read(self.weight).astype(np.float32))}
 
 
@@ -65,40 +65,57 @@ class PlainFloats:
 StoredWeight = PackedMatrix | PackedBias | PlainFloats
 
 
-class CpuWeightStore(WeightStore):
-    """Call `declare` while recording, then `attach`, then `fill`."""
+class PlacedWeight(NamedTuple):
+    fields: dict[str, int]
+    memory: Arena  # The fields point into it.
 
-    def __init__(self, model: Architecture, stages: int) -> None:
-        super().__init__(model, stages)
-        self.is_filled = False  # If not, the program's addresses must not be followed.
-        self._arena = Arena()
-        self._program: NDArray[Any] = np.zeros(0, INSTRUCTION)
+
+def place_weight(stored: StoredWeight, source: WeightReader, chunks: Chunks) -> PlacedWeight:
+    memory = Arena(chunks)
+    return PlacedWeight(stored.place(source, memory), memory)
+
+
+class CpuWeightStore(WeightStore[StoredWeight, PlacedWeight]):
+    """Call `declare` while recording, then `attach`, then `fill`.
+
+    Unless it `is_filled`, the program's addresses must not be followed.
+    """
+
+    def __init__(self, model: Architecture, stages: int, threads: int = 1) -> None:
+        super().__init__(model, stages, threads)
+        self.uses: list[tuple[StoredWeight, int]] = []  # Each with an instruction that reads it.
+        self._chunks = Chunks()
+        self._program: NDArray[Any] = np.zeros((0, 1), INSTRUCTION)
         # The instructions that read each weight. A tied embedding has two, and is held once.
         self._readers: dict[StoredWeight, list[int]] = defaultdict(list)
+        self._memory: dict[StoredWeight, Arena] = {}
 
     @property
     def nbytes(self) -> int:
-        return self._arena.used
+        return sum(arena.used for arena in self._memory.values())
 
     def declare(self, stored: StoredWeight, instruction: int) -> None:
         """Note that the instruction with this index reads `stored`."""
-        self._declare(stored.parts)
+        self._declare(stored, stored.parts)
         self._readers[stored].append(instruction)
+        self.uses.append((stored, instruction))
 
     def attach(self, program: NDArray[Any]) -> None:
-        """Take the finished program, whose instructions every `fill` updates."""
+        """Take the finished program, whose instructions follow the weights from here on."""
         self._program = program
 
-    def _place(self, source: WeightSource) -> None:
-        self.is_filled = False
-        self._arena.rewind()
-        for stored, instructions in self._readers.items():
-            for field, value in stored.place(source, self._arena).items():
-                self._program[field][instructions] = value
-        self._arena.trim()
-        self.is_filled = True
+    def _prepare(self, unit: StoredWeight, source: WeightReader) -> PlacedWeight:
+        return place_weight(unit, source, self._chunks)
+
+    def _install(self, unit: StoredWeight, prepared: PlacedWeight) -> None:
+        for field, value in prepared.fields.items():
+            self._program[field][self._readers[unit]] = value
+        self._memory[unit] = prepared.memory
+
+    def _free(self, unit: StoredWeight) -> None:
+        del self._memory[unit]
 
 
-def _read_joined(source: WeightSource, parts: Sequence[Weight], gated: bool) -> NDArray[Any]:
+def _read_joined(source: WeightReader, parts: Sequence[Weight], gated: bool) -> NDArray[Any]:
     arrays = [source.read(part) for part in parts]
     return interleave(arrays) if gated else stack(arrays)

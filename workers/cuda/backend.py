@@ -19,7 +19,7 @@ from samplepool.workers.cuda.probe import PROBE_BLOCKS, BitsProbe
 from samplepool.workers.cuda.program import INCOMING
 from samplepool.workers.cuda.recorder import CudaRecorder
 from samplepool.workers.cuda.schedule import BLOCK_SIZE, AttentionSchedule
-from samplepool.workers.cuda.target import Target
+from samplepool.workers.cuda.target import INTERPRETED, Target
 from samplepool.workers.cuda.weights import CudaWeightStore
 from samplepool.workers.messages import ShardInfo, ShardSpec
 from samplepool.workers.models.architecture import Architecture
@@ -63,6 +63,7 @@ class CudaBackend:
             model.forward(recorder, INCOMING if layers.start else None, layers)
             self.weights.fill(source)
             self._cache.allocate(PROBE_BLOCKS)  # Until `allocate_cache` is called.
+        self.adapters = None
         self._body = recorder.body
         self._head = recorder.head
         with explaining_out_of_memory("steps"):
@@ -114,6 +115,19 @@ class CudaBackend:
                 inputs = self._uploader.upload(self._probe.batch(tokens), tokens)
                 self._graphs.capture(tokens, partial(self._run_body, inputs))
                 self._check_bits(tokens)
+
+    def release_cache(self) -> None:
+        self._graphs = CudaGraphs()
+        self._cache.layers.clear()
+        torch.cuda.empty_cache()
+
+    def restore_cache(self) -> None:
+        """The weights and the cache have new addresses, so the graphs are captured again."""
+        with explaining_out_of_memory("cache"):
+            self._cache.allocate(max(self.info.num_blocks, PROBE_BLOCKS))
+        if not INTERPRETED:
+            self._probe.forget()  # The weights may be others.
+            self.capture()
 
     def execute(self, batch: FlatBatch, hidden: Tensor | None = None) -> Tensor:
         """Logits stay on the GPU, which may still be at work. Activations travel as host bytes."""

@@ -42,6 +42,10 @@ class BitsProbe:
             stop = min(start + most, len(self._text))
             self._run(self._batch(start, stop, sampled=0), stop - start)
 
+    def forget(self) -> None:
+        """The next result is the one that the later ones are compared with."""
+        self._expected = None
+
     def batch(self, tokens: int) -> FlatBatch:
         """As much of the text's end as fits a step, with as many logits as such a step may have."""
         stop = len(self._text)

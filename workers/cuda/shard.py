@@ -4,7 +4,7 @@ from samplepool.sampling.cuda.compiling import compilations
 from samplepool.sampling.cuda.sampler import CudaSampler
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.primitives import Collective
-from samplepool.workers.assembly import assemble, model_folder, open_model
+from samplepool.workers.assembly import assemble
 from samplepool.workers.cuda.backend import CudaBackend
 from samplepool.workers.cuda.capacity import explaining_out_of_memory
 from samplepool.workers.cuda.description import missing_build_tool
@@ -13,6 +13,7 @@ from samplepool.workers.cuda.runner import CudaRunner
 from samplepool.workers.cuda.shard_sampler import ShardSampler
 from samplepool.workers.cuda.target import INTERPRETED, Target, find_target
 from samplepool.workers.messages import ShardSpec
+from samplepool.workers.model_files import open_model
 from samplepool.workers.models.architecture import Architecture
 from samplepool.workers.models.split import Split
 from samplepool.workers.progress import progress
@@ -32,7 +33,7 @@ def load(
     if not INTERPRETED and (problem := missing_build_tool()):
         raise InvalidParameterError("device", problem)
     peers = TorchCollective(target, collective) if collective else None
-    model, source = open_model(model_folder(spec), Split(rank, spec.shards))
+    model, source = open_model(spec, Split(rank, spec.shards))
     return start(spec, stage, target=target, peers=peers, model=model, source=source)
 
 

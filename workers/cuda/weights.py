@@ -11,21 +11,24 @@ from samplepool.workers.cuda.kernels.linear import GATE_RUN
 from samplepool.workers.cuda.target import Target
 from samplepool.workers.models.architecture import Architecture
 from samplepool.workers.models.ops import Weight
-from samplepool.workers.weights.source import WeightSource
+from samplepool.workers.weights.source import WeightReader
 from samplepool.workers.weights.store import WeightStore
 
+# A tensor's parts, and whether they are gated.
+CudaUnit = tuple[tuple[Weight, ...], bool]
 
-class CudaWeightStore(WeightStore):
-    """`declare` allocates a tensor, and every `fill` copies into that same one.
+
+class CudaWeightStore(WeightStore[CudaUnit, torch.Tensor]):
+    """`declare` allocates a tensor, and new values are copied into that same one.
 
     CUDA graphs keep the addresses of what they read, and so stay valid when the weights change.
+    Only `release` moves them.
     """
 
     def __init__(self, model: Architecture, stages: int, target: Target) -> None:
         super().__init__(model, stages)
         self._target = target
-        # By its parts and whether they are gated. So a tied embedding is held once.
-        self._tensors: dict[tuple[tuple[Weight, ...], bool], torch.Tensor] = {}
+        self._tensors: dict[CudaUnit, torch.Tensor] = {}  # So a tied embedding is held once.
 
     @property
     def nbytes(self) -> int:
@@ -36,33 +39,47 @@ class CudaWeightStore(WeightStore):
 
         The rows of a gate and of its up projection alternate in runs. Vectors are float32.
         """
-        key = tuple(parts), gated
-        if key not in self._tensors:
-            self._declare(parts)
+        unit = tuple(parts), gated
+        if unit not in self._tensors:
+            self._declare(unit, parts)
             first = parts[0]
             if gated:
                 rows = 2 * round_up(len(first.rows), GATE_RUN.value)
             else:
                 rows = sum(len(part.rows) for part in parts)
             dtype = torch.float32 if len(first.shape) == 1 else self._target.dtype
-            self._tensors[key] = self._target.zeros(rows, *first.shape[1:], dtype=dtype)
-        return self._tensors[key]
+            self._tensors[unit] = self._target.zeros(rows, *first.shape[1:], dtype=dtype)
+        return self._tensors[unit]
 
-    def _place(self, source: WeightSource) -> None:
-        for (parts, gated), tensor in self._tensors.items():
-            if gated:
-                _copy_alternating(source, parts, tensor)
-            else:
-                _copy_stacked(source, parts, tensor)
+    def _prepare(self, unit: CudaUnit, source: WeightReader) -> torch.Tensor:
+        parts, gated = unit
+        on_device = self._tensors[unit]
+        values = torch.zeros(on_device.shape, dtype=on_device.dtype)
+        copy = _copy_alternating if gated else _copy_stacked
+        copy(source, parts, values)
+        return values
+
+    def _install(self, unit: CudaUnit, prepared: torch.Tensor) -> None:
+        tensor = self._tensors[unit]
+        if tensor.untyped_storage().nbytes() < tensor.nbytes:
+            tensor.untyped_storage().resize_(tensor.nbytes)
+        tensor.copy_(prepared)
+
+    def _free(self, unit: CudaUnit) -> None:
+        # The recorded calls hold the tensor itself, so only its memory can go.
+        self._tensors[unit].untyped_storage().resize_(0)
+
+    def _copy_to_host(self, unit: CudaUnit) -> torch.Tensor:
+        return self._tensors[unit].to("cpu", copy=True)
 
 
-def _copy_stacked(source: WeightSource, parts: Sequence[Weight], tensor: torch.Tensor) -> None:
+def _copy_stacked(source: WeightReader, parts: Sequence[Weight], tensor: torch.Tensor) -> None:
     heights = [len(part.rows) for part in parts]
     for part, rows in zip(parts, tensor.split_with_sizes(heights), strict=True):
         rows.copy_(_read(source, part))
 
 
-def _copy_alternating(source: WeightSource, parts: Sequence[Weight], tensor: torch.Tensor) -> None:
+def _copy_alternating(source: WeightReader, parts: Sequence[Weight], tensor: torch.Tensor) -> None:
     """Rows 0 to 7 of the gate, then rows 0 to 7 of up, then rows 8 to 15 of the gate, and so on."""
     run = GATE_RUN.value
     row = torch.arange(len(parts[0].rows), device=tensor.device)
@@ -70,7 +87,7 @@ def _copy_alternating(source: WeightSource, parts: Sequence[Weight], tensor: tor
         tensor[row + (row // run + index) * run] = _read(source, part).to(tensor)
 
 
-def _read(source: WeightSource, weight: Weight) -> torch.Tensor:
+def _read(source: WeightReader, weight: Weight) -> torch.Tensor:
     values = np.require(source.read(weight), requirements="W")  # torch warns of read-only arrays.
     if values.dtype == ml_dtypes.bfloat16:  # torch does not know NumPy's bfloat16.
         return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)

@@ -74,6 +74,16 @@ class Architecture(ABC):
         self.heads = split.heads(shape.heads, shape.kv_heads)
         self.vocabulary = split.columns(shape.vocab_size)
 
+    @property
+    def is_tied(self) -> bool:
+        """Whether the config makes the output layer and the embedding one matrix."""
+        return bool(self.config.get("tie_word_embeddings", self.tied_by_default))
+
+    @property
+    def table_names(self) -> tuple[str, str]:
+        """Those of the embedding and the output layer, whether or not the checkpoint has both."""
+        return self._embedding_name(), self._head_name()
+
     def forward(self, ops: Ops[T], x: T | None = None, layers: range | None = None) -> T:
         """Run `layers`, by default all of them.
 
@@ -133,10 +143,11 @@ class Architecture(ABC):
 
         A checkpoint may keep tied matrices under just one of their two names.
         """
-        tied = self.config.get("tie_word_embeddings", self.tied_by_default)
-        if tied and name not in self.names:
-            name = twin if twin in self.names else self._embedding_name()
-        return Weight(name, (self.shape.vocab_size, self.shape.hidden), self.vocabulary)
+        stored = name
+        if self.is_tied and name not in self.names:
+            stored = twin if twin in self.names else self._embedding_name()
+        shape = self.shape.vocab_size, self.shape.hidden
+        return Weight(stored, shape, self.vocabulary, untied_name=name)
 
     def _head_columns(self, heads: range, offset: int = 0) -> range:
         size = self.shape.head_dim

@@ -8,7 +8,7 @@ and CUDA back ends record it, and XLA traces it.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeVar
 
 from samplepool.workers.models.rope import Rope
@@ -28,6 +28,13 @@ class Weight:
     shape: tuple[int, ...]
     rows: range
     transposed: bool = False  # The checkpoint stores it as [inputs, outputs].
+    # Its name in a model whose embedding and output layer are not tied, if that is another.
+    untied_name: str | None = field(default=None, compare=False)
+
+    @property
+    def role(self) -> str:
+        """An adapter may change the output layer and leave an embedding that is tied to it."""
+        return self.untied_name or self.name
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from samplepool.sampling.results import Tensor
 from samplepool.workers.backend import Backend
 from samplepool.workers.messages import Control, ShardSpec, Step
 from samplepool.workers.step.meter import StepMeter
+from samplepool.workers.step.model_state import ModelState
 from samplepool.workers.step.row_table import RowTable
 from samplepool.workers.transport.rpc import Calls
 
@@ -19,6 +20,7 @@ class BaseRunner(ABC):
         self._meter = meter
         self._table = RowTable(spec, self.info.block_size)
         self._control = Control()
+        self._model = ModelState(spec, backend)
 
     @abstractmethod
     def step(self, step: Step, hidden: Tensor | None = None) -> Any:
@@ -29,13 +31,21 @@ class BaseRunner(ABC):
         while True:
             yield self.step(*calls.take())
 
+    def stage(self, control: Control | None) -> None:
+        """Read the weights that a coming `control` brings, or with None drop them again.
+
+        Another thread calls it, while steps go on.
+        """
+        self._model.stage(control)
+
     def control(self, control: Control) -> int:
         """Take on the state that the pool wants, and acknowledge it by its number."""
+        self._model.apply(control)
         self._control = control
         return control.number
 
     def _begin(self, step: Step) -> None:
         # The pool's caller has been told that the device is idle, and may be using it.
-        if self._control.paused:
-            raise RuntimeError(f"step {step.number} came while the shard was paused")
+        if self._control.is_idle:
+            raise RuntimeError(f"step {step.number} came while the shard was paused or asleep")
         self._meter.start()

@@ -115,11 +115,15 @@ class StepLayout:
         self._positions += range(start, start + len(tokens))
         self._slots += [state.slot] * len(tokens)
 
-    def flat(self, block_tables: NDArray[np.int32]) -> FlatBatch:
+    def flat(
+        self, block_tables: NDArray[np.int32], adapter_by_slot: NDArray[np.int32] | None = None
+    ) -> FlatBatch:
+        slots = np.array(self._slots, np.int32)
         return FlatBatch(
             token_ids=np.array(self._token_ids, np.int32),
             positions=np.array(self._positions, np.int32),
-            slots=np.array(self._slots, np.int32),
+            slots=slots,
             sampled=np.array(self._sampled_from + self._scored_from, np.int32),
             block_tables=block_tables,
+            adapters=None if adapter_by_slot is None else adapter_by_slot[slots],
         )

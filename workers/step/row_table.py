@@ -1,7 +1,7 @@
 """The rows that a shard holds, with their block tables. Every stage of a pipeline has one."""
 
 import heapq
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -16,6 +16,8 @@ class RowTable:
         self.rows: dict[int, ShardRow] = {}  # In the order in which they joined.
         width = ceil_div(spec.max_model_len, block_size)
         self._block_tables = np.zeros((spec.max_num_seqs, width), np.int32)
+        self._has_adapters = spec.max_loras > 0
+        self._adapters = np.zeros(spec.max_num_seqs, np.int32)  # By slot.
         self._free_slots = list(range(spec.max_num_seqs))  # A heap.
 
     def apply(
@@ -27,9 +29,11 @@ class RowTable:
         for row in step.left:
             slot = self.rows.pop(row).slot
             self._block_tables[slot] = 0
+            self._adapters[slot] = 0
             heapq.heappush(self._free_slots, slot)
         for join in step.joined:
             slot = heapq.heappop(self._free_slots)
+            self._adapters[slot] = join.adapter
             self.rows[join.row] = ShardRow(
                 slot=slot,
                 history=tokens_of(join),
@@ -42,7 +46,11 @@ class RowTable:
             self._block_tables[state.slot, state.blocks : state.blocks + len(blocks)] = blocks
             state.blocks += len(blocks)
 
+        ordered: Iterable[tuple[int, tuple[int, ShardRow]]] = enumerate(self.rows.items())
+        adapters = self._adapters if self._has_adapters and self._adapters.any() else None
+        if adapters is not None:  # The kernels then read each adapter once.
+            ordered = sorted(ordered, key=lambda entry: int(self._adapters[entry[1][1].slot]))
         layout = StepLayout()
-        for index, (row, state) in enumerate(self.rows.items()):
+        for index, (row, state) in ordered:
             layout.add(row, index, state, step.chunks.get(row, 1), step.drafts.get(row, ()))
-        return layout, layout.flat(self._block_tables)
+        return layout, layout.flat(self._block_tables, adapters)

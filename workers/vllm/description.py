@@ -16,6 +16,7 @@ class Vllm(BackendDescription):
     extras: ClassVar[Mapping[str, str | None]] = {"cpu": "vllm", "cuda": "vllm"}
     packages = ("vllm", "torch", "triton")
     shard_module = "samplepool.workers.vllm.shard"
+    has_adapters = False
     has_own_models = True
 
     def outline(self, model_config: Mapping[str, Any], shards: int, stages: int) -> Outline:

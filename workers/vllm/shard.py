@@ -9,10 +9,11 @@ import numpy as np
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.results import Tensor
 from samplepool.sampling.sampler import Sampler
-from samplepool.workers.assembly import assemble, model_folder
+from samplepool.workers.assembly import assemble
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.capacity import blocks_in_room
 from samplepool.workers.messages import ShardInfo, ShardSpec
+from samplepool.workers.model_files import model_folder
 from samplepool.workers.progress import progress
 from samplepool.workers.step.meter import StepMeter
 from samplepool.workers.step.runner import Runner

@@ -11,8 +11,8 @@ CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 MERGE_ADVICE = "merge it into its base model with PEFT's merge_and_unload(), and save that"
 
-_SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 # What `save_pretrained(variant="fp16")` writes in place of those two.
 _VARIANT_SINGLE = "model.*.safetensors"
 _VARIANT_INDEX = "model.safetensors.index.*.json"
@@ -39,10 +39,10 @@ def locate_weights(name: str, revision: str | None) -> Path:
         return folder
     from samplepool.workers.weights import hub
 
-    hub.fetch_files(name, folder, [_configured_entry(folder) or _SINGLE])
+    hub.fetch_files(name, folder, [_configured_entry(folder) or SINGLE])
     if not _entries(folder):
         hub.fetch_matching(name, folder, [_VARIANT_SINGLE])
-    hub.fetch_files(name, folder, _files_behind(folder, entry_file(folder)))
+    hub.fetch_files(name, folder, files_behind(folder, entry_file(folder)))
     return folder
 
 
@@ -77,7 +77,7 @@ def entry_file(folder: Path) -> str:
 def weight_files(folder: Path) -> list[str]:
     """The safetensors files to read, by name. Raises InvalidParameterError if one is missing."""
     entry = entry_file(folder)
-    names = _files_behind(folder, entry)
+    names = files_behind(folder, entry)
     for name in names:
         if not os.path.isfile(folder / name):
             lister = CONFIG if name == entry else entry
@@ -107,11 +107,11 @@ def _entries(folder: Path) -> list[str]:
     """The candidates for `entry_file`. The first three steps are in transformers' order."""
     if configured := _configured_entry(folder):
         return [configured]
-    for name in (_SINGLE, _INDEX):
+    for name in (SINGLE, INDEX):
         if (folder / name).is_file():
             return [name]
     indexes = [path.name for path in folder.glob(_VARIANT_INDEX)]
-    shards = {name for index in indexes for name in _files_behind(folder, index)}
+    shards = {name for index in indexes for name in files_behind(folder, index)}
     singles = {path.name for path in folder.glob(_VARIANT_SINGLE)} - shards
     return sorted([*indexes, *singles])
 
@@ -126,7 +126,7 @@ def _configured_entry(folder: Path) -> str | None:
     return name
 
 
-def _files_behind(folder: Path, entry: str) -> list[str]:
+def files_behind(folder: Path, entry: str) -> list[str]:
     if not entry.endswith(".json"):
         return [entry]
     weight_map = read_json(folder / entry).get("weight_map")
@@ -142,11 +142,11 @@ def _weight_like_files(folder: Path) -> set[str]:
 def _no_weights(folder: Path) -> InvalidParameterError:
     if (folder / ADAPTER_CONFIG).exists():
         return _only_an_adapter(folder)
-    for name in (_SINGLE, _INDEX):
+    for name in (SINGLE, INDEX):
         if (folder / name).is_symlink():
             problem = f"{folder / name} links to {(folder / name).readlink()}, which is no file"
             return InvalidParameterError("model", problem)
-    problem = f"{folder} has no {_SINGLE} or {_INDEX}"
+    problem = f"{folder} has no {SINGLE} or {INDEX}"
     if others := sorted(_weight_like_files(folder)):
         problem += f", but has {list_briefly(others)}"
     advice = "only safetensors weights are read, as transformers' save_pretrained writes them"

@@ -1,7 +1,8 @@
-"""Where a shard's weights come from. Today that is always a folder of safetensors files."""
+"""Where a shard's weights come from: a folder of safetensors files, or spooled.py's tensors."""
 
+import math
 import re
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -19,6 +20,24 @@ _WRAPPERS = re.compile(
     r"^base_model\.model\.|\b(_orig_mod|module|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
 )
 _LFS_POINTER = b"version https://git-lfs"
+# NumPy's names for the types, by safetensors' names.
+FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
+TYPES = FLOAT_TYPES | {
+    "BOOL": "bool",
+    "U8": "uint8",
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name == "BF16":
+        # It gives NumPy a bfloat16, and takes over half a second.
+        import ml_dtypes  # noqa: F401
+    return np.dtype(TYPES[name])
+
+
+def without_wrappers(name: str) -> str:
+    return _WRAPPERS.sub("", name)
 
 
 class TensorHeader(NamedTuple):
@@ -27,8 +46,17 @@ class TensorHeader(NamedTuple):
     shape: tuple[int, ...]  # As it is stored.
     dtype: str  # As safetensors names it, such as "BF16".
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * numpy_dtype(self.dtype).itemsize
 
-class WeightSource(Protocol):
+
+class WeightReader(Protocol):
+    def read(self, weight: Weight) -> NDArray[Any]:
+        """The weight's rows in the stored dtype, as [rows] or [rows, inputs]. See `slice_rows`."""
+
+
+class WeightSource(WeightReader, Protocol):
     """A model's tensors by name, of which each shard reads only its own slices.
 
     A source validates nothing: `WeightStore.fill` calls `check_weight` before it reads.
@@ -43,15 +71,18 @@ class WeightSource(Protocol):
 
     def header(self, name: str) -> TensorHeader: ...
 
-    def read(self, weight: Weight) -> NDArray[Any]:
-        """The weight's rows in the stored dtype, as [rows] or [rows, inputs]. See `slice_rows`."""
+    def read_whole(self, name: str) -> NDArray[Any]:
+        """The tensor as it is stored."""
 
 
 class FolderSource:
-    """The safetensors files in a folder. Raises InvalidParameterError if it cannot open them."""
+    """The safetensors files in a folder: those named in `files`, or else the model's.
 
-    def __init__(self, folder: Path) -> None:
-        paths = [folder / name for name in weight_files(folder)]
+    Raises InvalidParameterError if it cannot open them.
+    """
+
+    def __init__(self, folder: Path, files: Sequence[str] = ()) -> None:
+        paths = [folder / name for name in files or weight_files(folder)]
         # By a tensor's name without wrappers: its file, and its name there.
         self._places: dict[str, tuple[Any, str]] = {}
         for path in paths:
@@ -68,14 +99,17 @@ class FolderSource:
     def read(self, weight: Weight) -> NDArray[Any]:
         """The rest of the tensor stays on disk."""
         tensor = self._tensor(weight.name)
-        if tensor.get_dtype() == "BF16":
-            # It gives NumPy the bfloat16 that safetensors asks for, and takes over half a second.
-            import ml_dtypes  # noqa: F401
+        numpy_dtype(tensor.get_dtype())  # safetensors asks NumPy for it by name.
         return slice_rows(tensor, weight)
+
+    def read_whole(self, name: str) -> NDArray[Any]:
+        file, stored_name = self._places[name]
+        dtype = numpy_dtype(self.header(name).dtype)
+        return np.asarray(file.get_tensor(stored_name), dtype)
 
     def _add(self, file: Any, stored_name: str) -> None:
         """Of two files that have the same name, the later one wins, as in transformers."""
-        name = _WRAPPERS.sub("", stored_name)
+        name = without_wrappers(stored_name)
         _, earlier_name = self._places.get(name, (file, stored_name))
         if earlier_name != stored_name:
             problem = f"the checkpoint has one tensor twice, as {earlier_name} and {stored_name}"
@@ -121,6 +155,6 @@ def check_weight(source: WeightSource, weight: Weight) -> None:
     if header.shape != expected_shape:
         problem = f"has shape {header.shape}, but the config implies {expected_shape}"
         raise InvalidParameterError("model", f"{weight.name} {problem}")
-    if header.dtype not in ("BF16", "F16", "F32", "F64"):
+    if header.dtype not in FLOAT_TYPES:
         problem = f"is stored as {header.dtype}; BF16, F16, F32 and F64 are supported"
         raise InvalidParameterError("model", f"{weight.name} {problem}")

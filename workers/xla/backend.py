@@ -55,7 +55,9 @@ class XlaBackend:
         graphs = XlaGraphs(plan, mesh, num_blocks)
         cache = graphs.cache
         zeros = jax.jit(lambda: jnp.zeros(cache.shape, cache.dtype), out_shardings=cache.sharding)
-        self._caches = [[zeros() for _ in group.layers] for group in plan.groups]
+        self._empty_cache = zeros
+        self.restore_cache()
+        self.adapters = None
         self._alike = graphs.alike
         self._compiled = _compile(graphs, mesh, spec.threads)
         self._run_each_graph()
@@ -69,6 +71,12 @@ class XlaBackend:
             weight_bytes=self.weights.nbytes,
             unread=self.weights.unread(source),
         )
+
+    def release_cache(self) -> None:
+        self._caches: list[list[jax.Array]] = []
+
+    def restore_cache(self) -> None:
+        self._caches = [[self._empty_cache() for _ in group.layers] for group in self._plan.groups]
 
     def execute(self, batch: FlatBatch, hidden: Tensor | None = None) -> Tensor:
         """It returns while the devices work, so the sampler's host side overlaps with them."""

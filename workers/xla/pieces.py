@@ -1,11 +1,12 @@
 """Cut a model into its embedding, its layers and its head, and find out what each one reads."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from samplepool.workers.models.architecture import Architecture
-from samplepool.workers.models.ops import Activation, AttentionLayer, Linear, Norm, Ops, Weight
+from samplepool.workers.models.ops import Ops, Weight
+from samplepool.workers.models.ops_log import OpsLog
 from samplepool.workers.models.rope import Rope
 
 Forward = Callable[[Architecture, Ops[Any], Any], Any]
@@ -50,7 +51,7 @@ def head(views: Sequence[Architecture], table_rows: int) -> Piece:
 
 def _inspect(views: Sequence[Architecture], forward: Forward, table_rows: int = 0) -> Piece:
     """`views` has the model as each device sees it. The vocabulary's tables get `table_rows`."""
-    logs = [_OpsLog() for _ in views]
+    logs = [OpsLog() for _ in views]
     for model, log in zip(views, logs, strict=True):
         forward(model, log, ())
     shape = views[0].shape
@@ -71,49 +72,3 @@ def _inspect(views: Sequence[Architecture], forward: Forward, table_rows: int = 
         layers=tuple(first.layers),
         signature=(*first.calls, *(parameter.shape for parameter in parameters)),
     )
-
-
-class _OpsLog:
-    """Operations that compute nothing. They note their weights, and their other arguments."""
-
-    def __init__(self) -> None:
-        self.weights: list[Weight] = []
-        self.calls: list[object] = []
-        self.layers: list[int] = []
-        self.rope_used: Rope | None = None
-
-    def _note(self, call: object, *weights: Weight | None) -> tuple[()]:
-        self.calls.append((call, *(weight is None for weight in weights)))
-        self.weights += filter(None, weights)
-        return ()
-
-    def embed(self, tokens: Weight, positions: Weight | None = None) -> Any:
-        return self._note("embed", tokens, positions)
-
-    def norm(self, x: Any, norm: Norm) -> Any:
-        return self._note(("norm", norm.epsilon), norm.weight, norm.bias)
-
-    def linear(
-        self, x: Any, layer: Linear, activation: Activation | None = None, residual: Any = None
-    ) -> Any:
-        return self._note(("linear", activation, residual is None), layer.weight, layer.bias)
-
-    def linears(self, x: Any, layers: Sequence[Linear]) -> Sequence[Any]:
-        return [self.linear(x, layer) for layer in layers]
-
-    def gated_linear(self, x: Any, gate: Linear, up: Linear, activation: Activation) -> Any:
-        return self._note(("gated", activation), gate.weight, gate.bias, up.weight, up.bias)
-
-    def rope(self, x: Any, rope: Rope) -> Any:
-        self.rope_used = rope
-        return self._note(rope)
-
-    def attention(self, queries: Any, keys: Any, values: Any, attention: AttentionLayer) -> Any:
-        self.layers.append(attention.layer)
-        return self._note(replace(attention, layer=0))
-
-    def gather(self, x: Any, columns: range, width: int) -> Any:
-        return self._note(("gather", width))
-
-    def sampled(self, x: Any) -> Any:
-        return self._note("sampled")

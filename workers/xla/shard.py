@@ -6,15 +6,14 @@ import numpy as np
 
 from samplepool.sampling.xla.compiling import compilations
 from samplepool.sampling.xla.sampler import XlaSampler
-from samplepool.workers.assembly import assemble, model_folder
+from samplepool.workers.assembly import assemble
 from samplepool.workers.messages import ShardSpec
+from samplepool.workers.model_files import open_weights
 from samplepool.workers.progress import progress
 from samplepool.workers.step.meter import StepMeter
 from samplepool.workers.step.runner import Runner
 from samplepool.workers.step.stage_runner import StageRunner
 from samplepool.workers.transport.sockets import SocketCollective
-from samplepool.workers.weights.checkpoint import read_json
-from samplepool.workers.weights.source import FolderSource
 from samplepool.workers.xla.backend import XlaBackend
 from samplepool.workers.xla.capacity import count_blocks
 from samplepool.workers.xla.devices import device_kind, keep_compilations, open_mesh, platform_for
@@ -26,9 +25,7 @@ def load(
 ) -> Runner | StageRunner:
     requested_device = spec.device
     spec = replace(spec, device=platform_for(spec.device))
-    folder = model_folder(spec)
-    source = FolderSource(folder)
-    config = read_json(folder / "config.json")
+    config, source = open_weights(spec)
     plan = XlaPlan(spec, config, source.names, stage)
     vocab_size = plan.model.shape.vocab_size
     mesh = open_mesh(spec, collective)

@@ -9,15 +9,18 @@ from numpy.typing import NDArray
 
 from samplepool.workers.messages import ShardSpec
 from samplepool.workers.progress import progress
-from samplepool.workers.weights.source import WeightSource
+from samplepool.workers.weights.source import WeightReader
 from samplepool.workers.weights.store import WeightStore
 from samplepool.workers.xla.pieces import Parameter, Piece
 from samplepool.workers.xla.plan import XlaPlan
 from samplepool.workers.xla.split import AXIS
 
+# A parameter's part on each local device, by that part's first row in the whole array.
+HostParts = dict[int, NDArray[Any]]
 
-class XlaWeightStore(WeightStore):
-    """Holds one array for each of the plan's parameters, and `fill` replaces them one by one.
+
+class XlaWeightStore(WeightStore[Parameter, HostParts]):
+    """Holds one array for each of the plan's parameters, and replaces them one by one.
 
     The graphs take the weights as arguments, and so serve any arrays of the same shapes.
     """
@@ -35,35 +38,52 @@ class XlaWeightStore(WeightStore):
         return self._local_devices * self._plan.weight_bytes
 
     def declare(self, piece: Piece) -> list[jax.Array | None]:
-        """The list of weights to pass to the piece's graphs. Every `fill` updates it in place."""
+        """The list of weights to pass to the piece's graphs. It is updated in place."""
         arguments: list[jax.Array | None] = [None] * len(piece.parameters)
         for index, parameter in enumerate(piece.parameters):
-            self._declare(parameter.slices[:1])  # All its slices are of one tensor.
+            self._declare(parameter, parameter.slices[:1])  # All its slices are of one tensor.
             self._uses.setdefault(parameter, []).append((arguments, index))
         return arguments
 
-    def _place(self, source: WeightSource) -> None:
-        for done, parameter in enumerate(self._uses):
-            progress(f"loading weights, {done} of {len(self._uses)}")
-            self._set(parameter, None)  # The KV cache may have left no room for both arrays.
-            self._set(parameter, self._read(source, parameter))
+    def _prepare(self, unit: Parameter, source: WeightReader) -> HostParts:
+        progress(f"loading {unit.slices[0].name}")
+        (rows, *inputs), dtype = self._plan.stored(unit)
+        parts = {}
+        for index in self._sharding.addressable_devices_indices_map(self._shape(unit)).values():
+            first = _first_row(index)
+            weight = unit.slices[first // rows]
+            parts[first] = np.zeros((rows, *inputs), dtype)
+            if weight.rows:
+                parts[first][: len(weight.rows)] = source.read(weight)
+        return parts
+
+    def _install(self, unit: Parameter, prepared: HostParts) -> None:
+        self._free(unit)  # The KV cache may have left no room for both arrays.
+        array = jax.make_array_from_callback(
+            self._shape(unit), self._sharding, lambda index: prepared[_first_row(index)]
+        )
+        array.block_until_ready()  # The host's copies are freed before the next are read.
+        self._set(unit, array)
+
+    def _free(self, unit: Parameter) -> None:
+        self._set(unit, None)
+
+    def _copy_to_host(self, unit: Parameter) -> HostParts | None:
+        arguments, index = self._uses[unit][0]
+        array = arguments[index]
+        if array is None or not self._plan.on_tpu:
+            return None
+        return {_first_row(part.index): np.array(part.data) for part in array.addressable_shards}
 
     def _set(self, parameter: Parameter, array: jax.Array | None) -> None:
         for arguments, index in self._uses[parameter]:
             arguments[index] = array
 
-    def _read(self, source: WeightSource, parameter: Parameter) -> jax.Array:
-        (rows, *inputs), dtype = self._plan.stored(parameter)
+    def _shape(self, parameter: Parameter) -> tuple[int, ...]:
+        (rows, *inputs), _ = self._plan.stored(parameter)
+        return self._plan.devices * rows, *inputs
 
-        def read_part(index: Any) -> NDArray[Any]:
-            """JAX calls this with the slices of the whole array that one local device holds."""
-            weight = parameter.slices[(index[0].start or 0) // rows]
-            values = np.zeros((rows, *inputs), dtype)
-            if weight.rows:
-                values[: len(weight.rows)] = source.read(weight)
-            return values
 
-        shape = self._plan.devices * rows, *inputs
-        array: jax.Array = jax.make_array_from_callback(shape, self._sharding, read_part)
-        array.block_until_ready()  # The host's copies are freed before the next are read.
-        return array
+def _first_row(index: Any) -> int:
+    """`index` has the slices of a whole array that one device holds."""
+    return index[0].start or 0

@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import ctypes
 import gc
-import platform
 import sys
 import time
 from collections.abc import AsyncIterator, Callable
@@ -13,12 +11,12 @@ import psutil
 
 from samplepool.cluster.limits import MAX_WAITING_ANSWERS, SMALL_ANSWER_VALUES
 from samplepool.cluster.server.errors import overloaded
+from samplepool.workers.host_memory import GLIBC, trim_heap
 
 _CHECK_SECONDS = 1.0
 _GROWTH_BYTES = 16 << 20  # Less is not worth a collection.
 _MUCH_GROWTH_BYTES = 64 << 20  # Less is not worth filling the caches again.
 _REST_FACTOR = 50  # A collection holds the GIL, so while others are served they are this rare.
-_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _M_TRIM_THRESHOLD = -1  # These two are mallopt's options, from malloc.h.
 _M_MMAP_THRESHOLD = -3
 _LARGE_BLOCK_BYTES = 1 << 20
@@ -85,11 +83,11 @@ class MemoryTrimmer:
         self._trimmed_while_busy = False
         self._rest_until = 0.0
         self._check: asyncio.Task[None] | None = None
-        if _GLIBC:
+        if GLIBC:
             # By default both thresholds rise with the largest block that was ever freed. Each
             # thread then keeps up to 64 MiB, which not even malloc_trim returns.
-            _GLIBC.mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
-            _GLIBC.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGE_BLOCK_BYTES)
+            GLIBC.mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
+            GLIBC.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGE_BLOCK_BYTES)
 
     def check_soon(self) -> None:
         """Call it on the loop when a request has ended."""
@@ -116,8 +114,7 @@ class MemoryTrimmer:
         # Python returns small objects' memory in arenas of a MiB, and one object keeps its arena.
         # This cache has names of attributes from all over them.
         sys._clear_type_cache()
-        if _GLIBC:
-            _GLIBC.malloc_trim(0)
+        trim_heap()
         self._floor = self._resident_bytes()
         self._rest_until = time.monotonic() + _REST_FACTOR * (time.thread_time() - started)
 

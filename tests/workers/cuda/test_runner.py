@@ -20,11 +20,11 @@ from samplepool.sampling import SamplingParams, SamplingRequest, create_sampler
 from samplepool.sampling.cuda.transfers import DeviceEvent
 from samplepool.sampling.plugins import Plugins
 from samplepool.sampling.vocabulary import Vocabulary
-from samplepool.workers.assembly import open_model
 from samplepool.workers.cuda.runner import CudaRunner
 from samplepool.workers.cuda.shard import start
 from samplepool.workers.cuda.target import find_target
 from samplepool.workers.messages import Join, Step
+from samplepool.workers.model_files import open_model
 from samplepool.workers.models.split import Split
 from samplepool.workers.step.meter import StepMeter
 
@@ -158,7 +158,7 @@ def test_launches_gathers_and_waits_of_a_decode_step(
     join = Join(row=0, request=SamplingRequest(SamplingParams(seed=1, **fields), [5]))
 
     def begin(rank, peer):
-        model, source = open_model(folder, Split(rank, shards))
+        model, source = open_model(spec, Split(rank, shards))
         runner = start(spec, 0, target=find_target("auto"), peers=peer, model=model, source=source)
         steps = QueuedSteps([Step(epoch=0, number=0, joined=[join], new_blocks={0: [1]})])
         steps += [Step(epoch=0, number=number) for number in (1, 2)]

@@ -12,7 +12,7 @@ import pytest
 from model_folders import describe, edit_json
 
 from samplepool import InvalidParameterError
-from samplepool.workers.assembly import model_folder
+from samplepool.workers.model_files import model_folder
 from samplepool.workers.weights.checkpoint import locate_weights, read_json, weight_files
 
 NAME = "someone/model"

@@ -5,10 +5,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-EMBED, NORM, LINEAR, ROPE, CACHE, ATTEND, SELECT, BARRIER = range(8)
+EMBED, NORM, LINEAR, ROPE, CACHE, ATTEND, SELECT, BARRIER, LORA_DOWN = range(9)
 NO_ACTIVATION, SILU, GELU_TANH = range(3)
 
 Instruction = Any  # One record of INSTRUCTION.
+# A program is [instructions, 1 + max_loras]. Each row has one instruction, as the model alone has
+# it and then as each adapter does.
+Variants = Any
 
 INSTRUCTION = np.dtype(
     [
@@ -40,6 +43,12 @@ INSTRUCTION = np.dtype(
         ("kv_heads", np.int64),
         ("first_heads", np.int64),  # [kv_heads + 1] where each one's query heads start
         ("window", np.int64),
+        ("low", np.int64),  # LINEAR: the output of the LORA_DOWN before it.
+        ("low_stride", np.int64),
+        ("lora_rank", np.int64),  # Or 0. See lora.py for it and the next three.
+        ("lora_down", np.int64),
+        ("lora_up", np.int64),
+        ("lora_bands", np.int64),
     ],
     align=True,
 )
@@ -53,6 +62,9 @@ class CpuInputs(NamedTuple):
     slots: NDArray[np.int32]
     sampled: NDArray[np.int32]
     block_tables: NDArray[np.int32]
+    has_adapters: bool
+    adapters: NDArray[np.int32]  # Each token's slot.
+    sampled_adapters: NDArray[np.int32]
     spans: NDArray[np.int64]  # Where each of attention's runs of tokens starts, then the end.
     scratch: NDArray[np.float32]  # [threads, floats]
     arrivals: NDArray[np.int64]  # See `sync.barrier`.

@@ -14,13 +14,16 @@ from samplepool.workers.cpu.kernels.instructions import (
     CACHE,
     EMBED,
     LINEAR,
+    LORA_DOWN,
     NORM,
     ROPE,
     CpuInputs,
     Instruction,
+    Variants,
 )
 from samplepool.workers.cpu.kernels.integers import ceil_div
 from samplepool.workers.cpu.kernels.linear import linear, linear_tasks
+from samplepool.workers.cpu.kernels.lora import DOWN_ROWS, project_down, run_end
 from samplepool.workers.cpu.kernels.rowwise import copy, embed, norm, rope, row_of
 from samplepool.workers.cpu.kernels.sync import barrier, wait_for
 
@@ -42,7 +45,9 @@ def run(
     threads = len(work.scratch)
     scratch = data(work.scratch[fetch_add(data(joined))])
     for index in range(len(program)):
-        op = program[index]
+        variants = program[index]
+        op = variants[0]
+        adapters = data(work.sampled_adapters if op.sampled else work.adapters)
         rows = len(work.sampled) if op.sampled else len(work.token_ids)
         tasks = _count_tasks(op, work, rows, threads)
         while True:
@@ -50,14 +55,16 @@ def run(
             if task >= tasks:
                 break
             if op.kind == LINEAR:
-                linear(op, rows, threads, task, scratch)
+                linear(variants, adapters, work.has_adapters, rows, threads, task, scratch)
+            elif op.kind == LORA_DOWN:
+                _lora_down(variants, adapters, task * DOWN_ROWS, min((task + 1) * DOWN_ROWS, rows))
             elif op.kind == ATTEND:
                 attend(op, work, task, scratch)
             elif op.kind == BARRIER:
                 barrier(work.arrivals, work.rank)
             else:
                 for row in range(task * rows // tasks, (task + 1) * rows // tasks):
-                    _run_row(op, work, row, scratch)
+                    _run_row(variants[adapters[row]], work, row, scratch)
             fetch_add(data(finished) + index)
         wait_for(data(finished) + index, tasks)
 
@@ -68,12 +75,22 @@ def _count_tasks(op: Instruction, work: CpuInputs, rows: int, threads: int) -> i
         return 0
     if op.kind == LINEAR:
         return linear_tasks(op, rows, threads)
+    if op.kind == LORA_DOWN:
+        return ceil_div(rows, DOWN_ROWS) if work.has_adapters else 0
     if op.kind == ATTEND:
         return int(op.kv_heads) * (len(work.spans) - 1)
     if op.kind == BARRIER:
         return 1
     # Each task has a long run of tokens, since neighbouring tokens' keys share cache lines.
     return min(ceil_div(rows, 8), 2 * threads)
+
+
+@inline
+def _lora_down(variants: Variants, adapters: Pointer, row: int, stop: int) -> None:
+    while row < stop:
+        end = run_end(adapters, row, stop)
+        project_down(variants[adapters[row]], row, end)
+        row = end
 
 
 @inline

@@ -9,8 +9,14 @@ from samplepool.sampling.cpu.maths import LOG2_E, exp2
 from samplepool.sampling.cpu.memory import Pointer, load, load_first, pointer, store_first
 from samplepool.sampling.cpu.simd import LANES, Vector, fma, where
 from samplepool.workers.cpu.kernels.formats import PANEL
-from samplepool.workers.cpu.kernels.instructions import GELU_TANH, NO_ACTIVATION, Instruction
+from samplepool.workers.cpu.kernels.instructions import (
+    GELU_TANH,
+    NO_ACTIVATION,
+    Instruction,
+    Variants,
+)
 from samplepool.workers.cpu.kernels.integers import ceil_div
+from samplepool.workers.cpu.kernels.lora import add_up, prefetch_up, run_end
 from samplepool.workers.cpu.kernels.rowwise import row_of
 from samplepool.workers.cpu.kernels.tile import (
     SLAB,
@@ -48,32 +54,82 @@ def linear_tasks(op: Instruction, rows: int, threads: int) -> int:
 
 
 @routine
-def linear(op: Instruction, rows: int, threads: int, task: int, scratch: Pointer) -> None:
-    """Compute one task's outputs.
-
-    The first tile of rows reads the weights in their stored format, and leaves them in scratch as
-    float32. The other tiles read that copy, so each weight is decoded once for the whole task.
-    """
+def linear(
+    variants: Variants,
+    adapters: Pointer,
+    has_adapters: bool,
+    rows: int,
+    threads: int,
+    task: int,
+    scratch: Pointer,
+) -> None:
+    """Compute one task's outputs. `adapters` has each row's slot."""
+    op = variants[0]
     block_rows, panels, groups = _grid(op, rows, threads)
-    first_row = task // groups * block_rows
+    row = task // groups * block_rows
+    stop_row = min(row + block_rows, rows)
     group = task % groups
-    height = min(block_rows, rows - first_row)
-    x = row_of(op.x, op.x_stride, first_row)
-    widened = scratch
+    while row < stop_row:
+        # Rows go together for as long as their adapters have not replaced the layer itself.
+        own = variants[adapters[row]]
+        end = row + 1 if has_adapters else stop_row
+        while end < stop_row and _is_same_layer(variants[adapters[end]], own):
+            end += 1
+        for panel in range(group * panels // groups, (group + 1) * panels // groups):
+            _panel(own, variants, adapters, has_adapters, row, end, panel, scratch)
+        row = end
+
+
+@inline
+def _is_same_layer(first: Instruction, second: Instruction) -> bool:
+    return bool(first.weights == second.weights and first.bias == second.bias)
+
+
+@inline
+def _panel(
+    op: Instruction,
+    variants: Variants,
+    adapters: Pointer,
+    has_adapters: bool,
+    first_row: int,
+    stop_row: int,
+    panel: int,
+    scratch: Pointer,
+) -> None:
     sums = scratch + SLAB * PANEL
-    for panel in range(group * panels // groups, (group + 1) * panels // groups):
-        for start in range(0, op.depth, SLAB):
-            stop = min(start + SLAB, op.depth)
-            multiply_stored(
-                op, min(height, STORED_ROWS), x + start, panel, start, stop, sums, widened
-            )
-            for row in range(STORED_ROWS, height, TILE_ROWS):
-                inputs = x + (row * op.x_stride + start)
-                tile = min(height - row, TILE_ROWS)
-                own = sums + row * PANEL
-                multiply(tile, inputs, op.x_stride, widened, stop - start, own, start > 0, widened)
-        for row in range(height):
-            _finish(op, first_row + row, panel, sums + row * PANEL)
+    row = first_row
+    while has_adapters and row < stop_row:  # They arrive while the layer's own product runs.
+        if variants[adapters[row]].lora_rank:
+            prefetch_up(variants[adapters[row]], panel)
+        row = run_end(adapters, row, stop_row)
+    _multiply_panel(op, first_row, stop_row - first_row, panel, sums, scratch)
+    row = first_row
+    while has_adapters and row < stop_row:
+        end = run_end(adapters, row, stop_row)
+        if variants[adapters[row]].lora_rank:
+            add_up(variants[adapters[row]], row, end - row, panel, sums + (row - first_row) * PANEL)
+        row = end
+    for row in range(first_row, stop_row):
+        _finish(op, row, panel, sums + (row - first_row) * PANEL)
+
+
+@inline
+def _multiply_panel(
+    op: Instruction, first_row: int, height: int, panel: int, sums: Pointer, widened: Pointer
+) -> None:
+    """The first tile of rows reads the weights in their stored format, and leaves them widened.
+
+    The other tiles read that copy, so each weight is decoded once for the whole task.
+    """
+    x = row_of(op.x, op.x_stride, first_row)
+    for start in range(0, op.depth, SLAB):
+        stop = min(start + SLAB, op.depth)
+        multiply_stored(op, min(height, STORED_ROWS), x + start, panel, start, stop, sums, widened)
+        for row in range(STORED_ROWS, height, TILE_ROWS):
+            inputs = x + (row * op.x_stride + start)
+            tile = min(height - row, TILE_ROWS)
+            own = sums + row * PANEL
+            multiply(tile, inputs, op.x_stride, widened, stop - start, own, start > 0, widened)
 
 
 @inline

@@ -26,7 +26,7 @@ def through_the_kernel(matrix):
     (rows, width), arena = matrix.shape, Arena()
     packed, out = pack(matrix, arena), np.zeros(matrix.shape, np.float32)
     fields = {"kind": EMBED, "out": out.ctypes.data, "stop_id": rows, **packed._asdict()}
-    program, ids = np.zeros(1, INSTRUCTION), np.arange(rows, dtype=np.int32)
+    program, ids = np.zeros((1, 1), INSTRUCTION), np.arange(rows, dtype=np.int32)
     for name, value in (fields | dict.fromkeys(("out_stride", "width", "depth"), width)).items():
         program[name] = value
     batch = FlatBatch(ids, ids, ids, ids, np.zeros((1, 1), np.int32))

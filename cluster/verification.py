@@ -1,0 +1,158 @@
+"""Check results by running their requests again, with their own tokens as drafts."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from samplepool.cluster import waiting
+from samplepool.cluster.client import PoolClient, Unchecked
+from samplepool.cluster.model.prompts import WithOutput
+from samplepool.cluster.outputs import CompletionOutput, RequestOutput, Verification
+from samplepool.sampling.errors import InvalidParameterError
+
+ANY_VERSION: Any = object()
+_BATCH = 1024
+# What a check has no use for. None of it changes a token.
+_NO_REPORTS: dict[str, Any] = {
+    "logprobs": None,
+    "prompt_logprobs": None,
+    "return_sampling_mask": False,
+    "observers": (),
+}
+
+
+def verify(
+    client: PoolClient, results: Iterable[RequestOutput], version: str | None = ANY_VERSION
+) -> list[Verification]:
+    """See `Pool.verify`."""
+    results = list(results)
+    for index, result in enumerate(results):
+        if not (isinstance(result, RequestOutput) and result.finished):
+            problem = f"should be whole results, and the one at index {index} is not"
+            raise InvalidParameterError("results", problem)
+    checks = [[_Check(client, one, output, version) for output in one.outputs] for one in results]
+    to_run = [check for own in checks for check in own if check.stretch]
+    requests = []
+    for outcome in client.admit_each((check.request() for check in to_run), _BATCH):
+        if isinstance(outcome, Exception):
+            raise outcome
+        requests.append(outcome)
+    for check, replay in zip(to_run, waiting.run_all(client, requests), strict=True):
+        check.replay = replay
+    return [_combined(check.verdict() for check in own) for own in checks]
+
+
+class _Check:
+    """Of one choice. `stretch` has the indices of the tokens that are drawn again."""
+
+    def __init__(
+        self,
+        client: PoolClient,
+        result: RequestOutput,
+        output: CompletionOutput,
+        version: str | None,
+    ) -> None:
+        self._result = result
+        self._output = output
+        self._info = client.info
+        self.replay: RequestOutput | None = None
+        self._wanted = _drawn_by(output, version)
+        # Tokens that this pool could not even hold are a mismatch, and no reason to raise.
+        room = max(self._info.max_model_len - len(result.prompt_token_ids), 0)
+        tokens = output.token_ids[: min(self._wanted.stop, room)]
+        known = (0 <= token < self._info.vocab_size for token in tokens)
+        stop = next((index for index, is_known in enumerate(known) if not is_known), len(tokens))
+        self.stretch = range(self._wanted.start, stop)
+
+    def request(self) -> Unchecked:
+        result = self._result
+        prompt = WithOutput(
+            prompt={"prompt_token_ids": result.prompt_token_ids},
+            token_ids=self._output.token_ids[: self.stretch.stop],
+            choice=self._output.index,
+            purpose="verify",
+            trusted=self.stretch.start,
+        )
+        return Unchecked(prompt, result.params.model_copy(update=_NO_REPORTS), None)
+
+    def verdict(self) -> Verification:
+        claimed = self._output.token_ids
+        agreed = self.stretch.start
+        if self.replay:
+            drawn = self.replay.outputs[0].token_ids
+            while agreed < len(drawn) and drawn[agreed] == claimed[agreed]:
+                agreed += 1
+        checked = agreed - self.stretch.start
+        if agreed < self._wanted.stop:
+            return self._failure(agreed, self._explain_token(agreed), checked)
+        if self._wanted.stop == len(claimed):
+            if reason := self._explain_end():
+                return self._failure(agreed, reason, checked)
+            if self._text_differs():
+                return self._failure(None, "its text is not that of its tokens", checked)
+        return Verification(ok=True, checked_tokens=checked)
+
+    def _explain_token(self, index: int) -> str:
+        claimed = self._output.token_ids[index]
+        if self.replay is None or index >= self.stretch.stop:
+            return f"token {index}, {claimed}, is beyond this pool's vocabulary or max_model_len"
+        if self.replay.error:
+            return f"this pool fails at token {index}: {self.replay.error.message}"
+        drawn = self.replay.outputs[0].token_ids
+        if index >= len(drawn):
+            return f"this pool stops before token {index}"
+        reason = f"token {index} is {claimed}, and this pool draws {drawn[index]}"
+        if self.replay.system_fingerprint != self._result.system_fingerprint:
+            own = self.replay.system_fingerprint
+            reason += f"; its fingerprint is {own}, and not {self._result.system_fingerprint}"
+        return reason
+
+    def _explain_end(self) -> str | None:
+        """An output that says it was cut short may end anywhere."""
+        result = self._result
+        claimed = self._output.finish_reason
+        if claimed not in ("stop", "length"):
+            return None
+        limit = self._info.max_model_len - len(result.prompt_token_ids)
+        if result.params.max_tokens is not None:
+            limit = min(limit, result.params.max_tokens)
+        length = len(self._output.token_ids)
+        if length > limit:
+            return f"it has {length} tokens, and its request allows {limit}"
+        has_stopped = self.replay and self.replay.outputs[0].finish_reason == "stop"
+        if not has_stopped and (claimed == "stop" or length < limit):
+            return f"it ends after {length} tokens, where this pool does not"
+        return None
+
+    def _text_differs(self) -> bool:
+        """A chat's answer drops a first space that a completion keeps."""
+        if self.replay is None or self._output.finish_reason not in ("stop", "length"):
+            return False
+        return self.replay.outputs[0].text.lstrip(" ") != self._output.text.lstrip(" ")
+
+    def _failure(self, index: int | None, reason: str, checked: int) -> Verification:
+        return Verification(
+            ok=False,
+            first_mismatch=index,
+            choice=self._output.index,
+            reason=reason,
+            checked_tokens=checked,
+        )
+
+
+def _drawn_by(output: CompletionOutput, version: str | None) -> range:
+    """The indices of the last run of tokens that the output puts down to `version`."""
+    stop = len(output.token_ids)
+    if version is ANY_VERSION:
+        return range(stop)
+    for first, own in reversed(output.weight_versions):
+        if own == version:
+            return range(first, stop)
+        stop = first
+    return range(0)
+
+
+def _combined(verdicts: Iterator[Verification]) -> Verification:
+    own = list(verdicts)
+    first = next((verdict for verdict in own if not verdict.ok), Verification(ok=True))
+    return replace(first, checked_tokens=sum(verdict.checked_tokens for verdict in own))

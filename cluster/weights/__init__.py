@@ -1,0 +1,1 @@
+"""How new weights and adapters get from a trainer to the shards."""

@@ -1,0 +1,74 @@
+"""A caller's tensors, from torch, JAX or NumPy, as checked NumPy arrays."""
+
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from samplepool.sampling.errors import InvalidParameterError
+from samplepool.workers.weights.source import FLOAT_TYPES, TYPES, TensorHeader, numpy_dtype
+
+_STORED_NAMES = {own: stored for stored, own in TYPES.items()}
+_VALUES_AT_ONCE = 1 << 17  # They stay in the cache between two passes.
+
+
+def refusal(name: str, problem: str) -> InvalidParameterError:
+    return InvalidParameterError("source", f"{name[:200]!r} {problem}")
+
+
+def as_array(name: str, tensor: Any) -> NDArray[Any]:
+    """It is contiguous, and shares the tensor's memory where it can."""
+    torch = sys.modules.get("torch")  # A caller that has such a tensor has imported it.
+    if torch and isinstance(tensor, torch.Tensor):
+        tensor = _from_torch(name, tensor, torch)
+    elif not hasattr(tensor, "__array__"):
+        raise refusal(name, f"is a {type(tensor).__name__}, and no tensor of torch, NumPy or JAX")
+    try:
+        values = np.asarray(tensor)
+    except RuntimeError as error:  # JAX, for an array that is deleted or partly on other hosts.
+        raise refusal(name, f"cannot be read: {error}") from error
+    if values.dtype.name not in _STORED_NAMES:
+        raise unusable_dtype(name, values.dtype.name)
+    return np.asarray(values, values.dtype.name, order="C")
+
+
+def header_of(values: NDArray[Any]) -> TensorHeader:
+    return TensorHeader(values.shape, _STORED_NAMES[values.dtype.name])
+
+
+def is_float(values: NDArray[Any]) -> bool:
+    return values.dtype.name in FLOAT_TYPES.values()
+
+
+def unusable_dtype(name: str, dtype: object) -> InvalidParameterError:
+    return refusal(name, f"has the dtype {dtype}; use {', '.join(FLOAT_TYPES.values())}")
+
+
+def require_finite(name: str, values: NDArray[Any]) -> None:
+    """It compares the bits as integers, which is many times faster for 16-bit floats."""
+    if not is_float(values):
+        return
+    size = values.itemsize
+    infinities = np.array([np.inf, -np.inf], values.dtype)
+    least_positive = infinities.view(f"i{size}")[0]
+    least_negative = infinities.view(f"u{size}")[1]
+    bits = values.reshape(-1).view(f"u{size}")
+    for start in range(0, len(bits), _VALUES_AT_ONCE):
+        part = bits[start : start + _VALUES_AT_ONCE]
+        if part.max() >= least_negative or part.view(f"i{size}").max() >= least_positive:
+            raise refusal(name, "has a NaN or an infinity")
+
+
+def _from_torch(name: str, tensor: Any, torch: Any) -> NDArray[Any]:
+    if hasattr(tensor, "full_tensor"):  # All ranks have to call that, so we cannot.
+        raise refusal(name, "is a DTensor, of which this rank has a part; pass its full_tensor()")
+    if tensor.is_meta or tensor.layout != torch.strided:
+        raise refusal(name, "has no dense values: it is sparse, or on the meta device")
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    if dtype not in _STORED_NAMES:
+        raise unusable_dtype(name, dtype)
+    on_host = tensor.detach().cpu()
+    if dtype == "bfloat16":  # torch does not know NumPy's.
+        return np.asarray(on_host.view(torch.int16)).view(numpy_dtype("BF16"))
+    return np.asarray(on_host)
