@@ -45,13 +45,15 @@ def response_body(
         choices = [_chat_choice(result, output, names) for output in result.outputs]
     else:
         choices = _completion_choices(result, names, echo)
+    for choice, output in zip(choices, result.outputs, strict=True):
+        choice.update(choice_versions(result, output))
     completion_tokens = sum(len(output.token_ids) for output in result.outputs)
     body: dict[str, Any] = {
         "id": completion_id(request_id, is_chat),
         "object": "chat.completion" if is_chat else "text_completion",
         "created": int(result.metrics.arrival_time),
         "model": model,
-        "system_fingerprint": result.system_fingerprint,
+        **provenance(result),
         "seed": result.seed,
         "choices": choices,
         "usage": usage(len(result.prompt_token_ids), completion_tokens),
@@ -62,6 +64,23 @@ def response_body(
         for holder in holders:
             holder["prompt_logprobs"] = scores
     return body
+
+
+def provenance(result: RequestOutput) -> dict[str, str]:
+    """The fields that say what made a result. A pool's first weights have no version."""
+    fields = {"system_fingerprint": result.system_fingerprint}
+    if result.weight_version is not None:
+        fields["weight_version"] = result.weight_version
+    if result.lora_version is not None:
+        fields["lora_version"] = result.lora_version
+    return fields
+
+
+def choice_versions(result: RequestOutput, output: CompletionOutput) -> dict[str, Any]:
+    """A choice's `weight_versions`, unless the version that the result names made all of it."""
+    if all(version == result.weight_version for _, version in output.weight_versions):
+        return {}
+    return {"weight_versions": [list(entry) for entry in output.weight_versions]}
 
 
 def completion_id(request_id: str, is_chat: bool) -> str:

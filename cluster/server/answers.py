@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from samplepool.cluster.model.tokenizer import Tokenizer
-from samplepool.cluster.openai.shapes import response_body, served_usage
+from samplepool.cluster.openai.shapes import provenance, response_body, served_usage
 from samplepool.cluster.outputs import RequestOutput
 from samplepool.cluster.server.calls import CompletionCall
 
@@ -18,7 +18,8 @@ def whole_answer(
 ) -> dict[str, Any]:
     """The choices of the first prompt come first, then those of the second, and so on."""
     request = call.request
-    fingerprints_differ = len({result.system_fingerprint for result in results}) > 1
+    provenances = [provenance(result) for result in results]
+    differing = _differing_fields(provenances)
     choices = []
     completion_tokens = 0
     for number, result in enumerate(results):
@@ -36,8 +37,8 @@ def whole_answer(
             choice["index"] += number * call.params.n
             if len(results) > 1:
                 choice["seed"] = result.seed
-            if fingerprints_differ:
-                choice["system_fingerprint"] = result.system_fingerprint
+            for name in differing:
+                choice[name] = provenances[number].get(name)
             if request.return_token_ids:
                 holder = body if request.is_chat else choice  # As in vLLM's server.
                 holder["prompt_token_ids"] = result.prompt_token_ids
@@ -50,3 +51,9 @@ def whole_answer(
     cached_tokens = sum(result.num_cached_tokens for result in results)
     usage = served_usage(call.prompt_tokens, completion_tokens, cached_tokens)
     return body | {"choices": choices, "usage": usage}
+
+
+def _differing_fields(provenances: Sequence[dict[str, str]]) -> list[str]:
+    """Prompts may have run on different device kinds, or on either side of an update."""
+    names = sorted({name for fields in provenances for name in fields})
+    return [name for name in names if len({fields.get(name) for fields in provenances}) > 1]

@@ -34,7 +34,7 @@ class ChunkEncoder:
         self._completion_tokens = 0
         self._cached_tokens = 0
 
-        # The head is the fields with which every chunk starts. It is encoded only once.
+        # The head is the fields with which every chunk starts. It is seldom encoded anew.
         first = call.states[0]
         self._head_fields: dict[str, Any] = {
             "id": shapes.completion_id(request_id, self._is_chat),
@@ -44,12 +44,13 @@ class ChunkEncoder:
         }
         if len(call.states) == 1:
             self._head_fields["seed"] = first.seed
-        self._head_by_fingerprint: dict[str, bytes] = {}
-        self._head = self._head_for(first.fingerprint)
+        self._provenance: dict[str, str] = {}
+        self._head = b""
 
         # By the prompt's number: a result that has all that is reported about that prompt.
         self._prompts: dict[int, RequestOutput] = {}
         self._layouts: dict[int, CompletionLayout] = {}
+        self._newest: dict[int, RequestOutput] = {}  # Also by number. It names the weights.
         # These three are by index.
         self._pending: dict[int, list[CompletionOutput]] = defaultdict(list)
         self._offsets: dict[int, TextOffsets | None] = {}  # A choice is here once it has begun.
@@ -64,6 +65,7 @@ class ChunkEncoder:
         params = self._params
         pending = self._pending
         for number, result in results:
+            self._newest[number] = result
             is_scored = params.prompt_logprobs is None or result.prompt_logprobs is not None
             if number not in self._prompts and is_scored:
                 self._prompts[number] = result
@@ -77,7 +79,7 @@ class ChunkEncoder:
         events = []
         # The first choice brings the prompt's logprobs, so any that is ahead of it stays pending.
         for index in [index for index in pending if index // params.n in self._prompts]:
-            self._head = self._head_for(self._prompts[index // params.n].system_fingerprint)
+            self._name_in_head(self._newest[index // params.n])
             for chunk in self._chunks(index, join_deltas(pending.pop(index))):
                 if self._call.include_usage:
                     chunk["usage"] = self._usage() if self._call.continuous_usage else None
@@ -87,14 +89,16 @@ class ChunkEncoder:
     def ending(self) -> bytes:
         if not self._call.include_usage:
             return DONE
+        if not self._head:  # Every prompt was aborted before it had been scored.
+            self._name_in_head(self._newest[0])
         return self._event({"choices": [], "usage": self._usage()}, is_large=False) + DONE
 
-    def _head_for(self, fingerprint: str) -> bytes:
-        """In a mixed pool, a prompt's fingerprint is known only once it has begun."""
-        if fingerprint not in self._head_by_fingerprint:
-            head = {**self._head_fields, "system_fingerprint": fingerprint}
-            self._head_by_fingerprint[fingerprint] = encode(head).removesuffix(b"}")
-        return self._head_by_fingerprint[fingerprint]
+    def _name_in_head(self, result: RequestOutput) -> None:
+        """A prompt's device kind is known only once it has begun, and its weights may change."""
+        provenance = shapes.provenance(result)
+        if provenance != self._provenance:
+            self._provenance = provenance
+            self._head = encode(self._head_fields | provenance).removesuffix(b"}")
 
     def _chunks(self, index: int, output: CompletionOutput) -> Iterator[dict[str, Any]]:
         """A chat's role and an echoed prompt get a chunk of their own, before the first token's."""
@@ -154,6 +158,7 @@ class ChunkEncoder:
             table = shapes.logprob_table(output.token_ids, positions, offsets, self._names)
             choice = shapes.choice_of(output, table, text=output.text)
         choice["index"] = index
+        choice.update(shapes.choice_versions(self._newest[index // self._params.n], output))
         if not self._request.return_token_ids:
             del choice["token_ids"]
         return choice
