@@ -51,6 +51,10 @@ class BackendDescription:
         """What is wrong with its installation here, if the pool can tell before a shard starts."""
         return None
 
+    def sleep_problem(self, device: str, model_config: Mapping[str, Any]) -> str | None:
+        """Why its shards could not give their memory back, and take it again."""
+        return None
+
     def accelerator_problem(self) -> str | None:
         """Why it cannot use this machine's GPUs or TPUs. It must leave them free for a shard."""
         return None

@@ -32,3 +32,10 @@ class Vllm(BackendDescription):
         if device == "cpu" and any(not build.version.endswith("cpu") for build in builds):
             return "the vLLM that is installed needs a GPU, and the pool has none; see docs/vllm.md"
         return None
+
+    def sleep_problem(self, device: str, model_config: Mapping[str, Any]) -> str | None:
+        if device != "cpu":
+            return "backend vllm cannot sleep on a GPU"
+        if model_config.get("quantization_config"):
+            return "backend vllm cannot sleep with a quantized model"
+        return None

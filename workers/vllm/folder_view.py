@@ -4,12 +4,18 @@ vLLM reads a folder's index if it has one, and otherwise every safetensors file.
 stale shards in place of a newer single file, or an adapter's tensors along with the model's.
 """
 
+import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from samplepool.workers.weights.checkpoint import weight_files
+import numpy as np
+from safetensors.numpy import save_file
+
+from samplepool.workers.weights.checkpoint import CONFIG, SINGLE, weight_files
+from samplepool.workers.weights.source import numpy_dtype
+from samplepool.workers.weights.spooled import SpooledWeights
 
 
 @contextmanager
@@ -28,4 +34,18 @@ def viewing_own_weights(folder: Path) -> Iterator[Path]:
                 (view / path.name).symlink_to(path)
         for number, name in enumerate(names):
             (view / f"model-{number:05}.safetensors").symlink_to(folder / name)
+        yield view
+
+
+@contextmanager
+def viewing_headers(weights: SpooledWeights) -> Iterator[Path]:
+    """A folder with the config of updated weights, and their tensors' names and dtypes only.
+
+    vLLM reads those before it loads anything, for example to see whether to tie the output layer.
+    """
+    with tempfile.TemporaryDirectory(prefix="samplepool-model-") as temporary:
+        view = Path(temporary)
+        (view / CONFIG).write_text(json.dumps(dict(weights.config)))
+        dtypes = {name: numpy_dtype(one.header.dtype) for name, one in weights.tensors.items()}
+        save_file({name: np.empty(0, dtype) for name, dtype in dtypes.items()}, view / SINGLE)
         yield view

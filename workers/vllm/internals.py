@@ -4,12 +4,15 @@ The start follows `UniProcExecutor._init_executor` and `EngineCore._initialize_k
 calls `execute_model` and takes the logits that it leaves for `sample_tokens`, which never runs.
 """
 
+import ctypes
+import gc
+import mmap
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from vllm import SamplingParams, envs
@@ -17,6 +20,7 @@ from vllm.distributed import get_tp_group
 from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
 from vllm.platforms import current_platform
 from vllm.utils import flashinfer
 from vllm.utils.torch_utils import async_tensor_h2d, current_stream
@@ -27,6 +31,7 @@ from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.core.single_type_kv_cache_manager import register_all_kvcache_specs
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
+from samplepool._integers import round_up
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.messages import ShardSpec
@@ -42,11 +47,26 @@ _PLAIN_CACHES = (
     caches.ChunkedLocalAttentionSpec,
 )
 _UNUSED_PARAMS = SamplingParams(temperature=0)
+_GIVEN_FORMAT = "samplepool"
+
+NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
 # The original asks NVIDIA's server whether kernels could be downloaded.
 flashinfer.has_nvidia_artifactory = flashinfer.has_flashinfer_cubin
 # These queues would open a port and leave files behind. Without one, a group uses Gloo.
 MessageQueue.create_from_process_group = lambda *arguments, **options: None
+
+
+class _GivenLoader(DefaultModelLoader):  # type: ignore[misc]
+    """vLLM's loader, with these tensors in place of a folder's. vLLM makes the instances."""
+
+    tensors: ClassVar[NamedTensors] = ()
+
+    def get_all_weights(self, *_: Any) -> NamedTensors:
+        return self.tensors
+
+
+register_model_loader(_GIVEN_FORMAT)(_GivenLoader)
 
 
 class VllmWorker:
@@ -71,8 +91,11 @@ class VllmWorker:
         self.logits_dtype: torch.dtype = self._config.model_config.head_dtype
         self._on_gpu = spec.device == "cuda"
 
-    def load(self, rank: int, gpu: int, name: str) -> None:
-        """Read the weights. CPU shards with the same `name` exchange through shared memory."""
+    def load(self, rank: int, gpu: int, name: str, tensors: NamedTensors | None) -> None:
+        """Read the folder's weights, or else `tensors`.
+
+        CPU shards with the same `name` exchange through shared memory.
+        """
         self._worker = WorkerWrapperBase(global_rank=rank)
         arguments = {"vllm_config": self._config, "rank": rank, "local_rank": gpu}
         # The group exists, so this only names the CPU build's shared memory.
@@ -84,7 +107,7 @@ class VllmWorker:
                 self._worker.init_worker([arguments])
             self._worker.init_device()
             self._unlink_shared_memory(name)
-            self._worker.load_model()
+            self._load_model(tensors)
             current_platform.update_block_size_for_backend(self._config)
             self._runner = self._worker.model_runner
             self._plan_cache()
@@ -111,6 +134,42 @@ class VllmWorker:
             else:  # The CPU build's own skips layers with a sliding window.
                 self._runner._zero_block_ids = self._zero_blocks
             self._worker.compile_or_warm_up_model()
+        layers = self._config.compilation_config.static_forward_context
+        self._layer_caches = {
+            name: layer.kv_cache for name, layer in layers.items() if hasattr(layer, "kv_cache")
+        }
+
+    def reload(self, tensors: NamedTensors) -> None:
+        """Replace all of the weights. The KV cache keeps its contents."""
+        if self._on_gpu:  # In place, since CUDA graphs have the weights' addresses.
+            torch.cuda.set_stream(self._stream)
+            self._worker.reload_weights(weights_iterator=tensors)
+            self._stream.synchronize()
+            return
+        # On a CPU that would leave oneDNN its old copy of a tied output layer, and would not pack
+        # the experts again. Nothing is compiled there, so the model can simply be made anew.
+        self.drop_model()
+        self._load_model(tensors)
+        layers = self._config.compilation_config.static_forward_context
+        for name, cache in self._layer_caches.items():
+            layers[name].kv_cache = cache
+        # A builder tells its layers which kernels to use.
+        self._runner.initialize_metadata_builders(
+            self._runner.kv_cache_config, self._runner._kernel_block_sizes
+        )
+
+    def drop_model(self) -> None:
+        """Free the weights of a CPU shard, until `reload`."""
+        self._runner.model = None
+        self._config.compilation_config.static_forward_context.clear()
+        self._config.compilation_config.static_all_moe_layers.clear()
+        gc.collect()
+
+    def drop_cache_pages(self) -> None:
+        """Free the KV cache of a CPU shard. Its tensors stay valid, and lose their contents."""
+        for layer in self._runner.kv_caches:
+            storage = layer.untyped_storage()
+            _drop_pages(storage.data_ptr(), storage.nbytes())
 
     def kernels(self) -> list[str]:
         """Parts of the device kind: what decides the bits, beside the model and the device."""
@@ -164,6 +223,12 @@ class VllmWorker:
             return async_tensor_h2d(wanted, device=self._runner.device), *others
 
         return prepare_inputs
+
+    def _load_model(self, tensors: NamedTensors | None) -> None:
+        if tensors is not None:
+            self._config.load_config.load_format = _GIVEN_FORMAT
+            _GivenLoader.tensors = tensors
+        self._worker.load_model()
 
     def _zero_blocks(self, blocks: list[int]) -> None:
         for layer in self._runner.kv_caches:
@@ -254,6 +319,15 @@ def _hiding(module: str) -> Iterator[None]:
         yield
     finally:
         sys.modules.update(hidden)
+
+
+def _drop_pages(address: int, size: int) -> None:
+    """Only whole pages, since the rest may hold other allocations."""
+    first = round_up(address, mmap.PAGESIZE)
+    length = (address + size - first) // mmap.PAGESIZE * mmap.PAGESIZE
+    if length > 0:
+        madvise = ctypes.CDLL(None).madvise
+        madvise(ctypes.c_void_p(first), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
 
 
 def _weight_bytes(model: Any) -> int:

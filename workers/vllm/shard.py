@@ -21,8 +21,10 @@ from samplepool.workers.step.stage_runner import StageRunner
 from samplepool.workers.transport.sockets import SocketCollective
 from samplepool.workers.vllm import environment
 from samplepool.workers.vllm.agreement import Follower, Leader
-from samplepool.workers.vllm.folder_view import viewing_own_weights
+from samplepool.workers.vllm.folder_view import viewing_headers, viewing_own_weights
 from samplepool.workers.vllm.requests import VllmRequests
+from samplepool.workers.vllm.weights import VllmWeights, torch_tensors
+from samplepool.workers.weights.spooled import SpooledSource
 
 if TYPE_CHECKING:
     from samplepool.workers.vllm.internals import VllmWorker
@@ -31,8 +33,11 @@ if TYPE_CHECKING:
 class VllmBackend:
     """See `backend.Backend`. vLLM loads and holds the weights itself, so there is no store."""
 
+    adapters = None
+
     def __init__(self, spec: ShardSpec, worker: "VllmWorker", blocks: int) -> None:
         self._worker = worker
+        self.weights = VllmWeights(worker)
         self._requests = VllmRequests(spec.max_num_seqs, spec.max_model_len, worker.block_size)
         # vLLM sums across shards in floating point, so their number changes the bits.
         words = [*worker.kernels(), f"vllm{environment.VLLM_VERSION}", f"tp{spec.shards}"]
@@ -44,6 +49,12 @@ class VllmBackend:
             weight_bytes=worker.weight_bytes,
         )
 
+    def release_cache(self) -> None:
+        self._worker.drop_cache_pages()
+
+    def restore_cache(self) -> None:
+        """The system gives the pages back as they are touched."""
+
     def execute(self, batch: FlatBatch, hidden: Tensor | None = None) -> Tensor:
         return self._worker.forward(batch, self._requests.chunks(batch))
 
@@ -51,7 +62,11 @@ class VllmBackend:
 def load(
     spec: ShardSpec, rank: int, collective: SocketCollective | None, stage: int
 ) -> Runner | StageRunner:
-    with viewing_own_weights(model_folder(spec)) as folder:
+    # After an update, a trainer may have written over the pool's folder, or removed it.
+    view = (
+        viewing_headers(spec.weights) if spec.weights else viewing_own_weights(model_folder(spec))
+    )
+    with view as folder:
         worker = _start_worker(spec, folder, rank, collective)
         # Before the cache is sized, so that the sampler's tables count as memory in use.
         sampler = _make_sampler(spec, worker, collective)
@@ -93,7 +108,8 @@ def _start_worker(
     if collective and len(set(gather_text(collective, collective.host))) == 1:
         name = gather_text(collective, name)[0]
     progress("loading the weights")
-    worker.load(rank, gpu, name)
+    tensors = torch_tensors(SpooledSource(spec.weights)) if spec.weights else None
+    worker.load(rank, gpu, name, tensors)
     return worker
 
 
