@@ -71,6 +71,7 @@ class LocalClient:
             self._updater = WeightUpdater(
                 model=self._model,
                 config=config,
+                groups=[group.config for group in groups],
                 engine=engine,
                 metrics=self._metrics,
                 stage=self._replicas.stage,

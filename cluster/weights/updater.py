@@ -32,6 +32,7 @@ from samplepool.cluster.weights.spool import KeptTensor, Spool
 from samplepool.cluster.weights.updates import describe_tensors, read_update
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.messages import Control
+from samplepool.workers.registry import matching_backends
 from samplepool.workers.weights.spooled import SpooledWeights
 
 _PARTS = ("weights", "kv_cache")  # What vLLM's `wake_up` can wake one by one.
@@ -40,6 +41,7 @@ _PARTS = ("weights", "kv_cache")  # What vLLM's `wake_up` can wake one by one.
 class WeightUpdater:
     """See `Pool` for the methods. Sources may be read side by side, and changes go one at a time.
 
+    `groups` has each group's config, with its device and back end settled.
     `stage` is `ReplicaManager.stage`, and `host` is where the shards can reach this process.
     """
 
@@ -48,6 +50,7 @@ class WeightUpdater:
         *,
         model: ModelDescription,
         config: PoolConfig,
+        groups: Sequence[PoolConfig],
         engine: Engine,
         metrics: Metrics,
         stage: Callable[[Control | None], None],
@@ -55,6 +58,7 @@ class WeightUpdater:
     ) -> None:
         self._model = model
         self._config = config
+        self._groups = groups
         self._engine = engine
         self._metrics = metrics.weights
         self._stage = stage
@@ -109,6 +113,10 @@ class WeightUpdater:
     def sleep(self, level: int) -> None:
         if type(level) is not int or level not in (1, 2):
             raise InvalidParameterError("level", "should be 1 or 2")
+        for group in self._groups:
+            backend = matching_backends(group.backend, group.device)[0]
+            if problem := backend.sleep_problem(group.device, self._model.tensors.config):
+                raise InvalidParameterError("backend", problem)
         with self._changing():
             self._sleeping_parts = set(_PARTS)
             self._set_sleep_level(max(level, self._engine.sleep_level))
