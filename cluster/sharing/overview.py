@@ -59,11 +59,17 @@ def _on_cluster(name: str | None, address: str) -> Iterator[NamedStatus]:
 
 
 def describe(pool: PoolStatus) -> Iterator[str]:
-    """A line for the pool, and one for each replica and shard."""
+    """A line for the pool, and one for updated weights and for each adapter, replica and shard."""
     state = "ready" if pool.ready else f"not ready ({pool.error})"
     if pool.paused:
         state += ", paused"
+    if pool.asleep:
+        state += ", asleep"
     yield f"{pool.name}: {pool.model}, {state}, {pool.running} running, {pool.waiting} waiting"
+    if pool.weight_version is not None:
+        yield f"  weights: version {pool.weight_version}"
+    for name, version in pool.loras.items():
+        yield f"  adapter {name}: version {version}"
     has_groups = any(replica.group != "0" for replica in pool.replicas)
     for replica in pool.replicas:
         yield from _describe_replica(replica, has_groups)
