@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def _table(columns: str) -> Iterator[sqlite3.Connection]:
+def temporary_table(columns: str) -> Iterator[sqlite3.Connection]:
     # SQLite unlinks a nameless database as it opens it, so not even kill -9 leaves it behind.
     database = sqlite3.connect("")
     try:
@@ -34,7 +34,7 @@ class NameSet:
 
 @contextmanager
 def name_set() -> Iterator[NameSet]:
-    with _table("(digest BLOB PRIMARY KEY) WITHOUT ROWID") as database:
+    with temporary_table("(digest BLOB PRIMARY KEY) WITHOUT ROWID") as database:
         yield NameSet(database)
 
 
@@ -44,7 +44,7 @@ def merge_sorted(runs: Iterable[list[tuple[int, bytes]]]) -> Iterator[bytes]:
     Each run is sorted, and the runs come in the order of their first numbers. heapq.merge would
     hold every run that overlaps another in memory.
     """
-    with _table("(number INTEGER PRIMARY KEY, value BLOB)") as database:
+    with temporary_table("(number INTEGER PRIMARY KEY, value BLOB)") as database:
         for run in filter(None, runs):
             first_number, _ = run[0]
             # No later run has a lower number than this one's first, so those below it are final.

@@ -68,7 +68,7 @@ class InputFile:
         self._format = given.format
         store, path = open_store("input", given.name)
         with self._as_input_errors():
-            self._file = _seekable(store, path, cleanup)
+            self._file = open_seekable(store, path, cleanup)
             self._size_and_mtime = self._current_size_and_mtime()
             digest = hashlib.file_digest(self._file, "sha256").hexdigest()
             with self._bytes() as raw:
@@ -176,7 +176,7 @@ class InputFile:
             raise InvalidParameterError("input", f"cannot read {what}: {cause}") from None
 
 
-def _seekable(store: FileStore, path: str, cleanup: ExitStack) -> io.BufferedReader | io.FileIO:
+def open_seekable(store: FileStore, path: str, cleanup: ExitStack) -> io.BufferedReader | io.FileIO:
     """The file itself if it is a regular local one, and otherwise a temporary copy."""
     if not isinstance(store, LocalFileStore):
         return _copy(store.blocks(path), cleanup)

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
+from itertools import chain
 from typing import Any, Self, TypeVar
 
 from samplepool.cluster.client import PoolClient
@@ -21,7 +22,7 @@ from samplepool.cluster.jobs.manifest import (
     request_settings,
 )
 from samplepool.cluster.jobs.progress import JobProgress
-from samplepool.cluster.jobs.requests import admit_entries
+from samplepool.cluster.jobs.requests import Models, admit_entries
 from samplepool.cluster.jobs.submission import as_finished
 from samplepool.cluster.model.generation import once_ignored
 from samplepool.cluster.outputs import RequestOutput
@@ -37,6 +38,7 @@ PART_BYTES = 4 << 20
 _MIN_PART_SECONDS = 1.0
 _MAX_PART_SECONDS = 30.0
 _REPORT_SECONDS = 0.1
+_TRANSIENT_CODES = ("pool_closed", "no_weights")
 
 
 class Job:
@@ -88,10 +90,8 @@ class Job:
         refuse_other_date(self._folder, config.chat_date)
         if config.max_model_len:
             self._refuse_changed(kept, {"max_model_len": config.max_model_len})
-        if config.device == "auto" and not config.replica_groups and stored.began_on_cpus:
-            options = options | {"device": "cpu"}
         try:
-            return opener(options | kept)
+            return opener(stored.complete(options))
         except InvalidParameterError as error:
             if error.field not in kept:
                 raise
@@ -105,6 +105,8 @@ class Job:
         After a PoolError or an OSError, another run goes on from what has been saved.
         """
         manifest = self._manifest_for(pool)
+        models = Models(manifest.model, tuple(filter(None, manifest.fingerprints)))
+        models.require_adapter(self._defaults.get("lora"))
 
         def report() -> None:
             pool.observe_job(self.input.total, self.progress.done, self.progress.failed)
@@ -113,7 +115,7 @@ class Job:
         report()
         if self.progress.done < self.input.total:
             add_missing_date(self._folder, pool)
-            with closing(self._new_lines(pool, manifest)) as lines:
+            with closing(self._new_lines(pool, manifest, models)) as lines:
                 self._save_in_parts(lines, report)
             report()
         self._folder.publish(self.input.total)
@@ -133,7 +135,7 @@ class Job:
         if stored := self._folder.manifest:
             self._refuse_newly_applied(stored.pool_settings, current)
             self._refuse_changed(stored.pool_settings, current)
-            self._refuse_other_grammar_library(current["model"].split(" and "))
+            self._refuse_other_grammar_library([*chain(*stored.fingerprints.values())])
             refuse_other_date(self._folder, pool.tokenizer.chat.date if pool.tokenizer else None)
             return stored
         manifest = Manifest(
@@ -162,13 +164,16 @@ class Job:
         for other in self._saved_fingerprints - {None, *fingerprints, *with_grammar}:
             self._refuse_changed({"llguidance": other}, {"llguidance": with_grammar[0]})
 
-    def _new_lines(self, pool: PoolClient, manifest: Manifest) -> Generator[bytes | None]:
+    def _new_lines(
+        self, pool: PoolClient, manifest: Manifest, models: Models
+    ) -> Generator[bytes | None]:
         """Output lines as their requests end, and None while none does.
 
         A request that failed for a transient reason gets no line, so the next run takes it up.
         """
         progress = self.progress
         tokenizer = pool.tokenizer
+        fingerprints = manifest.fingerprints
         transient_failure = None
         requests = admit_entries(
             self.input.entries(),
@@ -177,6 +182,7 @@ class Job:
             defaults=self._defaults,
             seed=manifest.seed,
             chat_date=self._folder.chat_date,
+            models=models,
         )
         try:
             with closing(requests), closing(as_finished(pool, requests)) as finished_requests:
@@ -185,9 +191,10 @@ class Job:
                         yield None
                         continue
                     origin, result = finished
+                    _refuse_other_weights(origin, result, fingerprints)
                     if isinstance(result, Exception):
                         yield job_lines.refusal_line(origin, result)
-                    elif cause := _transient_cause(result):
+                    elif cause := transient_cause(result):
                         transient_failure = f"{origin.place}: {cause}"
                     else:
                         progress.tokens += sum(len(output.token_ids) for output in result.outputs)
@@ -235,10 +242,25 @@ class Job:
         refuse_changed(before, now, self._folder.name)
 
 
-def _transient_cause(result: RequestOutput) -> str | None:
+def _refuse_other_weights(
+    origin: job_lines.RequestOrigin,
+    result: RequestOutput | Exception,
+    fingerprints: Mapping[str | None, list[str]],
+) -> None:
+    """Whoever shares the pool may update it. The job then stops before it saves such a line."""
+    if isinstance(result, Exception):
+        return
+    own = fingerprints[result.params.lora]
+    found = result.system_fingerprint
+    if found not in own and found not in (f"{one}-{grammar_library()}" for one in own):
+        change = f"{origin.place} has the fingerprint {found}, and the job has {' and '.join(own)}"
+        raise PoolError(f"the pool's weights have changed: {change}; restore them")
+
+
+def transient_cause(result: RequestOutput) -> str | None:
     """Why the request has no answer, if another run could give it one."""
     if error := result.error:
-        return error.message if error.retryable or error.code == "pool_closed" else None
+        return error.message if error.retryable or error.code in _TRANSIENT_CODES else None
     if any(output.finish_reason == "abort" for output in result.outputs):
         return "it was aborted"
     return None

@@ -14,7 +14,13 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from samplepool.cluster.jobs import lines as job_lines
 from samplepool.cluster.jobs.disk_tables import merge_sorted
-from samplepool.cluster.jobs.file_store import TEMP_FILE, describe_error, open_store, temp_file_in
+from samplepool.cluster.jobs.file_store import (
+    TEMP_FILE,
+    FileStore,
+    describe_error,
+    open_store,
+    temp_file_in,
+)
 from samplepool.cluster.jobs.manifest import Manifest, decode_chat_date, encode_chat_date
 from samplepool.cluster.jobs.progress import JobProgress
 from samplepool.sampling.errors import InvalidParameterError
@@ -73,7 +79,7 @@ class JobFolder:
     def add_chat_date(self, chat_date: str) -> None:
         """For a job whose manifest has none. It is stored with the next part."""
         self.chat_date = chat_date
-        self._unstored[self._date_file()] = encode_chat_date(chat_date)
+        self._unstored[_date_file(self._manifest_bytes)] = encode_chat_date(chat_date)
 
     def save_part(self, lines: list[bytes]) -> None:
         lines = sorted(lines, key=job_lines.number_of)
@@ -128,21 +134,8 @@ class JobFolder:
             raise InvalidParameterError("output", f"{self._target} {_NAME_TAKEN}")
 
     def _load_manifest(self) -> None:
-        with suppress(FileNotFoundError):
-            self._manifest_bytes = self._store.read(f"{self._folder}/{_MANIFEST}")
-            self.manifest = Manifest.decode(self._manifest_bytes, f"{self.name}/{_MANIFEST}")
-            self.chat_date = self.manifest.chat_date or self._added_date()
-
-    def _added_date(self) -> str | None:
-        name = self._date_file()
-        with suppress(FileNotFoundError):
-            content = self._store.read(f"{self._folder}/{name}")
-            return decode_chat_date(content, f"{self.name}/{name}")
-        return None
-
-    def _date_file(self) -> str:
-        """It is named after the manifest's digest, so that no other job takes it for its own."""
-        return f"date-{self._digest([])}.json"
+        stored = _read_settings(self._store, self._folder, self.name)
+        self._manifest_bytes, self.manifest, self.chat_date = stored
 
     def _check_writable(self) -> None:
         """It is better to fail at once than after the model has loaded."""
@@ -218,6 +211,39 @@ class JobFolder:
         except OSError as error:
             problem = f"cannot write {name}: {describe_error(error)}; run again to resume"
             raise OSError(problem) from error
+
+
+def read_settings(target: str) -> tuple[Manifest | None, str | None]:
+    """A job's manifest and date, with nothing locked or written. Raises InvalidParameterError."""
+    store, output = open_store("output", target)
+    try:
+        _, manifest, chat_date = _read_settings(store, f"{output}.job", f"{target}.job")
+    except OSError as error:
+        problem = f"cannot read {target}.job: {describe_error(error)}"
+        raise InvalidParameterError("output", problem) from None
+    return manifest, chat_date
+
+
+def _read_settings(
+    store: FileStore, folder: str, name: str
+) -> tuple[bytes, Manifest | None, str | None]:
+    """The manifest as it is stored and as it is read, and its date or else one added later."""
+    try:
+        content = store.read(f"{folder}/{_MANIFEST}")
+    except FileNotFoundError:
+        return b"", None, None
+    manifest = Manifest.decode(content, f"{name}/{_MANIFEST}")
+    chat_date = manifest.chat_date
+    if not chat_date:
+        file = _date_file(content)
+        with suppress(FileNotFoundError):
+            chat_date = decode_chat_date(store.read(f"{folder}/{file}"), f"{name}/{file}")
+    return content, manifest, chat_date
+
+
+def _date_file(manifest: bytes) -> str:
+    """It is named after the manifest's digest, so that no other job takes it for its own."""
+    return f"date-{hashlib.sha256(manifest).hexdigest()[:16]}.json"
 
 
 def _lines_of(blocks: Iterable[bytes]) -> Iterator[bytes]:

@@ -67,7 +67,7 @@ def result_line(
         result,
         tokenizer,
         request_id=str(origin.number),
-        model=model,
+        model=result.params.lora or model,
         is_chat=origin.is_chat,
         echo=origin.echo,
         tokens_as_ids=origin.return_tokens_as_token_ids,

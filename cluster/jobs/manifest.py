@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from samplepool.cluster.client import PoolClient
-from samplepool.cluster.config import iso_date
+from samplepool.cluster.config import PoolConfig, iso_date
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
 
 FORMAT = "samplepool-job"
 VERSION = 2  # It added chat_date.
+_ADAPTER = "lora_modules."  # It starts the name of each adapter's setting.
 
 JobSettings = dict[str, Any]
 
@@ -29,6 +30,23 @@ class Manifest:
     def began_on_cpus(self) -> bool:
         """A fingerprint is a digest, and then a device kind."""
         return str(self.pool_settings.get("model")).partition("-")[2].startswith("cpu-")
+
+    @property
+    def fingerprints(self) -> dict[str | None, list[str]]:
+        """By the `lora` of a request: one for each device kind."""
+        stored: dict[str | None, Any] = {None: self.pool_settings.get("model")}
+        for setting, value in self.pool_settings.items():
+            if setting.startswith(_ADAPTER):
+                stored[setting.removeprefix(_ADAPTER)] = value
+        return {lora: str(value).split(" and ") for lora, value in stored.items()}
+
+    def complete(self, options: dict[str, Any]) -> dict[str, Any]:
+        """A pool's options, with what the job's first cluster decided in place of the defaults."""
+        config = PoolConfig(**options)
+        length = config.max_model_len or self.pool_settings["max_model_len"]
+        if config.device == "auto" and not config.replica_groups and self.began_on_cpus:
+            options = options | {"device": "cpu"}
+        return options | {"max_model_len": length}
 
     def encode(self) -> bytes:
         """A job with no date is stored as version 1, which an earlier release can resume too."""
@@ -107,6 +125,8 @@ def pool_settings(pool: PoolClient) -> JobSettings:
         "generation_config": identity.sampling_defaults,
         "max_model_len": pool.info.max_model_len,
     }
+    for name, fingerprints in sorted(identity.adapters.items()):
+        settings[f"{_ADAPTER}{name}"] = " and ".join(fingerprints)
     if identity.logits_processors:
         settings["register_logits_processors"] = identity.logits_processors
     if identity.observers:

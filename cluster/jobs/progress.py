@@ -1,6 +1,7 @@
 """Which of a job's requests have their line, and how they went."""
 
 import math
+from typing import Any
 
 from samplepool.cluster.jobs import lines as job_lines
 
@@ -16,7 +17,7 @@ class JobProgress:
         self._first_error_number = math.inf
         self._has_line = bytearray()  # A bit for each number: 122 KiB for a million.
 
-    def __contains__(self, number: int) -> bool:
+    def __contains__(self, number: Any) -> bool:
         byte, bit = divmod(number, 8)
         return byte < len(self._has_line) and bool(self._has_line[byte] >> bit & 1)
 

@@ -56,10 +56,10 @@ class Reading:
         return found
 
 
-def excerpt(text: str) -> str:
+def excerpt(text: str, length: int = 40) -> str:
     """A user's text, short and on one line."""
     text = text.rstrip("\n")
-    return repr(text if len(text) <= 40 else f"{text[:40]}...")
+    return repr(text if len(text) <= length else f"{text[:length]}...")
 
 
 def doubt_about_word(word: str, is_alone: bool = True) -> str | None:

@@ -1,24 +1,26 @@
 """Keep a pool busy with a job's requests, and hand each back as soon as it ends."""
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Hashable, Iterable, Iterator
 from queue import Empty, SimpleQueue
+from typing import Generic, TypeVar
 
 from samplepool.cluster import limits
 from samplepool.cluster.client import PoolClient
 from samplepool.cluster.errors import PoolError
-from samplepool.cluster.jobs.lines import RequestOrigin
 from samplepool.cluster.outputs import RequestOutput
 from samplepool.cluster.requests.state import RequestState
 
-FinishedRequest = tuple[RequestOrigin, RequestOutput | Exception]
+Origin = TypeVar("Origin", bound=Hashable)  # What the caller knows a request by.
+Settled = TypeVar("Settled")  # What stands in place of a request that need not run.
+FinishedRequest = tuple[Origin, RequestOutput | PoolError]
 
 _BATCHES_AHEAD = 3  # Replicas then have work queued while a part is being stored.
 _POLL_SECONDS = 0.2
 
 
 def as_finished(
-    pool: PoolClient, requests: Iterable[tuple[RequestOrigin, RequestState | Exception]]
-) -> Generator[FinishedRequest | None]:
+    pool: PoolClient, requests: Iterable[tuple[Origin, RequestState | Settled]]
+) -> Generator[tuple[Origin, RequestOutput | PoolError | Settled] | None]:
     """Results come in no order, so that a long request holds up no other.
 
     While none comes, it yields None a few times a second, so that the caller can save and report.
@@ -26,7 +28,7 @@ def as_finished(
     replicas = max(len(pool.status().replicas), 1)
     max_choices = _BATCHES_AHEAD * pool.info.max_num_seqs * replicas
     max_values = limits.MAX_VALUES_PER_REPLICA * replicas
-    submitted = _SubmittedRequests(pool)
+    submitted = _SubmittedRequests[Origin](pool)
     try:
         for origin, request in requests:
             if isinstance(request, RequestState):
@@ -55,7 +57,7 @@ def _expected_memory(request: RequestState) -> int:
     return in_params + limits.expected_memory(params, prompt_tokens, request.max_tokens)
 
 
-class _SubmittedRequests:
+class _SubmittedRequests(Generic[Origin]):
     """The requests that the pool has been given, and whose results have not been collected."""
 
     def __init__(self, pool: PoolClient) -> None:
@@ -63,17 +65,19 @@ class _SubmittedRequests:
         self.choices = 0
         self.values = 0
         self._pool = pool
-        self._requests: dict[RequestOrigin, RequestState] = {}
-        self._finished = SimpleQueue[FinishedRequest]()
+        self._requests: dict[Origin, RequestState] = {}
+        self._finished = SimpleQueue[FinishedRequest[Origin]]()
 
-    def add(self, origin: RequestOrigin, request: RequestState) -> None:
+    def add(self, origin: Origin, request: RequestState) -> None:
         request.listener = lambda result: self._finished.put((origin, result))
         self._pool.submit([request])
         self._requests[origin] = request
         self.choices += len(request.choices)
         self.values += _expected_memory(request)
 
-    def collect(self, max_choices: int, max_values: int) -> Iterator[FinishedRequest | None]:
+    def collect(
+        self, max_choices: int, max_values: int
+    ) -> Iterator[FinishedRequest[Origin] | None]:
         """The results that have come, and more until the rest are within both bounds."""
         while self.choices > max_choices or self.values > max_values or not self._finished.empty():
             try:
@@ -87,7 +91,7 @@ class _SubmittedRequests:
     def abandon(self) -> None:
         self._pool.abandon(self._requests.values())
 
-    def _forget(self, origin: RequestOrigin) -> None:
+    def _forget(self, origin: Origin) -> None:
         request = self._requests.pop(origin)
         self.choices -= len(request.choices)
         self.values -= _expected_memory(request)

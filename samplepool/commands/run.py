@@ -20,28 +20,35 @@ if TYPE_CHECKING:
 
 ShowProgress = Callable[["JobProgress"], None]
 
-_LOG_SECONDS = 10
+LOG_SECONDS = 10
+
+Source = Annotated[str, typer.Option("--input", "-i", help="A file or URL of requests.")]
+InputFormat = Annotated[
+    str | None, typer.Option(help="jsonl, json, text, csv or parquet; by default recognised.")
+]
+InputEncoding = Annotated[
+    str | None, typer.Option(help="Such as cp1252; by default UTF-8, UTF-16 or UTF-32.")
+]
+PromptColumn = Annotated[
+    str | None, typer.Option(help="The column of prompts in CSV or Parquet. Default: prompt.")
+]
+InputQuotes = Annotated[
+    bool | None, typer.Option(help="Whether quotes enclose cells in CSV and TSV, or are text.")
+]
+JobSeed = Annotated[int | None, typer.Option(help="Derives a seed from each custom_id.")]
 
 
 @with_option_flags
 def run(
     model: Model,
-    source: Annotated[str, typer.Option("--input", "-i", help="A file or URL of requests.")],
+    source: Source,
     target: Annotated[str, typer.Option("--output", "-o", help="A file or URL for the results.")],
-    input_format: Annotated[
-        str | None, typer.Option(help="jsonl, json, text, csv or parquet; by default recognised.")
-    ] = None,
-    input_encoding: Annotated[
-        str | None, typer.Option(help="Such as cp1252; by default UTF-8, UTF-16 or UTF-32.")
-    ] = None,
-    prompt_column: Annotated[
-        str | None, typer.Option(help="The column of prompts in CSV or Parquet. Default: prompt.")
-    ] = None,
-    input_quotes: Annotated[
-        bool | None, typer.Option(help="Whether quotes enclose cells in CSV and TSV, or are text.")
-    ] = None,
+    input_format: InputFormat = None,
+    input_encoding: InputEncoding = None,
+    prompt_column: PromptColumn = None,
+    input_quotes: InputQuotes = None,
     config: ConfigFile = None,
-    seed: Annotated[int | None, typer.Option(help="Derives a seed from each custom_id.")] = None,
+    seed: JobSeed = None,
     **flags: Any,
 ) -> None:
     """Run a batch job, or resume one. Sampling flags apply where a line leaves the field out."""
@@ -95,7 +102,7 @@ def _progress_log(total: int, earlier: int) -> Iterator[ShowProgress]:
         nonlocal shown_at, shown_done
         now = time.monotonic()
         has_just_finished = progress.done == total and shown_done != total
-        if now - shown_at < _LOG_SECONDS and not has_just_finished:
+        if now - shown_at < LOG_SECONDS and not has_just_finished:
             return
         shown_at = now
         shown_done = progress.done

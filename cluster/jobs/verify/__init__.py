@@ -1,0 +1,1 @@
+"""`samplepool verify`: check a job's output against its input."""
