@@ -276,6 +276,11 @@ def test_the_command_names_lines_and_refuses_a_file_that_is_no_output(pool, job,
     other = run("-o", "out.jsonl", "--max-tokens", "9")
     assert "line 1, id 'first', token 8: the line ends there" in other.stdout
     assert isinstance(other.exception, PoolError)
+    assert "not those that the job read" not in honest.stderr
+    (job / "in.jsonl").write_text((job / "in.jsonl").read_text(), newline="\r\n")
+    saved_again = run("-o", "out.jsonl")
+    assert saved_again.exit_code == 0
+    assert "The bytes of in.jsonl are not those that the job read" in saved_again.stderr
     for name, problem in [("in.jsonl", "none of the 9 lines"), ("absent", "cannot read absent")]:
         error = run("-o", name).exception
         assert isinstance(error, InvalidParameterError)

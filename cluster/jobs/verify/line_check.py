@@ -49,8 +49,12 @@ class LineCheck:
         if error := self._line.fields.get("error"):
             message = error.get("message") if isinstance(error, dict) else error
             return self._finding(f"it has an error for a valid request: {_BRIEF.repr(message)}")
+        if not self._claimed:
+            return self._finding("each choice should have token_ids, a list of integers")
         if len(self._claimed) != choices:
-            return self._finding(f"its request has n={choices}, and so needs as many token_ids")
+            return self._finding(
+                f"it has {len(self._claimed)} choices, and its request n={choices}"
+            )
         if seed != self._admitted.seed:
             own = self._admitted.seed
             return self._finding(f"its seed is {_BRIEF.repr(seed)}, and its request's is {own}")

@@ -49,6 +49,8 @@ class Verifier:
         self.notes = sorted(self.input.notes)  # What the user should know of the check.
         if self._manifest:
             stored = self._manifest.request_settings
+            if stored.get("input") != self.input.identity["input"]:
+                self.notes.append(f"The bytes of {source.name} are not those that the job read")
             taken = {name: stored[name] for name in SamplingParams.model_fields if name in stored}
             taken["seed"] = self._manifest.seed
             for name in defaults if seed is None else [*defaults, "seed"]:

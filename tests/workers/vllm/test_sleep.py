@@ -1,0 +1,34 @@
+"""A pool refuses sleep, before anything changes, where vLLM could not wake up again."""
+
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import pytest
+
+from samplepool import InvalidParameterError
+from samplepool.cluster.config import PoolConfig
+from samplepool.cluster.weights.updater import WeightUpdater
+
+QUANTIZED = {"quantization_config": {"quant_method": "fp8"}}
+
+
+@pytest.mark.parametrize(
+    ("device", "model_config", "cause"), [("cuda", {}, "on a GPU"), ("cpu", QUANTIZED, "quantized")]
+)
+def test_one_group_that_cannot_sleep_keeps_the_pool_awake(device, model_config, cause):
+    engine = MagicMock(sleep_level=0)
+    updater = WeightUpdater(
+        model=SimpleNamespace(tensors=SimpleNamespace(config=model_config)),
+        config=PoolConfig(),
+        groups=[
+            PoolConfig(device="cpu", backend="native"),
+            PoolConfig(device=device, backend="vllm"),
+        ],
+        engine=engine,
+        metrics=MagicMock(),
+        stage=print,
+        host="127.0.0.1",
+    )
+    with pytest.raises(InvalidParameterError, match=f"backend vllm cannot sleep .*{cause}"):
+        updater.sleep(1)
+    engine.set_sleep_level.assert_not_called()
