@@ -76,6 +76,8 @@ class _Check:
         return Unchecked(prompt, result.params.model_copy(update=_NO_REPORTS), None)
 
     def verdict(self) -> Verification:
+        if self._result.seed != self._result.params.seed:
+            return self._failure(None, "its seed is not that of its params", 0)
         claimed = self._output.token_ids
         agreed = self.stretch.start
         if self.replay:

@@ -49,6 +49,9 @@ def require_finite(name: str, values: NDArray[Any]) -> None:
     """It compares the bits as integers, which is many times faster for 16-bit floats."""
     if not is_float(values):
         return
+    if values.dtype == np.float64:  # Shards round it, which may overflow.
+        with np.errstate(over="ignore"):
+            values = values.astype(np.float32)
     size = values.itemsize
     infinities = np.array([np.inf, -np.inf], values.dtype)
     least_positive = infinities.view(f"i{size}")[0]

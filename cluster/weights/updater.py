@@ -71,8 +71,8 @@ class WeightUpdater:
     def update_weights(
         self, source: Any, version: str | None, in_flight: InFlight, complete: bool
     ) -> str:
-        check_in_flight(in_flight)
         with self._metrics.counting("weights"):
+            check_in_flight(in_flight)
             self._check_version(version)
             with self._metrics.timing("read"), open_model_source(source) as incoming:
                 given = read_update(incoming, self._model.tensors, self._spool, complete)

@@ -22,7 +22,7 @@ def connect(shards, meanwhile=lambda addresses: None):
 
 
 class LocalShards:
-    def __init__(self, folder, shards=1, threads=1, over_tcp=False, **limits):
+    def __init__(self, folder, shards=1, threads=1, over_tcp=False, spec=None, **limits):
         limits = {
             "max_model_len": 256,
             "max_num_seqs": 256,
@@ -30,14 +30,18 @@ class LocalShards:
             "kv_cache_tokens": 2048,
             **limits,
         }
-        self.spec = ShardSpec(
+        self.spec = spec or ShardSpec(
             model=str(folder), folder=str(folder), shards=shards, threads=threads, **limits
         )
-        self._threads = ThreadPoolExecutor(shards)
+        self._threads = ThreadPoolExecutor(self.spec.shards)
         self._results = deque()
         *self._earlier_stages, self.runners = (
             self._load(stage, over_tcp) for stage in range(self.spec.stages)
         )
+
+    @property
+    def all_runners(self):
+        return [runner for stage in [*self._earlier_stages, self.runners] for runner in stage]
 
     def _load(self, stage, over_tcp):
         spec = self.spec

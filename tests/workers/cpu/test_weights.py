@@ -1,8 +1,7 @@
 """A CPU shard that is refilled computes what one that was loaded with those weights does."""
 
-import tracemalloc
-
 import numpy as np
+import psutil
 import pytest
 from local_shards import LocalShards
 from memory_source import MemorySource
@@ -10,7 +9,7 @@ from ml_dtypes import bfloat16
 
 from samplepool.sampling.cpu.jit import compiled_kernels
 from samplepool.sampling.errors import InvalidParameterError
-from samplepool.workers.cpu import arena
+from samplepool.workers.cpu.arena import Arena, Chunks
 from samplepool.workers.cpu.kernels.formats import BFLOAT16, COMPACT, FLOAT16, FLOAT32
 from samplepool.workers.cpu.kernels.instructions import LINEAR
 
@@ -66,51 +65,35 @@ def test_a_refill_gives_the_bits_of_a_fresh_load(
     assert compiled_kernels() == compilations
 
 
-def test_weights_that_are_packed_alike_stay_at_their_addresses(tiny_model):
-    shards = LocalShards(tiny_model("gpt2"))
-    program = backends(shards)[0]._program
-    addresses = program["weights"].tolist()
-    refill(shards, MemorySource.of_folder(tiny_model("gpt2")).retrained())
-    assert program["weights"].tolist() == addresses
+def test_staged_weights_take_effect_only_at_the_update_which_then_reads_nothing(tiny_model):
+    first = MemorySource.of_folder(tiny_model("deep"))
+    name = "model.layers.1.self_attn.k_proj.weight"
+    second = MemorySource(first.tensors | {name: first.retrained().tensors[name]})
+    shards, fresh = LocalShards(tiny_model("deep")), LocalShards(tiny_model("deep"))
+    refill(fresh, second)
+    before = shards.prefill(TOKENS)
+    [backend] = backends(shards)
+    addresses = backend._program["weights"].copy()
+
+    backend.weights.stage(second, {name})
+    assert shards.prefill(TOKENS).tobytes() == before.tobytes()
+    backend.weights.update(MemorySource({}), {name})
+    assert shards.prefill(TOKENS).tobytes() == fresh.prefill(TOKENS).tobytes() != before.tobytes()
+    assert (backend._program["weights"] != addresses).sum() == 1
 
 
-def test_refills_hold_no_second_copy_and_memory_does_not_grow(tiny_model, monkeypatch):
-    # As in a large model, some matrices share a chunk and others have one of their own.
-    monkeypatch.setattr(arena, "_CHUNK_BYTES", 40_000)
-    compact = MemorySource.of_folder(tiny_model("deep"))
-    sources = [compact.retrained(zeros=0.5), compact.retrained(np.float32), compact]
-    shards = LocalShards(tiny_model("deep"))
-    expected = shards.prefill(TOKENS)
-    store = backends(shards)[0].weights
-    store.fill(sources[1])  # The largest of the three.
-
-    def held():
-        return sum(len(chunk) for chunk in store._arena._chunks + store._arena._spare_chunks)
-
-    most = held()
-    take_chunk = store._arena._take_chunk
-
-    def take_and_check(size):
-        chunk = take_chunk(size)
-        assert held() + size < 1.2 * most
-        return chunk
-
-    monkeypatch.setattr(store._arena, "_take_chunk", take_and_check)
-    tracemalloc.start()
-    try:
-        # Begin with a new arena, since tracemalloc does not see older chunks being freed.
-        store._arena.rewind()
-        store._arena.trim()
-        after_each_round = []
-        for _ in range(6):
-            for source in sources:
-                store.fill(source)
-            after_each_round.append(tracemalloc.get_traced_memory()[0])
-    finally:
-        tracemalloc.stop()
-    assert after_each_round[-1] - after_each_round[0] < store.nbytes / 10
-    assert held() < most / 2
-    assert shards.prefill(TOKENS).tobytes() == expected.tobytes()
+def test_an_arena_gives_its_pages_back_though_another_keeps_its_chunk():
+    chunks = Chunks()
+    large, small = Arena(chunks), Arena(chunks)
+    neighbours = [small.allocate(100)]
+    piece = large.allocate(30 << 20)
+    neighbours.append(small.allocate(100))
+    for memory in (piece, *neighbours):
+        memory[:] = 7
+    resident = psutil.Process().memory_info().rss
+    del large, piece, memory
+    assert resident - psutil.Process().memory_info().rss > 28 << 20
+    assert all((memory == 7).all() for memory in neighbours)
 
 
 @pytest.mark.parametrize(
