@@ -14,6 +14,7 @@ from dataclasses import replace
 from typing import Any
 
 from samplepool.cluster.config import PoolConfig, check_label
+from samplepool.cluster.errors import PoolError
 from samplepool.cluster.metrics import Metrics
 from samplepool.cluster.model.description import ModelDescription
 from samplepool.cluster.model.served import (
@@ -33,6 +34,7 @@ from samplepool.cluster.weights.updates import describe_tensors, read_update
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.messages import Control
 from samplepool.workers.registry import matching_backends
+from samplepool.workers.weights.digests import ModelChangedError
 from samplepool.workers.weights.spooled import SpooledWeights
 
 _PARTS = ("weights", "kv_cache")  # What vLLM's `wake_up` can wake one by one.
@@ -129,6 +131,7 @@ class WeightUpdater:
         with self._changing():
             self._sleeping_parts.difference_update(parts or _PARTS)
             if self._engine.sleep_level and not self._sleeping_parts:
+                self._require_weights_to_wake_with()
                 self._set_sleep_level(0)
 
     def pause(self, in_flight: InFlight) -> None:
@@ -157,6 +160,17 @@ class WeightUpdater:
             self._engine.raise_if_failed()
             yield self._engine.served
 
+    def _require_weights_to_wake_with(self) -> None:
+        """A trainer may have saved over the folder. Waking would then end every replica."""
+        if self._engine.served.weights.spooled:
+            return
+        try:
+            with self._model.reading_weights():
+                pass
+        except ModelChangedError as error:
+            problem = f"the pool stays asleep, since {error.problem.partition(';')[0]}"
+            raise PoolError(f"{problem}; call update_weights before wake_up") from None
+
     def _set_sleep_level(self, level: int) -> None:
         self._engine.set_sleep_level(level)
         self._metrics.sleep_level.set(level)
@@ -173,7 +187,9 @@ class WeightUpdater:
         except BaseException:
             self._stage(None)
             raise
-        self._metrics.show(served.weights.version, len(served.adapters))
+        finally:
+            now = self._engine.served
+            self._metrics.show(now.weights.version, len(now.adapters))
 
     def _merge(
         self, old: WeightVersion, given: Mapping[str, KeptTensor], version: str | None

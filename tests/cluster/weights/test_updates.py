@@ -165,10 +165,14 @@ def test_a_trainer_may_save_over_the_pools_folder(versions, tmp_path):
     folder = shutil.copytree(versions("llama", 0)[1], tmp_path / "model")
     model, _, fresh = versions("llama", 1)
     with ThreadedPool(folder) as pool:
+        pool.sleep()
         model.save_pretrained(folder)
+        with pytest.raises(PoolError, match=r"stays asleep.*call update_weights before wake_up"):
+            pool.wake_up()
         with pytest.raises(InvalidParameterError, match="not the file that the pool started with"):
             pool.update_weights({NORM: model.state_dict()[NORM]})
         pool.update_weights(folder)
+        pool.wake_up()
         pool.living[0].is_dead = True
         assert answers(pool) == answers(fresh)
 
