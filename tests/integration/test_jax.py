@@ -5,9 +5,11 @@ from urllib.request import ProxyHandler, build_opener
 
 import numpy as np
 import pytest
+import torch
 from models import SMOL, oracle_greedy, tokenizer
 from prometheus_client.parser import text_string_to_metric_families
 from sampling_cases import random_request
+from trainers import bits, retrained, trained_adapter
 
 from samplepool import Pool, PoolError, SamplingParams
 from samplepool.sampling.conformance.cases import PLUGINS
@@ -101,6 +103,39 @@ def test_two_actors_give_transformers_greedy_tokens_and_the_bits_of_one(two_devi
         assert len({shard.pid for shard in actors.status().shards}) == 2
         assert_greedy_equals_transformers(actors)
         assert scored(actors.generate(*requests)) == scored(mesh.generate(*requests))
+
+        # The actors update while they serve, and the mesh while it sleeps.
+        before = bits(mesh.generate(PROMPTS, SEEDED))
+        second = retrained(mesh.model, seed=1)
+        actors.update_weights(second)
+        mesh.sleep(level=2)
+        mesh.update_weights(second)
+        mesh.wake_up()
+        assert bits(actors.generate(PROMPTS, SEEDED)) == bits(mesh.generate(PROMPTS, SEEDED))
+        assert bits(mesh.generate(PROMPTS, SEEDED)) != before
+        for updated in (actors, mesh):
+            updated.update_weights(mesh.model)
+            updated.sleep(level=1)
+            updated.wake_up()
+            assert bits(updated.generate(PROMPTS, SEEDED)) == before
+        assert compilations(actors) == compilations(mesh) == 0
+
+
+@pytest.mark.long
+def test_two_actors_serve_an_adapter_beside_the_model_as_peft_does(two_devices, mesh):
+    adapter = trained_adapter(mesh.model, seed=2, modules_to_save=["norm", "lm_head"])
+    ids = tokenizer(mesh.model).encode(PROMPTS[0])
+    tuned = SamplingParams(lora="tuned", temperature=0, max_tokens=8, ignore_eos=True)
+    with two_devices(max_loras=2) as actors:
+        actors.load_lora("tuned", adapter)
+        for _ in range(2):
+            adapted, *plain = actors.generate([PROMPTS[0], *PROMPTS], [tuned, *[SEEDED] * 3])
+            tokens = list(adapted.outputs[0].token_ids)
+            logits = adapter(torch.tensor([ids + tokens])).logits[0, len(ids) - 1 : -1]
+            assert tokens == logits.argmax(1).tolist()
+            assert bits(plain) == bits(mesh.generate(PROMPTS, SEEDED))
+            actors.sleep()
+            actors.wake_up()
         assert compilations(actors) == 0
 
 

@@ -1,5 +1,6 @@
 """CUDA back ends on threads of this process: on one GPU, or under the interpreter."""
 
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -47,8 +48,24 @@ def counting_waits():
     return mock.patch.object(DeviceEvent, "wait", autospec=True, side_effect=DeviceEvent.wait)
 
 
-def flat_batch(chunks, block_tables):
-    """From (slot, first position, token ids) chunks, with every token sampled."""
+def held_bytes():
+    """What this process's tensors take of the device's memory."""
+    if not INTERPRETED:
+        return torch.cuda.memory_allocated()
+    storages = (one.untyped_storage() for one in gc.get_objects() if type(one) is torch.Tensor)
+    return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
+
+
+def reserved_bytes(runner):
+    """What a shard's process keeps from the GPU's other users."""
+    return held_bytes() if INTERPRETED else torch.cuda.memory_reserved()
+
+
+def flat_batch(chunks, block_tables, adapters=None):
+    """From (slot, first position, token ids) chunks, with every token sampled.
+
+    `adapters` has the adapter of the row in each slot.
+    """
     tokens = [
         (token_id, position, slot)
         for slot, start, ids in chunks
@@ -61,6 +78,7 @@ def flat_batch(chunks, block_tables):
         slots=slots,
         sampled=np.arange(len(tokens), dtype=np.int32),
         block_tables=np.array(block_tables, np.int32),
+        adapters=np.array(adapters, np.int32)[slots] if adapters else None,
     )
 
 
@@ -70,7 +88,7 @@ def assert_same_bits(found, expected):
     np.testing.assert_array_equal(found, expected)
 
 
-def run_in_random_chunks(model, texts, expected, rng, sizes):
+def run_in_random_chunks(model, texts, expected, rng, sizes, adapters=None):
     """Several texts side by side, in scattered blocks. Each token must get its expected logits."""
     done = [0] * len(texts)
     blocks = ceil_div(max(map(len, texts)), 64)
@@ -81,7 +99,7 @@ def run_in_random_chunks(model, texts, expected, rng, sizes):
             for slot in going[: rng.integers(1, 2 * len(going))]
         ]
         wanted = [expected[slot][start : start + len(ids)] for slot, start, ids in chunks]
-        assert_same_bits(model.logits(chunks, tables), np.vstack(wanted))
+        assert_same_bits(model.logits(chunks, tables, adapters), np.vstack(wanted))
         for slot, _, ids in chunks:
             done[slot] += len(ids)
 
@@ -143,8 +161,8 @@ class CudaShards:
 
         self.stages = [self._peers.on_all(partial(load, stage)) for stage in range(spec.stages)]
 
-    def logits(self, chunks, block_tables):
-        batch = flat_batch(chunks, block_tables)
+    def logits(self, chunks, block_tables, adapters=None):
+        batch = flat_batch(chunks, block_tables, adapters)
 
         def execute(stage, hidden, rank, _):
             return stage[rank].execute(batch, hidden[rank])
@@ -154,5 +172,10 @@ class CudaShards:
             results = self._peers.on_all(partial(execute, stage, results))
         return torch.hstack(results).cpu().numpy()
 
-    def prefill(self, token_ids):
-        return self.logits([(0, 0, token_ids)], [range(1, 2 + len(token_ids) // 64)])
+    def prefill(self, token_ids, adapter=0):
+        tables = [range(1, 2 + len(token_ids) // 64)]
+        return self.logits([(0, 0, token_ids)], tables, [adapter] if adapter else None)
+
+    @property
+    def backends(self):
+        return [backend for stage in self.stages for backend in stage]

@@ -41,8 +41,15 @@ class JaxModel:
         self.stages = [XlaBackend(spec, plan, mesh, source, blocks) for plan in plans]
         self.vocab_size = config["vocab_size"]
 
-    def logits(self, chunks, block_tables):
-        """Run (slot, first position, token ids) chunks. Returns the logits of every token."""
+    @property
+    def backends(self):
+        return self.stages
+
+    def logits(self, chunks, block_tables, adapters=None):
+        """Run (slot, first position, token ids) chunks. Returns the logits of every token.
+
+        `adapters` has the adapter of the row in each slot.
+        """
         tokens = [
             (token, start + index, slot)
             for slot, start, ids in chunks
@@ -57,21 +64,23 @@ class JaxModel:
             slots=slots,
             sampled=sampled,
             block_tables=tables,
+            adapters=np.array(adapters, np.int32)[slots] if adapters else None,
         )
         result = None
         for stage in self.stages:
             result = stage.execute(batch, result)
         return np.asarray(result.array)[: len(result), : self.vocab_size]
 
-    def prefill(self, token_ids, chunk=None):
+    def prefill(self, token_ids, chunk=None, adapter=0):
         chunk = chunk or self.spec.max_num_batched_tokens
         table = [range(1, 1 + ceil_div(len(token_ids), self.stages[0].info.block_size))]
         starts = range(0, len(token_ids), chunk)
+        adapters = [adapter] if adapter else None
         return np.vstack(
-            [self.logits([(0, at, token_ids[at : at + chunk])], table) for at in starts]
+            [self.logits([(0, at, token_ids[at : at + chunk])], table, adapters) for at in starts]
         )
 
-    def jumbled(self, texts, rng):
+    def jumbled(self, texts, rng, adapters=None):
         """Each text's logits, from steps that mix them in chunks of random sizes."""
         width = ceil_div(max(map(len, texts)), self.stages[0].info.block_size)
         tables = rng.permutation(len(texts) * width).reshape(len(texts), width) + 1
@@ -85,6 +94,6 @@ class JaxModel:
                 chunks.append((slot, start, texts[slot][start : start + size]))
                 room -= len(chunks[-1][2])
             owners = [slot for slot, _, ids in chunks for _ in ids]
-            for slot, row in zip(owners, self.logits(chunks, tables), strict=True):
+            for slot, row in zip(owners, self.logits(chunks, tables, adapters), strict=True):
                 logits[slot].append(row)
         return [np.array(rows) for rows in logits]

@@ -44,6 +44,10 @@ def _control(runner, control):
     return runner.control(control)
 
 
+def _stage(runner, control):
+    runner.stage(control)
+
+
 class ShardProcesses:
     """See `driver.loop.Shards`. Use it in a `with` block."""
 
@@ -104,6 +108,9 @@ class ShardProcesses:
             assert not isinstance(result, Raised), result.traceback
             assert result.tokens == results[0].tokens
         return merge_results(results)
+
+    def stage(self, control):
+        self.on_each(_stage, control)
 
     def control(self, control):
         assert set(self.on_each(_control, control)) == {control.number}

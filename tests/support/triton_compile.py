@@ -21,7 +21,8 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}  # The most for one program.
+# The most for one program.
+SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 
 
 class Pointer:

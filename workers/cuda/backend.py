@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import torch
 
 from samplepool.sampling.primitives import Collective
 from samplepool.sampling.results import Tensor
 from samplepool.workers.backend import FlatBatch
+from samplepool.workers.cuda.adapters import CudaAdapterStore
 from samplepool.workers.cuda.capacity import count_blocks, explaining_out_of_memory, measure_memory
 from samplepool.workers.cuda.graphs import CudaGraphs, buckets_up_to
 from samplepool.workers.cuda.inputs import CudaInputs, Uploader
@@ -19,7 +21,7 @@ from samplepool.workers.cuda.probe import PROBE_BLOCKS, BitsProbe
 from samplepool.workers.cuda.program import INCOMING
 from samplepool.workers.cuda.recorder import CudaRecorder
 from samplepool.workers.cuda.schedule import BLOCK_SIZE, AttentionSchedule
-from samplepool.workers.cuda.target import INTERPRETED, Target
+from samplepool.workers.cuda.target import Target
 from samplepool.workers.cuda.weights import CudaWeightStore
 from samplepool.workers.messages import ShardInfo, ShardSpec
 from samplepool.workers.models.architecture import Architecture
@@ -50,12 +52,17 @@ class CudaBackend:
         schedule = AttentionSchedule(model.heads.kv_head_of, target.processors, spec.max_model_len)
         self._cache = CudaKVCache(target, layers, len(model.heads.keys), model.shape.head_dim)
         self.weights = CudaWeightStore(model, spec.stages, target)
+        self.adapters = CudaAdapterStore(spec, target, self.weights) if spec.max_loras else None
+        # Steps with adapters have kernels and graphs of their own, so that others pay nothing.
+        self._adapted = (True, False) if spec.max_loras else (False,)
+        self._uses_graphs = False
         progress("loading the weights")
         with explaining_out_of_memory("weights"):
             attend = PagedAttention(target, self._cache, schedule)
             recorder = CudaRecorder(
                 target,
                 weights=self.weights,
+                adapters=self.adapters,
                 attend=attend,
                 peers=peers,
                 max_model_len=spec.max_model_len,
@@ -63,7 +70,7 @@ class CudaBackend:
             model.forward(recorder, INCOMING if layers.start else None, layers)
             self.weights.fill(source)
             self._cache.allocate(PROBE_BLOCKS)  # Until `allocate_cache` is called.
-        self.adapters = None
+        self._allocate_adapters()
         self._body = recorder.body
         self._head = recorder.head
         with explaining_out_of_memory("steps"):
@@ -89,16 +96,18 @@ class CudaBackend:
             self._probe.prefill()
             token_ids = self._target.zeros(1, dtype=torch.int32)
             fill_in_tokens(token_ids, self._target.zeros(1, dtype=torch.int64))
-            for tokens in sorted(sizes):
+            for tokens, adapted in product(sorted(sizes), self._adapted):
                 progress(f"compiling the kernels for {tokens} tokens")
-                self._check_bits(tokens)
+                self._check_bits(tokens, adapted)
 
     def allocate_cache(self) -> None:
         """The cache takes what memory is free, so everything else has to be on the GPU already."""
         with explaining_out_of_memory("steps"):
             most = self._spec.max_num_batched_tokens
-            largest_step = partial(self._run_probe, self._probe.batch(most), most)
-            memory = measure_memory(self._target, largest_step)
+            batch = self._probe.batch(most, adapted=self.adapters is not None)
+            memory = measure_memory(self._target, partial(self._run_probe, batch, most))
+        if self.adapters:
+            self.adapters.step_bytes = 2 * memory.step  # A replaced layer's result is there twice.
         blocks = count_blocks(self._spec, memory, self._cache.block_bytes)
         with explaining_out_of_memory("cache"):
             self._cache.allocate(max(blocks, PROBE_BLOCKS))
@@ -107,25 +116,29 @@ class CudaBackend:
     def capture(self) -> None:
         """Capture a CUDA graph of the layers for each bucket of batch sizes."""
         self._graphs = CudaGraphs()
+        self._uses_graphs = True
         with explaining_out_of_memory("cache"):
             self._probe.prefill()
-            for tokens in reversed(self._buckets):
+            for tokens, adapted in product(reversed(self._buckets), self._adapted):
                 progress(f"capturing the CUDA graph for {tokens} tokens")
-                self._check_bits(tokens)  # It also loads the kernels, which a capture cannot.
-                inputs = self._uploader.upload(self._probe.batch(tokens), tokens)
-                self._graphs.capture(tokens, partial(self._run_body, inputs))
-                self._check_bits(tokens)
+                self._check_bits(tokens, adapted)  # It loads the kernels, which a capture cannot.
+                inputs = self._uploader.upload(self._probe.batch(tokens, adapted), tokens)
+                self._graphs.capture((tokens, adapted), partial(self._run_body, inputs))
+                self._check_bits(tokens, adapted)
 
     def release_cache(self) -> None:
         self._graphs = CudaGraphs()
         self._cache.layers.clear()
-        torch.cuda.empty_cache()
+        if self.adapters:
+            self.adapters.release()
+        torch.cuda.empty_cache()  # Until then the memory is torch's, and no other process gets it.
 
     def restore_cache(self) -> None:
         """The weights and the cache have new addresses, so the graphs are captured again."""
+        self._allocate_adapters()
         with explaining_out_of_memory("cache"):
             self._cache.allocate(max(self.info.num_blocks, PROBE_BLOCKS))
-        if not INTERPRETED:
+        if self._uses_graphs:
             self._probe.forget()  # The weights may be others.
             self.capture()
 
@@ -142,12 +155,22 @@ class CudaBackend:
         inputs = self._uploader.upload(batch, padded)
         if batch.drawn is not None:
             fill_in_tokens(inputs.token_ids, batch.drawn)
-        x = self._graphs.replay(padded) if padded in self._graphs else self._run_body(inputs)
+        graph = padded, inputs.adapters is not None
+        suits_graph = not self.adapters or self.adapters.suit_graphs(inputs.slots_in_use)
+        if suits_graph and graph in self._graphs:
+            x = self._graphs.replay(graph)
+        else:
+            x = self._run_body(inputs)
         if self._head is None:
             return x[: len(batch.token_ids)]
         if not len(batch.sampled):
             return self._target.empty(0, len(self.info.vocabulary), dtype=torch.float32)
-        return self._head.run(inputs, x)
+        return self._head.run(inputs.for_head(), x)
+
+    def _allocate_adapters(self) -> None:
+        if self.adapters:
+            with explaining_out_of_memory("adapters"):
+                self.adapters.allocate()
 
     def _run_body(self, inputs: CudaInputs) -> torch.Tensor:
         incoming = None if self._incoming is None else self._incoming[: len(inputs.token_ids)]
@@ -160,8 +183,8 @@ class CudaBackend:
             self._incoming[: len(positions)] = (positions[:, None] * 0.37 + columns).sin()
         return self._run(batch, padded)
 
-    def _check_bits(self, tokens: int) -> None:
-        if not self._probe.keeps_bits(tokens) and not self.info.warnings:
+    def _check_bits(self, tokens: int, adapted: bool) -> None:
+        if not self._probe.keeps_bits(tokens, adapted) and not self.info.warnings:
             warning = (
                 f"On {self._target.kind}, a step of {tokens} tokens gives other bits than the "
                 "smallest step, so a request's tokens may depend on its batch. See docs/gpu.md."

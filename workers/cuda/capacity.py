@@ -1,6 +1,6 @@
 """How large a KV cache the GPU has memory for, and what to change if it has too little."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
@@ -20,6 +20,7 @@ _ADVICE = {
     "weights": ("model", f"its weights do not fit; {_SPREAD}, or stop other users of the GPU"),
     "steps": ("max_num_batched_tokens", f"lower it or max_num_seqs, or {_SPREAD}"),
     "cache": ("gpu_memory_utilization", "lower it, or set a smaller kv_cache_tokens"),
+    "adapters": ("max_loras", f"lower it or max_lora_rank, or {_SPREAD}"),
 }
 
 
@@ -62,8 +63,25 @@ def count_blocks(spec: ShardSpec, memory: GpuMemory, block_bytes: int) -> int:
     return blocks_in_room(spec, BLOCK_SIZE, max(room, 0))
 
 
+def free_bytes(target: Target) -> int:
+    return torch.cuda.mem_get_info()[0] if target.device.type == "cuda" else _INTERPRETED_BYTES
+
+
+def require_room(target: Target, sizes: Mapping[str, int], step_bytes: int) -> None:
+    """Raise InvalidParameterError unless tensors of these sizes, by name, fit beside a step."""
+    if sizes and (needed := sum(sizes.values())) > (room := free_bytes(target) - step_bytes):
+        problem = (
+            f"the tensors that the adapter replaces, such as {max(sizes, key=sizes.__getitem__)}, "
+            f"take {needed / _GIB:.1f} GiB, and the GPU has {max(room, 0) / _GIB:.1f} to spare; "
+            "lower gpu_memory_utilization or kv_cache_tokens"
+        )
+        raise InvalidParameterError("source", problem)
+
+
 @contextmanager
-def explaining_out_of_memory(what: Literal["weights", "steps", "cache"]) -> Iterator[None]:
+def explaining_out_of_memory(
+    what: Literal["weights", "adapters", "steps", "cache"],
+) -> Iterator[None]:
     """Turn a lack of memory into an InvalidParameterError that says which option to change."""
     field, advice = _ADVICE[what]
     try:

@@ -46,14 +46,19 @@ class BitsProbe:
         """The next result is the one that the later ones are compared with."""
         self._expected = None
 
-    def batch(self, tokens: int) -> FlatBatch:
-        """As much of the text's end as fits a step, with as many logits as such a step may have."""
-        stop = len(self._text)
-        return self._batch(max(stop - tokens, 0), stop, min(tokens, self._spec.max_logits))
+    def batch(self, tokens: int, adapted: bool) -> FlatBatch:
+        """As much of the text's end as fits a step, with as many logits as such a step may have.
 
-    def keeps_bits(self, tokens: int) -> bool:
-        """Whether a step of this size gives what the first one that was tried gave."""
-        result = self._run(self.batch(tokens), tokens)[-1].view(torch.uint8).cpu().clone()
+        If `adapted`, it runs on the kernels of a step with adapters, though no token has one.
+        """
+        stop = len(self._text)
+        batch = self._batch(max(stop - tokens, 0), stop, min(tokens, self._spec.max_logits))
+        return batch._replace(adapters=np.zeros_like(batch.slots)) if adapted else batch
+
+    def keeps_bits(self, tokens: int, adapted: bool) -> bool:
+        """Whether such a step gives what the first one that was tried gave."""
+        results = self._run(self.batch(tokens, adapted), tokens)
+        result = results[-1].view(torch.uint8).cpu().clone()
         if self._expected is None:
             self._expected = result
         return torch.equal(result, self._expected)

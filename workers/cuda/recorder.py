@@ -1,11 +1,12 @@
 """The GPU's operations. Each declares its weights, and records a call to make at every step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 
 import torch
 
 from samplepool.sampling.primitives import Collective
+from samplepool.workers.cuda.adapters import CudaAdapterStore, Launcher
 from samplepool.workers.cuda.inputs import CudaInputs
 from samplepool.workers.cuda.kernels.attention import PagedAttention
 from samplepool.workers.cuda.kernels.linear import Matrix
@@ -31,6 +32,7 @@ class CudaRecorder:
         target: Target,
         *,
         weights: CudaWeightStore,
+        adapters: CudaAdapterStore | None,
         attend: PagedAttention,
         peers: Collective | None,
         max_model_len: int,
@@ -39,6 +41,7 @@ class CudaRecorder:
         self.head: CudaProgram | None = None
         self._target = target
         self._weights = weights
+        self._adapters = adapters
         self._attend = attend
         self._peers = peers
         self._max_model_len = max_model_len
@@ -54,7 +57,8 @@ class CudaRecorder:
             first_id=tokens.rows.start,
             by_position=self._optional(positions),
         )
-        own = self._program.add(lambda inputs: embedding(inputs.token_ids, inputs.positions))
+        look_up = self._adapted(embedding, table=[tokens], by_position=[positions])
+        own = self._program.add(lambda inputs: look_up(inputs, inputs.token_ids, inputs.positions))
         if peers is None:
             return own
         # All shards but one give zeros, so this sum is exact.
@@ -66,7 +70,8 @@ class CudaRecorder:
         normalization = Normalization(
             target=self._target, gains=gains, bias=bias, epsilon=norm.epsilon
         )
-        return self._program.add(lambda _, x: normalization(x), x)
+        normalize = self._adapted(normalization, gains=[norm.weight], bias=[norm.bias])
+        return self._program.add(normalize, x)
 
     def linear(
         self,
@@ -142,7 +147,16 @@ class CudaRecorder:
             dtype=torch.float32 if self.head else self._target.dtype,
             arrivals=self._arrivals,
         )
-        return self._program.add(lambda _, *tensors: matrix(*tensors), *operands)
+        return self._program.add(self._adapted(matrix, weights=weights, bias=biases), *operands)
+
+    def _adapted(
+        self, launcher: Launcher, **parts: Sequence[Weight | None]
+    ) -> Callable[..., torch.Tensor]:
+        """A call of the launcher that heeds adapters. `parts` says what its fields hold."""
+        if self._adapters is None:
+            return lambda _, *tensors: launcher(*tensors)
+        held = {name: [*filter(None, weights)] for name, weights in parts.items() if any(weights)}
+        return self._adapters.declare(launcher, held, is_graphed=self.head is None)
 
     def _optional(self, weight: Weight | None) -> torch.Tensor | None:
         return self._weights.declare([weight]) if weight else None

@@ -51,13 +51,15 @@ class CudaWeightStore(WeightStore[CudaUnit, torch.Tensor]):
             self._tensors[unit] = self._target.zeros(rows, *first.shape[1:], dtype=dtype)
         return self._tensors[unit]
 
-    def _prepare(self, unit: CudaUnit, source: WeightReader) -> torch.Tensor:
-        parts, gated = unit
-        on_device = self._tensors[unit]
+    def read(self, parts: Sequence[Weight], gated: bool, source: WeightReader) -> torch.Tensor:
+        """What a declared tensor would hold with these values, in the host's memory."""
+        on_device = self._tensors[tuple(parts), gated]
         values = torch.zeros(on_device.shape, dtype=on_device.dtype)
-        copy = _copy_alternating if gated else _copy_stacked
-        copy(source, parts, values)
+        copy_rows([_read(source, part) for part in parts], gated, values)
         return values
+
+    def _prepare(self, unit: CudaUnit, source: WeightReader) -> torch.Tensor:
+        return self.read(*unit, source)
 
     def _install(self, unit: CudaUnit, prepared: torch.Tensor) -> None:
         tensor = self._tensors[unit]
@@ -73,18 +75,16 @@ class CudaWeightStore(WeightStore[CudaUnit, torch.Tensor]):
         return self._tensors[unit].to("cpu", copy=True)
 
 
-def _copy_stacked(source: WeightReader, parts: Sequence[Weight], tensor: torch.Tensor) -> None:
-    heights = [len(part.rows) for part in parts]
-    for part, rows in zip(parts, tensor.split_with_sizes(heights), strict=True):
-        rows.copy_(_read(source, part))
-
-
-def _copy_alternating(source: WeightReader, parts: Sequence[Weight], tensor: torch.Tensor) -> None:
-    """Rows 0 to 7 of the gate, then rows 0 to 7 of up, then rows 8 to 15 of the gate, and so on."""
+def copy_rows(parts: Sequence[torch.Tensor], gated: bool, tensor: torch.Tensor) -> None:
+    """If `gated`: rows 0 to 7 of the gate, rows 0 to 7 of up, rows 8 to 15 of the gate..."""
+    if not gated:
+        for part, rows in zip(parts, tensor.split_with_sizes([*map(len, parts)]), strict=True):
+            rows.copy_(part)
+        return
     run = GATE_RUN.value
-    row = torch.arange(len(parts[0].rows), device=tensor.device)
+    row = torch.arange(len(parts[0]))
     for index, part in enumerate(parts):
-        tensor[row + (row // run + index) * run] = _read(source, part).to(tensor)
+        tensor[row + (row // run + index) * run] = part.to(tensor)
 
 
 def _read(source: WeightReader, weight: Weight) -> torch.Tensor:

@@ -1,8 +1,9 @@
 """A model shard on a JAX mesh. Every graph is compiled at the start, and none can be later."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +18,23 @@ from samplepool.workers.backend import FlatBatch
 from samplepool.workers.messages import ShardInfo, ShardSpec
 from samplepool.workers.progress import progress
 from samplepool.workers.weights.source import WeightSource
+from samplepool.workers.xla.adapters import LoadedPiece, Weights, XlaAdapterStore
 from samplepool.workers.xla.batch import Bucket
 from samplepool.workers.xla.devices import device_kind
-from samplepool.workers.xla.graphs import XlaGraphs
+from samplepool.workers.xla.graphs import XlaGraphs, graph_name
+from samplepool.workers.xla.lora import LowRanks, list_tiles
+from samplepool.workers.xla.pieces import Piece
 from samplepool.workers.xla.plan import XlaPlan
 from samplepool.workers.xla.split import EvenSplit
 from samplepool.workers.xla.weights import XlaWeightStore
+
+
+class _StepAdapters(NamedTuple):
+    """The adapters of a step's tokens, or of its sampled tokens."""
+
+    slots: NDArray[np.int32]  # Padded with zeros.
+    in_use: frozenset[int]  # With 0, if a token has no adapter.
+    tiles: jax.Array
 
 
 class XlaBackend:
@@ -45,21 +57,29 @@ class XlaBackend:
         self._replicated = NamedSharding(mesh, PartitionSpec())
 
         self.weights = XlaWeightStore(spec, plan, mesh)
-        self._embedding = self.weights.declare(plan.embedding) if plan.embedding else None
-        self._groups = [self.weights.declare(group) for group in plan.groups]
-        self._head = self.weights.declare(plan.head) if plan.head else None
+        graphs = XlaGraphs(plan, mesh, num_blocks)
+        self._alike = graphs.alike
+        self._embedding = self._declare("embed", plan.embedding) if plan.embedding else None
+        self._groups = [
+            self._declare(f"layers {alike}", group)
+            for alike, group in zip(graphs.alike, plan.groups, strict=True)
+        ]
+        self._head = self._declare("head", plan.head) if plan.head else None
         self.weights.fill(source)
         rope = plan.groups[0].rope
         self._rope_table = self._send(rope.table(plan.max_model_len)) if rope else None
 
-        graphs = XlaGraphs(plan, mesh, num_blocks)
         cache = graphs.cache
         zeros = jax.jit(lambda: jnp.zeros(cache.shape, cache.dtype), out_shardings=cache.sharding)
         self._empty_cache = zeros
-        self.restore_cache()
-        self.adapters = None
-        self._alike = graphs.alike
         self._compiled = _compile(graphs, mesh, spec.threads)
+        self.adapters = None
+        if plan.max_loras:
+            pieces = [*filter(None, (self._embedding, *self._groups, self._head))]
+            self.adapters = XlaAdapterStore(
+                plan, mesh, weights=self.weights, pieces=pieces, compiled=self._compiled
+            )
+        self.restore_cache()
         self._run_each_graph()
 
         own_ids = spec.devices * plan.vocabulary_rows
@@ -74,8 +94,12 @@ class XlaBackend:
 
     def release_cache(self) -> None:
         self._caches: list[list[jax.Array]] = []
+        if self.adapters:
+            self.adapters.release()
 
     def restore_cache(self) -> None:
+        if self.adapters:
+            self.adapters.allocate()
         self._caches = [[self._empty_cache() for _ in group.layers] for group in self._plan.groups]
 
     def execute(self, batch: FlatBatch, hidden: Tensor | None = None) -> Tensor:
@@ -93,24 +117,81 @@ class XlaBackend:
             return PaddedLogits(x, 0, 0)
         rows = next(rows for rows in plan.logit_buckets if rows >= wanted)
         picked = self._compiled[f"pick {bucket.tokens}"](packed, x)
-        return PaddedLogits(self._compiled[f"head {rows}"](self._head, picked), 0, wanted)
+        slots = None if batch.adapters is None else batch.adapters[batch.sampled]
+        return PaddedLogits(self._run_head(self._head, rows, picked, slots), 0, wanted)
+
+    def _declare(self, name: str, piece: Piece) -> LoadedPiece:
+        return LoadedPiece(name, piece, self.weights.declare(piece))
 
     def _run_layers(
         self, groups: Iterable[int], bucket: Bucket, batch: FlatBatch, hidden: Tensor | None
     ) -> tuple[jax.Array, jax.Array]:
         """The batch as the devices have it, and the activations after these groups of layers."""
-        packed = self._send(bucket.pack(batch, self._plan.block_size, self._plan.span))
+        on_host = bucket.pack(batch, self._plan.block_size, self._plan.span)
+        packed = self._send(on_host)
+        adapters = self._step_adapters(batch.adapters, bucket.tokens)
+        select = f"select {bucket.tokens}"
+
+        def embed(weights: Weights, _: object) -> Any:
+            return self._compiled[f"embed {bucket.tokens}"](weights, packed)
+
+        def layers(index: int, x: jax.Array, weights: Weights, is_own: NDArray[Any] | None) -> Any:
+            group = self._groups[index]
+            graph = self._compiled[graph_name(group.name, bucket.tokens, adapters is not None)]
+            own = packed if is_own is None else self._send(bucket.caching_only(on_host, is_own))
+            self._caches[index], x = graph(
+                self._caches[index], weights, own, self._rope_table, x, _low_ranks(group, adapters)
+            )
+            return x
+
         if self._embedding:
-            x = self._compiled[f"embed {bucket.tokens}"](self._embedding, packed)
+            x = self._run_piece(self._embedding, embed, adapters, select)
         else:
             padding = [(0, bucket.tokens - len(batch.token_ids)), (0, 0)]
             x = self._send(np.pad(np.asarray(hidden), padding))
         for index in groups:
-            layers = self._compiled[f"layers {self._alike[index]} {bucket.tokens}"]
-            caches = self._caches[index]
-            weights = self._groups[index]
-            self._caches[index], x = layers(caches, weights, packed, self._rope_table, x)
+            x = self._run_piece(self._groups[index], partial(layers, index, x), adapters, select)
         return packed, x
+
+    def _run_head(
+        self, head: LoadedPiece, rows: int, x: jax.Array, slots: NDArray[np.int32] | None
+    ) -> jax.Array:
+        adapters = self._step_adapters(slots, rows)
+        graph = self._compiled[graph_name(head.name, rows, adapters is not None)]
+
+        def run(weights: Weights, _: object) -> Any:
+            return graph(weights, x, _low_ranks(head, adapters))
+
+        return self._run_piece(head, run, adapters, f"select logits {rows}")
+
+    def _run_piece(
+        self,
+        loaded: LoadedPiece,
+        run: Callable[[Weights, NDArray[np.bool_] | None], jax.Array],
+        adapters: _StepAdapters | None,
+        select: str,
+    ) -> jax.Array:
+        """A piece runs once more for each adapter in the step that replaces one of its tensors.
+
+        `run` takes the weights, and then which tokens the run is for, or None for all.
+        """
+        if adapters is None:
+            return run(loaded.weights, None)
+        slots = sorted(adapters.in_use & loaded.replaced.keys())
+        needs_base = len(slots) < len(adapters.in_use)
+        result = run(loaded.weights if needs_base else loaded.weights_of(slots.pop()), None)
+        for slot in slots:
+            is_own = adapters.slots == slot
+            own = run(loaded.weights_of(slot), is_own)
+            result = self._compiled[select](self._send(is_own), own, result)
+        return result
+
+    def _step_adapters(self, slots: NDArray[np.int32] | None, size: int) -> _StepAdapters | None:
+        if slots is None:
+            return None
+        padded = np.pad(slots, (0, size - len(slots)))
+        in_use = frozenset(np.unique(slots).tolist())
+        return _StepAdapters(padded, in_use, self._send(list_tiles(padded)))
 
     def _run_each_graph(self) -> None:
         """A device loads a program, and finds memory for it, when it first runs it."""
@@ -121,15 +202,17 @@ class XlaBackend:
             token_ids=zero, positions=zero, slots=zero, sampled=zero, block_tables=zero[None]
         )
         hidden = np.zeros((1, plan.model.shape.hidden), plan.dtype)
-        for bucket in plan.buckets:
-            progress(f"trying a step of {bucket.tokens} tokens")
-            packed, x = self._run_layers(sorted(set(self._alike)), bucket, batch, hidden)
+        groups = sorted(set(self._alike))
+        for slots in (None, zero) if self.adapters else (None,):
+            for bucket in plan.buckets:
+                progress(f"trying a step of {bucket.tokens} tokens")
+                packed, x = self._run_layers(groups, bucket, batch._replace(adapters=slots), hidden)
+                if self._head:
+                    x = self._compiled[f"pick {bucket.tokens}"](packed, x)
+                x.block_until_ready()
             if self._head:
-                x = self._compiled[f"pick {bucket.tokens}"](packed, x)
-            x.block_until_ready()
-        if self._head:
-            for rows in plan.logit_buckets:
-                self._compiled[f"head {rows}"](self._head, x).block_until_ready()
+                for rows in plan.logit_buckets:
+                    self._run_head(self._head, rows, x, slots).block_until_ready()
 
     def _send(self, values: NDArray[Any]) -> jax.Array:
         """Put an array that all shards have on every device.
@@ -137,6 +220,10 @@ class XlaBackend:
         `jax.device_put` would spend a collective to check that they all have the same values.
         """
         return jax.make_array_from_callback(values.shape, self._replicated, lambda _: values)
+
+
+def _low_ranks(loaded: LoadedPiece, adapters: _StepAdapters | None) -> LowRanks | None:
+    return LowRanks(adapters.tiles, loaded.factors) if adapters and loaded.factors else None
 
 
 def _compile(graphs: XlaGraphs, mesh: Mesh, threads: int) -> dict[str, Any]:

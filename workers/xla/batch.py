@@ -68,6 +68,13 @@ class Bucket(NamedTuple):
         views.block_tables[:rows, : tables.shape[1]] = tables
         return packed
 
+    def caching_only(self, packed: NDArray[np.int32], kept: NDArray[np.bool_]) -> NDArray[np.int32]:
+        """A copy in which the other tokens' keys and values go to block 0, as padding's do."""
+        packed = packed.copy()
+        views: Any = self.unpack(packed)
+        views.places[~kept] = 0
+        return packed
+
     def _shapes(self) -> list[tuple[int, ...]]:
         return [
             (self.tokens,),  # token_ids

@@ -1,6 +1,6 @@
 """How large a KV cache the devices have room for. It is worked out before anything is loaded."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from samplepool._integers import ceil_div
@@ -17,7 +17,7 @@ _CPU_TOKENS = 32_768  # By default. XLA takes a cache's memory at once, used or 
 
 def count_blocks(spec: ShardSpec, plan: XlaPlan, devices: Sequence[Any], sampler_bytes: int) -> int:
     """The cache's blocks on each of this shard's devices, block 0 included."""
-    needed = plan.weight_bytes + sampler_bytes + working_bytes(plan)
+    needed = plan.weight_bytes + plan.adapter_bytes + sampler_bytes + working_bytes(plan)
     if plan.on_tpu:
         free = min(_free(device.memory_stats(), spec.gpu_memory_utilization) for device in devices)
     else:
@@ -41,6 +41,22 @@ def working_bytes(plan: XlaPlan) -> int:
     return 4 * (_LIVE_ARRAYS * max(logits, plan.buckets[-1].tokens * widest) + rope_table)
 
 
+def require_room(plan: XlaPlan, devices: Sequence[Any], sizes: Mapping[str, int]) -> None:
+    """Raise InvalidParameterError unless an adapter's tensors fit on each chip beside a step."""
+    stats = [*filter(None, (device.memory_stats() for device in devices))]  # A CPU has none.
+    if not (sizes and stats):
+        return
+    needed = sum(sizes.values())
+    room = min(_free(own, share=1) for own in stats) - working_bytes(plan)
+    if needed > room:
+        problem = (
+            f"the tensors that the adapter replaces, such as {max(sizes, key=sizes.__getitem__)}, "
+            f"take {needed / 2**30:.1f} GiB, and a chip has {max(room, 0) / 2**30:.1f} to spare; "
+            "lower gpu_memory_utilization or kv_cache_tokens"
+        )
+        raise InvalidParameterError("source", problem)
+
+
 def _free(stats: dict[str, int], share: float) -> int:
     return int(stats["bytes_limit"] * share) - stats["bytes_in_use"]
 
@@ -52,4 +68,5 @@ def _too_large(plan: XlaPlan, needed: int, free: int) -> str:
         f"for weights, and {max(free, 0) / 2**30:.1f} GiB are free, which leaves no KV cache; "
         + (f"raise {remedy}, or " if plan.on_tpu else "")
         + "lower max_num_seqs or max_num_batched_tokens"
+        + (", or max_loras or max_lora_rank" if plan.max_loras else "")
     )

@@ -4,13 +4,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from samplepool.sampling.xla.compiling import Graph
 from samplepool.workers.xla.batch import Bucket
+from samplepool.workers.xla.lora import LowRanks
 from samplepool.workers.xla.ops import XlaOps
 from samplepool.workers.xla.pieces import Piece
 from samplepool.workers.xla.plan import XlaPlan
@@ -20,12 +22,18 @@ from samplepool.workers.xla.split import AXIS
 _OPTIONS = {"xla_allow_excess_precision": False}
 _WHOLE = P()
 _SPLIT = P(AXIS)
+_LOGITS = P(None, AXIS)
+
+
+def graph_name(piece: str, size: int, adapted: bool) -> str:
+    return f"{piece} {size} with adapters" if adapted else f"{piece} {size}"
 
 
 class XlaGraphs:
     """Yields every graph that a plan needs, ready to be lowered. It needs no weights.
 
-    A step runs `embed`, then `layers` for each group of layers, then `pick` and `head`.
+    A step runs `embed`, then `layers` for each group of layers, then `pick` and `head`. A step
+    with adapters has graphs of its own for the layers and the head, so that others pay nothing.
     """
 
     def __init__(self, plan: XlaPlan, mesh: Mesh, num_blocks: int) -> None:
@@ -48,6 +56,23 @@ class XlaGraphs:
                 yield self._pick(bucket)
         if plan.head:
             yield from (self._head(plan.head, rows) for rows in plan.logit_buckets)
+        if plan.max_loras:
+            yield from self._for_adapters()
+
+    def _for_adapters(self) -> Iterator[Graph]:
+        plan = self._plan
+        for index in sorted(set(self.alike)):
+            yield from self._slots(f"layers {index}", plan.groups[index])
+            yield from (self._layers(index, bucket, adapted=True) for bucket in plan.buckets)
+        for bucket in plan.buckets:
+            yield self._select(f"select {bucket.tokens}", self._hidden(bucket.tokens))
+        if plan.head:
+            yield from self._slots("head", plan.head)
+            for rows in plan.logit_buckets:
+                yield self._head(plan.head, rows, adapted=True)
+                shape = rows, plan.devices * plan.vocabulary_rows
+                logits = self._abstract(shape, np.float32, _LOGITS)
+                yield self._select(f"select logits {rows}", logits)
 
     def _embed(self, piece: Piece, bucket: Bucket) -> Graph:
         def embed(weights: Sequence[Array], packed: Array) -> Any:
@@ -58,7 +83,7 @@ class XlaGraphs:
         arguments = self._weights(piece), self._packed(bucket)
         return self._graph(f"embed {bucket.tokens}", embed, arguments, _WHOLE)
 
-    def _layers(self, index: int, bucket: Bucket) -> Graph:
+    def _layers(self, index: int, bucket: Bucket, adapted: bool = False) -> Graph:
         plan = self._plan
         piece = self._plan.groups[index]
 
@@ -68,8 +93,9 @@ class XlaGraphs:
             packed: Array,
             rope_table: Any,
             x: Array,
+            low_ranks: LowRanks | None,
         ) -> Any:
-            ops = XlaOps(plan, piece, weights)
+            ops = XlaOps(plan, piece, weights, low_ranks)
             ops.batch = bucket.unpack(packed)
             ops.caches = dict(zip(piece.layers, caches, strict=True))
             if piece.rope:
@@ -84,8 +110,9 @@ class XlaGraphs:
             self._packed(bucket),
             self._abstract(table_shape, np.float32) if piece.rope else None,
             self._hidden(bucket.tokens),
+            self._low_ranks(piece, bucket.tokens) if adapted else None,
         )
-        name = f"layers {index} {bucket.tokens}"
+        name = graph_name(f"layers {index}", bucket.tokens, adapted)
         return self._graph(name, layers, arguments, (_SPLIT, _WHOLE), donated=(0,))
 
     def _pick(self, bucket: Bucket) -> Graph:
@@ -97,12 +124,45 @@ class XlaGraphs:
         arguments = self._packed(bucket), self._hidden(bucket.tokens)
         return self._graph(f"pick {bucket.tokens}", pick, arguments, _WHOLE)
 
-    def _head(self, piece: Piece, rows: int) -> Graph:
-        def head(weights: Sequence[Array], x: Array) -> Any:
-            return piece.forward(self._plan.model, XlaOps(self._plan, piece, weights), x[:rows])
+    def _head(self, piece: Piece, rows: int, adapted: bool = False) -> Graph:
+        def head(weights: Sequence[Array], x: Array, low_ranks: LowRanks | None) -> Any:
+            ops = XlaOps(self._plan, piece, weights, low_ranks)
+            return piece.forward(self._plan.model, ops, x[:rows])
 
-        arguments = self._weights(piece), self._hidden(self._plan.logit_buckets[-1])
-        return self._graph(f"head {rows}", head, arguments, P(None, AXIS))
+        arguments = (
+            self._weights(piece),
+            self._hidden(self._plan.logit_buckets[-1]),
+            self._low_ranks(piece, rows) if adapted else None,
+        )
+        return self._graph(graph_name("head", rows, adapted), head, arguments, _LOGITS)
+
+    def _select(self, name: str, values: jax.ShapeDtypeStruct) -> Graph:
+        """Take the tokens of one adapter from a run with the tensors that it replaces."""
+
+        def select(is_own: Array, own: Array, others: Array) -> Array:
+            return jnp.where(is_own[:, None], own, others)
+
+        arguments = self._abstract(values.shape[:1], np.bool_), values, values
+        return self._graph(name, select, arguments, values.sharding.spec)
+
+    def _slots(self, name: str, piece: Piece) -> Iterator[Graph]:
+        """The graphs that make the factors of all slots, and that write one slot's in place."""
+        slots = self._plan.max_loras
+
+        def empty() -> Any:
+            shapes = [self._plan.stored_factors(one, slots) for one in piece.parameters]
+            return jax.tree.map(lambda one: jnp.zeros(one.shape, one.dtype), shapes)
+
+        def fill(factors: Any, own: Any, index: Array) -> Any:
+            def write(whole: Array, part: Array) -> Array:
+                return lax.dynamic_update_slice_in_dim(whole, part, index[0], 0)
+
+            return jax.tree.map(write, factors, own)
+
+        yield self._graph(f"{name} empty slots", empty, (), _SPLIT)
+        index = self._abstract((self._plan.devices,), np.int32, _SPLIT)
+        arguments = self._factors(piece, slots), self._factors(piece, slots=1), index
+        yield self._graph(f"{name} fill slot", fill, arguments, _SPLIT, donated=(0,))
 
     def _graph(
         self,
@@ -129,6 +189,15 @@ class XlaGraphs:
             self._abstract((self._plan.devices * rows, *inputs), dtype, _SPLIT)
             for (rows, *inputs), dtype in map(self._plan.stored, piece.parameters)
         ]
+
+    def _factors(self, piece: Piece, slots: int) -> Any:
+        slots *= self._plan.devices
+        shapes = [self._plan.stored_factors(parameter, slots) for parameter in piece.parameters]
+        return jax.tree.map(lambda one: self._abstract(one.shape, one.dtype, _SPLIT), shapes)
+
+    def _low_ranks(self, piece: Piece, tokens: int) -> LowRanks:
+        tiles = self._abstract((1 + tokens, 3), np.int32)
+        return LowRanks(tiles, self._factors(piece, self._plan.max_loras))
 
     def _packed(self, bucket: Bucket) -> jax.ShapeDtypeStruct:
         return self._abstract((bucket.size,), np.int32)

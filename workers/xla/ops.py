@@ -13,6 +13,7 @@ from samplepool.workers.models.rope import Rope
 from samplepool.workers.xla import attention as portable
 from samplepool.workers.xla import pallas
 from samplepool.workers.xla.batch import XlaBatch
+from samplepool.workers.xla.lora import LowRanks, add_low_rank
 from samplepool.workers.xla.pieces import Piece
 from samplepool.workers.xla.plan import XlaPlan
 from samplepool.workers.xla.split import AXIS
@@ -32,12 +33,20 @@ class XlaOps:
     rope_table: Array  # [tokens, 2, head_dim / 2], from `Rope.table`
     caches: dict[int, Array]  # by layer
 
-    def __init__(self, plan: XlaPlan, piece: Piece, arrays: Sequence[Array]) -> None:
+    def __init__(
+        self,
+        plan: XlaPlan,
+        piece: Piece,
+        arrays: Sequence[Array],
+        low_ranks: LowRanks | None = None,
+    ) -> None:
         # The architecture is traced as the first device sees it.
         self._rows = {parameter.slices[0]: parameter.rows for parameter in piece.parameters}
         first_slices = [parameter.slices[0] for parameter in piece.parameters]
         self._weights = dict(zip(first_slices, arrays, strict=True))
         self._plan = plan
+        self._low_ranks = low_ranks
+        self._factors = dict(zip(first_slices, low_ranks.factors, strict=True)) if low_ranks else {}
 
     def embed(self, tokens: Weight, positions: Weight | None = None) -> Array:
         table = self._weights[tokens]
@@ -64,9 +73,10 @@ class XlaOps:
     ) -> Array:
         weight = self._weights[layer.weight]
         own = self._rows[layer.weight]
-        y = jnp.einsum(
-            "ti,oi->to", x.astype(weight.dtype), weight, preferred_element_type=jnp.float32
-        )
+        x = x.astype(weight.dtype)
+        y = jnp.einsum("ti,oi->to", x, weight, preferred_element_type=jnp.float32)
+        if self._low_ranks and (factors := self._factors[layer.weight]):
+            y = add_low_rank(y, x, factors, self._low_ranks.tiles)
         y = self._biased(y[:, :own], layer.bias)
         if activation:
             y = _ACTIVATIONS[activation](y)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Set
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -16,6 +17,7 @@ from samplepool.workers.models.architecture import Architecture
 from samplepool.workers.models.split import Split
 from samplepool.workers.xla import pallas, pieces
 from samplepool.workers.xla.batch import Bucket
+from samplepool.workers.xla.lora import RANK_STEP, Factors
 from samplepool.workers.xla.pieces import Parameter
 from samplepool.workers.xla.split import EvenSplit, HeadGrid
 
@@ -41,6 +43,8 @@ class XlaPlan:
         self.dtype = _dtype(spec)
         self.devices = spec.shards * spec.devices
         self.max_model_len = spec.max_model_len
+        self.max_loras = spec.max_loras
+        self._rank_steps = ceil_div(spec.max_lora_rank, RANK_STEP)
 
         # The model as each device sees it.
         splits = [EvenSplit(rank, self.devices) for rank in range(self.devices)]
@@ -69,6 +73,26 @@ class XlaPlan:
         """On one device."""
         stored = map(self.stored, self.parameters)
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in stored)
+
+    @property
+    def adapter_bytes(self) -> int:
+        """The factors of all the slots, on one device."""
+        adapted = filter(None, (*self.groups, self.head))
+        parameters = (parameter for piece in adapted for parameter in piece.parameters)
+        factors = [self.stored_factors(parameter, self.max_loras) for parameter in parameters]
+        return sum(one.size * one.dtype.itemsize for one in jax.tree.leaves(factors))
+
+    def stored_factors(self, parameter: Parameter, slots: int) -> Factors | None:
+        """The shapes and types of a matrix's factors on a device. A vector has none."""
+        (rows, *inputs), dtype = self.stored(parameter)
+        if not inputs:
+            return None
+        ranks = slots, self._rank_steps, RANK_STEP
+        return Factors(
+            down=jax.ShapeDtypeStruct((*ranks, *inputs), dtype),
+            up=jax.ShapeDtypeStruct((*ranks, rows), dtype),
+            steps=jax.ShapeDtypeStruct((slots,), np.int32),
+        )
 
     def stored(self, parameter: Parameter) -> tuple[tuple[int, ...], np.dtype[Any]]:
         """The shape and type of a device's part. Gains and biases are always float32."""

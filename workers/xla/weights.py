@@ -45,8 +45,7 @@ class XlaWeightStore(WeightStore[Parameter, HostParts]):
             self._uses.setdefault(parameter, []).append((arguments, index))
         return arguments
 
-    def _prepare(self, unit: Parameter, source: WeightReader) -> HostParts:
-        progress(f"loading {unit.slices[0].name}")
+    def read(self, unit: Parameter, source: WeightReader) -> HostParts:
         (rows, *inputs), dtype = self._plan.stored(unit)
         parts = {}
         for index in self._sharding.addressable_devices_indices_map(self._shape(unit)).values():
@@ -57,13 +56,20 @@ class XlaWeightStore(WeightStore[Parameter, HostParts]):
                 parts[first][: len(weight.rows)] = source.read(weight)
         return parts
 
-    def _install(self, unit: Parameter, prepared: HostParts) -> None:
-        self._free(unit)  # The KV cache may have left no room for both arrays.
+    def send(self, unit: Parameter, parts: HostParts) -> jax.Array:
         array = jax.make_array_from_callback(
-            self._shape(unit), self._sharding, lambda index: prepared[_first_row(index)]
+            self._shape(unit), self._sharding, lambda index: parts[_first_row(index)]
         )
         array.block_until_ready()  # The host's copies are freed before the next are read.
-        self._set(unit, array)
+        return array
+
+    def _prepare(self, unit: Parameter, source: WeightReader) -> HostParts:
+        progress(f"loading {unit.slices[0].name}")
+        return self.read(unit, source)
+
+    def _install(self, unit: Parameter, prepared: HostParts) -> None:
+        self._free(unit)  # The KV cache may have left no room for both arrays.
+        self._set(unit, self.send(unit, prepared))
 
     def _free(self, unit: Parameter) -> None:
         self._set(unit, None)

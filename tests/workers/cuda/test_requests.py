@@ -7,13 +7,16 @@ import itertools
 import json
 from collections import defaultdict
 from dataclasses import replace
+from pathlib import Path
 
 import late_masks
 import numpy as np
 import pytest
 import torch
 import transformers
-from cuda_shards import cuda_spec, long_without_gpu
+from cuda_shards import cuda_spec, long_without_gpu, reserved_bytes
+from device_models import Spooler, random_adapter
+from memory_source import MemorySource
 from shard_processes import ShardProcesses
 
 from samplepool.cluster.driver.speculation import PromptLookup
@@ -22,7 +25,7 @@ from samplepool.cluster.testing.tiny_model import write_llama
 from samplepool.sampling import SamplingParams, SamplingRequest
 from samplepool.sampling.vocabulary import Vocabulary
 from samplepool.workers.cuda.target import INTERPRETED
-from samplepool.workers.messages import Step
+from samplepool.workers.messages import Control, Step
 
 pytestmark = [pytest.mark.slow, long_without_gpu]
 
@@ -47,11 +50,17 @@ def requests():
         yield SamplingRequest(params, prompt)
 
 
-def run(shards, **limits):
-    """Each request's tokens with their logprobs, and the scheduler's counts at the end."""
+def run(shards, control=None, **limits):
+    """Each request's tokens with their logprobs, and the scheduler's counts at the end.
+
+    If `control` has an adapter, the odd requests use it.
+    """
     driver = shards.driver(**limits)
     commands = [Admit(next(ROW_IDS), request, NEW_TOKENS, frozenset()) for request in requests()]
     rows = [command.row for command in commands]
+    if control:
+        commands[1::2] = [replace(x, adapter=max(control.adapters)) for x in commands[1::2]]
+        commands.insert(0, control)
     outputs = defaultdict(list)
     while True:
         report = driver.step(commands)
@@ -96,10 +105,10 @@ def plain(one_shard):
     return run(one_shard, steps_in_flight=1, max_rows=1)[0]
 
 
-def test_logprobs_are_those_of_transformers(spec, plain):
-    model = transformers.AutoModelForCausalLM.from_pretrained(spec.folder, dtype=torch.float32)
+def assert_logprobs_of_transformers(folder, asked, outputs):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     errors = []
-    for request, output in zip(requests(), plain, strict=True):
+    for request, output in zip(asked, outputs, strict=True):
         if request.params.logprobs_mode == "raw_logprobs":
             tokens = [token for token, _ in output]
             with torch.no_grad():
@@ -107,6 +116,10 @@ def test_logprobs_are_those_of_transformers(spec, plain):
             theirs = logits.log_softmax(1)[-NEW_TOKENS - 1 : -1][range(NEW_TOKENS), tokens]
             errors += (theirs - torch.tensor([found.logprob for _, found in output])).tolist()
     assert np.abs(errors).mean() < 0.05  # Of bfloat16. A wrong token or position is off by over 1.
+
+
+def test_logprobs_are_those_of_transformers(spec, plain):
+    assert_logprobs_of_transformers(spec.folder, requests(), plain)
 
 
 def test_no_bit_depends_on_the_batch_the_cache_preemption_or_drafts(one_shard, plain):
@@ -134,3 +147,35 @@ def test_two_shards_give_the_bits_of_one_though_masks_are_late_on_either(spec, p
         assert load.compilations == 0
         assert min(shards.on_each(late_masks.count)) > 0
         assert [info.warnings for info in shards.infos] == [(), ()]
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_an_update_an_adapter_and_sleep_give_the_bits_of_a_fresh_start(
+    count, spec, plain, tmp_path
+):
+    folder = Path(spec.folder)
+    first = MemorySource.of_folder(folder)
+    second = first.retrained()
+    factors, config, merged = random_adapter(first.tensors, ("_proj",))
+    # The shards start with the second weights, and are updated to those of `plain`.
+    start = second.save(tmp_path / "second", folder)
+    own = replace(spec, model=str(start), folder=str(start), shards=count, max_loras=2)
+    with Spooler(start) as spooler, ShardProcesses(own) as shards:
+        adapters = {2: spooler.adapter(factors, config)}
+        control = Control(number=1, weights=spooler.weights(first.tensors), adapters=adapters)
+        shards.stage(control)
+        outputs, load = run(shards, control)
+        assert outputs[::2] == plain[::2]
+        assert all(one != other for one, other in zip(outputs[1::2], plain[1::2], strict=True))
+        oracle = MemorySource(first.tensors | merged).save(tmp_path / "merged", folder)
+        assert_logprobs_of_transformers(oracle, [*requests()][1::2], outputs[1::2])
+        assert load.compilations == 0
+
+        awake = shards.on_each(reserved_bytes)
+        for level in (1, 2):
+            shards.driver().step([replace(control, sleep_level=level)])
+            freed = np.subtract(awake, shards.on_each(reserved_bytes))
+            woken, load = run(shards, control)
+            assert (woken, load.compilations) == (outputs, 0)
+        keys_and_values = 2 * 2 * 16 * spec.kv_cache_tokens  # At least, in one layer.
+        assert min(freed) > shards.infos[0].weight_bytes + keys_and_values

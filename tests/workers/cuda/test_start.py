@@ -5,12 +5,14 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from cuda_shards import CudaShards, cuda_spec, long_without_gpu, run_in_random_chunks
+from cuda_shards import CudaShards, cuda_spec, held_bytes, long_without_gpu, run_in_random_chunks
+from device_models import Spooler, check_updates_and_sleep, controller, random_adapter
 from local_shards import connect
 from memory_source import MemorySource
 from triton.runtime.interpreter import InterpretedFunction
@@ -145,6 +147,43 @@ def test_captured_graphs_serve_refilled_weights_with_the_bits_of_a_fresh_load(
     assert model.prefill(text).tobytes() == first_logits.tobytes()
     assert compilations() == compiled
     assert backend.weights.nbytes == backend.info.weight_bytes
+
+
+def test_graphs_serve_an_adapter_that_is_loaded_after_their_capture_or_before_a_sleep(
+    tiny_model, graphs, monkeypatch
+):
+    folder = tiny_model("llama")
+    options = {"max_num_batched_tokens": 4, "max_model_len": 4, "max_loras": 1}
+    eager = CudaShards(folder, **options)
+    model = CudaShards(folder, **options)
+    [[backend]] = model.stages
+    monkeypatch.setattr(backend, "_buckets", (4,))
+    backend.capture()
+    control = controller(model)
+    factors, config, _ = random_adapter(MemorySource.of_folder(folder).tensors, ("v_proj",))
+    with Spooler(folder) as spooler:
+        adapters = {1: spooler.adapter(factors, config)}
+        controller(eager)(adapters=adapters)
+        expected = eager.prefill([3, 1, 4], adapter=1)
+        for sleep_level in (0, 1):
+            control(adapters=adapters, sleep_level=sleep_level)
+            control(adapters=adapters)
+            with mock.patch.object(backend, "_run_body", None):
+                assert model.prefill([3, 1, 4], adapter=1).tobytes() == expected.tobytes()
+    assert not np.array_equal(model.prefill([3, 1, 4]), expected)
+    assert not backend.info.warnings
+
+
+@long_without_gpu
+@pytest.mark.parametrize("shards", [1, 2])
+def test_updates_and_sleep_give_the_bits_of_a_fresh_load_and_free_the_memory(
+    shards, tiny_model, tmp_path
+):
+    load = partial(CudaShards, shards=shards, max_loras=1)
+    measures = {"held_bytes": held_bytes, "compilations": compilations}
+    model, freed = check_updates_and_sleep(load, tiny_model("llama"), tmp_path, **measures)
+    sizes = [x.weights.nbytes + x.info.num_blocks * x._cache.block_bytes for x in model.backends]
+    assert freed > sum(sizes)
 
 
 def test_a_start_warns_if_bits_follow_the_batch(tiny_model, monkeypatch):

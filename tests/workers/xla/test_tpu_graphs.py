@@ -21,6 +21,7 @@ GPT2 = {"model_type": "gpt2", "vocab_size": 50_257, "n_embd": 768, "n_head": 12,
 LIMITS = {"max_num_seqs": 512, "max_num_batched_tokens": 512, "max_model_len": 2048}
 CHIP = AbstractDevice("TPU v6 lite", num_cores=1, platform="tpu")
 SMALL = {"max_num_batched_tokens": 16, "max_model_len": 1024}
+ADAPTERS = {"max_loras": 3, "max_lora_rank": 24}
 
 
 def graphs_of(config, mesh, **options):
@@ -35,6 +36,8 @@ def graphs_of(config, mesh, **options):
         pytest.param(LLAMA_8B, 1, {}, 28, marks=pytest.mark.long),
         (LLAMA_8B | SMOL_SIZES, 2, SMALL, 4),
         (GPT2, 1, SMALL | {"dtype": "float32"}, 4),
+        (LLAMA_8B | SMOL_SIZES, 2, SMALL | ADAPTERS, 12),
+        pytest.param(LLAMA_8B, 4, ADAPTERS, 60, marks=pytest.mark.long),
     ],
 )
 def test_every_graph_lowers_for_a_tpu(config, devices, options, count):
@@ -44,7 +47,7 @@ def test_every_graph_lowers_for_a_tpu(config, devices, options, count):
     for name, function, arguments in graphs:
         text = jax.export.export(function, platforms=["tpu"])(*arguments).mlir_module()
         assert not re.search(r"tensor<(\d+x)*(f64|u?i64)>", re.sub(r"dense<.*", "", text)), name
-        assert ("tpu_custom_call" in text) == name.startswith("layers")
+        assert ("tpu_custom_call" in text) == (name.startswith("layers") and "slot" not in name)
 
 
 @pytest.mark.long
@@ -53,6 +56,7 @@ def test_every_graph_lowers_for_a_tpu(config, devices, options, count):
     ("topology", "config", "devices", "options"),
     [
         ("v6e:2x2", LLAMA_8B, 1, {}),
+        ("v6e:2x2", LLAMA_8B, 4, ADAPTERS),
         ("v5e:2x4", LLAMA_8B, 8, {}),
         ("v5e:2x2", LLAMA_8B | SMOL_SIZES, 4, SMALL),
         ("v4:2x2x1", GPT2, 1, SMALL | {"dtype": "float32"}),
@@ -68,6 +72,9 @@ def test_the_tpu_compiler_takes_every_graph_and_copies_no_cache(
     for name, function, arguments in graphs:
         memory = function.lower(*arguments).compile().memory_analysis()
         fresh = memory.output_size_in_bytes - memory.alias_size_in_bytes
+        if name.endswith("empty slots"):
+            assert memory.temp_size_in_bytes + fresh < 1.1 * plan.adapter_bytes, name
+            continue
         assert memory.temp_size_in_bytes + fresh < working_bytes(plan), name
         if name.startswith("layers"):
             assert memory.temp_size_in_bytes + fresh < layer_cache, name

@@ -1,4 +1,4 @@
-"""The matrix kernel, with bias, activation, gate and residual.
+"""The matrix kernel, with adapters, bias, activation, gate and residual.
 
 Within a segment, an output is one chain of tensor-core steps over 16 inputs each, in input order.
 A tile's size decides only how many chains run side by side.
@@ -6,6 +6,7 @@ A tile's size decides only how many chains run side by side.
 
 # mypy: disable-error-code="untyped-decorator"
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
@@ -21,6 +22,17 @@ from samplepool.workers.models.ops import Activation
 # Gate and up rows alternate in runs of 8, since one thread holds the sums of rows r and r + 8.
 GATE_RUN = tl.constexpr(8)
 _BAND_TOKENS = tl.constexpr(2048)  # Their inputs stay in the L2 cache while the weights pass.
+RANK_STEP = tl.constexpr(16)  # The ranks in one tensor-core step.
+NO_SLOT = tl.constexpr(2**30)
+
+
+class LowRankTerm(NamedTuple):
+    """What adds up @ low to the tokens that have an adapter. See lora.py, which makes it."""
+
+    adapters: torch.Tensor  # [tokens] each one's slot, or 0
+    ranks: torch.Tensor
+    up: torch.Tensor
+    low: torch.Tensor  # [tokens, ranks]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +49,12 @@ class Matrix:
     dtype: torch.dtype  # Of the result.
     arrivals: torch.Tensor  # Zeroed counters for `arrives_last`, one for each processor.
 
-    def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
+    def __call__(
+        self,
+        x: torch.Tensor,
+        residual: torch.Tensor | None = None,
+        low_rank: LowRankTerm | None = None,
+    ) -> torch.Tensor:
         target = self.target
         tokens = len(x)
         rows, depth = self.weights.shape
@@ -56,12 +73,14 @@ class Matrix:
             out,
             partials,
             self.arrivals,
+            *(low_rank or [None] * len(LowRankTerm._fields)),
             tokens,
             rows,
             self.width,
             depth,
             length,
             0 if residual is None else residual.stride(0),
+            MAX_RANK=low_rank.low.shape[1] if low_rank else 0,
             SEGMENTS=number,
             RAGGED=number * length != depth,
             ACTIVATION=self.activation,
@@ -85,6 +104,10 @@ def multiply(
     out: tl.tensor,
     partials: tl.tensor,
     arrivals: tl.tensor,
+    adapters: tl.tensor,
+    ranks: tl.tensor,
+    up_factors: tl.tensor,
+    low: tl.tensor,
     tokens: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
@@ -92,6 +115,7 @@ def multiply(
     # Not a constant: Triton would unroll a loop of one round, and start its sum from the bias.
     length: tl.tensor,
     residual_stride: tl.tensor,
+    MAX_RANK: tl.constexpr,
     SEGMENTS: tl.constexpr,
     RAGGED: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -112,7 +136,8 @@ def multiply(
     band_start = tile // per_band * band_tiles
     within = tile % per_band
     across = tl.minimum(band_tiles, tl.cdiv(tokens, TOKENS) - band_start)
-    token = (band_start + within % across) * TOKENS + tl.arange(0, TOKENS)
+    first_token = (band_start + within % across) * TOKENS
+    token = first_token + tl.arange(0, TOKENS)
     first_row = within // across * ROWS
     row = tl.minimum(first_row + tl.arange(0, ROWS), rows - 1)
     real = (token < tokens)[None, :]
@@ -125,11 +150,13 @@ def multiply(
     total = tl.full((ROWS, TOKENS), 0, tl.float32)
     if partials is None:
         for segment in range(SEGMENTS):
-            total += _segment(left, right, real, segment * length, length, depth, RAGGED, DEPTH)
+            total += sum_segment(left, right, real, segment * length, length, depth, RAGGED, DEPTH)
         if CHAINED:
             gdc_launch_dependents()
     else:
-        own = _segment(left, right, real, tl.program_id(1) * length, length, depth, RAGGED, DEPTH)
+        own = sum_segment(
+            left, right, real, tl.program_id(1) * length, length, depth, RAGGED, DEPTH
+        )
         if CHAINED:
             gdc_launch_dependents()
         cells = tl.arange(0, ROWS)[:, None] + tl.arange(0, TOKENS)[None, :] * ROWS
@@ -141,6 +168,10 @@ def multiply(
         for segment in range(SEGMENTS if TOKENS <= 64 else tl.num_programs(1)):
             total += tl.load(cells + segment * (ROWS * TOKENS), real, 0, cache_modifier=".cg")
 
+    if adapters is not None:
+        total = _add_low_rank(
+            total, adapters, ranks, up_factors, low, first_token, tokens, row, rows, MAX_RANK
+        )
     if bias is not None:
         total += tl.load(bias + row)[:, None]
     if GATED:
@@ -158,7 +189,7 @@ def multiply(
 
 
 @triton.jit
-def _segment(
+def sum_segment(
     left: tl.tensor,
     right: tl.tensor,
     real: tl.tensor,
@@ -184,6 +215,40 @@ def _segment(
         total = dot(weights, x, total)
         left = left + DEPTH
         right = right + DEPTH
+    return total
+
+
+@triton.jit
+def next_slot(slots: tl.tensor, after: tl.tensor) -> tl.tensor:
+    """The lowest of `slots` above `after`, or NO_SLOT."""
+    return tl.min(tl.where(slots > after, slots, NO_SLOT), 0)
+
+
+@triton.jit
+def _add_low_rank(
+    total: tl.tensor,
+    adapters: tl.tensor,
+    ranks: tl.tensor,
+    up: tl.tensor,
+    low: tl.tensor,
+    first_token: tl.tensor,
+    tokens: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    MAX_RANK: tl.constexpr,
+) -> tl.tensor:
+    """Each chain goes on over its adapter's ranks. In other adapters' steps it gains exactly 0."""
+    token = first_token + tl.arange(0, total.shape[1])
+    slots = tl.load(adapters + token, token < tokens, 0)
+    rank = tl.arange(0, RANK_STEP)
+    slot = next_slot(slots, 0)
+    while slot != NO_SLOT:
+        left = up + (slot - 1).to(tl.int64) * MAX_RANK * rows
+        for done in range(0, tl.load(ranks + slot - 1), RANK_STEP):
+            factors = tl.load(left + (done * rows + row[:, None] * RANK_STEP + rank[None, :]))
+            cells = token[None, :] * MAX_RANK + done + rank[:, None]
+            total = dot(factors, tl.load(low + cells, (slots == slot)[None, :], 0.0), total)
+        slot = next_slot(slots, slot)
     return total
 
 

@@ -1,6 +1,7 @@
 """Compile the kernels for GPUs that are not here, and read what came out."""
 
 import re
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -15,32 +16,34 @@ from samplepool.workers.models.split import Split
 
 pytestmark = pytest.mark.slow
 
-PROCESSORS = {80: 108, 86: 84, 90: 132}  # A100, A40, H100.
+PROCESSORS = {80: 108, 86: 84, 90: 132, 100: 148}  # A100, A40, H100, B200.
 ONE = torch.ones(1)
 KERNELS = {"fill_in", "embed", "normalize", "multiply", "rotate_and_cache", "attend"}
+ON_TENSOR_CORES = {"multiply", "attend", "project_down"}
+long = partial(pytest.param, marks=pytest.mark.long)
 
 
-def launches_of(capability, config=LLAMA_8B, dtype=torch.bfloat16, most=8192, sizes=()):
+def launches_of(capability, config=LLAMA_8B, dtype=torch.bfloat16, most=8192, sizes=(), loras=0):
     """Those of a warm-up and of steps of `sizes` after it, and how many are the warm-up's."""
     limits = capability, PROCESSORS[capability], SHARED_MEMORY[capability]
     target = Target(torch.device("meta"), dtype, *limits, chained=capability >= 90)
     model, source = random_llama(config | {"num_hidden_layers": 1}, Split(), BlankSource)
-    spec = cuda_spec("", max_num_batched_tokens=most, max_model_len=most)
+    spec = cuda_spec("", max_num_batched_tokens=most, max_model_len=most, max_loras=loras)
     # A meta tensor has no values to bring to the host.
     with recorded(run=False) as launches, mock.patch("torch.Tensor.cpu", return_value=ONE):
         backend = CudaBackend(spec, target, model, source, None, range(1))
         backend.compile()
         warm_up = len(launches)
         for size in sizes:
-            batch = flat_batch([(0, 0, [0] * size)], [[1] * (most // 64)])
-            backend.execute(batch._replace(sampled=batch.sampled[: size % spec.max_logits]))
+            for adapters in (None, [loras]) if loras else (None,):
+                batch = flat_batch([(0, 0, [0] * size)], [[1] * (most // 64)], adapters)
+                backend.execute(batch._replace(sampled=batch.sampled[: size % spec.max_logits]))
     return launches, warm_up
 
 
 def check(launches, capability):
     """Shared memory is checked as they compile."""
     binaries = compiled(launches, (capability,))
-    assert {binary.name for binary in binaries} == KERNELS
     for binary in binaries:
         # Fused here and not there, a product and a sum would round differently between tiles.
         assert binary.name != "multiply" or "fma.rn" not in binary.ptx
@@ -49,30 +52,50 @@ def check(launches, capability):
         if capability >= 90 and binary.name != "fill_in":
             early = binary.ptx[: binary.ptx.index("griddepcontrol.wait")]
             assert not re.search(r"(ld|st|atom|cp\.async)\S*\.global", early)
-        if binary.name in ("multiply", "attend"):
+        if binary.name in ON_TENSOR_CORES:
             assert "cp.async" in binary.ptx
-            found = re.findall(r"\b(wgmma|mma)\S*\.m(\d+)n\d+k(\d+)\S*\.f32\.bf16", binary.ptx)
-            assert set(found) == {
-                ("wgmma", "64", "16") if capability == 90 else ("mma", "16", "16")
-            }
+            expected = {90: ("wgmma", "64", "16"), 100: "f16"}.get(capability, ("mma", "16", "16"))
+            assert tensor_core_steps(binary.ptx) == {expected}, binary[:3]
     return binaries
 
 
-@pytest.mark.parametrize("capability", [80, pytest.param(86, marks=pytest.mark.long), 90])
+def tensor_core_steps(ptx):
+    """Their names, rows and inputs. Blackwell's of the kind f16 always take 16 inputs."""
+    older = re.findall(r"\b(wgmma|mma)\S*\.m(\d+)n\d+k(\d+)\S*\.f32\.bf16", ptx)
+    return {*older, *re.findall(r"tcgen05\.mma\S*\.kind::(\w+)", ptx)}
+
+
+def names(binaries):
+    return {binary.name for binary in binaries}
+
+
+@pytest.mark.parametrize("capability", [80, long(86), 90, long(100)])
 def test_each_kernel_compiles_at_llama_8b_shapes_onto_one_tensor_core_instruction(capability):
     launches, _ = launches_of(capability)
     products = [launch for launch in launches if launch.name == "multiply"]
     # The smallest tile with its segments side by side, and the largest with a gate.
     largest = max(products, key=lambda x: (x.kwargs["TOKENS"], x.kwargs["GATED"]))
-    check([*{x.name: x for x in launches[::-1]}.values(), largest], capability)
+    chosen = [*{x.name: x for x in launches[::-1]}.values(), largest]
+    assert names(check(chosen, capability)) == KERNELS
+
+
+@pytest.mark.parametrize("capability", [long(80), long(86), 90, long(100)])
+def test_the_kernels_of_adapters_compile_onto_that_instruction_too(capability):
+    launches, _ = launches_of(capability, loras=4)
+    products = [launch for launch in launches if launch.kwargs.get("MAX_RANK")]
+    largest = max(products, key=lambda x: (x.kwargs["TOKENS"], x.kwargs["GATED"]))
+    down = next(launch for launch in launches if launch.name == "project_down")
+    assert len(check([down, products[0], largest], capability)) == 3
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("capability", PROCESSORS)
 def test_every_tile_compiles_and_all_of_them_in_the_warm_up(capability):
     sizes = [*range(1, 70), 127, 129, 255, 383, 385, 513, 1000, 2049, 8191, 8192]
-    launches, warm_up = launches_of(capability, sizes=sizes)
-    assert max(binary.launch for binary in check(launches, capability)) < warm_up < len(launches)
+    launches, warm_up = launches_of(capability, sizes=sizes, loras=4)
+    binaries = check(launches, capability)
+    assert names(binaries) == KERNELS | {"project_down"}
+    assert max(binary.launch for binary in binaries) < warm_up < len(launches)
 
 
 @pytest.mark.long
@@ -83,5 +106,5 @@ def test_every_tile_compiles_and_all_of_them_in_the_warm_up(capability):
 def test_other_types_and_ragged_shapes_compile(dtype, head_dim, capability):
     sizes = {"vocab_size": 50_257, "hidden_size": 1100, "intermediate_size": 3001}
     config = LLAMA_8B | sizes | {"head_dim": head_dim, "attention_bias": True, "mlp_bias": True}
-    launches, _ = launches_of(capability, config, dtype, most=512)
-    assert {binary.name for binary in compiled(launches, (capability,))} == KERNELS
+    launches, _ = launches_of(capability, config, dtype, most=512, loras=1)
+    assert names(compiled(launches, (capability,))) == KERNELS | {"project_down"}
