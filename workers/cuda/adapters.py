@@ -40,7 +40,7 @@ class AdaptedLayer:
 
     def __call__(self, inputs: CudaInputs, x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
         """It runs once more for each adapter in the step that replaces one of its tensors."""
-        if inputs.adapters is None:
+        if inputs.adapters is None or not inputs.slots_in_use:  # A stage's step may have no token.
             return self.base(x, *others)
         options: dict[str, LowRankTerm] = {}
         if self.factors:

@@ -28,6 +28,7 @@ def test_adapters_in_one_batch_give_the_logits_of_peft(name, tiny_model):
     with Spooler(folder) as spooler:
         controller(model)(adapters=dict(enumerate(map(spooler.adapter, theirs), 1)))
     found = model.logits([(row, 0, text) for row in range(3)], [[1], [2], [3]], [0, 1, 2])
+    assert not len(model.logits([], [[1]], [2]))
     plain, *adapted = np.split(found, 3)
     assert_same_bits(plain, CudaShards(folder, dtype="float32").prefill(text))
     for logits, peft_model in zip(adapted, theirs, strict=True):

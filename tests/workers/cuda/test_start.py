@@ -153,7 +153,7 @@ def test_graphs_serve_an_adapter_that_is_loaded_after_their_capture_or_before_a_
     tiny_model, graphs, monkeypatch
 ):
     folder = tiny_model("llama")
-    options = {"max_num_batched_tokens": 4, "max_model_len": 4, "max_loras": 1}
+    options = {"dtype": "float32", "max_num_batched_tokens": 4, "max_model_len": 4, "max_loras": 1}
     eager = CudaShards(folder, **options)
     model = CudaShards(folder, **options)
     [[backend]] = model.stages
