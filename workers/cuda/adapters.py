@@ -14,7 +14,7 @@ from samplepool._integers import round_up
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.cuda.capacity import require_room
 from samplepool.workers.cuda.inputs import CudaInputs
-from samplepool.workers.cuda.kernels.linear import RANK_STEP, LowRankTerm, Matrix
+from samplepool.workers.cuda.kernels.linear import RANK_STEP, Matrix
 from samplepool.workers.cuda.kernels.lora import DownProjection, Factors
 from samplepool.workers.cuda.kernels.rowwise import Embedding, Normalization
 from samplepool.workers.cuda.target import Target
@@ -38,11 +38,11 @@ class AdaptedLayer:
     factors: Factors | None = None  # Only a matrix has them.
     replaced: dict[int, Launcher] = field(default_factory=dict)  # By slot.
 
-    def __call__(self, inputs: CudaInputs, x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+    def __call__(self, inputs: CudaInputs, x: torch.Tensor, *others: Any) -> torch.Tensor:
         """It runs once more for each adapter in the step that replaces one of its tensors."""
         if inputs.adapters is None or not inputs.slots_in_use:  # A stage's step may have no token.
             return self.base(x, *others)
-        options: dict[str, LowRankTerm] = {}
+        options: dict[str, Any] = {}
         if self.factors:
             options["low_rank"] = self.project(self.factors, x, inputs.adapters)
         slots = sorted(inputs.slots_in_use & self.replaced.keys())
