@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 from samplepool.cluster.model.identity import ModelIdentity
 from samplepool.cluster.model.prompts import AnyPrompt
-from samplepool.cluster.model.served import InFlight
+from samplepool.cluster.model.served import InFlight, VersionName
 from samplepool.cluster.model.tokenizer import Tokenizer
 from samplepool.cluster.outputs import PoolStatus, RequestError
 from samplepool.cluster.requests.state import RequestState
@@ -103,7 +103,7 @@ class PoolClient(Protocol):
         """Returns when every shard has acknowledged the change, as the next six do. See `Pool`."""
 
     def update_weights(
-        self, source: Any, version: str | None, in_flight: InFlight, complete: bool
+        self, source: Any, version: VersionName, in_flight: InFlight, complete: bool
     ) -> str: ...
 
     def set_weight_version(self, version: str) -> None:

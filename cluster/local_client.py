@@ -13,7 +13,7 @@ from samplepool.cluster.model.description import ModelDescription
 from samplepool.cluster.model.fingerprints import Fingerprints
 from samplepool.cluster.model.identity import ModelIdentity, identify
 from samplepool.cluster.model.prompts import AnyPrompt
-from samplepool.cluster.model.served import InFlight
+from samplepool.cluster.model.served import InFlight, VersionName
 from samplepool.cluster.model.tokenizer import Tokenizer
 from samplepool.cluster.outputs import PoolStatus, RequestError
 from samplepool.cluster.replicas.borrowed_placement import BorrowedPlacer
@@ -163,7 +163,7 @@ class LocalClient:
             self._engine.set_paused(False)
 
     def update_weights(
-        self, source: Any, version: str | None, in_flight: InFlight, complete: bool
+        self, source: Any, version: VersionName, in_flight: InFlight, complete: bool
     ) -> str:
         return self._updater.update_weights(source, version, in_flight, complete)
 

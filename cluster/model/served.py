@@ -1,7 +1,7 @@
 """Which weights and adapters a pool serves, and how a result names them."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, get_args
@@ -12,6 +12,8 @@ from samplepool.workers.weights.spooled import SpooledWeights
 FINGERPRINT_DIGITS = 16  # A fingerprint starts with this much of its weights' digest.
 
 InFlight = Literal["finish", "abort", "continue"]  # What a change does to running requests.
+# A stream may learn its name only at its end, so a function is called once the source is read.
+VersionName = str | Callable[[], str | None] | None
 
 
 def check_in_flight(in_flight: object) -> None:

@@ -17,7 +17,7 @@ from samplepool.cluster.client import PoolInfo, Unchecked
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.model.identity import ModelIdentity
 from samplepool.cluster.model.prompts import AnyPrompt
-from samplepool.cluster.model.served import InFlight
+from samplepool.cluster.model.served import InFlight, VersionName
 from samplepool.cluster.model.tokenizer import Tokenizer
 from samplepool.cluster.outputs import PoolStatus, RequestError, RequestOutput
 from samplepool.cluster.requests.state import RequestState
@@ -143,9 +143,10 @@ class ConnectedClient:
         self._call("set_paused", paused, in_flight)
 
     def update_weights(
-        self, source: Any, version: str | None, in_flight: InFlight, complete: bool
+        self, source: Any, version: VersionName, in_flight: InFlight, complete: bool
     ) -> str:
         with open_model_source(source) as incoming, offering(incoming) as offered:
+            version = version() if callable(version) else version
             return str(self._call("update_weights", offered, version, in_flight, complete))
 
     def set_weight_version(self, version: str) -> None:

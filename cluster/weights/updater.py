@@ -22,6 +22,7 @@ from samplepool.cluster.model.served import (
     InFlight,
     LoadedAdapter,
     Served,
+    VersionName,
     WeightVersion,
     check_in_flight,
 )
@@ -71,13 +72,16 @@ class WeightUpdater:
         self._sleeping_parts: set[str] = set()
 
     def update_weights(
-        self, source: Any, version: str | None, in_flight: InFlight, complete: bool
+        self, source: Any, version: VersionName, in_flight: InFlight, complete: bool
     ) -> str:
         with self._metrics.counting("weights"):
             check_in_flight(in_flight)
-            self._check_version(version)
+            self._check_version(None if callable(version) else version)
             with self._metrics.timing("read"), open_model_source(source) as incoming:
                 given = read_update(incoming, self._model.tensors, self._spool, complete)
+            if callable(version):
+                version = version()
+                self._check_version(version)
             with self._changing() as served:
                 weights = self._merge(served.weights, given, version)
                 self._switch(replace(served, weights=weights), None, in_flight)
