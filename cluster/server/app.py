@@ -12,6 +12,8 @@ from starlette.exceptions import HTTPException
 
 from samplepool.cluster.openai.requests import CHAT, COMPLETIONS
 from samplepool.cluster.server import tokens
+from samplepool.cluster.server.admin.actions import Admin
+from samplepool.cluster.server.admin.routes import add_admin_routes
 from samplepool.cluster.server.bodies import encode, too_large
 from samplepool.cluster.server.completions import CompletionResponse
 from samplepool.cluster.server.context import context_of
@@ -20,13 +22,17 @@ from samplepool.cluster.server.middleware import RequestMiddleware
 from samplepool.cluster.server.service import Service
 
 
-def make_app(service: Service, api_key: str | None, echo_id: bool = True) -> FastAPI:
+def make_app(
+    service: Service, api_key: str | None, echo_id: bool = True, admin: Admin | None = None
+) -> FastAPI:
     """Without `echo_id`, a proxy in front is trusted to put X-Request-Id into the answer."""
     app = FastAPI(title="samplepool", openapi_url=None)
     app.add_middleware(RequestMiddleware, service=service, api_key=api_key, echo_id=echo_id)
     app.add_exception_handler(HTTPException, _no_such_route)
     _add_api(app, service)
     _add_probes(app, service)
+    if admin:
+        add_admin_routes(app, admin, has_key=bool(api_key))
     return app
 
 
@@ -56,9 +62,9 @@ def _add_api(app: FastAPI, service: Service) -> None:
         # The body's length stands in for the size of the answer, which grows with it.
         return _json(await service.run_encoder(len(raw), partial(encode, answer)))
 
-    def model_card() -> dict[str, Any]:
-        return {
-            "id": service.model_name,
+    def model_card(adapter: str | None) -> dict[str, Any]:
+        card = {
+            "id": adapter or service.model_name,
             "object": "model",
             "created": created,
             "owned_by": "samplepool",
@@ -66,6 +72,7 @@ def _add_api(app: FastAPI, service: Service) -> None:
             "root": service.pool.info.model,
             "max_model_len": service.pool.info.max_model_len,
         }
+        return card | {"parent": service.model_name} if adapter else card
 
     @app.post(COMPLETIONS)
     async def completions(request: Request) -> Response:
@@ -77,12 +84,14 @@ def _add_api(app: FastAPI, service: Service) -> None:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return _json(encode({"object": "list", "data": [model_card()]}))
+        adapters = await asyncio.to_thread(service.adapters)
+        cards = [model_card(adapter) for adapter in (None, *adapters)]
+        return _json(encode({"object": "list", "data": cards}))
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        service.check_model(name)
-        return _json(encode(model_card()))
+        adapter = await asyncio.to_thread(service.adapter_of, name)
+        return _json(encode(model_card(adapter)))
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:

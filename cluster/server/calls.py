@@ -9,6 +9,7 @@ from samplepool.cluster import limits
 from samplepool.cluster.client import PoolClient
 from samplepool.cluster.errors import AdmissionCancelledError, PromptTooLongError
 from samplepool.cluster.limits import MAX_CALL_CHOICES, MAX_CALL_PROMPT_TOKENS
+from samplepool.cluster.model.prompts import WithOutput
 from samplepool.cluster.openai.requests import (
     OpenAIRequest,
     read_request,
@@ -107,12 +108,16 @@ class CallParser:
         stream = take_switch(body, "stream")
         include_usage, continuous_usage = _take_stream_options(body, stream)
         prompts = [body["messages"]] if is_chat else _prompts(body["prompt"])
+        given_output = _take_given_output(body, is_chat, len(prompts))
         request = read_request({**body, prompt_field: prompts[0]}, self.defaults)
         params = request.params(self.pool)
         if params.n * len(prompts) > MAX_CALL_CHOICES:
             problem = f"times the number of prompts is over {MAX_CALL_CHOICES}"
             raise InvalidParameterError("n", problem)
         first_prompt = request.prompt_for(self.pool)
+        if given_output is not None:
+            assert not isinstance(first_prompt, WithOutput)
+            first_prompt = WithOutput(first_prompt, given_output)
 
         def admit(index: int) -> RequestState:
             if cancelled.is_set():
@@ -178,6 +183,19 @@ def _as_list_of_prompts(prompt: object) -> list[Any]:
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
         return prompt
     return [prompt]
+
+
+def _take_given_output(body: dict[str, Any], is_chat: bool, prompt_count: int) -> list[int] | None:
+    """The output to go on from. The pool checks its ids."""
+    field = "output_token_ids"
+    token_ids = body.pop(field, None)
+    if token_ids is None:
+        return None
+    if is_chat or prompt_count > 1:
+        raise InvalidParameterError(field, "needs a completion with a single prompt")
+    if not isinstance(token_ids, list):
+        raise InvalidParameterError(field, "should be a list of integers")
+    return token_ids
 
 
 def _take_stream_options(body: dict[str, Any], stream: bool) -> tuple[bool, bool]:

@@ -35,6 +35,7 @@ class CompletionResponse(Response):
         self._service = service
         self._context = context
         self._call = call
+        self._model = call.params.lora or service.model_name
         self._tokenizer = service.pool.tokenizer
         self._queue = ResultQueue(service.pool, call.states, call.values_per_token)
         self._values_per_token = call.values_per_token
@@ -80,7 +81,7 @@ class CompletionResponse(Response):
         def encode_answer(is_large: bool) -> bytes:
             body = whole_answer(
                 request_id=self._context.request_id,
-                model=self._service.model_name,
+                model=self._model,
                 call=self._call,
                 results=[results[number] for number in sorted(results)],
                 tokenizer=self._tokenizer,
@@ -95,7 +96,7 @@ class CompletionResponse(Response):
         queue = self._queue
         service = self._service
         request_id = self._context.request_id
-        encoder = ChunkEncoder(request_id, service.model_name, self._call, self._tokenizer)
+        encoder = ChunkEncoder(request_id, self._model, self._call, self._tokenizer)
         prompt_values = self._call.prompt_values
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         while queue.unfinished:

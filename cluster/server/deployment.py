@@ -10,9 +10,11 @@ from ray import serve
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.pool import client_of, start_pool
 from samplepool.cluster.runtime.ray_internals import head_node_resource
+from samplepool.cluster.server.admin.actions import Admin
 from samplepool.cluster.server.app import make_app
 from samplepool.cluster.server.service import Service
 from samplepool.cluster.server.settings import API_KEY_VARIABLE, ServerSettings
+from samplepool.sampling.errors import InvalidParameterError
 
 
 class ServerDeployment:
@@ -27,11 +29,16 @@ class ServerDeployment:
             settings = settings.model_copy(update={"api_key": os.environ.get(API_KEY_VARIABLE)})
         self._api_key = settings.api_key
         self._service = Service(settings.name, defaults)
+        if settings.enable_admin_routes and not settings.api_key:
+            # Serve's proxies may listen on any address, now or later.
+            problem = f"needs an api_key, or {API_KEY_VARIABLE}, under Ray Serve"
+            raise InvalidParameterError("enable_admin_routes", problem)
+        self._admin = Admin(self._service, settings) if settings.enable_admin_routes else None
         self._pool = start_pool(settings.model, options, settings.name)
         self._service.open(client_of(self._pool))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return make_app(self._service, self._api_key, echo_id=False)
+        return make_app(self._service, self._api_key, echo_id=False, admin=self._admin)
 
     def check_health(self) -> None:
         """Serve replaces us when this raises. A pool that is rebuilding a replica is healthy."""
@@ -41,6 +48,8 @@ class ServerDeployment:
     def __del__(self) -> None:
         if hasattr(self, "_pool"):
             self._pool.close()
+            if self._admin:
+                self._admin.close()
 
 
 def _log_to_replica_file() -> None:

@@ -54,6 +54,8 @@ def from_failure(failure: RequestError) -> ApiError:
     """For a request that was admitted, and failed as it ran."""
     if failure.code == GrammarFailure.code or failure.message == NOTHING_LEFT:
         return ApiError(400, failure.code, failure.message)  # It asked for the impossible.
+    if failure.code == "no_weights":  # Not 409, which OpenAI's clients would send again.
+        return ApiError(410, failure.code, failure.message)
     if failure.retryable or failure.code == "pool_closed":
         return ApiError(503, failure.code, failure.message, headers=RETRY_SOON)
     # OpenAI's clients would otherwise send it twice more, though it may be what kills workers.

@@ -13,6 +13,8 @@ from samplepool.cluster.server.isolation.admission_threads import AdmissionThrea
 from samplepool.cluster.server.isolation.memory import AnswerBudget, MemoryTrimmer
 from samplepool.cluster.server.isolation.uploads import Uploads
 from samplepool.cluster.server.result_queue import DeliveryBatcher
+from samplepool.sampling.errors import InvalidParameterError
+from samplepool.workers.weights.checkpoint import list_briefly
 
 _MAX_VALUES_ON_LOOP = 2**9
 _LARGE_ANSWER_VALUES = 2**15
@@ -31,7 +33,9 @@ class Service:
         self.in_flight = 0  # HTTP requests, other than probes.
         self.uploads = Uploads()
         self.answer_budget = AnswerBudget(MAX_VALUES_PER_REPLICA)
-        self._defaults = defaults
+        self._defaults = dict(defaults)
+        # It is for requests that name no model, so that the base model's name means just that.
+        self._default_adapter: str | None = self._defaults.pop("lora", None)
         self._parser: CallParser | None = None
         self._trimmer: MemoryTrimmer | None = None
         self._admission = AdmissionThreads()
@@ -41,6 +45,7 @@ class Service:
     def open(self, pool: PoolClient) -> None:
         """Start to serve. Raises InvalidParameterError if a default does not suit the model."""
         defaults = pool.sampling_params(**{"max_tokens": None, **self._defaults})
+        defaults = defaults.model_copy(update={"lora": self._default_adapter})
         pool.admit({"prompt_token_ids": [0]}, defaults, "never submitted")
         _ = pool.tokenizer  # A connected pool sends it on first use, which would block the loop.
         self.answer_budget.capacity *= max(len(pool.status().replicas), 1)
@@ -88,18 +93,32 @@ class Service:
         if self._parser:
             self.pool.count_refusal(reason)
 
-    def check_model(self, name: object) -> None:
-        if name != self.model_name:
-            problem = f"model: this server has only {self.model_name!r}"
-            raise ApiError(
-                404, "model_not_found", problem, param="model", refusal="invalid_request"
-            )
+    def adapters(self) -> list[str]:
+        """Their names. It asks the pool, which has other clients, so keep it off the loop."""
+        return [name for name in self.pool.status().loras if name != self.model_name]
+
+    def adapter_of(self, model: object) -> str | None:
+        """None for the base model. Raises ApiError for an unknown one. Keep it off the loop."""
+        return None if model == self.model_name else self.require_adapter(model, "model")
+
+    def require_adapter(self, name: object, field: str) -> str:
+        adapters = self.adapters()
+        if name in adapters:
+            return str(name)
+        known = [self.model_name, *adapters] if field == "model" else adapters
+        problem = f"this server has only {list_briefly(list(map(repr, known)))}"
+        message = f"{field}: {problem if known else 'no adapter is loaded'}"
+        raise ApiError(404, "model_not_found", message, param=field, refusal="invalid_request")
 
     async def run_on_body(self, raw: bytes, work: Callable[[dict[str, Any]], Result]) -> Result:
-        """Parse a body, check its model's name, and do `work` on the other fields in a thread."""
+        """Parse a body, check its model's name, and do `work` on the other fields in a thread.
+
+        If the model is an adapter, `work` finds it in the field `lora`.
+        """
 
         def check_and_work(body: dict[str, Any]) -> Result:
-            self.check_model(body.pop("model", self.model_name))
+            if adapter := self._take_adapter(body):
+                body["lora"] = adapter
             return work(body)
 
         return await self._admission.run(raw, check_and_work)
@@ -111,6 +130,16 @@ class Service:
         is_large = values > _LARGE_ANSWER_VALUES
         executor = self._large_answers if is_large else self._answers
         return await executor.run(encoder, is_large)
+
+    def _take_adapter(self, body: dict[str, Any]) -> str | None:
+        """A body names an adapter as its `model`, or in the sampling field `lora`."""
+        model = body.pop("model", None)
+        adapter = None if model is None else self.adapter_of(model)
+        if "lora" not in body:
+            return self._default_adapter if model is None else adapter
+        if adapter not in (None, body["lora"]):
+            raise InvalidParameterError("lora", f"differs from the model, which is {adapter!r}")
+        return self.require_adapter(body.pop("lora"), "lora")
 
     def _drop_caches(self) -> None:
         if tokenizer := self.pool.tokenizer:

@@ -13,6 +13,7 @@ MAX_TOKENIZED_BYTES = 2 << 20  # Tokenizing takes about a hundred times a text's
 
 def tokenize(pool: PoolClient, body: dict[str, Any]) -> dict[str, Any]:
     """Text may be longer than the model takes, since clients ask in order to find that out."""
+    body.pop("lora", None)  # An adapter has its base model's tokenizer.
     with_token_strs = take_switch(body, "return_token_strs")
     prompt = take_prompt(body)
     refuse_remaining(body, known=("add_special_tokens", "return_token_strs"))
@@ -32,6 +33,7 @@ def tokenize(pool: PoolClient, body: dict[str, Any]) -> dict[str, Any]:
 
 
 def detokenize(pool: PoolClient, body: dict[str, Any]) -> dict[str, Any]:
+    body.pop("lora", None)
     tokens = body.pop("tokens", None)
     refuse_remaining(body, known=("tokens",))
     if not isinstance(tokens, list):

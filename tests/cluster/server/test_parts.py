@@ -12,6 +12,7 @@ from live_server import events, join
 
 from samplepool import InvalidParameterError, SamplingParams
 from samplepool.cluster.messages import Progress
+from samplepool.cluster.model.served import Provenance
 from samplepool.cluster.model.tokenizer import Tokenizer
 from samplepool.cluster.openai import json_size
 from samplepool.cluster.openai.requests import OpenAIRequest
@@ -116,6 +117,45 @@ def test_chunks_join_to_the_answer_in_any_order_and_grouping(smol, texts, echo, 
     text += chunks.events(results, is_large=False) + chunks.ending()
     expected = whole_answer("r", "m", call, [whole.take_output(whole.choices)], smol)
     assert join(events(text.decode())) == expected
+
+
+def test_prompts_and_choices_on_either_side_of_an_update_each_say_so():
+    def run(*versions):
+        params = SamplingParams(n=2)
+        state = RequestState(
+            request_id="r", prompt_token_ids=[1], params=params, seed=1, max_tokens=1
+        )
+        for choice, version in zip(state.choices, versions, strict=True):
+            choice.start_on(choice.index, 0)
+            choice.note_weights(Provenance(str(version), version), is_current=True)
+            choice.accept(0, Progress(choice.index, 0, [2]))
+        return state
+
+    states = [run(None, None), run(None, "new")]
+    request = OpenAIRequest(prompt="a", fields={}, echo=False)
+    call = CompletionCall(
+        request=request, states=states, stream=False, include_usage=False, continuous_usage=False
+    )
+    results = [state.take_output(state.choices) for state in states]
+    choices = whole_answer("r", "m", call, results, None)["choices"]
+    text = ChunkEncoder("r", "m", call, None).events(list(enumerate(results)), is_large=False)
+    chunks = events(text.decode() + "data: [DONE]\n\n")
+    for naming in (choices, chunks):
+        assert [one.get("weight_version") for one in naming] == [None, None, "new", "new"]
+    for own in (choices, [chunk["choices"][0] for chunk in chunks]):
+        assert [one.get("weight_versions") for one in own] == [None, None, [[0, None]], None]
+
+
+@pytest.mark.parametrize(
+    ("body", "adapter"), [({}, "usual"), ({"model": "m"}, None), ({"model": "other"}, "other")]
+)
+def test_a_default_adapter_is_only_for_requests_that_name_no_model(body, adapter):
+    pool = mock.MagicMock()
+    pool.status().loras = {"usual": "1", "other": "2"}
+    service = Service("m", {"lora": "usual"})
+    service.open(pool)
+    fields = asyncio.run(service.run_on_body(json.dumps(body).encode(), dict))
+    assert {**service.parser.defaults, **fields}.get("lora") == adapter
 
 
 def test_work_beyond_a_queues_length_is_refused_and_cancelled_work_never_starts():

@@ -29,6 +29,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's word on
         ({"model": "m", "served_model": "n"}, "did you mean served_model_name"),
         ({"model": "m", "top_p": 2}, "top_p: "),
         ({"model": "m", "tensor-parallel-size": 0}, "tensor_parallel_size: "),
+        ({"model": "m", "allowed_weights_dir": "/"}, "needs enable_admin_routes"),
+        ({"model": "m", "lora_modules": {"m": "folder"}}, "name of the served model"),
     ],
 )
 def test_a_mistake_in_the_arguments_is_named_before_anything_starts(args, cause):
@@ -40,6 +42,7 @@ def test_the_app_runs_on_ray_serve_and_answers_as_the_command_does(model, tiny):
     # `serve run` passes every value as text.
     args = {"model": str(model), "served_model_name": NAME, "api_key": KEY, "top_p": "0.95"}
     args |= {"seed": "5", "name": "api", "kv_cache_tokens": 65536}
+    args |= {"enable_admin_routes": "true", "allowed_weights_dir": str(model)}
     args["register_logits_processors"] = {"slow": f"{PLUGIN_FILE}:slow"}
     client = Client(free_port())
     with LocalCluster(nodes=1):
@@ -47,8 +50,12 @@ def test_the_app_runs_on_ray_serve_and_answers_as_the_command_does(model, tiny):
             serve.start(http_options={"host": "127.0.0.1", "port": client.port})
             serve.run(build_app(args))
             check_answers(client, tiny)
+            client.answer("/pause?mode=keep", {})
+            update = {"model_path": str(model), "weight_version": "again"}
+            client.answer("/update_weights_from_disk", update)
             with Pool.connect("api") as pool:
-                assert pool.status().ready
+                status = pool.status()
+                assert (status.ready, status.paused, status.weight_version) == (True, True, "again")
             serve.delete("default")
             wait_until(lambda: reserved()[0] == 0)
         finally:

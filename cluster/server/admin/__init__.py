@@ -1,0 +1,1 @@
+"""The routes with which a trainer pauses a server and changes its weights."""
