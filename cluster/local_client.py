@@ -43,8 +43,9 @@ class LocalClient:
 
     def __init__(self, model: str, config: PoolConfig, served_name: str | None = None) -> None:
         self._name = config.name
+        self._served_name = served_name or model
         with ExitStack() as cleanup:
-            self._metrics = Metrics(served_name or model, config.name)
+            self._metrics = Metrics(self._served_name, config.name)
             if config.metrics_port is not None:
                 self._metrics.serve(config.metrics_host, config.metrics_port, cleanup)
 
@@ -171,6 +172,8 @@ class LocalClient:
         self._updater.set_weight_version(version)
 
     def load_lora(self, name: str, source: Any, config: Any, version: str | None) -> str:
+        if name == self._served_name:  # Over HTTP and in jobs, both are a `model`.
+            raise InvalidParameterError("name", "is the model's own; give the adapter another")
         return self._updater.load_lora(name, source, config, version)
 
     def unload_lora(self, name: str) -> None:

@@ -76,8 +76,6 @@ class _Check:
         return Unchecked(prompt, result.params.model_copy(update=_NO_REPORTS), None)
 
     def verdict(self) -> Verification:
-        if self._result.seed != self._result.params.seed:
-            return self._failure(None, "its seed is not that of its params", 0)
         claimed = self._output.token_ids
         agreed = self.stretch.start
         if self.replay:
@@ -87,6 +85,8 @@ class _Check:
         checked = agreed - self.stretch.start
         if agreed < self._wanted.stop:
             return self._failure(agreed, self._explain_token(agreed), checked)
+        if self._result.seed != self._result.params.seed:
+            return self._failure(None, "its seed is not that of its params", checked)
         if self._wanted.stop == len(claimed):
             if reason := self._explain_end():
                 return self._failure(agreed, reason, checked)
@@ -122,6 +122,8 @@ class _Check:
         if length > limit:
             return f"it has {length} tokens, and its request allows {limit}"
         has_stopped = self.replay and self.replay.outputs[0].finish_reason == "stop"
+        if has_stopped and claimed == "length":
+            return "it says that it reached its limit, where this pool stops"
         if not has_stopped and (claimed == "stop" or length < limit):
             return f"it ends after {length} tokens, where this pool does not"
         return None
@@ -130,7 +132,8 @@ class _Check:
         """A chat's answer drops a first space that a completion keeps."""
         if self.replay is None or self._output.finish_reason not in ("stop", "length"):
             return False
-        return self.replay.outputs[0].text.lstrip(" ") != self._output.text.lstrip(" ")
+        text = self.replay.outputs[0].text
+        return self._output.text not in (text, text.removeprefix(" "))
 
     def _failure(self, index: int | None, reason: str, checked: int) -> Verification:
         return Verification(

@@ -19,7 +19,6 @@ from samplepool.cluster.model.generation import GenerationSettings, read_generat
 from samplepool.cluster.model.identity import tokenizer_digest
 from samplepool.cluster.model.plugins import load_plugins
 from samplepool.cluster.model.served import FINGERPRINT_DIGITS
-from samplepool.cluster.model.tensors import ModelTensors
 from samplepool.cluster.model.tokenizer import load_tokenizer
 from samplepool.cluster.model.unused_files import describe_unused_files
 from samplepool.sampling.errors import InvalidParameterError
@@ -34,6 +33,7 @@ from samplepool.workers.weights.checkpoint import (
     read_config,
 )
 from samplepool.workers.weights.digests import digest_files, reading_unchanged
+from samplepool.workers.weights.model_tensors import ModelTensors
 from samplepool.workers.weights.source import FolderSource
 
 logger = logging.getLogger("samplepool")

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from samplepool.cluster.model.tensors import ModelTensors
 from samplepool.cluster.weights.sources import Incoming
 from samplepool.cluster.weights.spool import KeptTensor, Spool
 from samplepool.cluster.weights.tensors import is_float, refusal, require_finite, unusable_dtype
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.models.ops import Weight
 from samplepool.workers.weights.adapter import DOWN, UP
+from samplepool.workers.weights.model_tensors import ModelTensors
 from samplepool.workers.weights.source import without_wrappers
 
 # Options that are applied, that the tensors themselves show, or that matter only in training.

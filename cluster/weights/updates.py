@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from samplepool.cluster.model.tensors import ModelTensors
+from samplepool.cluster.weights.saved_layout import as_saved
 from samplepool.cluster.weights.sources import Incoming
 from samplepool.cluster.weights.spool import KeptTensor, Spool
 from samplepool.cluster.weights.tensors import (
@@ -18,6 +18,7 @@ from samplepool.cluster.weights.tensors import (
 )
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.weights.checkpoint import list_briefly
+from samplepool.workers.weights.model_tensors import ModelTensors
 from samplepool.workers.weights.source import FLOAT_TYPES, TensorHeader
 
 
@@ -31,7 +32,7 @@ def read_update(
         model.refuse_other_config(incoming.config)
     kept: dict[str, KeptTensor] = {}
     given_as: dict[str, str] = {}
-    for given_name, values in incoming.arrays:
+    for given_name, values in as_saved(incoming.arrays, model):
         key = model.key(given_name)
         name = model.name_of(key)
         if name is None:

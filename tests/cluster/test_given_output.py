@@ -140,7 +140,7 @@ def test_a_wrong_seed_end_or_text_is_found_and_an_abort_is_not_held_against_it(p
     )
     longer = pool.generate(result.prompt, result.params.model_copy(update={"max_tokens": 41}))[0]
     cases = [
-        (replace(result, params=result.params.model_copy(update={"seed": 7})), "this pool draws"),
+        (replace(result, seed=7, params=result.params.model_copy(update={"seed": 7})), "draws"),
         (replace(result, seed=7), "its seed"),
         (replace(result, prompt_token_ids=[5, 6]), "this pool draws"),
         (with_output(result, token_ids=tokens[:9]), "ends after 9 tokens"),
@@ -148,7 +148,8 @@ def test_a_wrong_seed_end_or_text_is_found_and_an_abort_is_not_held_against_it(p
         (with_output(result, finish_reason="stop"), "ends after 40 tokens"),
         (replace(longer, params=result.params), "its request allows 40"),
         (with_output(stopped, token_ids=[*stopped.outputs[1].token_ids, 100]), "stops before"),
-        (with_output(result, text="something else"), "its text"),
+        (with_output(stopped, finish_reason="length"), "where this pool stops"),
+        (with_output(result, text=f" {result.outputs[1].text}"), "its text"),
     ]
     for report, (_, reason) in zip(pool.verify(x for x, _ in cases), cases, strict=True):
         assert not report

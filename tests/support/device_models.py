@@ -7,13 +7,13 @@ from functools import partial
 import numpy as np
 from memory_source import MemorySource
 
-from samplepool.cluster.model.tensors import ModelTensors
 from samplepool.cluster.weights.peft import read_adapter
 from samplepool.cluster.weights.sources import open_adapter_source
 from samplepool.cluster.weights.spool import Spool
 from samplepool.workers.messages import Control
 from samplepool.workers.step.model_state import ModelState
 from samplepool.workers.weights.checkpoint import read_json
+from samplepool.workers.weights.model_tensors import ModelTensors
 from samplepool.workers.weights.source import FolderSource
 from samplepool.workers.weights.spooled import SpooledWeights
 

@@ -208,5 +208,7 @@ def test_a_bad_adapter_is_refused_by_name_and_the_loaded_one_stays(tiny_model, t
             pool.load_lora("two", model)
         with pytest.raises(InvalidParameterError, match="no adapter is named 'two'; loaded: 'one'"):
             pool.unload_lora("two")
+        with pytest.raises(InvalidParameterError, match="name: is the model's own"):
+            pool.load_lora(str(folder), model)
         assert pool.status().loras == loaded
         assert_matches_peft(pool, "one", model)

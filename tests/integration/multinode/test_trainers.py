@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import ray
@@ -67,7 +68,7 @@ def test_no_answer_mixes_versions_unsaid_while_shards_nodes_and_senders_die(clus
         cluster.add_node()
 
     def update_until(condition):
-        while not condition():
+        while not (condition() or is_over.is_set()):
             version = next(versions)
             mode = rng.choice(["finish", "continue", "continue"])
             pool.update_weights(weights_of(model, version), version=version, in_flight=mode)
@@ -79,9 +80,10 @@ def test_no_answer_mixes_versions_unsaid_while_shards_nodes_and_senders_die(clus
             try:
                 for fault in [kill_shard, kill_node, kill_driver][: 1 + ROUNDS] * ROUNDS:
                     victim = rng.choice([x for x in pool.status().replicas if x.shards])
-                    killing = threads.submit(fault, pool, victim.number)
-                    update_until(lambda x=victim: is_back(pool, x))
-                    killing.result()
+                    updating = threads.submit(update_until, partial(is_back, pool, victim))
+                    time.sleep(0.3 + rng.random() / 5)
+                    fault(pool, victim.number)
+                    updating.result()
                 assert send(version := next(versions), "lives") == 0
                 assert send(next(versions), "dies") == 9
                 count = len(results)

@@ -27,6 +27,7 @@ class ModelTensors:
         self.config = config
         self.roles: dict[str, Weight] = {}  # By key: what an adapter may change.
         model = _own_architecture(config, source.names)
+        self.is_foreign = model is None
         self._prefix = f"{model.base_prefix}." if model else "model."
         self._ignored_suffixes = model.ignored_suffixes if model else ("rotary_emb.inv_freq",)
         self._log = _log_of(model) if model else None
