@@ -21,7 +21,7 @@ from samplepool.testing import kill_shard, make_tiny_model
 EXAMPLE = Path(__file__).parents[2] / "examples" / "grpo.py"
 TEXTS = ["one", "two and", "three or so", "four"]
 CHATS = [[{"role": "user", "content": text}] for text in TEXTS]
-# Rounding gives a hundredth of this, and weights that are one step old a hundred times as much.
+# Rounding in float32 gives 5e-5 at most on these models.
 TOLERANCE = 1e-3
 
 
