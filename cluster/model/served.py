@@ -46,7 +46,8 @@ class Provenance(NamedTuple):
 
     def stamp(self, fingerprint: str) -> str:
         """The fingerprint with these weights in place of those that it names."""
-        return self.digest[:FINGERPRINT_DIGITS] + fingerprint[FINGERPRINT_DIGITS:]
+        _, _, rest = fingerprint.partition("-")
+        return f"{self.digest[:FINGERPRINT_DIGITS]}-{rest}"
 
 
 @dataclass(frozen=True)

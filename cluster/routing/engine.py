@@ -6,7 +6,7 @@ Callers submit requests. Each replica's thread comes for commands, and brings ba
 import logging
 import threading
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable, Sequence
 
 from samplepool.cluster.errors import PoolBusyError, PoolError
@@ -20,6 +20,7 @@ from samplepool.cluster.requests.state import Choice, RequestState
 from samplepool.cluster.routing.channel import ReplicaChannel
 from samplepool.cluster.routing.dispatcher import Affects, Dispatcher, DispatchPolicy, LostWork
 from samplepool.cluster.routing.groups import Group
+from samplepool.cluster.routing.reports import ReportReader
 from samplepool.cluster.routing.wanted_state import WantedState
 from samplepool.sampling.errors import InvalidParameterError
 
@@ -39,8 +40,7 @@ class Engine:
         self._requests: dict[str, list[RequestState]] = {}  # The unfinished ones, by their id.
         self._abandoned: deque[RequestState] = deque()
         self._lost_kinds = frozenset[str]()
-        # How often each gap between two tokens was seen. Most rows of a step have the same one.
-        self._token_gaps = Counter[float]()
+        self._reports = ReportReader(metrics, self._wanted)
         metrics.waiting.set_function(lambda: self.waiting)
         metrics.oldest_age.set_function(self._oldest_age)
 
@@ -177,9 +177,8 @@ class Engine:
             channel.load = report.load
             if report.tokens and report.seconds:
                 channel.group.step_times.observe(report.tokens, sum(report.seconds.values()))
-            self._observe_starts(channel, report)
             # The counters come first, so that whoever has a result finds it counted.
-            for choice, progress in self._accept_tokens(channel, report):
+            for choice, progress in self._reports.accept(channel, report):
                 self._deliver_progress(choice, progress)
             self._fail_those_too_large(channel, report)
             self._dispatcher.clear_survived_crashes()
@@ -304,57 +303,6 @@ class Engine:
             now = time.perf_counter()
             unstarted = [request for request in self._unfinished() if request.queue_time is None]
             return now - min((request.arrived for request in unstarted), default=now)
-
-    def _observe_starts(self, channel: ReplicaChannel, report: Report) -> None:
-        """Only a request's first start counts. A later one would find its own blocks cached."""
-        for row, start in report.started.items():
-            choice = channel.assigned.get(row)
-            if choice and choice.request.queue_time is None:
-                request = choice.request
-                request.queue_time = choice.sent_at - request.arrived + start.waited
-                request.num_cached_tokens = start.cached_tokens
-                self._metrics.queue_time.observe(request.queue_time)
-
-    def _accept_tokens(
-        self, channel: ReplicaChannel, report: Report
-    ) -> list[tuple[Choice, Progress]]:
-        """Give each choice its tokens, and count them. Returns what callers have to be told."""
-        now = time.perf_counter()
-        total = 0
-        to_deliver = []
-        provenances = self._wanted.provenances_under(report.ran_under)
-        for progress in report.progress:
-            choice = channel.assigned.get(progress.row)
-            if choice is None or choice.epoch != report.epoch:
-                continue
-            weights = provenances[choice.request.params.lora]
-            if choice.made_by is not weights:
-                choice.note_weights(weights, provenances is self.served.provenances)
-            count = choice.accept(report.epoch, progress)
-            if count:
-                total += count
-                self._observe_token_times(choice, count, now)
-            if choice.finish_reason or progress.error or (count and choice.request.streaming):
-                to_deliver.append((choice, progress))
-        self._metrics.generation_tokens.inc(total)
-        self._metrics.inter_token.observe_all(self._token_gaps)
-        self._token_gaps.clear()
-        return to_deliver
-
-    def _observe_token_times(self, choice: Choice, count: int, now: float) -> None:
-        request = choice.request
-        if choice.first_token_at:
-            self._token_gaps[now - choice.last_token_at] += 1
-            if choice.finish_reason and not request.given:
-                elapsed = now - choice.first_token_at
-                self._metrics.per_token.observe(elapsed / (len(choice.token_ids) - 1))
-        else:
-            choice.first_token_at = now
-            if request.first_token_at is None:
-                request.first_token_at = now
-                self._metrics.ttft.observe(now - request.arrived)
-                self._metrics.prompt_tokens.inc(len(request.prompt_token_ids))
-        choice.last_token_at = now
 
     def _deliver_progress(self, choice: Choice, progress: Progress) -> None:
         request = choice.request

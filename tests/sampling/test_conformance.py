@@ -51,7 +51,7 @@ class Forgetful(CpuSampler):
 
 
 NOT_FOR_SAMPLERS = {"n", "max_tokens", "stop", "ignore_eos", "bad_words", "prompt_logprobs"}
-NOT_FOR_SAMPLERS |= {"include_stop_str_in_output", "skip_special_tokens", "device_kind"}
+NOT_FOR_SAMPLERS |= {"include_stop_str_in_output", "skip_special_tokens", "device_kind", "lora"}
 
 
 @pytest.mark.parametrize("name", SamplingParams.model_fields)

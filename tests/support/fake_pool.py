@@ -100,7 +100,7 @@ class World:
 
     def send(self, prompt, count=20, wait=True, kind=None, n=1):
         kinds = [(group.kind, group.config) for group in self.groups]
-        fingerprints = Fingerprints(kinds, "print of {}".format).matching(kind)
+        fingerprints = Fingerprints(kinds, "fake-{}".format).matching(kind)
         request = make_request(prompt, count, n, fingerprints if len(self.groups) > 1 else None)
         inbox = SimpleQueue()
         request.listener = inbox.put

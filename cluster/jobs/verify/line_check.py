@@ -12,7 +12,7 @@ from samplepool.cluster.jobs import lines as job_lines
 from samplepool.cluster.jobs.job import transient_cause
 from samplepool.cluster.jobs.lines import RequestOrigin
 from samplepool.cluster.jobs.verify.output_file import OutputLine
-from samplepool.cluster.jobs.verify.report import Finding
+from samplepool.cluster.jobs.verify.report import LineFinding
 from samplepool.cluster.model.prompts import WithOutput
 from samplepool.cluster.openai.requests import OpenAIRequest
 from samplepool.cluster.outputs import RequestOutput
@@ -42,7 +42,7 @@ class LineCheck:
     def tokens(self) -> int:
         return sum(map(len, self._claimed))
 
-    def plain_fault(self) -> Finding | None:
+    def plain_fault(self) -> LineFinding | None:
         """One that shows without running anything."""
         seed = self._line.body.get("seed")
         choices = self._admitted.params.n
@@ -82,7 +82,7 @@ class LineCheck:
             raise PoolError(f"{self._origin.place} could not be checked: {cause}")
         self._results[choice] = result
 
-    def verdict(self, pool: PoolClient) -> Finding | None:
+    def verdict(self, pool: PoolClient) -> LineFinding | None:
         results = [result for _, result in sorted(self._results.items())]
         for choice, result in enumerate(results):
             if difference := self._first_other_token(self._claimed[choice], result):
@@ -124,8 +124,10 @@ class LineCheck:
                 return f"; its prompt had {count} tokens, and the input's has {own_count}"
         return ""
 
-    def _finding(self, reason: str, choice: int | None = None, token: int | None = None) -> Finding:
-        return Finding(
+    def _finding(
+        self, reason: str, choice: int | None = None, token: int | None = None
+    ) -> LineFinding:
+        return LineFinding(
             line_number=self._line.line_number,
             custom_id=self._origin.custom_id,
             choice=choice if len(self._claimed) > 1 else None,

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from samplepool.cluster.jobs.disk_tables import temporary_table
 from samplepool.cluster.jobs.file_store import describe_error, open_store
 from samplepool.cluster.jobs.input_file import open_seekable
-from samplepool.cluster.jobs.verify.report import Finding
+from samplepool.cluster.jobs.verify.report import LineFinding
 from samplepool.cluster.limits import MAX_OUTPUT_LINE_BYTES
 from samplepool.sampling.errors import InvalidParameterError
 
@@ -65,13 +65,13 @@ class OutputFile:
         self._database.execute("DELETE FROM items WHERE line = ?", [line_number])
         return OutputLine(line_number, json.loads(text), problem)
 
-    def leftovers(self) -> Iterator[Finding]:
+    def leftovers(self) -> Iterator[LineFinding]:
         """The lines that have not been taken."""
         query = "SELECT line, number, id, problem FROM items ORDER BY line"
         for line_number, number, custom_id, problem in self._database.execute(query):
             reason = problem if number is None else f"the input has no request {number}"
             custom_id = custom_id and custom_id.decode(errors="surrogatepass")
-            yield Finding(line_number=line_number, custom_id=custom_id, reason=reason)
+            yield LineFinding(line_number=line_number, custom_id=custom_id, reason=reason)
 
     def _add(self, line_number: int, text: str) -> None:
         fields = _parse(text)

@@ -6,7 +6,7 @@ from samplepool.cluster.jobs.reading import excerpt
 
 
 @dataclass(frozen=True, kw_only=True)
-class Finding:
+class LineFinding:
     """A line that is not what the pool would have written, or that is missing."""
 
     line_number: int | None  # In the output.

@@ -17,14 +17,14 @@ from samplepool.cluster.jobs.requests import Models, admit, read_entries
 from samplepool.cluster.jobs.submission import as_finished
 from samplepool.cluster.jobs.verify.line_check import LineCheck, first_difference
 from samplepool.cluster.jobs.verify.output_file import OutputFile, OutputLine
-from samplepool.cluster.jobs.verify.report import Finding, Tally
+from samplepool.cluster.jobs.verify.report import LineFinding, Tally
 from samplepool.cluster.openai.requests import OpenAIRequest
 from samplepool.cluster.requests.state import RequestState
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
 
 # A replay by its check and choice, or else the verdict on a line that needs none.
-_Work = tuple[tuple[LineCheck, int] | None, RequestState | Finding | None]
+_Work = tuple[tuple[LineCheck, int] | None, RequestState | LineFinding | None]
 
 
 class Verifier:
@@ -69,7 +69,7 @@ class Verifier:
     def pool_options(self, options: dict[str, Any]) -> dict[str, Any]:
         return self._manifest.complete(options) if self._manifest else options
 
-    def run(self, pool: PoolClient) -> Iterator[Finding | None]:
+    def run(self, pool: PoolClient) -> Iterator[LineFinding | None]:
         """Findings in no order, and None now and then. `tally` keeps count.
 
         Raises PoolError if the pool cannot finish the check.
@@ -78,11 +78,11 @@ class Verifier:
             self.tally.findings += finding is not None
             yield finding
 
-    def _findings(self, pool: PoolClient) -> Iterator[Finding | None]:
+    def _findings(self, pool: PoolClient) -> Iterator[LineFinding | None]:
         with closing(self._work(pool)) as work, closing(as_finished(pool, work)) as finished:
             for item in finished:
                 key, result = item or (None, None)
-                if result is None or isinstance(result, Finding):
+                if result is None or isinstance(result, LineFinding):
                     yield result
                 elif isinstance(result, PoolError):
                     raise result
@@ -94,7 +94,7 @@ class Verifier:
         self.input.refuse_changed()
         yield from self._output.leftovers()
 
-    def _verdict(self, check: LineCheck, pool: PoolClient) -> Finding | None:
+    def _verdict(self, check: LineCheck, pool: PoolClient) -> LineFinding | None:
         finding = check.verdict(pool)
         if finding is None:
             self.tally.verified += 1
@@ -157,7 +157,7 @@ class Verifier:
 
     def _check_refusal(
         self, origin: RequestOrigin, line: OutputLine, error: Exception
-    ) -> Finding | None:
+    ) -> LineFinding | None:
         own = json.loads(job_lines.refusal_line(origin, error))
         message = own["error"]["message"]
         match line.fields:
@@ -178,6 +178,6 @@ class Verifier:
         return pinned or self._chat_date or guess
 
 
-def _finding(origin: RequestOrigin, line: OutputLine | None, reason: str) -> Finding:
+def _finding(origin: RequestOrigin, line: OutputLine | None, reason: str) -> LineFinding:
     line_number = line.line_number if line else None
-    return Finding(line_number=line_number, custom_id=origin.custom_id, reason=reason)
+    return LineFinding(line_number=line_number, custom_id=origin.custom_id, reason=reason)

@@ -76,7 +76,7 @@ def test_a_request_stays_on_the_kind_where_it_began(world):
         assert_whole(result)
         kind, prompt = result.params.device_kind, tuple(result.prompt_token_ids)
         assert pool.ran_on[prompt] == {kind}
-        assert result.system_fingerprint == f"print of {kind}"
+        assert result.system_fingerprint == f"fake-{kind}"
     assert kinds(results).keys() == {"a", "b"}
     assert pool.total("migrated_requests_total") > 30
 
