@@ -90,8 +90,7 @@ def peak_memory(pool, work):
 
 def measure_updates(name, updates):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
-    tensors = {key: tensor.clone() for key, tensor in model.named_parameters()}
-    tensors = {key: tensor.detach() for key, tensor in tensors.items()}
+    tensors = {key: tensor.detach().clone() for key, tensor in model.named_parameters()}
     del model
     size = sum(tensor.nbytes for tensor in tensors.values())
     few = [key for key in tensors if "down_proj" in key][: max(len(tensors) // 100, 1)]
@@ -149,16 +148,19 @@ def measure_verify(name):
     params = SamplingParams(seed=0, max_tokens=512, ignore_eos=True)
     with Pool(name, max_model_len=1024, enable_prefix_caching=False) as pool:
         results = []
+        as_long = {"prompt_token_ids": list(range(100, 620))}
         rounds = [
             (
                 seconds(lambda: results.extend(pool.generate(PROMPT, params))),
                 seconds(lambda: pool.verify(results[-1])),
+                seconds(lambda: pool.generate(as_long, SamplingParams(max_tokens=0))),
             )
             for _ in range(3)
         ]
         assert pool.verify(results[0])[0].checked_tokens == 512
-    drawn, checked = map(statistics.median, zip(*rounds, strict=True))
+    drawn, checked, prefill = map(statistics.median, zip(*rounds, strict=True))
     figure = f"{checked:.2f} s, {checked / drawn:.2f} of drawing them"
+    figure += f"; {checked / prefill:.2f} of scoring as long a prompt"
     report("Verifying 512 tokens", figure, "0.1", checked <= drawn / 10)
 
 

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 PUBLIC_MODULES = [
     "samplepool",
     "samplepool.ray_serve",
+    "samplepool.trl",
     "samplepool.sampling",
     "samplepool.testing",
 ]

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from samplepool._integers import ceil_div
 from samplepool.workers.weights.adapter import Adapter
 from samplepool.workers.xla.capacity import require_room
-from samplepool.workers.xla.lora import RANK_STEP, Factors
+from samplepool.workers.xla.lora import RANK_STEP, XlaFactors
 from samplepool.workers.xla.pieces import Parameter, Piece
 from samplepool.workers.xla.plan import XlaPlan
 from samplepool.workers.xla.split import AXIS
@@ -33,7 +33,7 @@ class LoadedPiece:
     name: str  # What the names of its graphs begin with.
     piece: Piece
     weights: Weights
-    factors: list[Factors | None] | None = None
+    factors: list[XlaFactors | None] | None = None
     # By slot, and then by the index in `weights`.
     replaced: dict[int, dict[int, jax.Array]] = field(default_factory=dict)
 
@@ -43,7 +43,7 @@ class LoadedPiece:
 
 
 class _PreparedPiece(NamedTuple):
-    factors: list[dict[int, Factors] | None]  # For each parameter, those of each local device.
+    factors: list[dict[int, XlaFactors] | None]  # For each parameter, those of each local device.
     replacements: dict[int, HostParts]  # By the parameter's index.
 
 
@@ -117,13 +117,13 @@ class XlaAdapterStore:
                     for index, parts in own.replacements.items()
                 }
 
-    def _read_factors(self, adapter: Adapter, parameter: Parameter) -> dict[int, Factors] | None:
+    def _read_factors(self, adapter: Adapter, parameter: Parameter) -> dict[int, XlaFactors] | None:
         shapes = self._plan.stored_factors(parameter, slots=1)
         if shapes is None:
             return None
         parts = {}
         for place in self._places:
-            parts[place] = own = Factors(*(np.zeros(one.shape, one.dtype) for one in shapes))
+            parts[place] = own = XlaFactors(*(np.zeros(one.shape, one.dtype) for one in shapes))
             weight = parameter.slices[place]
             if weight.rows and (low_rank := adapter.low_rank(weight)):
                 rank = len(low_rank.down)

@@ -15,7 +15,7 @@ RANK_STEP = 16
 _TILE = 128  # The most tokens in one product.
 
 
-class Factors(NamedTuple):
+class XlaFactors(NamedTuple):
     """One matrix's factors on one device, as arrays or as their shapes. Slot 1 comes first."""
 
     down: Any  # [slots, steps, RANK_STEP, inputs]
@@ -27,7 +27,7 @@ class LowRanks(NamedTuple):
     """What a graph needs for a step with adapters."""
 
     tiles: Any  # From `list_tiles`.
-    factors: list[Factors | None]  # For each of the piece's parameters. A vector has none.
+    factors: list[XlaFactors | None]  # For each of the piece's parameters. A vector has none.
 
 
 def list_tiles(slots: NDArray[np.int32]) -> NDArray[np.int32]:
@@ -47,7 +47,7 @@ def list_tiles(slots: NDArray[np.int32]) -> NDArray[np.int32]:
     return lines
 
 
-def add_low_rank(y: Array, x: Array, factors: Factors, tiles: Array) -> Array:
+def add_low_rank(y: Array, x: Array, factors: XlaFactors, tiles: Array) -> Array:
     """y + up @ (down @ x) for the tokens in the tiles. The others keep their values."""
     size = min(len(x), _TILE)
 

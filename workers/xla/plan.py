@@ -17,7 +17,7 @@ from samplepool.workers.models.architecture import Architecture
 from samplepool.workers.models.split import Split
 from samplepool.workers.xla import pallas, pieces
 from samplepool.workers.xla.batch import Bucket
-from samplepool.workers.xla.lora import RANK_STEP, Factors
+from samplepool.workers.xla.lora import RANK_STEP, XlaFactors
 from samplepool.workers.xla.pieces import Parameter
 from samplepool.workers.xla.split import EvenSplit, HeadGrid
 
@@ -82,13 +82,13 @@ class XlaPlan:
         factors = [self.stored_factors(parameter, self.max_loras) for parameter in parameters]
         return sum(one.size * one.dtype.itemsize for one in jax.tree.leaves(factors))
 
-    def stored_factors(self, parameter: Parameter, slots: int) -> Factors | None:
+    def stored_factors(self, parameter: Parameter, slots: int) -> XlaFactors | None:
         """The shapes and types of a matrix's factors on a device. A vector has none."""
         (rows, *inputs), dtype = self.stored(parameter)
         if not inputs:
             return None
         ranks = slots, self._rank_steps, RANK_STEP
-        return Factors(
+        return XlaFactors(
             down=jax.ShapeDtypeStruct((*ranks, *inputs), dtype),
             up=jax.ShapeDtypeStruct((*ranks, rows), dtype),
             steps=jax.ShapeDtypeStruct((slots,), np.int32),

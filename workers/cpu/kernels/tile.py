@@ -28,9 +28,11 @@ from samplepool.workers.cpu.kernels.integers import ceil_div
 
 LINE_BYTES = 4 * PANEL  # in float32
 # The tallest tile's sums fill the vector registers. A tile rounds its rows up to one of these.
-_HEIGHTS = (1, 4, 8, 12) if has_avx512() else (1, 2, 3)
+_HEIGHTS = (1, 4, 8, 12) if has_avx512() else (1, 2, 4, 6)
 TILE_ROWS = _HEIGHTS[-1]
-STORED_ROWS = _HEIGHTS[-2]  # Reading stored weights takes some of the registers.
+# With 16 registers, a tile of more rows than this does one half of the panel and then the other.
+_WHOLE_PANEL_ROWS = TILE_ROWS if has_avx512() else 2
+STORED_ROWS = 8 if has_avx512() else 2  # Reading stored weights takes some of the registers.
 SLAB = 256  # Lines that are widened at a time, which about fills the first-level cache.
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
@@ -40,14 +42,17 @@ _INT64 = ir.IntType(64)
 class _Sums:
     """Emits the code for a tile's running sums, which stay in registers until `finish`."""
 
-    def __init__(self, builder: Llvm, height: int, arguments: Sequence[Llvm]) -> None:
+    def __init__(
+        self, builder: Llvm, height: int, arguments: Sequence[Llvm], halves: Sequence[int] = (0, 1)
+    ) -> None:
         x, self._stride, sums, resume = arguments
         self._builder = builder
         self._height = height
         # A cursor serves three rows, which x86 can address from it with no arithmetic.
         firsts = (builder.mul(self._stride, _INT64(row)) for row in range(0, height, 3))
         self._cursors = [cgutils.alloca_once_value(builder, builder.gep(x, [at])) for at in firsts]
-        self._addresses = [_vector(builder, sums, _INT64(0), index) for index in range(2 * height)]
+        indices = (2 * row + half for row in range(height) for half in halves)
+        self._addresses = [_vector(builder, sums, _INT64(0), index) for index in indices]
         self._running = [cgutils.alloca_once(builder, _FLOATS) for _ in self._addresses]
         for total, address in zip(self._running, self._addresses, strict=True):
             initial = builder.select(resume, builder.load(address, align=1), _FLOATS(None))
@@ -60,7 +65,7 @@ class _Sums:
             offset = builder.add(builder.mul(self._stride, _INT64(row % 3)), _INT64(column))
             address = builder.gep(builder.load(self._cursors[row // 3]), [offset])
             factor = broadcast(builder, builder.load(address))
-            for total, half in zip(self._running[2 * row :], line, strict=False):
+            for total, half in zip(self._running[len(line) * row :], line, strict=False):
                 builder.store(emit_fma(builder, factor, half, builder.load(total)), total)
 
     def advance(self) -> None:
@@ -103,16 +108,17 @@ def _emit_float_tile(
     builder: Llvm, height: int, prefetches: bool, arguments: Sequence[Llvm]
 ) -> None:
     *operands, panel, quads, ahead = arguments
-    sums = _Sums(builder, height, operands)
-    with cgutils.for_range(builder, quads) as loop:
-        for index in range(QUAD):
-            if prefetches:
-                for half in range(2):
-                    emit_prefetch(builder, _vector(builder, ahead, loop.index, 2 * index + half))
-            halves = (_vector(builder, panel, loop.index, 2 * index + half) for half in range(2))
-            sums.add([builder.load(half, align=1) for half in halves], index)
-        sums.advance()
-    sums.finish()
+    for halves in [(0, 1)] if height <= _WHOLE_PANEL_ROWS else [(0,), (1,)]:
+        sums = _Sums(builder, height, operands, halves)
+        with cgutils.for_range(builder, quads) as loop:
+            for index in range(QUAD):
+                vectors = [2 * index + half for half in halves]
+                for vector in vectors if prefetches else ():
+                    emit_prefetch(builder, _vector(builder, ahead, loop.index, vector))
+                line = (_vector(builder, panel, loop.index, vector) for vector in vectors)
+                sums.add([builder.load(half, align=1) for half in line], index)
+            sums.advance()
+        sums.finish()
 
 
 @primitive
@@ -149,7 +155,7 @@ def _emit_stored_tile(
 @primitive
 def _stored_tiles(*kinds: Llvm) -> Typed:
     def emit(_: Llvm, builder: Llvm, rows: Llvm, stored_as: Llvm, *arguments: Llvm) -> None:
-        heights = 0, *_HEIGHTS[:-1]
+        heights = 0, *(height for height in _HEIGHTS if height <= STORED_ROWS)
         for height, weight_type in _emit_choice(builder, rows, heights, stored_as, FORMATS):
             _emit_stored_tile(builder, height, weight_type, arguments)
 
