@@ -81,7 +81,7 @@ class _Scales:
 
 
 def read_adapter(
-    incoming: Incoming, model: ModelTensors, spool: Spool, max_rank: int
+    incoming: Incoming, model: ModelTensors, spool: Spool, max_rank: int, held_as: str
 ) -> dict[str, KeptTensor]:
     """Raises InvalidParameterError unless the adapter is whole, and fits the model."""
     config = incoming.config or {}
@@ -93,7 +93,7 @@ def read_adapter(
     for name, values in incoming.arrays:
         if not is_float(values):
             raise unusable_dtype(name, values.dtype)
-        require_finite(name, values)
+        require_finite(name, values, held_as)
         factor = _FACTOR.fullmatch(without_wrappers(name))
         key = factor.group("module", "letter") if factor else model.key(name)
         if key in seen:
@@ -113,7 +113,7 @@ def read_adapter(
             problem = f"has the rank {len(down)}, and the pool's max_lora_rank is {max_rank}"
             raise refusal(module_name, problem)
         up = np.ascontiguousarray(up * np.float32(scales.of(module_name, len(down))))
-        require_finite(module_name, up)
+        require_finite(module_name, up, held_as)
         kept[weight.role + DOWN] = spool.add(np.ascontiguousarray(down))
         kept[weight.role + UP] = spool.add(up)
     if not factors:

@@ -45,22 +45,25 @@ def unusable_dtype(name: str, dtype: object) -> InvalidParameterError:
     return refusal(name, f"has the dtype {dtype}; use {', '.join(FLOAT_TYPES.values())}")
 
 
-def require_finite(name: str, values: NDArray[Any]) -> None:
-    """It compares the bits as integers, which is many times faster for 16-bit floats."""
+def require_finite(name: str, values: NDArray[Any], held_as: str = "float32") -> None:
+    """They must also stay finite in the narrowest type that a shard holds them as.
+
+    It compares the bits as integers, which is many times faster for 16-bit floats.
+    """
     if not is_float(values):
         return
-    if values.dtype == np.float64:  # Shards round it, which may overflow.
-        with np.errstate(over="ignore"):
-            values = values.astype(np.float32)
     size = values.itemsize
-    infinities = np.array([np.inf, -np.inf], values.dtype)
-    least_positive = infinities.view(f"i{size}")[0]
-    least_negative = infinities.view(f"u{size}")[1]
+    with np.errstate(over="ignore"):
+        limit = np.nextafter(np.float64(np.finfo(held_as).max), np.inf)
+        limits = np.array([limit, -limit]).astype(values.dtype)
+    is_rounded_down = int(float(limits[0]) < limit)
+    least_positive = limits.view(f"i{size}")[0] + is_rounded_down
+    least_negative = limits.view(f"u{size}")[1] + is_rounded_down
     bits = values.reshape(-1).view(f"u{size}")
     for start in range(0, len(bits), _VALUES_AT_ONCE):
         part = bits[start : start + _VALUES_AT_ONCE]
         if part.max() >= least_negative or part.view(f"i{size}").max() >= least_positive:
-            raise refusal(name, "has a NaN or an infinity")
+            raise refusal(name, f"has a NaN or an infinity, or a value too large for {held_as}")
 
 
 def _from_torch(name: str, tensor: Any, torch: Any) -> NDArray[Any]:

@@ -62,6 +62,8 @@ class WeightUpdater:
         self._model = model
         self._config = config
         self._groups = groups
+        has_halves = any(group.dtype == "float16" for group in groups)
+        self._held_as = "float16" if has_halves else "float32"
         self._engine = engine
         self._metrics = metrics.weights
         self._stage = stage
@@ -78,7 +80,9 @@ class WeightUpdater:
             check_in_flight(in_flight)
             self._check_version(None if callable(version) else version)
             with self._metrics.timing("read"), open_model_source(source) as incoming:
-                given = read_update(incoming, self._model.tensors, self._spool, complete)
+                given = read_update(
+                    incoming, self._model.tensors, self._spool, complete, self._held_as
+                )
             if callable(version):
                 version = version()
                 self._check_version(version)
@@ -99,8 +103,9 @@ class WeightUpdater:
             self._check_version(version)
             self._slot_for(name, self._engine.served)  # Before a slow download.
             tensors = self._model.tensors
+            max_rank = self._config.max_lora_rank
             with self._metrics.timing("read"), open_adapter_source(source, config) as incoming:
-                kept = read_adapter(incoming, tensors, self._spool, self._config.max_lora_rank)
+                kept = read_adapter(incoming, tensors, self._spool, max_rank, self._held_as)
             described = json.dumps(describe_tensors(kept, tensors), sort_keys=True)
             adapter = self._version(hashlib.sha256(described.encode()).hexdigest(), kept, version)
             with self._changing() as served:

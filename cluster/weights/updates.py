@@ -23,7 +23,7 @@ from samplepool.workers.weights.source import FLOAT_TYPES, TensorHeader
 
 
 def read_update(
-    incoming: Incoming, model: ModelTensors, spool: Spool, complete: bool
+    incoming: Incoming, model: ModelTensors, spool: Spool, complete: bool, held_as: str
 ) -> dict[str, KeptTensor]:
     """The tensors that it gives, by their names in the checkpoint. Raises InvalidParameterError."""
     if model.config.get("quantization_config"):
@@ -39,7 +39,7 @@ def read_update(
             if model.is_ignored(key):
                 continue
             raise _unknown(given_name, model)
-        _check(given_name, values, model.headers[name])
+        _check(given_name, values, model.headers[name], held_as)
         tensor = spool.add(values)
         if kept.setdefault(name, tensor).tensor != tensor.tensor:
             problem = f"differs from {given_as[name]!r}, which is the same tensor in this model"
@@ -63,13 +63,13 @@ def describe_tensors(kept: Mapping[str, KeptTensor], model: ModelTensors) -> dic
     }
 
 
-def _check(name: str, values: NDArray[Any], expected: TensorHeader) -> None:
+def _check(name: str, values: NDArray[Any], expected: TensorHeader, held_as: str) -> None:
     if values.shape != expected.shape:
         raise refusal(name, f"has the shape {values.shape}, and the model's has {expected.shape}")
     if expected.dtype in FLOAT_TYPES:
         if not is_float(values):
             raise unusable_dtype(name, values.dtype)
-        require_finite(name, values)
+        require_finite(name, values, held_as)
     elif header_of(values) != expected:
         raise refusal(name, f"has the dtype {values.dtype}, and the model's has {expected.dtype}")
 

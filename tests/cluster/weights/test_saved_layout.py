@@ -35,7 +35,7 @@ def test_fused_experts_are_taken_apart_as_when_they_are_saved(model_type, option
 
     def described(source):
         with closing(Spool("127.0.0.1")) as spool, open_model_source(source) as incoming:
-            return describe_tensors(read_update(incoming, tensors, spool, complete=True), tensors)
+            return describe_tensors(read_update(incoming, tensors, spool, True, "float32"), tensors)
 
     assert described(model) == described(model.named_parameters()) == described(tmp_path)
     for spoiled in (model.state_dict()[fused][..., 1:], torch.ones(3)):

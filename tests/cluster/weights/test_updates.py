@@ -250,6 +250,16 @@ def test_one_bad_value_is_found_anywhere(dtype, bad):
             require_finite("spoiled", spoiled)
 
 
+@pytest.mark.parametrize("dtype", ["BF16", "F32", "F64"])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_pool_in_float16_refuses_what_would_overflow_there(dtype, sign):
+    require_finite("fine", np.array([sign * 65_280]).astype(numpy_dtype(dtype)), "float16")
+    too_large = np.array([sign * 65_536]).astype(numpy_dtype(dtype))
+    require_finite("fine", too_large)
+    with pytest.raises(InvalidParameterError, match="too large for float16"):
+        require_finite("large", too_large, "float16")
+
+
 def test_if_one_replica_cannot_read_the_weights_none_switches(versions, monkeypatch):
     model, _, fresh = versions("llama", 1)
     with ThreadedPool(versions("llama", 0)[1], data_parallel_size=2) as pool:
