@@ -148,8 +148,7 @@ class Pool:
 
         Nothing is drawn, and no stop or limit of `params` cuts the output short.
         """
-        given = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        scored = [with_output(prompt, "score") for prompt in given]
+        scored = [with_output(prompt, "score") for prompt in _as_several(prompts)]
         if None in scored:
             problem = f'should have "output_token_ids", and that at {scored.index(None)} has none'
             raise InvalidParameterError("prompts", problem)
@@ -290,8 +289,7 @@ class Pool:
         batch_size: int = _ADMISSIONS_A_TRIP,
         is_chat: bool = False,
     ) -> Iterator[RequestState]:
-        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
-            prompts = [prompts]
+        prompts = _as_several(prompts)
         if isinstance(request_ids, str):
             request_ids = [request_ids]
         with_params = _paired(prompts, params, "params")
@@ -342,6 +340,11 @@ def _close_from_any_thread(client: PoolClient) -> None:
         threading.Thread(target=client.close).start()
     else:
         client.close()
+
+
+def _as_several(prompts: Any) -> Iterable[Any]:
+    is_one = isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable)
+    return [prompts] if is_one else prompts  # type: ignore[no-any-return]
 
 
 def _paired(items: Iterable[Any], values: object, name: str) -> Iterator[tuple[Any, Any]]:

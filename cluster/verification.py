@@ -1,5 +1,6 @@
 """Check results by running their requests again, with their own tokens as drafts."""
 
+import reprlib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -30,7 +31,11 @@ def verify(
         if not (isinstance(result, RequestOutput) and result.finished):
             problem = f"should be whole results, and the one at index {index} is not"
             raise InvalidParameterError("results", problem)
-    checks = [[_Check(client, one, output, version) for output in one.outputs] for one in results]
+    flaws = [_explain_labels(result, version) for result in results]
+    checks = [
+        [] if flaw else [_Check(client, result, output, version) for output in result.outputs]
+        for result, flaw in zip(results, flaws, strict=True)
+    ]
     to_run = [check for own in checks for check in own if check.stretch]
     requests = []
     for outcome in client.admit_each((check.request() for check in to_run), _BATCH):
@@ -39,7 +44,21 @@ def verify(
         requests.append(outcome)
     for check, replay in zip(to_run, waiting.run_all(client, requests), strict=True):
         check.replay = replay
-    return [_combined(check.verdict() for check in own) for own in checks]
+    return [
+        Verification(ok=False, reason=flaw) if flaw else _combined(one.verdict() for one in own)
+        for own, flaw in zip(checks, flaws, strict=True)
+    ]
+
+
+def _explain_labels(result: RequestOutput, version: str | None) -> str | None:
+    """What is wrong with it that takes no model to see. It may be one choice that was continued."""
+    indices = [output.index for output in result.outputs]
+    asked = range(result.params.n)
+    if indices != list(asked) and not (len(indices) == 1 and indices[0] in asked):
+        return f"it has the choices {reprlib.repr(indices)}, and its n is {result.params.n}"
+    if version is not ANY_VERSION and not any(_drawn_by(one, version) for one in result.outputs):
+        return f"it puts none of its tokens down to the version {version!r}"
+    return None
 
 
 class _Check:
@@ -87,7 +106,7 @@ class _Check:
             return self._failure(agreed, self._explain_token(agreed), checked)
         if self._result.seed != self._result.params.seed:
             return self._failure(None, "its seed is not that of its params", checked)
-        if self._wanted.stop == len(claimed):
+        if self._wanted.stop == len(claimed) and (self._wanted or not claimed):
             if reason := self._explain_end():
                 return self._failure(agreed, reason, checked)
             if self._text_differs():
@@ -113,8 +132,10 @@ class _Check:
         """An output that says it was cut short may end anywhere."""
         result = self._result
         claimed = self._output.finish_reason
-        if claimed not in ("stop", "length"):
+        if claimed in ("abort", "error"):
             return None
+        if claimed not in ("stop", "length"):
+            return f"no output ends with {reprlib.repr(claimed)}"
         limit = self._info.max_model_len - len(result.prompt_token_ids)
         if result.params.max_tokens is not None:
             limit = min(limit, result.params.max_tokens)
@@ -130,9 +151,7 @@ class _Check:
 
     def _text_differs(self) -> bool:
         """A chat's answer drops a first space that a completion keeps."""
-        if self.replay is None or self._output.finish_reason not in ("stop", "length"):
-            return False
-        text = self.replay.outputs[0].text
+        text = self.replay.outputs[0].text if self.replay else ""
         return self._output.text not in (text, text.removeprefix(" "))
 
     def _failure(self, index: int | None, reason: str, checked: int) -> Verification:

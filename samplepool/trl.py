@@ -5,7 +5,7 @@ from typing import Any
 
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.pool import Pool
-from samplepool.cluster.trl_rollouts import Rollouts
+from samplepool.cluster.trl.rollouts import Rollouts
 from samplepool.sampling.errors import InvalidParameterError, needing_extra
 
 with needing_extra("samplepool.trl", "trl", "accelerate"):

@@ -37,6 +37,9 @@ class Fingerprints:
             return self.by_kind
         if kind := self.named_by(device_kind, weights):
             return {kind: self.by_kind[kind]}
+        if self.named_by(device_kind, Provenance(device_kind.partition("-")[0])):
+            problem = f"no replica is {device_kind!r}: the pool serves other weights than it names"
+            raise InvalidParameterError("device_kind", problem)
         name = canonical_name(device_kind)
         if name not in self._by_name:
             problem = f"no replica is {device_kind!r}; choose {' or '.join(self._by_name)}"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from samplepool.cluster.model.prompts import Purpose, WithOutput
 from samplepool.sampling.errors import InvalidParameterError
-from samplepool.sampling.params import MAX_CHOICES, SamplingParams
+from samplepool.sampling.params import SamplingParams
 from samplepool.sampling.vocabulary import checked_ids
 
 
@@ -31,8 +31,8 @@ def check_given(
     if len(token_ids) > room:
         raise _too_long(len(token_ids), f"the {max(room, 0)} that max_model_len leaves")
     choice = given.choice
-    if choice is not None and not (type(choice) is int and 0 <= choice < MAX_CHOICES):
-        raise InvalidParameterError("choice", f"should be an integer from 0 to {MAX_CHOICES - 1}")
+    if choice is not None and not (type(choice) is int and 0 <= choice < params.n):
+        raise InvalidParameterError("choice", f"should be an index below n, which is {params.n}")
 
     in_history = given.trusted
     if given.purpose == "continue":

@@ -200,7 +200,10 @@ class Choice:
     def note_weights(self, weights: Provenance, is_current: bool) -> None:
         """These have made its next progress. Another replica may have switched from them."""
         request = self.request
+        before = self.made_by
         self.made_by = weights
+        if weights == before:
+            return
         if is_current or not request.digests:
             request.weights = weights
         request.digests.add(weights.digest)
@@ -208,10 +211,8 @@ class Choice:
         if request.given and request.given.purpose == "continue":
             first = max(first, len(request.given.token_ids))
         # A new list, since a stream's earlier chunks have the old one.
-        versions = [entry for entry in self._weight_versions if entry[0] < first]
-        if not versions or versions[-1][1] != weights.weight_version:
-            versions.append((first, weights.weight_version))
-        self._weight_versions = versions
+        earlier = [entry for entry in self._weight_versions if entry[0] < first]
+        self._weight_versions = [*earlier, (first, weights.weight_version)]
 
     def start_on(self, row: int, epoch: int) -> Admit:
         """The command that hands it to a driver. From here on only tokens of this epoch count."""

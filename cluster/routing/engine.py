@@ -259,20 +259,23 @@ class Engine:
                 self._end(request, "abort")
         if in_flight != "finish" or not running:
             return
-        if self._wanted.control.is_idle:
-            state, remedy = ("paused", "resume") if self.paused else ("asleep", "wake_up")
-            problem = f"{len(running)} requests cannot finish while the pool is {state}"
-            raise InvalidParameterError("in_flight", f"{problem}; abort them, or call {remedy}")
         try:
             self._dispatcher.hold(running, affects)
             for request in running:
                 while request.unfinished:
+                    self._refuse_to_wait_while_idle()  # Another caller may pause at any time.
                     self._lock.wait(_IDLE_SECONDS)
                     self._end_abandoned()
         finally:
             self._dispatcher.release()
             self._lock.notify_all()
         self.raise_if_failed()
+
+    def _refuse_to_wait_while_idle(self) -> None:
+        if self._wanted.control.is_idle:
+            state, remedy = ("paused", "resume") if self.paused else ("asleep", "wake it")
+            problem = f"is {state}, so its running requests cannot finish first"
+            raise InvalidParameterError("pool", f"{problem}; abort them, or {remedy}")
 
     def _bind_to_weights(self, requests: Iterable[RequestState]) -> None:
         """Give them the current weights. Those that they asked for may have gone."""

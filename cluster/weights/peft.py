@@ -1,110 +1,70 @@
 """Read a LoRA adapter in PEFT's format, into the form of workers/weights/adapter.py."""
 
-import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from samplepool.cluster.weights.peft_config import AdapterConfig
 from samplepool.cluster.weights.sources import Incoming
 from samplepool.cluster.weights.spool import KeptTensor, Spool
 from samplepool.cluster.weights.tensors import is_float, refusal, require_finite, unusable_dtype
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.models.ops import Weight
 from samplepool.workers.weights.adapter import DOWN, UP
+from samplepool.workers.weights.checkpoint import list_briefly
 from samplepool.workers.weights.model_tensors import ModelTensors
 from samplepool.workers.weights.source import without_wrappers
 
-# Options that are applied, that the tensors themselves show, or that matter only in training.
-_KNOWN_OPTIONS = {
-    *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "bias"),
-    *("init_lora_weights", "ensure_weight_tying", "modules_to_tie", "target_modules_to_tie"),
-    *("modules_to_save", "target_modules", "exclude_modules", "fan_in_fan_out"),
-    *("layers_to_transform", "layers_pattern", "lora_dropout", "task_type", "inference_mode"),
-    *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "runtime_config"),
-    *("megatron_core", "qalora_group_size", "eva_config"),
-}
-# The other ways to begin, such as PiSSA's, also change the model's own weights.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 # In a live model's state_dict, the adapter's name follows.
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<table>embedding_)?(?P<letter>[AB])(\.[^.]+){0,2}")
-
-
-class _Scales:
-    """Raises InvalidParameterError, by name, for a variant of LoRA that is not implemented."""
-
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        self._config = config
-        unsupported = [
-            name for name, value in config.items() if value and name not in _KNOWN_OPTIONS
-        ]
-        if str(config.get("peft_type", "LORA")).upper() != "LORA":
-            unsupported.insert(0, "peft_type")
-        if config.get("bias") not in (None, "none"):
-            unsupported.append("bias")
-        if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
-            unsupported.append("init_lora_weights")
-        if unsupported:
-            raise self._error(unsupported[0], "is not supported; merge such an adapter instead")
-        if not isinstance(config.get("use_rslora"), bool | None):
-            raise self._error("use_rslora", "should be true or false")
-
-    def of(self, module: str, rank: int) -> float:
-        """`rank` is that of the module's tensors."""
-        expected = self._setting("r", "rank_pattern", module)
-        if rank != expected:
-            raise refusal(module, f"has the rank {rank}, and the adapter's config says {expected}")
-        alpha = self._setting("lora_alpha", "alpha_pattern", module)
-        return alpha / (math.sqrt(rank) if self._config.get("use_rslora") else rank)
-
-    def _setting(self, name: str, patterns: str, module: str) -> float:
-        """As in PEFT, the first pattern wins that matches the end of the module's name."""
-        value = self._config.get(name)
-        try:
-            for pattern, own in (self._config.get(patterns) or {}).items():
-                if re.fullmatch(rf"(.*\.)?({pattern})", module):
-                    name = patterns
-                    value = own
-                    break
-        except (re.error, AttributeError):
-            raise self._error(patterns, "should map regular expressions to numbers") from None
-        if type(value) not in (int, float) or not math.isfinite(value):  # type: ignore[arg-type]
-            raise self._error(name, "should be a number")
-        return value  # type: ignore[return-value]
-
-    def _error(self, name: str, problem: str) -> InvalidParameterError:
-        option = f"{name[:100]}={repr(self._config.get(name))[:100]}"
-        return InvalidParameterError("source", f"the adapter's {option} {problem}")
+_SAVED_COPY = re.compile(r"\.modules_to_save\.[^.]+")
 
 
 def read_adapter(
-    incoming: Incoming, model: ModelTensors, spool: Spool, max_rank: int, held_as: str
+    incoming: Incoming,
+    model: ModelTensors,
+    spool: Spool,
+    *,
+    max_rank: int,
+    held_as: str,
+    is_served: Callable[[str, NDArray[Any]], bool],
 ) -> dict[str, KeptTensor]:
-    """Raises InvalidParameterError unless the adapter is whole, and fits the model."""
-    config = incoming.config or {}
-    scales = _Scales(config)
+    """Raises InvalidParameterError unless the adapter is whole, and fits the model.
+
+    `is_served` tells whether the model's tensor of that name has those values now.
+    """
+    config = AdapterConfig(incoming.config or {})
     kept: dict[str, KeptTensor] = {}
     # By module: its A and B, and whether it is a table.
     factors: dict[tuple[str, bool], dict[str, NDArray[np.float32]]] = defaultdict(dict)
     seen = set()
-    for name, values in incoming.arrays:
+    for given_name, values in incoming.arrays:
         if not is_float(values):
-            raise unusable_dtype(name, values.dtype)
-        require_finite(name, values, held_as)
-        factor = _FACTOR.fullmatch(without_wrappers(name))
+            raise unusable_dtype(given_name, values.dtype)
+        require_finite(given_name, values, held_as)
+        name = _SAVED_COPY.sub("", without_wrappers(given_name))
+        factor = _FACTOR.fullmatch(name)
         key = factor.group("module", "letter") if factor else model.key(name)
         if key in seen:
-            raise refusal(name, "is given twice; pass the tensors of one adapter")
+            raise refusal(given_name, "is given twice; pass the tensors of one adapter")
         seen.add(key)
         if factor:
             module = factors[factor["module"], bool(factor["table"])]
             module[factor["letter"]] = values.astype(np.float32)
         elif not model.is_ignored(model.key(name)):
             weight = _replaced(name, values, model)
-            kept[weight.role] = spool.add(values)
+            if config.may_replace(name):
+                kept[weight.role] = spool.add(values)
+            elif weight.role not in model.tables:
+                problem = "is the model's own, and not in the adapter's modules_to_save"
+                raise refusal(given_name, f"{problem}; pass get_peft_model_state_dict(model)")
+            # PEFT also saves a table that is merely adapted. A copy would not follow updates.
+            elif not is_served(weight.name, values):
+                kept[weight.role] = spool.add(values)
 
     for (module_name, is_table), pair in factors.items():
         weight = _weight(module_name, f"{module_name}.weight", model)
@@ -112,15 +72,33 @@ def read_adapter(
         if len(down) > max_rank:
             problem = f"has the rank {len(down)}, and the pool's max_lora_rank is {max_rank}"
             raise refusal(module_name, problem)
-        up = np.ascontiguousarray(up * np.float32(scales.of(module_name, len(down))))
+        up = np.ascontiguousarray(up * np.float32(config.scale(module_name, len(down))))
         require_finite(module_name, up, held_as)
         kept[weight.role + DOWN] = spool.add(np.ascontiguousarray(down))
         kept[weight.role + UP] = spool.add(up)
     if not factors:
         raise InvalidParameterError("source", "has no lora_A and lora_B tensors")
-    if config.get("ensure_weight_tying"):
+    if config.ties_tables:
         _tie(kept, model)
+    _require_whole(kept, config, model)
     return kept
+
+
+def _require_whole(
+    kept: Mapping[str, KeptTensor], config: AdapterConfig, model: ModelTensors
+) -> None:
+    """A stream may have stopped early. The config tells which tensors there have to be."""
+    missing = []
+    for key, weight in model.roles.items():
+        module = model.full_name(key).rpartition(".")[0]
+        if config.replaces(module) and weight.role not in kept:
+            missing.append(weight.role)
+        is_adapted = len(weight.shape) == 2 and config.adapts(module, weight.role in model.tables)
+        if is_adapted and weight.role + UP not in kept:
+            missing.append(f"{module}.lora_A")
+    if missing:
+        problem = f"lacks {list_briefly(missing)}, which the adapter's config asks for"
+        raise InvalidParameterError("source", problem)
 
 
 def _weight(given_name: str, name: str, model: ModelTensors) -> Weight:

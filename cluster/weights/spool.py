@@ -93,7 +93,8 @@ class Spool:
             start = self._free[size].pop() if self._free[size] else self._end
             self._end = max(self._end, start + size)
         extent = Extent(start, len(content))
-        weakref.finalize(extent, self._dropped.put, (start, extent.size)).atexit = False
+        if size:  # To mmap, a size of 0 is the rest of the file.
+            weakref.finalize(extent, self._dropped.put, (start, extent.size)).atexit = False
         written = 0
         while written < len(content):
             written += os.pwrite(self._file.fileno(), content[written:], start + written)

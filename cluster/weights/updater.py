@@ -8,10 +8,13 @@ import hashlib
 import itertools
 import json
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from samplepool.cluster.config import PoolConfig, check_label
 from samplepool.cluster.errors import PoolError
@@ -36,7 +39,7 @@ from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.messages import Control
 from samplepool.workers.registry import matching_backends
 from samplepool.workers.weights.digests import ModelChangedError
-from samplepool.workers.weights.spooled import SpooledWeights
+from samplepool.workers.weights.spooled import SpooledSource, SpooledWeights
 
 _PARTS = ("weights", "kv_cache")  # What vLLM's `wake_up` can wake one by one.
 
@@ -103,9 +106,15 @@ class WeightUpdater:
             self._check_version(version)
             self._slot_for(name, self._engine.served)  # Before a slow download.
             tensors = self._model.tensors
-            max_rank = self._config.max_lora_rank
             with self._metrics.timing("read"), open_adapter_source(source, config) as incoming:
-                kept = read_adapter(incoming, tensors, self._spool, max_rank, self._held_as)
+                kept = read_adapter(
+                    incoming,
+                    tensors,
+                    self._spool,
+                    max_rank=self._config.max_lora_rank,
+                    held_as=self._held_as,
+                    is_served=self._is_served,
+                )
             described = json.dumps(describe_tensors(kept, tensors), sort_keys=True)
             adapter = self._version(hashlib.sha256(described.encode()).hexdigest(), kept, version)
             with self._changing() as served:
@@ -177,7 +186,7 @@ class WeightUpdater:
             with self._model.reading_weights():
                 pass
         except ModelChangedError as error:
-            problem = f"the pool stays asleep, since {error.problem.partition(';')[0]}"
+            problem = f"the pool stays asleep, since {error.cause}"
             raise PoolError(f"{problem}; call update_weights before wake_up") from None
 
     def _set_sleep_level(self, level: int) -> None:
@@ -207,11 +216,18 @@ class WeightUpdater:
         original = old.spooled.original.difference(given) if old.spooled else frozenset()
         if missing := self._model.tensors.headers.keys() - kept.keys():
             # Only at a first update. From then on the pool does not depend on its folder.
-            with self._model.reading_weights() as folder:
-                kept |= {name: self._spool.add(one) for name, one in arrays_of(folder, missing)}
+            kept |= self._copy_from_folder(missing)
             original = frozenset(missing)
         digest = self._model.digest_with(describe_tensors(kept, self._model.tensors))
         return self._version(digest, kept, version, original)
+
+    def _copy_from_folder(self, names: Iterable[str]) -> dict[str, KeptTensor]:
+        try:
+            with self._model.reading_weights() as folder:
+                return {name: self._spool.add(values) for name, values in arrays_of(folder, names)}
+        except ModelChangedError as error:
+            problem = f"has only some of the tensors, and {error.cause}; send them all"
+            raise InvalidParameterError("source", problem) from None
 
     def _version(
         self,
@@ -229,6 +245,14 @@ class WeightUpdater:
         )
         name = version or digest[:FINGERPRINT_DIGITS]
         return WeightVersion(digest=digest, version=name, spooled=spooled, kept=kept)
+
+    def _is_served(self, name: str, values: NDArray[Any]) -> bool:
+        weights = self._engine.served.weights
+        if weights.spooled:
+            return np.array_equal(SpooledSource(weights.spooled).read_whole(name), values)
+        with suppress(ModelChangedError), self._model.reading_weights() as folder:
+            return np.array_equal(folder.read_whole(name), values)
+        return False
 
     def _slot_for(self, name: str, served: Served) -> int:
         if name in served.adapters:

@@ -138,6 +138,7 @@ def test_a_wrong_seed_end_or_text_is_found_and_an_abort_is_not_held_against_it(p
     [stopped] = pool.generate(
         "a", result.params.model_copy(update={"stop_token_ids": [tokens[20]]})
     )
+    alone = result.params.model_copy(update={"n": 1})
     longer = pool.generate(result.prompt, result.params.model_copy(update={"max_tokens": 41}))[0]
     cases = [
         (replace(result, seed=7, params=result.params.model_copy(update={"seed": 7})), "draws"),
@@ -148,13 +149,20 @@ def test_a_wrong_seed_end_or_text_is_found_and_an_abort_is_not_held_against_it(p
         (with_output(result, finish_reason="stop"), "ends after 40 tokens"),
         (replace(longer, params=result.params), "its request allows 40"),
         (with_output(stopped, token_ids=[*stopped.outputs[1].token_ids, 100]), "stops before"),
+        (with_output(result, finish_reason="abort", text="forged"), "its text"),
+        (with_output(result, finish_reason="eos"), "no output ends with 'eos'"),
+        (replace(result, outputs=[]), "has the choices []"),
+        (replace(result, outputs=[result.outputs[1]] * 2), "has the choices [1, 1]"),
+        (replace(result, outputs=result.outputs[1:], params=alone), "its n is 1"),
         (with_output(stopped, finish_reason="length"), "where this pool stops"),
         (with_output(result, text=f" {result.outputs[1].text}"), "its text"),
     ]
     for report, (_, reason) in zip(pool.verify(x for x, _ in cases), cases, strict=True):
         assert not report
         assert reason in report.reason
-    assert pool.verify(with_output(result, token_ids=tokens[:9], finish_reason="abort"))[0].ok
+    [short] = pool.generate("a", result.params.model_copy(update={"max_tokens": 9}))
+    aborted = replace(short.outputs[1], finish_reason="abort")
+    assert pool.verify(replace(result, outputs=[result.outputs[0], aborted]))[0].ok
 
 
 def test_wrong_weights_are_found(folder, results):
@@ -174,7 +182,7 @@ def test_wrong_weights_are_found(folder, results):
         ({"output_token_ids": "abc"}, {}, "output_token_ids"),
         ({"output_token_ids": None}, {}, "output_token_ids"),
         ({"output_token_ids": [5, 6, 7]}, {"stop_token_ids": [6]}, "past a stop, .* index 1"),
-        ({"output_token_ids": [5], "choice": -1}, {}, "choice"),
+        ({"output_token_ids": [5], "choice": 1}, {}, "choice"),
         ({"output_token_ids": [5], "outputs": 1}, {}, "prompt"),
     ],
 )
@@ -184,7 +192,8 @@ def test_bad_output_is_refused(pool, extra, fields, message):
 
 
 def test_score_and_verify_refuse_what_is_not_theirs(pool):
-    with pytest.raises(InvalidParameterError, match='should have "output_token_ids"'):
-        pool.score(["text"])
+    for prompts in (["text"], None):
+        with pytest.raises(InvalidParameterError, match='should have "output_token_ids"'):
+            pool.score(prompts)
     with pytest.raises(InvalidParameterError, match="should be whole results"):
         pool.verify(list(pool.stream("a", SamplingParams(ignore_eos=True))))

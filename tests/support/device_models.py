@@ -63,7 +63,16 @@ class Spooler:
     def adapter(self, source, config=None):
         model = ModelTensors(self._config, self._source)
         with open_adapter_source(source, config) as incoming:
-            return self._spooled(read_adapter(incoming, model, self._spool, max_rank=256))
+            return self._spooled(
+                read_adapter(
+                    incoming,
+                    model,
+                    self._spool,
+                    max_rank=256,
+                    held_as="float32",
+                    is_served=lambda *_: False,
+                )
+            )
 
     def _spooled(self, kept, original=frozenset()):
         self._kept.append(kept)

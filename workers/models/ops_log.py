@@ -13,6 +13,7 @@ class OpsLog:
 
     def __init__(self) -> None:
         self.weights: list[Weight] = []
+        self.tables: list[Weight] = []  # Those that are looked up.
         self.calls: list[object] = []
         self.layers: list[int] = []
         self.rope_used: Rope | None = None
@@ -23,6 +24,7 @@ class OpsLog:
         return ()
 
     def embed(self, tokens: Weight, positions: Weight | None = None) -> Any:
+        self.tables += filter(None, (tokens, positions))
         return self._note("embed", tokens, positions)
 
     def norm(self, x: Any, norm: Norm) -> Any:

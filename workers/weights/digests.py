@@ -11,9 +11,16 @@ from typing import NamedTuple
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.weights.checkpoint import CONFIG, weight_files
 
+_ADVICE = "; restore it, or start a new pool"
+
 
 class ModelChangedError(InvalidParameterError):
     """A node's copy of the model is not the pool's. Only putting the files back can mend that."""
+
+    @property
+    def cause(self) -> str:
+        """The problem without its advice."""
+        return self.problem.removesuffix(_ADVICE)
 
 
 class FileStamp(NamedTuple):
@@ -94,7 +101,7 @@ def _check_file(path: Path, earlier: FileDigest) -> FileDigest:
 
 def _changed(path: Path, kind: str, how: str) -> ModelChangedError:
     problem = f"{path} on this node is not the {kind} that the pool started with: {how}"
-    return ModelChangedError("model", f"{problem}; restore it, or start a new pool")
+    return ModelChangedError("model", problem + _ADVICE)
 
 
 def _stamp(path: Path) -> FileStamp:

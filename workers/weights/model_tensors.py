@@ -26,13 +26,15 @@ class ModelTensors:
     def __init__(self, config: Mapping[str, Any], source: WeightSource) -> None:
         self.config = config
         self.roles: dict[str, Weight] = {}  # By key: what an adapter may change.
+        self.tables: set[str] = set()  # The roles of the embeddings and the output layer.
         model = _own_architecture(config, source.names)
         self.is_foreign = model is None
         self._prefix = f"{model.base_prefix}." if model else "model."
         self._ignored_suffixes = model.ignored_suffixes if model else ("rotary_emb.inv_freq",)
         self._log = _log_of(model) if model else None
         names = source.names
-        if self._log:
+        if model and self._log:
+            self.tables = {*model.table_names, *(table.role for table in self._log.tables)}
             self.roles = {self.key(weight.role): weight for weight in self._log.weights}
             names = names & {weight.name for weight in self._log.weights}
         self.headers = {name: source.header(name) for name in sorted(names)}
@@ -55,6 +57,10 @@ class ModelTensors:
         while key.startswith(self._prefix):
             key = key.removeprefix(self._prefix)
         return key
+
+    def full_name(self, key: str) -> str:
+        """Its name in transformers' model with a head, which is what PEFT's patterns match."""
+        return key if key == _HEAD else self._prefix + key
 
     def name_of(self, key: str) -> str | None:
         """The checkpoint's name for it. Both of two tied matrices may have the same one."""

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from model_folders import edit_json
-from peft import get_peft_model_state_dict
+from peft import PeftModel, get_peft_model_state_dict
 from processes import wait_until
 from threaded_pool import ThreadedPool
 from trainers import bits, retrained, trained_adapter
@@ -136,6 +136,26 @@ def test_an_adapter_outlasts_an_update_a_sleep_and_a_kill(tiny_model):
         assert pool.verify(result)[0]
 
 
+def test_a_table_that_peft_saves_unchanged_follows_an_update(tiny_model, tmp_path):
+    folder, options = tiny_model("deep"), {"target_modules": ["lm_head", "embed_tokens"]}
+    trained_adapter(folder, 0, **options).save_pretrained(tmp_path, save_embedding_layers=True)
+    base = retrained(folder, 1)
+    with ThreadedPool(folder, max_loras=1) as pool:
+        pool.load_lora("one", tmp_path)
+        pool.update_weights(base)
+        assert_matches_peft(pool, "one", trained_adapter(base, 0, **options))
+        pool.load_lora("one", tmp_path)  # Now its tables differ, and PEFT would use them.
+        assert_matches_peft(pool, "one", PeftModel.from_pretrained(base.float(), tmp_path))
+
+
+def test_an_adapter_loads_from_the_parameters_that_are_trained(tiny_model):
+    model = trained_adapter(tiny_model("llama"), 0, modules_to_save=["norm"])
+    trained = ((name, x) for name, x in model.named_parameters() if x.requires_grad)
+    with ThreadedPool(tiny_model("llama"), max_loras=1) as pool:
+        pool.load_lora("one", trained, config=model.active_peft_config)
+        assert_matches_peft(pool, "one", model)
+
+
 def test_replacing_an_adapter_waits_for_its_own_requests_and_for_no_others(tiny_model):
     old, new = (trained_adapter(tiny_model("llama"), seed) for seed in range(2))
     long = params("one", max_tokens=100)
@@ -196,6 +216,10 @@ def test_a_bad_adapter_is_refused_by_name_and_the_loaded_one_stays(tiny_model, t
         ({key: x for key, x in tensors.items() if key != first}, "lacks its lora_A"),
         (tensors | {first: tensors[first] * torch.inf}, "NaN"),
         ({}, "no lora_A and lora_B"),
+        (dict(list(tensors.items())[:14]), "lacks model.layers.1.self_attn.q_proj.lora_A"),
+        (edited(modules_to_save=["norm"]), "lacks model.norm.weight"),
+        (edited(target_modules="(", layers_to_transform=0), "target_modules"),
+        (model.state_dict(), "is the model's own, and not in the adapter's modules_to_save"),
     ]
     with ThreadedPool(folder, lora_modules={"one": tmp_path / "good"}) as pool:
         loaded = pool.status().loras

@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import jax.numpy as jnp
@@ -20,9 +20,10 @@ from threaded_pool import ThreadedPool
 from trainers import bits, retrained, save_like, trained_adapter
 
 from samplepool import InvalidParameterError, PoolError, SamplingParams
+from samplepool.cluster.weights.spool import Spool
 from samplepool.cluster.weights.tensors import require_finite
 from samplepool.workers.weights.source import numpy_dtype
-from samplepool.workers.weights.spooled import READ_REQUEST, SpooledSource
+from samplepool.workers.weights.spooled import READ_REQUEST, SpooledSource, SpooledWeights
 
 PROMPTS = [{"prompt_token_ids": list(range(3, 3 + length))} for length in (5, 40, 70)]
 PARAMS = SamplingParams(seed=1, max_tokens=12, logprobs=1, ignore_eos=True, n=2)
@@ -292,6 +293,44 @@ def test_running_requests_finish_on_the_old_weights_and_waiting_ones_get_the_new
         assert bits(waiting.result(60)) == answers(new[2])
 
 
+def test_a_pause_ends_an_update_that_waits_for_requests_so_that_a_sleep_cannot_hang(pool, versions):
+    with ThreadPoolExecutor() as threads:
+        running = begin_slowly(pool, threads)
+        updating = threads.submit(pool.update_weights, versions("llama", 1)[0])
+        wait_until(lambda: pool._client._engine._dispatcher.is_holding)
+        pool.pause()
+        pool.sleep()
+        with pytest.raises(InvalidParameterError, match="is paused"):
+            updating.result(60)
+        pool.wake_up()
+        pool.resume()
+    assert bits(running.result()) == answers(versions("llama", 0)[2], LONG)
+
+
+def test_a_switch_shows_though_both_weights_have_one_name(pool, versions):
+    pool.update_weights(versions("llama", 1)[0], version="latest")
+    with ThreadPoolExecutor() as threads:
+        running = begin_slowly(pool, threads)
+        pool.pause()
+        pool.update_weights(versions("llama", 2)[0], version="latest", in_flight="continue")
+        pool.resume()
+    result = running.result()[0]
+    assert [version for _, version in result.outputs[0].weight_versions] == ["latest"] * 2
+    assert pool.verify(result, version="latest")[0].ok
+
+
+def test_dropping_a_tensor_of_any_size_leaves_the_spools_others_whole():
+    rng, kept = np.random.default_rng(0), {}
+    with closing(Spool("127.0.0.1")) as spool:
+        for number in range(60):
+            values = rng.random(rng.choice([0, 1, 511, 512, 513, 5000]))
+            kept[str(number % 7)] = values, spool.add(values)
+            wait_until(spool._dropped.empty)
+            tensors = {name: one.tensor for name, (_, one) in kept.items()}
+            source = SpooledSource(SpooledWeights(digest="", spool=spool.address, tensors=tensors))
+            assert all(np.array_equal(source.read_whole(x), kept[x][0]) for x in kept)
+
+
 def test_an_abort_ends_running_requests_with_what_they_have(pool, versions):
     with ThreadPoolExecutor() as threads:
         running = begin_slowly(pool, threads)
@@ -326,7 +365,7 @@ def test_requests_continue_on_the_new_weights_and_say_from_which_token(pool, ver
     with ThreadPoolExecutor() as threads:
         running = begin_slowly(pool, threads)
         pool.pause()
-        with pytest.raises(InvalidParameterError, match="3 requests cannot finish while the pool"):
+        with pytest.raises(InvalidParameterError, match="is paused, so its running requests"):
             pool.update_weights(versions("llama", 1)[0])
         pool.update_weights(versions("llama", 1)[0], version="new", in_flight="continue")
         pool.resume()
@@ -336,6 +375,7 @@ def test_requests_continue_on_the_new_weights_and_say_from_which_token(pool, ver
         assert result.system_fingerprint.endswith("-mixed")
         assert_each_stretch_is_its_versions(result, pools)
         assert not pool.verify(result)[0]
+        assert "none of its tokens" in pool.verify(result, version="mistyped")[0].reason
         assert pool.verify(result, version="new")[0].checked_tokens == 60 - first
         assert pools[None].verify(result, version=None)[0].checked_tokens == first
 
@@ -398,7 +438,7 @@ def test_a_request_that_names_a_fingerprint_never_gets_other_weights(pool, versi
         wait_until(lambda: pool.status().waiting)
         pool.update_weights(versions("llama", 2)[0])
         assert waiting.result(60)[0].error.code == "no_weights"
-    with pytest.raises(InvalidParameterError, match="device_kind"):
+    with pytest.raises(InvalidParameterError, match="serves other weights than it names"):
         pool.generate(PROMPTS[0], pinned)
 
 

@@ -6,8 +6,8 @@ from samplepool.cluster.errors import PoolError
 from samplepool.cluster.outputs import CompletionOutput, RequestOutput
 from samplepool.cluster.pool import Pool
 from samplepool.cluster.requests.admission import derive_seed
-from samplepool.cluster.trl_settings import refuse_unsupported, sampling_params_of
-from samplepool.cluster.trl_weights import PolicySync
+from samplepool.cluster.trl.settings import refuse_unsupported, sampling_params_of
+from samplepool.cluster.trl.weights import PolicySync
 
 
 class _Seeds:

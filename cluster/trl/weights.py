@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from samplepool.cluster.model.served import FINGERPRINT_DIGITS
 from samplepool.cluster.outputs import RequestOutput
 from samplepool.cluster.pool import Pool, client_of
+from samplepool.sampling.errors import InvalidParameterError
 
 _ADAPTER_NAME = "trl"
 _ADAPTER_PARTS = (".lora_", ".modules_to_save.")
@@ -33,6 +34,9 @@ class PolicySync:
     def push(self, model: Any, step: int) -> None:
         """Send what has changed, in the trainer or in the pool, as the version `step-N`."""
         self.lora = _ADAPTER_NAME if getattr(model, "peft_config", None) else None
+        if self.lora and any(getattr(part, "merged_adapters", None) for part in model.modules()):
+            problem = "has its adapter merged, so the pool would add it twice; unmerge it"
+            raise InvalidParameterError("model", problem)
         served = self._served_digests()
         is_new_model = model is not self._model
         if is_new_model or served[None] != self._digests.get(None):

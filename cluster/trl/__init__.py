@@ -1,0 +1,1 @@
+"""What `samplepool.trl` does for a GRPOTrainer."""
