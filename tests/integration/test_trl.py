@@ -279,6 +279,10 @@ def test_what_a_pool_cannot_do_is_refused_by_name_and_changes_nothing(tiny_pool,
     refused("use_vllm", attributes={"use_vllm": True})
     refused("FSDP", attributes={"is_fsdp_enabled": True})
     refused("main process", attributes={"rollout_func": rollout_func(None)})
+    merged = tiny_trainer(tiny_pool, tmp_path, extras=with_lora())
+    merged.model.merge_adapter()
+    with pytest.raises(InvalidParameterError, match="adapter merged"):
+        merged.rollout_func(TEXTS, merged)
     assert tiny_pool.status().weight_version == "untouched"
     with Pool(tiny_pool.model) as plain:
         attributes = {"rollout_func": rollout_func(plain)}
