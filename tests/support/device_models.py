@@ -117,6 +117,10 @@ def check_updates_and_sleep(load, folder, scratch, *, held_bytes, compilations):
     factors, config, _ = random_adapter(first.tensors, ("q_proj", "down_proj"))
     replaced = "model.layers.0.mlp.up_proj.weight"
     factors[replaced] = second.tensors[replaced] * 2
+    bias = replaced.replace("weight", "bias")
+    if bias in second.tensors:
+        factors[bias] = second.tensors[bias] * 2
+    config |= {"modules_to_save": ["0.mlp.up_proj"]}
 
     def logits(model):
         mixed = model.logits([(0, 0, text), (1, 0, text)], [[1], [2]], [0, 1])

@@ -25,7 +25,7 @@ from live_server import (
 from processes import SAMPLEPOOL, wait_until
 from trainers import retrained, save_like, trained_adapter
 
-from samplepool import Pool
+from samplepool import InvalidParameterError, Pool
 
 from .sender import Sender
 
@@ -332,11 +332,11 @@ def test_an_adapter_from_a_connected_client_is_a_model_but_never_the_served_one(
         answer = server.answer(COMPLETIONS, BODY | {"model": "connected"})
         assert (answer["lora_version"], bits(answer)) == ("v7", bits(expected))
         pool.unload_lora("connected")
-        pool.load_lora(NAME, saved.adapter)
+        with pytest.raises(InvalidParameterError, match="is the model's own"):
+            pool.load_lora(NAME, saved.adapter)
         assert len(server.http.get("/v1/models").json()["data"]) == 2
         base = server.answer(COMPLETIONS, BODY | {"model": NAME})
         assert bits(base) == bits(server.first_answer)
-        pool.unload_lora(NAME)
 
 
 @pytest.mark.parametrize("logprobs", [2, None])
