@@ -344,7 +344,7 @@ def _close_from_any_thread(client: PoolClient) -> None:
 
 def _as_several(prompts: Any) -> Iterable[Any]:
     is_one = isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable)
-    return [prompts] if is_one else prompts  # type: ignore[no-any-return]
+    return [prompts] if is_one else prompts
 
 
 def _paired(items: Iterable[Any], values: object, name: str) -> Iterator[tuple[Any, Any]]:
