@@ -128,6 +128,6 @@ def test_a_replica_takes_all_hosts_of_one_slice_in_their_order(cluster, tpu_node
     placer = Placer(config, False, Reservations([config]))
     with ExitStack() as cleanup:
         wait_until(lambda: ray.available_resources()["TPU"] >= 12)
-        assert placer.reserve(lambda: None, cleanup)[1] == [first, second]
+        assert placer.reserve(lambda: None, cleanup).node_ids == [first, second]
         with pytest.raises(PoolError, match="no TPU slice of exactly 2 hosts with 4 chips each"):
             placer.reserve(lambda: None, cleanup)
