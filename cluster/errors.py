@@ -44,3 +44,14 @@ def naming_group(name: str, num_groups: int) -> Iterator[None]:
         if isinstance(error, PoolError):
             raise type(error)(f"{error}{suffix}") from error
         raise InvalidParameterError(error.field, error.problem + suffix) from None
+
+
+@contextmanager
+def blaming(field: str) -> Iterator[None]:
+    """An error about a model's files or tensors names `field`, where the caller gave them."""
+    try:
+        yield
+    except InvalidParameterError as error:
+        if error.field not in ("source", "model"):
+            raise
+        raise InvalidParameterError(field, error.problem) from error.__cause__

@@ -46,7 +46,6 @@ class _CrashHistory:
 class Dispatcher:
     def __init__(self, policy: DispatchPolicy) -> None:
         self.channels: list[ReplicaChannel] = []
-        self.is_holding = False
         self._policy = policy
         self._router = Router[ReplicaChannel]()
         self._epochs = itertools.count()
@@ -59,6 +58,10 @@ class Dispatcher:
     @property
     def queued(self) -> int:
         return len(self._queue) + len(self._to_isolate)
+
+    @property
+    def is_holding(self) -> bool:
+        return self._queue.is_holding
 
     def enqueue(self, requests: Iterable[RequestState], wait: bool) -> None:
         self._queue.add([choice for request in requests for choice in request.choices], wait)
@@ -98,7 +101,6 @@ class Dispatcher:
 
     def hold(self, running: Sequence[RequestState], affects: Affects) -> None:
         """Until `release`, none of the requests that `affects` picks begins but the `running`."""
-        self.is_holding = True
         allowed = set(running)
         self._queue.hold(lambda choice: choice.request not in allowed and affects(choice.request))
         for request in reversed(running):  # Held choices may fill the queue ahead of theirs.
@@ -107,7 +109,6 @@ class Dispatcher:
                     self._queue.put_first(choice)
 
     def release(self) -> None:
-        self.is_holding = False
         self._queue.hold(None)
 
     def forget_prefixes(self) -> None:

@@ -36,6 +36,10 @@ class WaitQueue:
     def __len__(self) -> int:
         return sum(map(len, self._queues.values()))
 
+    @property
+    def is_holding(self) -> bool:
+        return self._must_hold is not None
+
     def add(self, choices: Sequence[Choice], wait: bool) -> None:
         """Without `wait`, all are refused with PoolBusyError if any queue would overflow."""
         if not wait:

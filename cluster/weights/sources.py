@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import fsspec
 from numpy.typing import NDArray
 
+from samplepool.cluster.errors import blaming
 from samplepool.cluster.weights.tensors import as_array, unusable_dtype
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.weights import checkpoint
 from samplepool.workers.weights.source import TYPES, FolderSource, WeightSource
 
-_ADAPTER_FILE = "adapter_model.safetensors"
 _FORMS = "a folder, a hub name, a URL, a torch module, a mapping, or an iterable of (name, tensor)"
 
 
@@ -33,7 +33,7 @@ def open_model_source(source: Any) -> Iterator[Incoming]:
         yield source if isinstance(source, Incoming) else Incoming(_arrays_in_memory(source))
         return
     name = os.fspath(source)
-    with _blaming_source(), ExitStack() as cleanup:
+    with blaming("source"), ExitStack() as cleanup:
         if "://" in name:
             folder = _download(name, [checkpoint.CONFIG], cleanup)
             _download_weights(name, folder)
@@ -50,12 +50,12 @@ def open_adapter_source(source: Any, config: Any) -> Iterator[Incoming]:
     if isinstance(source, Incoming):
         yield source
     elif isinstance(source, str | os.PathLike):
-        with _blaming_source(), ExitStack() as cleanup:
+        with blaming("source"), ExitStack() as cleanup:
             folder = _locate_adapter(os.fspath(source), cleanup)
             stored = _plain_config(config) or checkpoint.read_json(
                 folder / checkpoint.ADAPTER_CONFIG
             )
-            yield Incoming(arrays_of(FolderSource(folder, [_ADAPTER_FILE])), stored)
+            yield Incoming(arrays_of(FolderSource(folder, [checkpoint.ADAPTER_WEIGHTS])), stored)
     elif hasattr(source, "peft_config"):
         yield _from_peft_model(source, config)
     elif config is None:
@@ -127,14 +127,14 @@ def _plain_config(config: Any) -> dict[str, Any] | None:
 
 def _locate_adapter(name: str, cleanup: ExitStack) -> Path:
     if "://" in name:
-        return _download(name, [checkpoint.ADAPTER_CONFIG, _ADAPTER_FILE], cleanup)
+        return _download(name, checkpoint.ADAPTER_FILES, cleanup)
     _refuse_missing_folder(name)
     folder = checkpoint.locate_settings(name, None)
     if not checkpoint.is_local(name):
         from samplepool.workers.weights import hub
 
-        hub.fetch_files(name, folder, [_ADAPTER_FILE])
-    for file in (checkpoint.ADAPTER_CONFIG, _ADAPTER_FILE):
+        hub.fetch_files(name, folder, [checkpoint.ADAPTER_WEIGHTS])
+    for file in checkpoint.ADAPTER_FILES:
         if not (folder / file).is_file():
             problem = f"{folder} has no {file}, as PEFT's save_pretrained writes it"
             raise InvalidParameterError("source", problem)
@@ -143,7 +143,7 @@ def _locate_adapter(name: str, cleanup: ExitStack) -> Path:
 
 def _refuse_missing_folder(name: str) -> None:
     """A name that can only be a path is not worth a question to the hub."""
-    is_path = name.startswith(("/", ".", "~")) or not name or os.path.exists(name)
+    is_path = name.startswith(("/", ".", "~")) or os.path.exists(name)
     if not name or (is_path and not checkpoint.is_local(name)):
         raise InvalidParameterError("source", f"{name!r} is not a folder")
 
@@ -174,14 +174,3 @@ def _fetch(url: str, file: str, folder: Path, is_optional: bool = False) -> bool
     except Exception as error:  # Each file system has errors of its own.
         raise InvalidParameterError("source", f"cannot fetch {file}: {error!r}") from error
     return True
-
-
-@contextmanager
-def _blaming_source() -> Iterator[None]:
-    """The code that reads a model's files names the pool's argument for them."""
-    try:
-        yield
-    except InvalidParameterError as error:
-        if error.field != "model":
-            raise
-        raise InvalidParameterError("source", error.problem) from None

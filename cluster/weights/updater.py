@@ -37,7 +37,7 @@ from samplepool.cluster.weights.spool import KeptTensor, Spool
 from samplepool.cluster.weights.updates import describe_tensors, read_update
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.messages import Control
-from samplepool.workers.registry import matching_backends
+from samplepool.workers.registry import find_backend
 from samplepool.workers.weights.digests import ModelChangedError
 from samplepool.workers.weights.spooled import SpooledSource, SpooledWeights
 
@@ -134,7 +134,7 @@ class WeightUpdater:
         if type(level) is not int or level not in (1, 2):
             raise InvalidParameterError("level", "should be 1 or 2")
         for group in self._groups:
-            backend = matching_backends(group.backend, group.device)[0]
+            backend = find_backend(group.backend, group.device)
             if problem := backend.sleep_problem(group.device, self._model.tensors.config):
                 raise InvalidParameterError("backend", problem)
         with self._changing():

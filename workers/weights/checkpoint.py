@@ -9,6 +9,8 @@ from samplepool.sampling.errors import InvalidParameterError
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 MERGE_ADVICE = "merge it into its base model with PEFT's merge_and_unload(), and save that"
 
 SINGLE = "model.safetensors"

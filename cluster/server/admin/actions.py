@@ -1,10 +1,9 @@
 """What each admin route does to the pool, and its answer in vLLM's or SGLang's shape."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from samplepool.cluster.client import PoolClient
+from samplepool.cluster.errors import blaming
 from samplepool.cluster.model.served import InFlight
 from samplepool.cluster.server.admin import arguments
 from samplepool.cluster.server.admin.folders import AllowedFolders
@@ -100,12 +99,12 @@ class Admin:
         return {"message": "Weight update started"}
 
     def update_weights(self, given: arguments.UpdateWeights) -> Answer:
-        with _blaming("update_info"):
+        with blaming("update_info"):
             self._transfer.receive(given.update_info)
         return {"message": "Weights updated"}
 
     def finish_update(self, given: arguments.FinishUpdate) -> Answer:
-        with _blaming("update_info"):
+        with blaming("update_info"):
             self._transfer.finish(given.weight_version)
         return {"message": "Weight update finished"}
 
@@ -119,7 +118,7 @@ class Admin:
         if given.abort_all_requests:
             in_flight = "abort"
         try:
-            with _blaming("model_path"):
+            with blaming("model_path"):
                 folder = self._folders.checkpoint(given.model_path)
                 version = self._pool.update_weights(folder, given.weight_version, in_flight, True)
         except InvalidParameterError as error:
@@ -136,7 +135,7 @@ class Admin:
         if not given.load_inplace and name in self._service.adapters():
             problem = f"{name!r} has already been loaded; set load_inplace to replace it"
             raise InvalidParameterError("lora_name", problem)
-        with _blaming("lora_path"):
+        with blaming("lora_path"):
             self._pool.load_lora(name, self._folders.adapter(given.lora_path), None, None)
         return f"Success: LoRA adapter '{name}' added successfully."
 
@@ -147,14 +146,3 @@ class Admin:
     def _is_idle(self) -> bool:
         status = self._pool.status()
         return status.paused or status.asleep
-
-
-@contextmanager
-def _blaming(field: str) -> Iterator[None]:
-    """Errors about the weights name the body's field, and not the Python argument."""
-    try:
-        yield
-    except InvalidParameterError as error:
-        if error.field not in ("source", "model"):
-            raise
-        raise InvalidParameterError(field, error.problem) from None

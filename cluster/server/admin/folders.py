@@ -7,8 +7,6 @@ from pathlib import Path
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.weights import checkpoint
 
-_ADAPTER_FILES = (checkpoint.ADAPTER_CONFIG, "adapter_model.safetensors")
-
 
 class AllowedFolders:
     """Each method gives a folder's real path, or raises InvalidParameterError.
@@ -37,7 +35,7 @@ class AllowedFolders:
 
     def adapter(self, path: str) -> Path:
         folder = self._folder(path)
-        self._require_files(folder, _ADAPTER_FILES)
+        self._require_files(folder, checkpoint.ADAPTER_FILES)
         return folder
 
     def _folder(self, path: str) -> Path:
