@@ -59,6 +59,13 @@ class Backend(Protocol):
     def restore_cache(self) -> None:
         """Get ready for steps again, with a cache of the same size. The weights are back."""
 
+    def routed_experts(self, tokens: int) -> Tensor:
+        """The experts of the last batch's `tokens`, as integers of [tokens, routed layers, top_k].
+
+        It covers this stage's layers that have a router, with each token's ids in rising order.
+        The next `execute` may overwrite it. Only a model with experts is asked.
+        """
+
     def execute(self, batch: FlatBatch, hidden: Tensor | None = None) -> Tensor:
         """Run the batch, and cache its keys and values.
 

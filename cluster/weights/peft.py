@@ -13,7 +13,7 @@ from samplepool.cluster.weights.sources import Incoming
 from samplepool.cluster.weights.spool import KeptTensor, Spool
 from samplepool.cluster.weights.tensors import is_float, refusal, require_finite, unusable_dtype
 from samplepool.sampling.errors import InvalidParameterError
-from samplepool.workers.models.ops import Weight
+from samplepool.workers.models.weight import Weight
 from samplepool.workers.weights.adapter import DOWN, UP
 from samplepool.workers.weights.checkpoint import list_briefly
 from samplepool.workers.weights.model_tensors import ModelTensors

@@ -22,8 +22,9 @@ from samplepool.workers.cpu.weights import (
     StoredWeight,
 )
 from samplepool.workers.messages import ShardSpec
-from samplepool.workers.models.ops import Activation, AttentionLayer, Linear, Norm, Weight
+from samplepool.workers.models.ops import Activation, AttentionLayer, Norm
 from samplepool.workers.models.rope import Rope
+from samplepool.workers.models.weight import Linear, Weight
 
 _ACTIVATIONS = {None: code.NO_ACTIVATION, "silu": code.SILU, "gelu_tanh": code.GELU_TANH}
 
@@ -96,7 +97,7 @@ class CpuRecorder:
         self._declare(PlainFloats(norm.weight, "weights"))
         if norm.bias:
             self._declare(PlainFloats(norm.bias, "bias"))
-        return self._emit(code.NORM, x.width, x=x, depth=norm.weight.shape[0], scalar=norm.epsilon)
+        return self._emit(code.NORM, x.width, x=x, depth=norm.size, scalar=norm.epsilon)
 
     def linear(
         self,

@@ -18,7 +18,7 @@ from samplepool.workers.cpu.kernels.formats import PANEL
 from samplepool.workers.cpu.kernels.instructions import INSTRUCTION
 from samplepool.workers.cpu.packing import interleave, pack, pad_rows, stack
 from samplepool.workers.models.architecture import Architecture
-from samplepool.workers.models.ops import Weight
+from samplepool.workers.models.weight import Weight
 from samplepool.workers.weights.source import WeightReader
 from samplepool.workers.weights.store import WeightStore
 

@@ -20,7 +20,7 @@ from samplepool.workers.cuda.kernels.rowwise import Embedding, Normalization
 from samplepool.workers.cuda.target import Target
 from samplepool.workers.cuda.weights import CudaWeightStore, copy_rows
 from samplepool.workers.messages import ShardSpec
-from samplepool.workers.models.ops import Weight
+from samplepool.workers.models.weight import Weight
 from samplepool.workers.weights.adapter import Adapter
 
 Launcher = Embedding | Normalization | Matrix

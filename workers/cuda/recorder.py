@@ -16,8 +16,9 @@ from samplepool.workers.cuda.peers import ColumnGather
 from samplepool.workers.cuda.program import INCOMING, CudaProgram, CudaValue
 from samplepool.workers.cuda.target import Target
 from samplepool.workers.cuda.weights import CudaWeightStore
-from samplepool.workers.models.ops import Activation, AttentionLayer, Linear, Norm, Weight
+from samplepool.workers.models.ops import Activation, AttentionLayer, Norm
 from samplepool.workers.models.rope import Rope
+from samplepool.workers.models.weight import Linear, Weight
 
 
 class CudaRecorder:

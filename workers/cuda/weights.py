@@ -10,7 +10,7 @@ from samplepool._integers import round_up
 from samplepool.workers.cuda.kernels.linear import GATE_RUN
 from samplepool.workers.cuda.target import Target
 from samplepool.workers.models.architecture import Architecture
-from samplepool.workers.models.ops import Weight
+from samplepool.workers.models.weight import Weight
 from samplepool.workers.weights.source import WeightReader
 from samplepool.workers.weights.store import WeightStore
 

@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.models.config import ModelConfig
-from samplepool.workers.models.ops import Activation, Linear, Ops, T, Weight
+from samplepool.workers.models.ops import Activation, Ops, T
 from samplepool.workers.models.split import Split
+from samplepool.workers.models.weight import Linear, Weight
 
 ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -157,16 +158,3 @@ class Architecture(ABC):
         """x + layer(branch). Each shard computes its own columns, and then gets all of them."""
         own_columns = ops.linear(branch, layer, residual=x)
         return ops.gather(own_columns, layer.weight.rows, self.shape.hidden)
-
-
-def whole(name: str, *shape: int) -> Weight:
-    """A tensor that every shard holds in full."""
-    return Weight(name, shape, range(shape[0]))
-
-
-def linear(
-    name: str, shape: tuple[int, int], rows: range, bias: bool, transposed: bool = False
-) -> Linear:
-    """These `rows` of the layer whose tensors are `name`.weight and `name`.bias."""
-    weight = Weight(f"{name}.weight", shape, rows, transposed)
-    return Linear(weight, Weight(f"{name}.bias", shape[:1], rows) if bias else None)

@@ -1,7 +1,8 @@
 """GPT-2."""
 
-from samplepool.workers.models.architecture import ACTIVATIONS, Architecture, Shape, linear, whole
-from samplepool.workers.models.ops import AttentionLayer, Linear, Norm, Ops, T
+from samplepool.workers.models.architecture import ACTIVATIONS, Architecture, Shape
+from samplepool.workers.models.ops import AttentionLayer, Norm, Ops, T
+from samplepool.workers.models.weight import Linear, linear, whole
 
 # For each size, the name that transformers also takes for it, and its default.
 _SIZES = {
@@ -102,4 +103,5 @@ class Gpt2(Architecture):
     def _norm(self, name: str) -> Norm:
         name = self._root + name
         hidden = self.shape.hidden
-        return Norm(whole(f"{name}.weight", hidden), self._epsilon, whole(f"{name}.bias", hidden))
+        gains = whole(f"{name}.weight", hidden)
+        return Norm(hidden, gains, self._epsilon, whole(f"{name}.bias", hidden))

@@ -1,8 +1,9 @@
 """Llama 2 and 3, and the relatives that differ from them in a few switches."""
 
-from samplepool.workers.models.architecture import ACTIVATIONS, Architecture, Shape, linear, whole
+from samplepool.workers.models.architecture import ACTIVATIONS, Architecture, Shape
 from samplepool.workers.models.ops import AttentionLayer, Norm, Ops, T
 from samplepool.workers.models.rope import read_rope
+from samplepool.workers.models.weight import linear, whole
 
 
 class Llama(Architecture):
@@ -106,7 +107,7 @@ class Llama(Architecture):
         return ops.norm(x, self._norm(self._root + self.final_norm_name, self.shape.hidden))
 
     def _norm(self, name: str, width: int) -> Norm:
-        return Norm(whole(f"{name}.weight", width), self._epsilon)
+        return Norm(width, whole(f"{name}.weight", width), self._epsilon)
 
 
 class Mistral(Llama):

@@ -32,18 +32,23 @@ _KEYS = {
 
 @dataclass(frozen=True)
 class Rope:
-    """Rotates the pairs (i, i + head_dim / 2) of each head."""
+    """With n frequencies, it rotates the pairs (i, i + n) among each head's first 2n columns."""
 
     frequencies: tuple[float, ...]
     amplitude: float
     max_positions: int
+    head_dim: int  # Any columns past the first 2n pass through.
+    interleaved: bool = False  # The pairs are (2i, 2i + 1). Only latent attention has that.
+    # LongRoPE: a pool whose max_model_len is above `short_positions` has other frequencies.
+    short_positions: int | None = None
+    long_frequencies: tuple[float, ...] = ()
 
-    def table(self, positions: int) -> NDArray[np.float32]:
-        """[positions, 2, head_dim / 2]: cosines, then sines."""
+    def table(self, max_model_len: int) -> NDArray[np.float32]:
+        """[positions, 2, n]: cosines, then sines."""
+        is_long = max_model_len > (self.short_positions or max_model_len)
+        frequencies = np.array(self.long_frequencies if is_long else self.frequencies, np.float32)
         # Models are trained on angles that were rounded to float32.
-        angles = np.outer(
-            np.arange(positions, dtype=np.float32), np.array(self.frequencies, np.float32)
-        )
+        angles = np.outer(np.arange(max_model_len, dtype=np.float32), frequencies)
         wide = angles.astype(np.float64)
         return np.asarray(np.stack([np.cos(wide), np.sin(wide)], 1) * self.amplitude, np.float32)
 
@@ -104,7 +109,7 @@ def read_rope(config: ModelConfig, head_dim: int, max_positions: int) -> Rope:
     if scaling in (_linear, _yarn):  # Their configs often keep the length from before the scaling.
         unscaled = max_positions if scaling is _linear else options.size(_ORIGINAL)
         max_positions = max(max_positions, int(unscaled * options.number("factor")))
-    return Rope(tuple(frequencies.tolist()), amplitude, max_positions)
+    return Rope(tuple(frequencies.tolist()), amplitude, max_positions, head_dim)
 
 
 def _plain(options: ModelConfig, frequencies: Frequencies) -> tuple[Frequencies, float]:

@@ -12,7 +12,7 @@ from samplepool.workers.backend import Backend
 from samplepool.workers.host_memory import trim_heap
 from samplepool.workers.messages import Control, ShardSpec
 from samplepool.workers.model_files import guarding_files, open_weights
-from samplepool.workers.models.ops import Weight
+from samplepool.workers.models.weight import Weight
 from samplepool.workers.weights.adapter import Adapter
 from samplepool.workers.weights.source import TensorHeader, WeightSource
 from samplepool.workers.weights.spooled import SpooledSource, changed_tensors

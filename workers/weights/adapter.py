@@ -2,7 +2,8 @@
 
 Its tensors are named after the roles of the model's weights. `<role>` replaces that weight.
 `<role>:down` of [rank, inputs] and `<role>:up` of [outputs, rank] add up @ down to it. Those two
-are float32, and `up` has been multiplied by the adapter's scale.
+are float32, and `up` has been multiplied by the adapter's scale. If the weight's tensor has all of
+a layer's experts, they have that first axis too.
 """
 
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from samplepool.workers.models.ops import Weight
+from samplepool.workers.models.weight import Weight
 from samplepool.workers.weights.source import WeightReader, WeightSource
 
 DOWN = ":down"
@@ -44,13 +45,25 @@ class Adapter:
         return weight.role in names or (self.merges and weight.role + UP in names)
 
     def low_rank(self, weight: Weight) -> LowRank | None:
-        up = weight.role + UP
-        if up not in self.tensors.names:
+        if weight.role + UP not in self.tensors.names:
             return None
-        return LowRank(
-            down=self.tensors.read_whole(weight.role + DOWN),
-            up=self.tensors.read(Weight(up, self.tensors.header(up).shape, weight.rows)),
+        outputs, inputs = weight.shape
+        rank = self.tensors.header(weight.role + UP).shape[-1]
+        down = Weight(
+            weight.role + DOWN,
+            (rank, inputs),
+            range(rank),
+            stacked=weight.stacked,
+            columns=weight.columns,
         )
+        up = Weight(
+            weight.role + UP,
+            (outputs, rank),
+            weight.rows,
+            stripe=weight.stripe,
+            stacked=weight.stacked,
+        )
+        return LowRank(down=self.tensors.read(down), up=self.tensors.read(up))
 
     def read(self, weight: Weight) -> NDArray[Any]:
         if weight.role in self.tensors.names:

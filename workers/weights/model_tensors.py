@@ -6,9 +6,9 @@ from typing import Any
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.models import architecture_for
 from samplepool.workers.models.architecture import Architecture
-from samplepool.workers.models.ops import Weight
 from samplepool.workers.models.ops_log import OpsLog
 from samplepool.workers.models.split import Split
+from samplepool.workers.models.weight import Weight
 from samplepool.workers.weights.source import WeightSource, without_wrappers
 from samplepool.workers.weights.store import SIDE_HEADS
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from samplepool.sampling.errors import InvalidParameterError
-from samplepool.workers.models.ops import Weight
+from samplepool.workers.models.weight import Weight
 from samplepool.workers.weights.checkpoint import MERGE_ADVICE, weight_files
 
 # What torch.compile, DistributedDataParallel, FSDP and PEFT put into the names of a model that is
@@ -53,7 +53,7 @@ class TensorHeader(NamedTuple):
 
 class WeightReader(Protocol):
     def read(self, weight: Weight) -> NDArray[Any]:
-        """The weight's rows in the stored dtype, as [rows] or [rows, inputs]. See `slice_rows`."""
+        """The weight's rows in the stored dtype, in its `read_shape`. See `slice_rows`."""
 
 
 class WeightSource(WeightReader, Protocol):
@@ -134,12 +134,28 @@ def _open(path: Path) -> Any:
 
 
 def slice_rows(tensor: Any, weight: Weight) -> NDArray[Any]:
-    """Cut the weight's rows from a whole tensor as it is stored, which may be transposed.
+    """Cut the weight from a whole tensor as it is stored, which only has to take slices.
 
     No back end computes in float64, so that is rounded to float32.
     """
-    rows = slice(weight.rows.start, weight.rows.stop)
-    values: NDArray[Any] = tensor[:, rows].T if weight.transposed else tensor[rows]
+    rows = weight.stored_rows
+    first = rows[0] if rows else 0
+    index = [slice(first, rows[-1] + 1 if rows else 0)]
+    if len(weight.shape) == 2:
+        columns = range(weight.shape[1]) if weight.columns is None else weight.columns
+        index.insert(0 if weight.transposed else 1, slice(columns.start, columns.stop))
+    values: NDArray[Any]
+    if weight.stacked:
+        expert = weight.stacked.expert
+        values = tensor[(slice(expert, expert + 1), *index)][0]
+    else:
+        values = tensor[tuple(index)]
+    if weight.transposed:
+        values = values.T
+    if len(values) > len(rows):  # Other layers' stripes lie between.
+        values = values[np.subtract(rows, first)]
+    if weight.shift:
+        return values.astype(np.float32) + np.float32(weight.shift)
     return values.astype(np.float32) if values.dtype == np.float64 else values
 
 
@@ -151,9 +167,8 @@ def check_weight(source: WeightSource, weight: Weight) -> None:
             problem += f", and has the tensors of a LoRA adapter; {MERGE_ADVICE}"
         raise InvalidParameterError("model", problem)
     header = source.header(weight.name)
-    expected_shape = weight.shape[::-1] if weight.transposed else weight.shape
-    if header.shape != expected_shape:
-        problem = f"has shape {header.shape}, but the config implies {expected_shape}"
+    if header.shape != weight.stored_shape:
+        problem = f"has shape {header.shape}, but the config implies {weight.stored_shape}"
         raise InvalidParameterError("model", f"{weight.name} {problem}")
     if header.dtype not in FLOAT_TYPES:
         problem = f"is stored as {header.dtype}; BF16, F16, F32 and F64 are supported"

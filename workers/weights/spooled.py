@@ -9,14 +9,15 @@ import socket
 import struct
 import threading
 import weakref
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from samplepool.workers.models.ops import Weight
+from samplepool.workers.models.weight import Weight
 from samplepool.workers.weights.source import TensorHeader, numpy_dtype, slice_rows
 
 READ_REQUEST = struct.Struct("<32sQQ")  # A tensor's digest, the first byte, and how many.
@@ -53,6 +54,27 @@ def changed_tensors(old: SpooledWeights | None, new: SpooledWeights) -> frozense
     return frozenset(name for name, tensor in new.tensors.items() if tensor != old.tensors[name])
 
 
+class _RemoteTensor:
+    """Takes a tuple of slices, and fetches little more than they cover, in one piece."""
+
+    def __init__(
+        self, shape: tuple[int, ...], receive: Callable[[int, tuple[int, ...]], NDArray[Any]]
+    ) -> None:
+        self._shape = shape
+        self._receive = receive
+
+    def __getitem__(self, index: tuple[slice, ...]) -> NDArray[Any]:
+        shape = list(self._shape)
+        first = 0
+        for axis, part in enumerate(index):
+            first += part.start * math.prod(shape[axis + 1 :])
+            shape[axis] = part.stop - part.start
+            if shape[axis] != 1:  # What is wanted of later axes does not lie together.
+                break
+        fetched = (slice(None),) * (axis + 1)
+        return self._receive(first, tuple(shape))[fetched + index[axis + 1 :]]
+
+
 class SpooledSource:
     """A `WeightSource` that any thread may read. It raises OSError if the spool is out of reach."""
 
@@ -67,16 +89,13 @@ class SpooledSource:
         return self._weights.tensors[name].header
 
     def read(self, weight: Weight) -> NDArray[Any]:
-        """Only the weight's own rows travel, unless the tensor is stored transposed."""
-        if weight.transposed:
-            return slice_rows(self.read_whole(weight.name), weight)
-        _, *row_shape = self.header(weight.name).shape
-        first = weight.rows.start * math.prod(row_shape)
-        rows = self._receive(weight.name, first, (len(weight.rows), *row_shape))
-        return slice_rows(rows, replace(weight, rows=range(len(rows))))
+        return slice_rows(self.tensor(weight.name), weight)
 
     def read_whole(self, name: str) -> NDArray[Any]:
         return self._receive(name, 0, self.header(name).shape)
+
+    def tensor(self, name: str) -> "_RemoteTensor":
+        return _RemoteTensor(self.header(name).shape, partial(self._receive, name))
 
     def _receive(self, name: str, first: int, shape: tuple[int, ...]) -> NDArray[Any]:
         """The values from the one at index `first` on, as many as fill `shape`."""

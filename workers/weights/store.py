@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
 
 from samplepool.workers.models.architecture import Architecture
-from samplepool.workers.models.ops import Weight
+from samplepool.workers.models.weight import Weight
 from samplepool.workers.weights.checkpoint import refuse_unread
 from samplepool.workers.weights.source import WeightReader, WeightSource, check_weight
 

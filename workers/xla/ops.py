@@ -8,8 +8,9 @@ import numpy as np
 from jax import Array, lax
 from numpy.typing import NDArray
 
-from samplepool.workers.models.ops import Activation, AttentionLayer, Linear, Norm, Weight
+from samplepool.workers.models.ops import Activation, AttentionLayer, Norm
 from samplepool.workers.models.rope import Rope
+from samplepool.workers.models.weight import Linear, Weight
 from samplepool.workers.xla import attention as portable
 from samplepool.workers.xla import pallas
 from samplepool.workers.xla.batch import XlaBatch

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from samplepool.workers.models.architecture import Architecture
-from samplepool.workers.models.ops import Ops, Weight
+from samplepool.workers.models.ops import Ops
 from samplepool.workers.models.ops_log import OpsLog
 from samplepool.workers.models.rope import Rope
+from samplepool.workers.models.weight import Weight
 
 Forward = Callable[[Architecture, Ops[Any], Any], Any]
 
@@ -68,7 +69,7 @@ def _inspect(views: Sequence[Architecture], forward: Forward, table_rows: int = 
     return Piece(
         forward=forward,
         parameters=tuple(parameters),
-        rope=first.rope_used,
-        layers=tuple(first.layers),
+        rope=first.ropes[0] if first.ropes else None,
+        layers=tuple(first.caches),
         signature=(*first.calls, *(parameter.shape for parameter in parameters)),
     )
