@@ -1,12 +1,12 @@
 """Everything that passes between the pool and a replica's driver."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from samplepool.sampling.batch import SamplingRequest
 from samplepool.sampling.results import Failure, Logprobs
-from samplepool.workers.messages import Control, TokenDetails
+from samplepool.workers.messages import Control, RoutedExperts, TokenDetails
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Admit:
     max_tokens: int  # It counts the output that the choice already has.
     end_token_ids: frozenset[int]
     score_from: int | None = None  # The first token of the prompt that still needs its logprob.
+    experts_from: int | None = None  # The first token whose routed experts the pool still needs.
     given_token_ids: Sequence[int] = ()  # What its output is said to be. They run as drafts.
     adapter: int = 0  # Its slot, or 0 for none.
     cache_salt: bytes = b""  # It shares cached blocks only with rows that have the same.
@@ -83,6 +84,7 @@ class Report:
     busy: bool  # Whether the driver has work to do without further commands.
     acknowledged: int  # The number of the last `Control` that every shard has taken on.
     ran_under: int = 0  # The number of the `Control` that was in force during the step.
+    routed_experts: Mapping[int, RoutedExperts] = field(default_factory=dict)  # By row.
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Plain tuples pickle ten times as fast as named ones, and there is one for every row.

@@ -157,6 +157,12 @@ class SamplingParams(Options):
     return_sampling_mask: bool = Field(
         default=False, description="Give the ids that each draw chose from."
     )
+    return_routed_experts: bool = Field(
+        default=False, description="Give the experts that each token went to."
+    )
+    routed_experts_prompt_start: Integer = Field(
+        default=0, ge=0, description="Leave out the experts of this many tokens of the prompt."
+    )
     structured_outputs: Annotated[StructuredOutputsParams, NAMED] | None = Field(
         default=None, description="One of json, json_object, regex, choice and grammar."
     )
@@ -202,7 +208,13 @@ class SamplingParams(Options):
         return (value,) if isinstance(value, str | dict) else value
 
     @field_validator(
-        "min_tokens", "logprobs_mode", "return_sampling_mask", "convention", mode="before"
+        "min_tokens",
+        "logprobs_mode",
+        "return_sampling_mask",
+        "return_routed_experts",
+        "routed_experts_prompt_start",
+        "convention",
+        mode="before",
     )
     @classmethod
     def _none_is_the_default(cls, value: object, info: ValidationInfo) -> object:

@@ -4,6 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from samplepool.sampling.batch import SamplingRequest
 from samplepool.sampling.results import NOT_FINITE, Failure, Logprobs, Survivors
 from samplepool.sampling.vocabulary import Vocabulary
@@ -129,6 +132,13 @@ class TokenDetails(NamedTuple):
     observations: Mapping[str, Any] | None
 
 
+class RoutedExperts(NamedTuple):
+    """The experts of the tokens that a row ran in one step, refused drafts included."""
+
+    position: int  # Of the first of those tokens, in the row's history.
+    ids: NDArray[np.uint16]  # [tokens, routed layers, top_k]
+
+
 @dataclass(frozen=True)
 class StepResult:
     """Tokens for each row that reached the end of its history, and perhaps an error after them.
@@ -143,6 +153,7 @@ class StepResult:
     errors: Mapping[int, Failure] = field(default_factory=dict)
     details: Mapping[int, Sequence[TokenDetails]] = field(default_factory=dict)
     prompt_logprobs: Mapping[int, Sequence[Logprobs]] = field(default_factory=dict)
+    routed_experts: Mapping[int, RoutedExperts] = field(default_factory=dict)  # Of this stage.
     # Rows that have yet to join and whose grammar is compiled: None, or why it is unusable.
     # Also, with None, the rows whose late mask has been made since.
     compiled_grammars: Mapping[int, Failure | None] = field(default_factory=dict)
@@ -162,6 +173,20 @@ def merge_results(results: Sequence[StepResult]) -> StepResult:
         compiled_grammars=_compiled_on_every_shard(results),
         compilations=compilations,
     )
+
+
+def merge_stages(last: StepResult, earlier: Sequence[StepResult]) -> StepResult:
+    """A pipeline's result, from its last stage's and that of each earlier stage's first shard."""
+    stages = [*earlier, last]
+    routed_experts = {}
+    for row, part in last.routed_experts.items():
+        layers = [stage.routed_experts[row].ids for stage in stages]
+        routed_experts[row] = part._replace(ids=np.concatenate(layers, axis=1))
+    # A step takes as long as all its stages together.
+    seconds = {
+        phase: sum(stage.seconds.get(phase, 0) for stage in stages) for phase in last.seconds
+    }
+    return replace(last, routed_experts=routed_experts, seconds=seconds)
 
 
 def _cause_of_failure(row: int, results: Sequence[StepResult]) -> Failure:

@@ -1,12 +1,12 @@
 """A replica's driver: schedule, run, update. It runs in an actor, and knows nothing of Ray."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from samplepool.cluster.driver.scheduler import Scheduler
 from samplepool.cluster.messages import Admit, Command, Progress, Release, Report, RowStart
-from samplepool.workers.messages import Control, Step, StepResult
+from samplepool.workers.messages import Control, RoutedExperts, Step, StepResult
 
 
 class Shards(Protocol):
@@ -47,6 +47,7 @@ class Driver:
         scheduling_seconds = time.perf_counter() - started
 
         progress: list[Progress] = []
+        routed_experts: Mapping[int, RoutedExperts] = {}
         seconds = {}
         tokens = scheduler.oldest_step_tokens
         ran_under = self._control.number
@@ -54,6 +55,7 @@ class Driver:
             result = self._shards.collect()
             collected = time.perf_counter()
             progress = scheduler.update(result)
+            routed_experts = result.routed_experts
             # Steps that had to wait for these tokens need not wait for the pool as well.
             new_rows |= self._submit_steps(self._max_steps_in_flight - 1)
             scheduling_seconds += time.perf_counter() - collected
@@ -72,6 +74,7 @@ class Driver:
             busy=scheduler.busy and not self._control.is_idle,
             acknowledged=self._control.number,
             ran_under=ran_under,
+            routed_experts=routed_experts,
         )
 
     def _obey(self, command: Command, now: float) -> None:

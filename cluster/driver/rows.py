@@ -21,6 +21,7 @@ class Row:
         self.tokens = [*prompt, *admit.request.output_token_ids]  # Those that have come back.
         # The first token of the prompt that no step has been asked to score.
         self.score_from = admit.score_from or len(prompt)
+        self.experts_from = admit.experts_from  # It moves on as steps return.
 
         # Tokens whose keys and values are in the KV cache, or will be after the steps in flight.
         self.scheduled = 0
@@ -62,9 +63,19 @@ class Row:
 
     @property
     def skippable(self) -> int:
-        """How many leading tokens need no logits, and so may come from the prefix cache."""
+        """How many leading tokens need no logits and no experts, and so may come from a cache."""
         first_predicted = self.score_from if self.is_scoring else len(self.tokens)
+        if self.experts_from is not None:
+            return min(first_predicted - 1, self.experts_from)
         return first_predicted - 1
+
+    def note_experts(self, end: int) -> None:
+        """A step has reported the experts of the tokens before `end`.
+
+        They count only up to the last token that has come back, since the rest may run again.
+        """
+        if self.experts_from is not None:
+            self.experts_from = max(self.experts_from, min(end, len(self.tokens) - 1))
 
     def append_until_end(self, drawn: Sequence[int]) -> bool:
         """Take the drawn tokens, up to one that ends the row. Returns whether one did."""

@@ -140,6 +140,9 @@ class Scheduler:
         progress, not_plain = self._update_decodes(step.decoding, result)
         progress += self._update_other_rows(step.others + not_plain, result)
         progress += self._update_grammars(result)
+        for row_id, experts in result.routed_experts.items():
+            if row := self._rows.get(row_id):
+                row.note_experts(experts.position + len(experts.ids))
         return progress
 
     # Planning a step.

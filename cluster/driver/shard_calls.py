@@ -13,7 +13,7 @@ from samplepool.cluster.runtime.calls import (
     await_rpc_replies,
     call_all,
 )
-from samplepool.workers.messages import Control, Step, StepResult, merge_results
+from samplepool.workers.messages import Control, Step, StepResult, merge_results, merge_stages
 from samplepool.workers.transport.rpc import RpcClient
 
 
@@ -67,13 +67,8 @@ class RayShards(_ShardActors):
         merged = _merge_checked(results[-shards_per_stage:])
         if len(self._stages) == 1:
             return merged
-        # A pipeline's step takes as long as all its stages together.
-        by_stage = [result.seconds for result in results[::shards_per_stage]]
-        return replace(
-            merged,
-            seconds={phase: sum(own.get(phase, 0) for own in by_stage) for phase in merged.seconds},
-            compilations=sum(result.compilations for result in results),
-        )
+        merged = merge_stages(merged, results[:-shards_per_stage:shards_per_stage])
+        return replace(merged, compilations=sum(result.compilations for result in results))
 
 
 class SocketShards(_ShardActors):

@@ -8,7 +8,7 @@ import numpy as np
 from samplepool.sampling import create_sampler
 from samplepool.sampling.plugins import Plugins
 from samplepool.sampling.vocabulary import Vocabulary
-from samplepool.workers.messages import ShardInfo, ShardSpec
+from samplepool.workers.messages import ShardInfo, ShardSpec, merge_stages
 from samplepool.workers.step.meter import StepMeter
 from samplepool.workers.step.runner import Runner
 from samplepool.workers.step.stage_runner import StageRunner
@@ -58,6 +58,7 @@ class FakeShards:
         )
 
     def execute(self, batch, hidden=None):
+        self.last_batch = batch
         assert len(batch.token_ids) <= self.limits.max_tokens
         assert len(batch.sampled) <= self.limits.max_logits
         if hidden is not None:  # The first stage has to have run the very same tokens.
@@ -74,14 +75,21 @@ class FakeShards:
             logits[row, next_token(history)] = np.nan if POISON in history else 1
         return logits
 
+    def routed_experts(self, tokens):
+        """A stage has one router, which picks the token's id and its position."""
+        assert tokens == len(self.last_batch.token_ids)
+        return np.stack([self.last_batch.token_ids, self.last_batch.positions], axis=1)[:, None]
+
     def submit(self, step):
         self.steps.append(step)
         self.queue.append(pickle.dumps(step))
 
     def collect(self):
         step = self.queue.popleft()
-        hidden = self.relay.step(pickle.loads(step))[0] if self.relay else None
-        return self.runner.step(pickle.loads(step), hidden)
+        if not self.relay:
+            return self.runner.step(pickle.loads(step))
+        hidden, earlier = self.relay.step(pickle.loads(step))
+        return merge_stages(self.runner.step(pickle.loads(step), hidden), [earlier])
 
     def control(self, control):
         assert not self.queue, "a control message has to come between steps"

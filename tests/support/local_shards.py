@@ -8,7 +8,7 @@ import numpy as np
 
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.cpu.shared_memory import create_region
-from samplepool.workers.messages import ShardSpec, merge_results
+from samplepool.workers.messages import ShardSpec, merge_results, merge_stages
 from samplepool.workers.registry import load_shard
 from samplepool.workers.transport.sockets import PeerAddresses, SocketCollective
 
@@ -59,14 +59,16 @@ class LocalShards:
             return list(self._threads.map(lambda shard, x: shard.step(step, x), stage, inputs))
 
         hidden = [None] * self.spec.shards
+        earlier = []
         for stage in self._earlier_stages:
-            hidden = [activations for activations, _ in run(stage, hidden)]
-        self._results.append(run(self.runners, hidden))
+            hidden, results = zip(*run(stage, hidden), strict=True)
+            earlier.append(results[0])
+        self._results.append((run(self.runners, hidden), earlier))
 
     def collect(self):
-        first, *others = results = self._results.popleft()
-        assert all(other.tokens == first.tokens for other in others)
-        return merge_results(results)
+        results, earlier = self._results.popleft()
+        assert all(other.tokens == results[0].tokens for other in results)
+        return merge_stages(merge_results(results), earlier)
 
     def control(self, control):
         for stage in [*self._earlier_stages, self.runners]:

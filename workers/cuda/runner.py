@@ -22,6 +22,7 @@ from samplepool.sampling.results import Failure, Logprobs, Tensor
 from samplepool.sampling.snapshot import Snapshot
 from samplepool.workers.messages import Step, StepResult
 from samplepool.workers.step.layout import SampledRow, StepLayout
+from samplepool.workers.step.routed_experts import TokenSpan, share_out
 from samplepool.workers.step.runner import Runner
 from samplepool.workers.transport.rpc import Calls
 
@@ -34,6 +35,8 @@ class _LaunchedStep:
     step: Step
     layout: StepLayout
     logits: torch.Tensor | None  # None in a step with no tokens, and once the draw has them.
+    expert_spans: dict[int, TokenSpan]
+    experts: torch.Tensor | None  # If a row has asked. They reach the host before `done`.
     started: DeviceEvent
     forward_done: DeviceEvent
     done: DeviceEvent
@@ -84,11 +87,17 @@ class CudaRunner(Runner):
         device = current_device()
         started = DeviceEvent(device)
         logits = self._backend.execute(flat, hidden) if len(flat.token_ids) else None
+        experts = None
+        if expert_spans := self._expert_spans(step, flat):
+            experts = self._backend.routed_experts(len(flat.token_ids))
+            experts = experts.to("cpu", non_blocking=True, copy=True)
         forward_done = DeviceEvent(device)
         return _LaunchedStep(
             step=step,
             layout=layout,
             logits=logits,
+            expert_spans=expert_spans,
+            experts=experts,
             started=started,
             forward_done=forward_done,
             done=forward_done,
@@ -144,12 +153,14 @@ class CudaRunner(Runner):
             "forward": launched.forward_done.seconds_since(launched.started),
             "sample": launched.done.seconds_since(launched.forward_done),
         }
+        spans = launched.expert_spans
         return self._result(
             launched.step,
             launched.layout.sampled_rows,
             drawn=drawn,
             scores=launched.scores,
             errors=launched.errors,
+            routed_experts=share_out(launched.experts, spans) if spans else {},
             seconds=seconds,
         )
 

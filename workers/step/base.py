@@ -1,14 +1,15 @@
 """What the runners of all stages share: a back end, the rows, and the pool's control."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from samplepool.sampling.results import Tensor
-from samplepool.workers.backend import Backend
-from samplepool.workers.messages import Control, ShardSpec, Step
+from samplepool.workers.backend import Backend, FlatBatch
+from samplepool.workers.messages import Control, RoutedExperts, ShardSpec, Step
 from samplepool.workers.step.meter import StepMeter
 from samplepool.workers.step.model_state import ModelState
+from samplepool.workers.step.routed_experts import ExpertRequests, TokenSpan, share_out
 from samplepool.workers.step.row_table import RowTable
 from samplepool.workers.transport.rpc import Calls
 
@@ -19,6 +20,7 @@ class BaseRunner(ABC):
         self._backend = backend
         self._meter = meter
         self._table = RowTable(spec, self.info.block_size)
+        self._expert_requests = ExpertRequests()
         self._control = Control()
         self._model = ModelState(spec, backend)
 
@@ -49,3 +51,17 @@ class BaseRunner(ABC):
         if self._control.is_idle:
             raise RuntimeError(f"step {step.number} came while the shard was paused or asleep")
         self._meter.start()
+
+    def _expert_spans(self, step: Step, flat: FlatBatch) -> dict[int, TokenSpan]:
+        """The tokens whose experts this shard reports. Call it for every step."""
+        if self.info.vocabulary.start > 0:  # Every shard of a stage routes alike.
+            return {}
+        return self._expert_requests.spans(step, self._table.rows, flat)
+
+    def _routed_experts(
+        self, flat: FlatBatch, spans: Mapping[int, TokenSpan]
+    ) -> dict[int, RoutedExperts]:
+        """The back end must have just run `flat`."""
+        if not spans:
+            return {}
+        return share_out(self._backend.routed_experts(len(flat.token_ids)), spans)

@@ -13,7 +13,14 @@ from samplepool.sampling.settings import MASK
 from samplepool.sampling.snapshot import Masks, Snapshot
 from samplepool.sampling.vocabulary import Vocabulary
 from samplepool.workers.backend import Backend, FlatBatch
-from samplepool.workers.messages import Join, ShardSpec, Step, StepResult, TokenDetails
+from samplepool.workers.messages import (
+    Join,
+    RoutedExperts,
+    ShardSpec,
+    Step,
+    StepResult,
+    TokenDetails,
+)
 from samplepool.workers.step.base import BaseRunner
 from samplepool.workers.step.grammar_queue import IDLE_WAIT, GrammarQueue
 from samplepool.workers.step.layout import RowTokens, SampledRow, ScoredToken, StepLayout
@@ -54,6 +61,7 @@ class Runner(BaseRunner):
     def step(self, step: Step, hidden: Tensor | None = None) -> StepResult:
         self._begin(step)
         layout, flat = self._apply_changes(step)
+        expert_spans = self._expert_spans(step, flat)
         if not len(flat.token_ids):
             return self._idle_result(step)
 
@@ -75,6 +83,7 @@ class Runner(BaseRunner):
             drawn=drawn,
             scores=scores,
             errors=errors,
+            routed_experts=self._routed_experts(flat, expert_spans),
             seconds=self._meter.seconds,
         )
 
@@ -90,6 +99,7 @@ class Runner(BaseRunner):
         drawn: SampleResult | None,
         scores: dict[int, list[Logprobs]],
         errors: dict[int, Failure],
+        routed_experts: dict[int, RoutedExperts],
         seconds: dict[str, float],
     ) -> StepResult:
         """Add the drawn tokens to their rows, and report on the step."""
@@ -105,6 +115,7 @@ class Runner(BaseRunner):
             errors=errors,
             details=details if is_first_shard else {},
             prompt_logprobs=scores if is_first_shard else {},
+            routed_experts=routed_experts,
             compiled_grammars=self._ready_grammars(idle=False),
             seconds=seconds,
             compilations=self._meter.new_compilations(),

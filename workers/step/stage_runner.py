@@ -8,16 +8,18 @@ from samplepool.workers.step.layout import RowTokens
 
 class StageRunner(BaseRunner):
     def step(self, step: Step, hidden: Tensor | None = None) -> tuple[Tensor, StepResult]:
-        """The activations for the next stage, and a result with only timings and compilations."""
+        """The activations for the next stage, and a result with no tokens."""
         self._begin(step)
         for row, tokens in step.drawn.items():
             self._table.rows[row].accept(tokens)
         _, flat = self._table.apply(step, _tokens_of)
+        expert_spans = self._expert_spans(step, flat)
         outgoing = self._backend.execute(flat, hidden).copy()
         self._meter.end_phase("forward")
         return outgoing, StepResult(
             step.epoch,
             step.number,
+            routed_experts=self._routed_experts(flat, expert_spans),
             seconds=self._meter.seconds,
             compilations=self._meter.new_compilations(),
         )

@@ -2,6 +2,7 @@
 
 import pickle
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -114,6 +115,38 @@ def test_every_request_gets_its_own_tokens_and_every_block_comes_back(seed, **li
         expected = [] if poisoned else expected_output(command)
         assert outputs[row] == (expected[: len(outputs[row])] if row in aborted else expected)
         assert row in aborted or (row in errors) == poisoned
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+@pytest.mark.parametrize("lookup", [None, PromptLookup(6, 1, 3)])
+def test_the_experts_of_every_token_are_reported_for_the_rows_that_ask(stages, lookup):
+    driver, shards = make_driver(
+        tokens=7, blocks=16, caching=True, spare=4, lookup=lookup, stages=stages
+    )
+    prompt = [3, 4, 5] * 5
+    run(driver, {0: [admit(0, prompt, 1)]})
+    first_wanted = {1: 0, 2: 0, 3: 9}
+    asking = [
+        replace(admit(row, prompt, 30, return_routed_experts=True), experts_from=first)
+        for row, first in first_wanted.items()
+    ]
+    reports = [driver.step([*asking, admit(4, prompt, 30)])]
+    while reports[-1].busy:
+        reports.append(driver.step([]))
+
+    seen = defaultdict(dict)
+    for report in reports:
+        for row, part in report.routed_experts.items():
+            seen[row].update(enumerate(part.ids.tolist(), part.position))
+    history = prompt + expected_output(asking[0])[:-1]
+    expected = [[[token, at]] * stages for at, token in enumerate(history)]
+    assert seen.keys() == first_wanted.keys()
+    for row, first in first_wanted.items():
+        assert [seen[row][at] for at in range(first, len(history))] == expected[first:]
+    joins = [join for step in shards.steps for join in step.joined if join.row in first_wanted]
+    assert next(join.computed for join in joins if join.row == 3) == 8
+    # A preempted row takes from the prefix cache what it has reported.
+    assert any(join.request.output_token_ids and join.computed > 8 for join in joins)
 
 
 def test_a_preempted_row_joins_again_with_its_history():
