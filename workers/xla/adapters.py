@@ -4,9 +4,10 @@ Every slot's low-rank factors have their memory from the start. A tensor that an
 takes memory only while that is loaded.
 """
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -42,9 +43,17 @@ class LoadedPiece:
         return [own.get(index, array) for index, array in enumerate(self.weights)]
 
 
+@dataclass(eq=False)
+class _Replacement:
+    """Pieces that read one tensor share it, as Gemma 4's layers do with the embedding."""
+
+    parameter: Parameter
+    parts: HostParts
+
+
 class _PreparedPiece(NamedTuple):
     factors: list[dict[int, XlaFactors] | None]  # For each parameter, those of each local device.
-    replacements: dict[int, HostParts]  # By the parameter's index.
+    replacements: dict[int, _Replacement]  # By the parameter's index.
 
 
 PreparedAdapter = dict[LoadedPiece, _PreparedPiece]
@@ -86,17 +95,25 @@ class XlaAdapterStore:
     def prepare(self, adapter: Adapter) -> PreparedAdapter:
         """Raises InvalidParameterError if the chips have no room for what it replaces."""
         prepared = {}
-        sizes = {}
+        replacements: dict[tuple[Parameter, str], _Replacement] = {}
         for loaded in self._pieces:
-            is_embedding = loaded.piece is self._plan.embedding
-            reader = adapter.for_tables() if is_embedding else adapter
+            piece = loaded.piece
             own = prepared[loaded] = _PreparedPiece([], {})
-            for index, parameter in enumerate(loaded.piece.parameters):
-                if reader.changes(parameter.slices[0]):
-                    own.replacements[index] = parts = self._weights.read(parameter, reader)
-                    sizes[parameter.slices[0].role] = next(iter(parts.values())).nbytes
-                if not is_embedding:
-                    own.factors.append(self._read_factors(adapter, parameter))
+            for index, parameter in enumerate(piece.parameters):
+                reader = adapter.for_tables() if parameter in piece.merged else adapter
+                if any(map(reader.changes, parameter.slices[0])):
+                    key = parameter, parameter.first.role
+                    if key not in replacements:
+                        parts = self._weights.read(parameter, reader)
+                        replacements[key] = _Replacement(parameter, parts)
+                    own.replacements[index] = replacements[key]
+            if piece is not self._plan.embedding:
+                shapes = self._plan.factors(piece, slots=1)
+                for parameter, shape in zip(piece.parameters, shapes, strict=True):
+                    own.factors.append(shape and self._read_factors(adapter, parameter, shape))
+        sizes: Counter[str] = Counter()
+        for (_, role), replacement in replacements.items():
+            sizes[role] += next(iter(replacement.parts.values())).nbytes
         require_room(self._plan, self._local_devices, sizes)
         return prepared
 
@@ -105,6 +122,11 @@ class XlaAdapterStore:
         self.allocate()
         for loaded in self._pieces:
             loaded.replaced.pop(slot, None)
+
+        @cache
+        def send(replacement: _Replacement) -> jax.Array:
+            return self._weights.send(replacement.parameter, replacement.parts)
+
         for loaded, own in (prepared or {}).items():
             if own.factors:
                 factors = [parts and self._send(parts) for parts in own.factors]
@@ -112,24 +134,23 @@ class XlaAdapterStore:
                 fill_slot = self._compiled[f"{loaded.name} fill slot"]
                 loaded.factors = fill_slot(loaded.factors, factors, index)
             if own.replacements:
-                loaded.replaced[slot] = {
-                    index: self._weights.send(loaded.piece.parameters[index], parts)
-                    for index, parts in own.replacements.items()
-                }
+                loaded.replaced[slot] = {at: send(one) for at, one in own.replacements.items()}
 
-    def _read_factors(self, adapter: Adapter, parameter: Parameter) -> dict[int, XlaFactors] | None:
-        shapes = self._plan.stored_factors(parameter, slots=1)
-        if shapes is None:
-            return None
+    def _read_factors(
+        self, adapter: Adapter, parameter: Parameter, shapes: XlaFactors
+    ) -> dict[int, XlaFactors]:
         parts = {}
         for place in self._places:
             parts[place] = own = XlaFactors(*(np.zeros(one.shape, one.dtype) for one in shapes))
-            weight = parameter.slices[place]
-            if weight.rows and (low_rank := adapter.low_rank(weight)):
-                rank = len(low_rank.down)
-                own.down.reshape(-1, own.down.shape[-1])[:rank] = low_rank.down
-                own.up.reshape(-1, own.up.shape[-1])[:rank, : len(weight.rows)] = low_rank.up.T
-                own.steps[0] = ceil_div(rank, RANK_STEP)
+            weights = parameter.slices[place]
+            downs = own.down.reshape(len(weights), -1, own.down.shape[-1])
+            ups = own.up.reshape(len(weights), -1, own.up.shape[-1])
+            for weight, down, up in zip(weights, downs, ups, strict=True):
+                if weight.rows and (low_rank := adapter.low_rank(weight)):
+                    rank = len(low_rank.down)
+                    down[:rank] = low_rank.down
+                    up[:rank, : len(weight.rows)] = low_rank.up.T
+                    own.steps[0] = max(own.steps[0], ceil_div(rank, RANK_STEP))
         return parts
 
     def _send(self, parts: Mapping[int, Any]) -> Any:

@@ -35,6 +35,14 @@ class _StepAdapters(NamedTuple):
     slots: NDArray[np.int32]  # Padded with zeros.
     in_use: frozenset[int]  # With 0, if a token has no adapter.
     tiles: jax.Array
+    sent_slots: jax.Array | None  # Only experts need them on the devices.
+
+
+class _Routed(NamedTuple):
+    """What the routers of a group of layers chose in one run. See `XlaBackend._run_piece`."""
+
+    ids: list[jax.Array]  # For each router, [tokens, top_k].
+    is_own: NDArray[np.bool_] | None
 
 
 class XlaBackend:
@@ -66,12 +74,11 @@ class XlaBackend:
         ]
         self._head = self._declare("head", plan.head) if plan.head else None
         self.weights.fill(source)
-        rope = plan.groups[0].rope
-        self._rope_table = self._send(rope.table(plan.max_model_len)) if rope else None
+        self._rope_tables = {one: self._send(one.table(plan.max_model_len)) for one in plan.ropes}
 
-        cache = graphs.cache
-        zeros = jax.jit(lambda: jnp.zeros(cache.shape, cache.dtype), out_shardings=cache.sharding)
-        self._empty_cache = zeros
+        makers = {shape: _zeros_maker(shape) for shape in graphs.caches.values()}
+        self._cache_makers = {layer: makers[shape] for layer, shape in graphs.caches.items()}
+        self._routed: dict[int, list[_Routed]] = {}  # By group, each of its runs in the last step.
         self._compiled = _compile(graphs, mesh, spec.threads)
         self.adapters = None
         if plan.max_loras:
@@ -93,14 +100,27 @@ class XlaBackend:
         )
 
     def release_cache(self) -> None:
-        self._caches: list[list[jax.Array]] = []
+        self._caches: dict[int, jax.Array] = {}
+        self._routed = {}
         if self.adapters:
             self.adapters.release()
 
     def restore_cache(self) -> None:
         if self.adapters:
             self.adapters.allocate()
-        self._caches = [[self._empty_cache() for _ in group.layers] for group in self._plan.groups]
+        self._caches = {layer: make() for layer, make in self._cache_makers.items()}
+
+    def routed_experts(self, tokens: int) -> Tensor:
+        """It waits for the devices."""
+        groups = []
+        for first, *others in self._routed.values():
+            ids = np.stack(first.ids, 1)
+            for run in others:
+                ids[run.is_own] = np.stack(run.ids, 1)[run.is_own]
+            groups.append(ids[:tokens])
+        if not (groups and tokens):
+            return np.empty((tokens, self._plan.routers, self._plan.top_k), np.int32)
+        return np.concatenate(groups, 1)
 
     def execute(self, batch: FlatBatch, hidden: Tensor | None = None) -> Tensor:
         """It returns while the devices work, so the sampler's host side overlaps with them."""
@@ -131,6 +151,7 @@ class XlaBackend:
         packed = self._send(on_host)
         adapters = self._step_adapters(batch.adapters, bucket.tokens)
         select = f"select {bucket.tokens}"
+        self._routed = {}
 
         def embed(weights: Weights, _: object) -> Any:
             return self._compiled[f"embed {bucket.tokens}"](weights, packed)
@@ -139,9 +160,12 @@ class XlaBackend:
             group = self._groups[index]
             graph = self._compiled[graph_name(group.name, bucket.tokens, adapters is not None)]
             own = packed if is_own is None else self._send(bucket.caching_only(on_host, is_own))
-            self._caches[index], x = graph(
-                self._caches[index], weights, own, self._rope_table, x, _low_ranks(group, adapters)
-            )
+            caches = [self._caches[layer] for layer in group.piece.caches]
+            tables = [self._rope_tables[rope] for rope in group.piece.ropes]
+            caches, x, ids = graph(caches, weights, own, tables, x, _low_ranks(group, adapters))
+            self._caches.update(zip(group.piece.caches, caches, strict=True))
+            if ids:
+                self._routed.setdefault(index, []).append(_Routed(ids, is_own))
             return x
 
         if self._embedding:
@@ -191,7 +215,12 @@ class XlaBackend:
             return None
         padded = np.pad(slots, (0, size - len(slots)))
         in_use = frozenset(np.unique(slots).tolist())
-        return _StepAdapters(padded, in_use, self._send(list_tiles(padded)))
+        return _StepAdapters(
+            slots=padded,
+            in_use=in_use,
+            tiles=self._send(list_tiles(padded)),
+            sent_slots=self._send(padded) if self._plan.top_k else None,
+        )
 
     def _run_each_graph(self) -> None:
         """A device loads a program, and finds memory for it, when it first runs it."""
@@ -223,7 +252,14 @@ class XlaBackend:
 
 
 def _low_ranks(loaded: LoadedPiece, adapters: _StepAdapters | None) -> LowRanks | None:
-    return LowRanks(adapters.tiles, loaded.factors) if adapters and loaded.factors else None
+    if not (adapters and loaded.factors):
+        return None
+    slots = adapters.sent_slots if loaded.piece.top_k else None
+    return LowRanks(adapters.tiles, slots, loaded.factors)
+
+
+def _zeros_maker(array: jax.ShapeDtypeStruct) -> Callable[[], jax.Array]:
+    return jax.jit(lambda: jnp.zeros(array.shape, array.dtype), out_shardings=array.sharding)
 
 
 def _compile(graphs: XlaGraphs, mesh: Mesh, threads: int) -> dict[str, Any]:

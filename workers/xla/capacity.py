@@ -1,5 +1,6 @@
 """How large a KV cache the devices have room for. It is worked out before anything is loaded."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -37,8 +38,12 @@ def working_bytes(plan: XlaPlan) -> int:
     shape = plan.model.shape
     logits = plan.logit_buckets[-1] * plan.vocabulary_rows
     widest = max(shape.intermediate, shape.hidden, shape.heads * shape.head_dim)
-    rope_table = plan.max_model_len * shape.head_dim
-    return 4 * (_LIVE_ARRAYS * max(logits, plan.buckets[-1].tokens * widest) + rope_table)
+    for group in plan.groups:
+        for parameter in group.parameters:  # A stack takes a row for each of a token's experts.
+            rows = max(group.top_k, 1) if parameter.is_stack else 1
+            widest = max(widest, rows * math.prod(parameter.inputs))
+    rope_tables = plan.max_model_len * sum(2 * len(rope.frequencies) for rope in plan.ropes)
+    return 4 * (_LIVE_ARRAYS * max(logits, plan.buckets[-1].tokens * widest) + rope_tables)
 
 
 def require_room(plan: XlaPlan, devices: Sequence[Any], sizes: Mapping[str, int]) -> None:

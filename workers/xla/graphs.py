@@ -39,9 +39,18 @@ class XlaGraphs:
     def __init__(self, plan: XlaPlan, mesh: Mesh, num_blocks: int) -> None:
         self._plan = plan
         self._mesh = mesh
-        cache_shape = plan.devices * num_blocks, *plan.block_shape
-        self.cache = self._abstract(cache_shape, plan.cache_dtype, _SPLIT)
-        signatures = [group.signature for group in plan.groups]
+        self.caches = {
+            layer: self._abstract(
+                (plan.devices * num_blocks, plan.block_size, *layout.token_shape),
+                plan.cache_dtype,
+                _SPLIT,
+            )
+            for layer, layout in plan.caches.items()
+        }
+        signatures = [
+            (group.signature, [plan.caches[layer] for layer in group.caches])
+            for group in plan.groups
+        ]
         # For each group of layers, the first one that is like it.
         self.alike = [signatures.index(signature) for signature in signatures]
 
@@ -78,7 +87,7 @@ class XlaGraphs:
         def embed(weights: Sequence[Array], packed: Array) -> Any:
             ops = XlaOps(self._plan, piece, weights)
             ops.batch = bucket.unpack(packed)
-            return piece.forward(self._plan.model, ops, None)
+            return ops.run(None, self._plan.dtype)
 
         arguments = self._weights(piece), self._packed(bucket)
         return self._graph(f"embed {bucket.tokens}", embed, arguments, _WHOLE)
@@ -91,29 +100,31 @@ class XlaGraphs:
             caches: Sequence[Array],
             weights: Sequence[Array],
             packed: Array,
-            rope_table: Any,
+            rope_tables: Sequence[Array],
             x: Array,
             low_ranks: LowRanks | None,
         ) -> Any:
             ops = XlaOps(plan, piece, weights, low_ranks)
             ops.batch = bucket.unpack(packed)
-            ops.caches = dict(zip(piece.layers, caches, strict=True))
-            if piece.rope:
-                ops.rope_table = rope_table.at[ops.batch.positions].get(mode="clip")
-            x = piece.forward(plan.model, ops, x)
-            return list(ops.caches.values()), x
+            ops.caches = dict(zip(piece.caches, caches, strict=True))
+            ops.rope_tables = {
+                rope: table.at[ops.batch.positions].get(mode="clip")
+                for rope, table in zip(piece.ropes, rope_tables, strict=True)
+            }
+            x = ops.run(x, plan.dtype)
+            return list(ops.caches.values()), x, ops.routed
 
-        table_shape = plan.max_model_len, 2, plan.model.shape.head_dim // 2
+        table_shapes = [(plan.max_model_len, 2, len(rope.frequencies)) for rope in piece.ropes]
         arguments = (
-            [self.cache] * len(piece.layers),
+            [self.caches[layer] for layer in piece.caches],
             self._weights(piece),
             self._packed(bucket),
-            self._abstract(table_shape, np.float32) if piece.rope else None,
+            [self._abstract(shape, np.float32) for shape in table_shapes],
             self._hidden(bucket.tokens),
             self._low_ranks(piece, bucket.tokens) if adapted else None,
         )
         name = graph_name(f"layers {index}", bucket.tokens, adapted)
-        return self._graph(name, layers, arguments, (_SPLIT, _WHOLE), donated=(0,))
+        return self._graph(name, layers, arguments, (_SPLIT, _WHOLE, _WHOLE), donated=(0,))
 
     def _pick(self, bucket: Bucket) -> Graph:
         """Select the sampled tokens. All buckets give one shape, so all share the head's graphs."""
@@ -127,7 +138,7 @@ class XlaGraphs:
     def _head(self, piece: Piece, rows: int, adapted: bool = False) -> Graph:
         def head(weights: Sequence[Array], x: Array, low_ranks: LowRanks | None) -> Any:
             ops = XlaOps(self._plan, piece, weights, low_ranks)
-            return piece.forward(self._plan.model, ops, x[:rows])
+            return ops.run(x[:rows], np.float32)
 
         arguments = (
             self._weights(piece),
@@ -150,7 +161,7 @@ class XlaGraphs:
         slots = self._plan.max_loras
 
         def empty() -> Any:
-            shapes = [self._plan.stored_factors(one, slots) for one in piece.parameters]
+            shapes = self._plan.factors(piece, slots)
             return jax.tree.map(lambda one: jnp.zeros(one.shape, one.dtype), shapes)
 
         def fill(factors: Any, own: Any, index: Array) -> Any:
@@ -191,13 +202,13 @@ class XlaGraphs:
         ]
 
     def _factors(self, piece: Piece, slots: int) -> Any:
-        slots *= self._plan.devices
-        shapes = [self._plan.stored_factors(parameter, slots) for parameter in piece.parameters]
+        shapes = self._plan.factors(piece, slots * self._plan.devices)
         return jax.tree.map(lambda one: self._abstract(one.shape, one.dtype, _SPLIT), shapes)
 
     def _low_ranks(self, piece: Piece, tokens: int) -> LowRanks:
         tiles = self._abstract((1 + tokens, 3), np.int32)
-        return LowRanks(tiles, self._factors(piece, self._plan.max_loras))
+        slots = self._abstract((tokens,), np.int32) if piece.top_k else None
+        return LowRanks(tiles, slots, self._factors(piece, self._plan.max_loras))
 
     def _packed(self, bucket: Bucket) -> jax.ShapeDtypeStruct:
         return self._abstract((bucket.size,), np.int32)

@@ -17,9 +17,10 @@ from samplepool.workers.models.architecture import Architecture
 from samplepool.workers.models.split import Split
 from samplepool.workers.xla import pallas, pieces
 from samplepool.workers.xla.batch import Bucket
+from samplepool.workers.xla.cache import CacheLayout
 from samplepool.workers.xla.lora import RANK_STEP, XlaFactors
-from samplepool.workers.xla.pieces import Parameter
-from samplepool.workers.xla.split import EvenSplit, HeadGrid
+from samplepool.workers.xla.pieces import Parameter, Piece
+from samplepool.workers.xla.split import EvenSplit
 
 _LEAST_BUCKET = 16
 _FREE_PADDING = 256  # Up to about this many tokens, a TPU waits for the weights in any case.
@@ -54,19 +55,21 @@ class XlaPlan:
         self.vocabulary_rows = padded_width(shape.vocab_size, self.devices) // self.devices
         for view, split in zip(views, splits, strict=True):
             view.vocabulary = split.part(shape.vocab_size, self.vocabulary_rows)
+        self.top_k = pieces.layers(views[:1], range(shape.layers), self.vocabulary_rows).top_k
         self.layers = Split(stage, spec.stages).part(shape.layers)
 
         most_rows = spec.max_num_seqs
         if self.on_tpu:
             most_rows = pallas.most_rows(spec.max_num_seqs, spec.max_num_batched_tokens)
         self._plan_pieces(views)
-        self._plan_cache(views, most_rows)
+        self._plan_cache(architecture_for(config)(config, names, Split()), most_rows)
         self._plan_buckets(spec, most_rows)
 
     @property
     def block_bytes(self) -> int:
         """On one device, over all of the stage's layers."""
-        return len(self.layers) * math.prod(self.block_shape) * self.cache_dtype.itemsize
+        values = sum(math.prod(layout.token_shape) for layout in self.caches.values())
+        return self.block_size * values * self.cache_dtype.itemsize
 
     @property
     def weight_bytes(self) -> int:
@@ -78,36 +81,51 @@ class XlaPlan:
     def adapter_bytes(self) -> int:
         """The factors of all the slots, on one device."""
         adapted = filter(None, (*self.groups, self.head))
-        parameters = (parameter for piece in adapted for parameter in piece.parameters)
-        factors = [self.stored_factors(parameter, self.max_loras) for parameter in parameters]
+        factors = [self.factors(piece, self.max_loras) for piece in adapted]
         return sum(one.size * one.dtype.itemsize for one in jax.tree.leaves(factors))
 
-    def stored_factors(self, parameter: Parameter, slots: int) -> XlaFactors | None:
-        """The shapes and types of a matrix's factors on a device. A vector has none."""
-        (rows, *inputs), dtype = self.stored(parameter)
-        if not inputs:
-            return None
-        ranks = slots, self._rank_steps, RANK_STEP
+    def factors(self, piece: Piece, slots: int) -> list[XlaFactors | None]:
+        """The shapes and types of each parameter's factors on a device.
+
+        A vector has none, and nor has a matrix that they are merged into.
+        """
+        return [
+            self._factors(parameter, slots)
+            if parameter.inputs and parameter not in piece.merged
+            else None
+            for parameter in piece.parameters
+        ]
+
+    def stored(self, parameter: Parameter) -> tuple[tuple[int, ...], np.dtype[Any]]:
+        """The shape and type of a device's part. Gains, biases and routers are always float32."""
+        rows = self.padded_rows(parameter.rows) if parameter.inputs else parameter.rows
+        is_rounded = parameter.inputs and not parameter.is_router
+        dtype = self.dtype if is_rounded else np.dtype(np.float32)
+        return (*parameter.stack_shape, rows, *parameter.inputs), dtype
+
+    def padded_rows(self, rows: int) -> int:
+        """Those of a matrix, as it is multiplied."""
+        return rows if self.on_tpu else round_up(rows, _CPU_COLUMNS)
+
+    def _factors(self, parameter: Parameter, slots: int) -> XlaFactors:
+        (*stack, rows, inputs), dtype = self.stored(parameter)
+        ranks = slots, *stack, self._rank_steps, RANK_STEP
         return XlaFactors(
-            down=jax.ShapeDtypeStruct((*ranks, *inputs), dtype),
+            down=jax.ShapeDtypeStruct((*ranks, inputs), dtype),
             up=jax.ShapeDtypeStruct((*ranks, rows), dtype),
             steps=jax.ShapeDtypeStruct((slots,), np.int32),
         )
-
-    def stored(self, parameter: Parameter) -> tuple[tuple[int, ...], np.dtype[Any]]:
-        """The shape and type of a device's part. Gains and biases are always float32."""
-        rows, *inputs = parameter.shape
-        if not inputs:
-            return parameter.shape, np.dtype(np.float32)
-        if not self.on_tpu:
-            rows = round_up(rows, _CPU_COLUMNS)
-        return (rows, *inputs), self.dtype
 
     def _plan_pieces(self, views: list[Architecture]) -> None:
         layers = self.layers
         most = _TPU_LAYERS if self.on_tpu else 1
         size = max(size for size in range(1, most + 1) if len(layers) % size == 0)
-        self.groups = [pieces.layers(views, range(first, first + size)) for first in layers[::size]]
+        self.groups = [
+            pieces.layers(views, range(first, first + size), self.vocabulary_rows)
+            for first in layers[::size]
+        ]
+        self.ropes = list(dict.fromkeys(rope for group in self.groups for rope in group.ropes))
+        self.routers = sum(one.is_router for group in self.groups for one in group.parameters)
         is_first = layers.start == 0
         is_last = layers.stop == self.model.shape.layers
         self.embedding = pieces.embedding(views, self.vocabulary_rows) if is_first else None
@@ -116,23 +134,21 @@ class XlaPlan:
         used = (parameter for piece in own_pieces for parameter in piece.parameters)
         self.parameters = list(dict.fromkeys(used))  # So a tied embedding is listed once.
 
-    def _plan_cache(self, views: list[Architecture], most_rows: int) -> None:
-        shape = self.model.shape
-        kv_heads = max(len(view.heads.keys) for view in views)
-        head_dim = shape.head_dim
+    def _plan_cache(self, unsplit: Architecture, most_rows: int) -> None:
+        seen = {layer: own for group in self.groups for layer, own in group.caches.items()}
+        itemsize = self.dtype.itemsize
         if self.on_tpu:
-            kv_heads, head_dim = pallas.padded_heads(kv_heads, head_dim)
-            group = pallas.least_group(kv_heads, self.dtype.itemsize)
+            self.caches = {layer: CacheLayout.for_tpu(own, itemsize) for layer, own in seen.items()}
             self.block_size = pallas.block_size(most_rows, self.max_model_len)
-            self.span = pallas.span(self.block_size, head_dim * self.dtype.itemsize)
+            head_bytes = {layout.head_dim * itemsize for layout in self.caches.values()}
+            self.span = math.gcd(*(pallas.span(self.block_size, size) for size in head_bytes))
         else:
-            # Whole groups give attention's products one shape on every mesh.
-            group = shape.heads // shape.kv_heads
+            whole = pieces.layers([unsplit], self.layers, self.vocabulary_rows).caches
+            self.caches = {
+                layer: CacheLayout.for_cpu(own, whole[layer][0]) for layer, own in seen.items()
+            }
             self.block_size = _CPU_BLOCK_SIZE
             self.span = self.max_model_len
-        self.grid = HeadGrid.of([view.heads for view in views], kv_heads, group)
-        # One block of one layer on one device. Each head's keys are followed by its values.
-        self.block_shape = self.block_size, 2 * kv_heads, head_dim
         # To update bfloat16 on the CPU, XLA would convert the whole cache to float32 and back.
         as_bits = self.dtype == jnp.bfloat16 and not self.on_tpu
         self.cache_dtype = np.dtype(np.uint16) if as_bits else self.dtype

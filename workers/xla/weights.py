@@ -41,19 +41,20 @@ class XlaWeightStore(WeightStore[Parameter, HostParts]):
         """The list of weights to pass to the piece's graphs. It is updated in place."""
         arguments: list[jax.Array | None] = [None] * len(piece.parameters)
         for index, parameter in enumerate(piece.parameters):
-            self._declare(parameter, parameter.slices[:1])  # All its slices are of one tensor.
+            self._declare(parameter, parameter.slices[0])  # The others' are of the same tensors.
             self._uses.setdefault(parameter, []).append((arguments, index))
         return arguments
 
     def read(self, unit: Parameter, source: WeightReader) -> HostParts:
-        (rows, *inputs), dtype = self._plan.stored(unit)
+        shape, dtype = self._plan.stored(unit)
         parts = {}
         for index in self._sharding.addressable_devices_indices_map(self._shape(unit)).values():
             first = _first_row(index)
-            weight = unit.slices[first // rows]
-            parts[first] = np.zeros((rows, *inputs), dtype)
-            if weight.rows:
-                parts[first][: len(weight.rows)] = source.read(weight)
+            parts[first] = np.zeros(shape, dtype)
+            stack = parts[first] if unit.is_stack else parts[first][None]
+            for values, weight in zip(stack, unit.slices[first // shape[0]], strict=False):
+                if weight.rows:
+                    values[: len(weight.rows)] = source.read(weight)
         return parts
 
     def send(self, unit: Parameter, parts: HostParts) -> jax.Array:
@@ -64,7 +65,7 @@ class XlaWeightStore(WeightStore[Parameter, HostParts]):
         return array
 
     def _prepare(self, unit: Parameter, source: WeightReader) -> HostParts:
-        progress(f"loading {unit.slices[0].name}")
+        progress(f"loading {unit.first.name}")
         return self.read(unit, source)
 
     def _install(self, unit: Parameter, prepared: HostParts) -> None:

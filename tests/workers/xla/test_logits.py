@@ -147,7 +147,7 @@ def test_a_step_updates_the_cache_in_place(tiny_model):
     model = loaded(tiny_model("llama"))
 
     def addresses():
-        return [cache.unsafe_buffer_pointer() for [cache] in model.stages[0]._caches]
+        return [cache.unsafe_buffer_pointer() for cache in model.stages[0]._caches.values()]
 
     before = addresses()
     model.prefill(TOKENS[:5])
