@@ -48,6 +48,7 @@ MAX_UNSENT_VALUES = 2**21
 # These two go by the memory that a token id and a choice's state take.
 IDS_PER_VALUE = 8
 _VALUES_PER_CHOICE = 8
+_BYTES_PER_VALUE = 160
 _EXPECTED_NUCLEUS_IDS = 64  # In the mask of a draw that top-p, min-p or a grammar has narrowed.
 
 
@@ -87,6 +88,25 @@ def expected_memory(params: SamplingParams, prompt_tokens: int, max_tokens: int)
     token_ids = prompt_tokens + _expected_tokens(params, max_tokens)
     state = params.n * _VALUES_PER_CHOICE + ceil_div(token_ids, IDS_PER_VALUE)
     return state + scores + expected_output_values(params, max_tokens)
+
+
+def values_in_bytes(count: int) -> int:
+    return ceil_div(count, _BYTES_PER_VALUE)
+
+
+def expected_expert_values(
+    params: SamplingParams, prompt_tokens: int, max_tokens: int, bytes_per_token: int
+) -> int:
+    """What a request's routed experts are expected to take. Each choice has the prompt's too."""
+    of_prompt = params.n * (prompt_tokens - params.routed_experts_prompt_start)
+    return values_in_bytes(bytes_per_token * (of_prompt + _expected_tokens(params, max_tokens)))
+
+
+def check_expert_values(values: int) -> None:
+    if values > MAX_ANSWER_VALUES:
+        problem = f"the experts could take over {MAX_ANSWER_VALUES * _BYTES_PER_VALUE >> 20} MiB"
+        advice = "ask for fewer prompts or choices, or set routed_experts_prompt_start"
+        raise InvalidParameterError("return_routed_experts", f"{problem}; {advice}")
 
 
 def check_prompt_values(values: int, field: str) -> None:

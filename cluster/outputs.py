@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
     from samplepool.sampling.params import SamplingParams
 
 
@@ -41,6 +44,9 @@ class CompletionOutput:
     observations: dict[str, list[Any]] | None = None  # By observer, a value for each token.
     # Which weights drew the tokens, as (first token, version). In a stream: all of them so far.
     weight_versions: list[tuple[int, str | None]] = field(default_factory=list, compare=False)
+    # [token, layer, k], of the prompt and all output but its last token. In a stream: all of them,
+    # once the choice has ended.
+    routed_experts: "NDArray[np.integer] | None" = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ _NO_REPORTS: dict[str, Any] = {
     "logprobs": None,
     "prompt_logprobs": None,
     "return_sampling_mask": False,
+    "return_routed_experts": False,
     "observers": (),
 }
 

@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
 from queue import SimpleQueue
 
-from samplepool.cluster import limits
 from samplepool.cluster.client import PoolClient
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.outputs import RequestOutput
@@ -47,13 +46,13 @@ def run_lazily(
         request, queue = started[0]
         delivery = queue.get()
         started.popleft()  # Only now, so that an interrupted wait aborts this request too.
-        values -= _expected_memory(request)
+        values -= request.expected_memory
         return _output_of(delivery)
 
     try:
         try:
             for request in requests:
-                values += _expected_memory(request)
+                values += request.expected_memory
                 while started and values > max_values:
                     yield take_oldest()
                 queue = SimpleQueue[Delivery]()
@@ -103,10 +102,6 @@ def _submitted(
         yield
     finally:
         client.abandon(requests)
-
-
-def _expected_memory(request: RequestState) -> int:
-    return limits.expected_memory(request.params, len(request.prompt_token_ids), request.max_tokens)
 
 
 def _put_from_any_thread(queue: asyncio.Queue[Delivery]) -> Listener:

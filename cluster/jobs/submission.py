@@ -53,8 +53,7 @@ def _expected_memory(request: RequestState) -> int:
     words = (request.shard_params or params).bad_words_token_ids
     listed_ids = len(params.allowed_token_ids or ()) + sum(map(len, words))
     in_params = len(params.logit_bias or ()) + listed_ids // limits.IDS_PER_VALUE
-    prompt_tokens = len(request.prompt_token_ids)
-    return in_params + limits.expected_memory(params, prompt_tokens, request.max_tokens)
+    return in_params + request.expected_memory
 
 
 class _SubmittedRequests(Generic[Origin]):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.model.served import Provenance
 from samplepool.sampling.errors import InvalidParameterError
-from samplepool.workers.registry import canonical_name
+from samplepool.workers.registry import canonical_name, find_backend
 
 
 class Fingerprints:
@@ -16,10 +16,25 @@ class Fingerprints:
     ) -> None:
         self.by_kind: dict[str, str] = {}
         self._by_name: dict[str, dict[str, str]] = {}  # By a device, a back end or a kind.
+        self._configs: dict[str, PoolConfig] = {}  # By kind.
         for kind, config in groups:
+            self._configs[kind] = config
             self.by_kind[kind] = fingerprint(kind)
             for name in (config.device, config.backend, kind):
                 self._by_name.setdefault(name, {})[kind] = self.by_kind[kind]
+
+    def reporting_experts(self, allowed: Mapping[str, str]) -> dict[str, str]:
+        """Those of the `allowed` kinds whose back end tells where it has routed each token."""
+        able = {}
+        for kind, fingerprint in allowed.items():
+            config = self._configs[kind]
+            backend = find_backend(config.backend, config.device)
+            if backend.reports_experts:
+                able[kind] = fingerprint
+        if not able:
+            problem = f"backend {backend.name} does not report its experts"
+            raise InvalidParameterError("return_routed_experts", problem)
+        return able
 
     def named_by(self, device_kind: str | None, weights: Provenance | None) -> str | None:
         """The kind whose whole fingerprint a request's `device_kind` is, with these weights."""

@@ -53,7 +53,6 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "prompt_embeds": (),
     "return_prompt_text": (False,),
     "return_token_offsets": (False,),
-    "routed_experts_prompt_start": (0,),
     "media_io_kwargs": ({},),
     "mm_processor_kwargs": ({},),
     "kv_transfer_params": ({},),

@@ -1,9 +1,14 @@
 """OpenAI's shapes for a result."""
 
+import base64
 import dataclasses
+import io
 import json
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from samplepool.cluster.model.pieces import name_by_id
 from samplepool.cluster.model.tokenizer import Tokenizer
@@ -199,13 +204,24 @@ def choice_of(output: CompletionOutput, logprobs: object, **content: object) -> 
         choice["sampling_mask"] = as_json_data(output.sampling_mask)
     if output.observations is not None:
         choice["observations"] = as_json_data(output.observations)
+    if output.routed_experts is not None:
+        choice["routed_experts"] = _as_base64(output.routed_experts)
     return choice
+
+
+def _as_base64(array: NDArray[Any]) -> str:
+    """The bytes of a .npy file, as vLLM's server writes them."""
+    file = io.BytesIO()
+    np.save(file, array, allow_pickle=False)
+    return base64.b64encode(file.getbuffer()).decode()
 
 
 def as_json_data(value: object) -> Any:
     """Results as strict JSON data. A number that is not finite becomes null."""
 
     def fields_of(item: Any) -> Any:
+        if isinstance(item, np.ndarray):
+            return item.tolist()
         if not dataclasses.is_dataclass(item):
             return item.model_dump()
         return {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}

@@ -7,7 +7,7 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from samplepool.cluster import limits
@@ -25,6 +25,7 @@ from samplepool.cluster.model.prompts import (
 from samplepool.cluster.model.served import Provenance, Served, WeightVersion
 from samplepool.cluster.requests.given import check_given
 from samplepool.cluster.requests.grammar_validator import GrammarValidator, grammar_library
+from samplepool.cluster.requests.routed_experts import ExpertLayout, expert_layout
 from samplepool.cluster.requests.state import RequestState
 from samplepool.sampling.controls import Controls
 from samplepool.sampling.errors import InvalidParameterError
@@ -41,6 +42,21 @@ def check_result_size(request: RequestState, is_chat: bool, is_streamed: bool) -
     if not is_streamed:
         values += limits.expected_output_values(params, request.max_tokens)
         limits.check_answer_values(values, can_stream=True)
+
+
+def _check_experts(
+    params: SamplingParams, layout: ExpertLayout | None, prompt_tokens: int, max_tokens: int
+) -> int:
+    """Refuse a request for routed experts that cannot be met. Returns their size, in values."""
+    if layout is None:
+        raise InvalidParameterError("return_routed_experts", "the model has no experts")
+    if params.routed_experts_prompt_start > prompt_tokens:
+        problem = f"{params.routed_experts_prompt_start} is past the prompt's {prompt_tokens} tokens"
+        raise InvalidParameterError("routed_experts_prompt_start", problem)
+    size = layout.bytes_per_token
+    values = limits.expected_expert_values(params, prompt_tokens, max_tokens, size)
+    limits.check_expert_values(values)
+    return values
 
 
 def derive_seed(pool_seed: int, key: str) -> int:
@@ -137,6 +153,11 @@ class Admission:
         if given and given.purpose == "score":  # A conversation of many turns has many ends.
             end_token_ids = frozenset()
             filled_in["logprobs"] = params.logprobs or 0
+        layout = None
+        expert_values = 0
+        if params.return_routed_experts:
+            layout = self._expert_layout
+            expert_values = _check_experts(params, layout, len(encoded.token_ids), max_tokens)
         is_mixed_pool = len(self._fingerprints.by_kind) > 1
         names_weights = self._fingerprints.named_by(params.device_kind, weights) is not None
         request = RequestState(
@@ -149,6 +170,8 @@ class Admission:
             max_tokens=max_tokens,
             end_token_ids=end_token_ids,
             given=given,
+            expert_layout=layout,
+            expert_values=expert_values,
             tokenizer=model.tokenizer,
             continues_prompt=is_continued(prompt),
             fingerprint=next(iter(fingerprints.values())),
@@ -160,6 +183,11 @@ class Admission:
         )
         request.refuse_output_past_its_end()
         return request
+
+    @cached_property
+    def _expert_layout(self) -> ExpertLayout | None:
+        architecture = self._model.tensors.architecture
+        return expert_layout(architecture) if architecture else None
 
     def _params_for_shards(
         self, params: SamplingParams, cancelled: threading.Event | None
@@ -190,6 +218,8 @@ class Admission:
         # The library's release decides what a grammar allows.
         suffix = f"-{grammar_library()}" if params.structured_outputs else ""
         allowed = self._fingerprints.matching(params.device_kind, weights)
+        if params.return_routed_experts:
+            allowed = self._fingerprints.reporting_experts(allowed)
         return {kind: weights.stamp(fingerprint) + suffix for kind, fingerprint in allowed.items()}
 
     def _max_tokens(self, params: SamplingParams, prompt_length: int) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from samplepool.cluster.errors import PoolError
+from samplepool.cluster.limits import expected_memory, values_in_bytes
 from samplepool.cluster.messages import Admit, Progress
 from samplepool.cluster.model.served import Provenance
 from samplepool.cluster.model.tokenizer import Tokenizer
@@ -16,11 +17,13 @@ from samplepool.cluster.outputs import (
 )
 from samplepool.cluster.requests.details import DetailBuffer, token_logprobs
 from samplepool.cluster.requests.given import GivenOutput
+from samplepool.cluster.requests.routed_experts import ExpertBuffer, ExpertLayout
 from samplepool.cluster.requests.stops import StoppingDetokenizer, StopStrings
 from samplepool.cluster.requests.text import Detokenizer, PromptEnd, prompt_end
 from samplepool.sampling.batch import SamplingRequest
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
+from samplepool.workers.messages import RoutedExperts
 
 Delivery = RequestOutput | PoolError  # The error is a connected pool's refusal of the request.
 Listener = Callable[[Delivery], object]  # It runs on a replica's thread, and must not block.
@@ -40,6 +43,8 @@ class RequestState:
     max_tokens: int
     end_token_ids: frozenset[int] = frozenset()
     given: GivenOutput | None = None
+    expert_layout: ExpertLayout | None = None  # Only if it returns its routed experts.
+    expert_values: int = 0  # The memory that those are expected to take, as limits.py counts it.
     tokenizer: Tokenizer | None = None
     continues_prompt: bool = True  # False for a chat's new message, which is a text of its own.
     fingerprint: str = ""
@@ -81,6 +86,12 @@ class RequestState:
         if self.params.prompt_logprobs is not None:
             self.prompt_logprobs = [None]
         self._metrics: RequestMetrics | None = None
+
+    @property
+    def expected_memory(self) -> int:
+        """All that it is expected to hold when it ends, in values."""
+        values = expected_memory(self.params, len(self.prompt_token_ids), self.max_tokens)
+        return values + self.expert_values
 
     def refuse_output_past_its_end(self) -> None:
         """Raise InvalidParameterError if the output to go on from stops before its last token."""
@@ -180,6 +191,9 @@ class Choice:
         self._reported_tokens = 0
         self._unreported_text: list[str] = []
         self._details = DetailBuffer(request.params, request.tokenizer)
+        self._experts: ExpertBuffer | None = None
+        if layout := request.expert_layout:
+            self._experts = ExpertBuffer(layout, request.params.routed_experts_prompt_start)
         # Once it has started, and if the model has a tokenizer, it has one of these two.
         self._detokenizer: Detokenizer | None = None
         self._stopper: StoppingDetokenizer | None = None
@@ -238,6 +252,7 @@ class Choice:
             max_tokens=request.max_tokens,
             end_token_ids=request.end_token_ids,
             score_from=score_from,
+            experts_from=self._experts.end if self._experts else None,
             given_token_ids=given,
             adapter=adapter.adapter_slot if adapter else 0,
             cache_salt=adapter.digest.encode() if adapter else b"",
@@ -258,6 +273,15 @@ class Choice:
         if not self.request.max_tokens and progress.prompt_done and not progress.error:
             self.finish("length")
         return len(self.token_ids) - length_before
+
+    def accept_experts(self, reported: RoutedExperts) -> None:
+        """Call it after `accept`, since only a token that has led to the next one counts."""
+        request = self.request
+        settled = len(request.prompt_token_ids) + len(self.token_ids)
+        if request.max_tokens:
+            settled -= 1
+        if self._experts:
+            request.held_values += values_in_bytes(self._experts.add(reported, settled))
 
     def finish(self, reason: str, stop_reason: str | int | None = None) -> None:
         if self._detokenizer:
@@ -287,6 +311,7 @@ class Choice:
             finish_reason=self.finish_reason,
             stop_reason=self.stop_reason,
             weight_versions=self._weight_versions,
+            routed_experts=self._experts.take() if self._experts and self.finish_reason else None,
             **self._details.take(),
         )
         self._unreported_text = []

@@ -324,11 +324,16 @@ class Engine:
         for progress in report.progress:
             choice = channel.assigned.get(progress.row) if progress.details else None
             if choice and not choice.request.streaming:
-                request = choice.request
-                request.held_values += sum(map(count_values, progress.details))
-                if request.held_values > MAX_HELD_VALUES:
-                    message = f"its outputs hold over {MAX_HELD_VALUES} logprobs and the like"
-                    self._fail(request, RequestError("too_large", message, retryable=False))
+                choice.request.held_values += sum(map(count_values, progress.details))
+                self._fail_if_too_large(choice.request)
+        for row in report.routed_experts:  # Even a stream holds these until its end.
+            if choice := channel.assigned.get(row):
+                self._fail_if_too_large(choice.request)
+
+    def _fail_if_too_large(self, request: RequestState) -> None:
+        if request.held_values > MAX_HELD_VALUES:
+            message = f"its outputs hold over {MAX_HELD_VALUES} logprobs and the like"
+            self._fail(request, RequestError("too_large", message, retryable=False))
 
     def _fail_those_without_replica(self, requests: Sequence[RequestState]) -> None:
         if not self._lost_kinds:

@@ -39,6 +39,10 @@ class ReportReader:
                 self._observe_token_times(choice, count, now)
             if choice.finish_reason or progress.error or (count and choice.request.streaming):
                 to_deliver.append((choice, progress))
+        for row, experts in report.routed_experts.items():
+            choice = channel.assigned.get(row)
+            if choice and choice.epoch == report.epoch:
+                choice.accept_experts(experts)
         self._metrics.generation_tokens.inc(total)
         self._metrics.inter_token.observe_all(self._token_gaps)
         self._token_gaps.clear()

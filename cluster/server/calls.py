@@ -56,13 +56,17 @@ class CompletionCall:
         return self.request.prompt_values(self.params, self.prompt_tokens)
 
     @property
+    def expert_values(self) -> int:
+        return sum(state.expert_values for state in self.states)
+
+    @property
     def expected_values(self) -> int:
         """How many values the server expects to hold at once, until the answer has been sent."""
         if self.stream:
-            return self.prompt_values
+            return self.prompt_values + self.expert_values
         lengths = (state.max_tokens for state in self.states)
         outputs = sum(limits.expected_output_values(self.params, length) for length in lengths)
-        return self.prompt_values + outputs
+        return self.prompt_values + self.expert_values + outputs
 
 
 @dataclass(frozen=True)
@@ -218,6 +222,7 @@ def _take_stream_options(body: dict[str, Any], stream: bool) -> tuple[bool, bool
 def _check_answer_size(call: CompletionCall) -> None:
     """Strangers share a server, so it counts on every choice reaching `max_tokens`."""
     call.request.check_prompt_values(call.params, call.prompt_tokens)
+    limits.check_expert_values(call.expert_values)
     if not call.stream:
         tokens = call.params.n * sum(state.max_tokens for state in call.states)
         values = call.prompt_values + tokens * call.values_per_token

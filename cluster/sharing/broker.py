@@ -11,7 +11,7 @@ import ray
 
 NAMESPACE = "samplepool"
 OWNER = "owner"  # The address of the process that runs the pool. A client's is a random one.
-PROTOCOL = 5  # Raise it when a message's contents change.
+PROTOCOL = 6  # Raise it when a message's contents change.
 ABSENT_SECONDS = 30  # Whoever has not asked for messages for this long is taken for dead.
 _POLL_SECONDS = 0.5
 

@@ -39,7 +39,7 @@ def generate(
                 raise PoolError(result.error.message)
         stderr.print(_figures(results, seconds))
         if not as_json and _has_more_than_text(results[0]):
-            stderr.print("Add --json to see the logprobs, masks or observations.")
+            stderr.print("Add --json to see the logprobs, masks, experts or observations.")
 
 
 def _as_text(result: RequestOutput, echo: bool) -> str:
@@ -49,7 +49,7 @@ def _as_text(result: RequestOutput, echo: bool) -> str:
 def _has_more_than_text(result: RequestOutput) -> bool:
     output = result.outputs[0]
     details = (result.prompt_logprobs, output.logprobs, output.sampling_mask, output.observations)
-    return any(detail is not None for detail in details)
+    return any(detail is not None for detail in (*details, output.routed_experts))
 
 
 def _as_json(result: RequestOutput) -> str:

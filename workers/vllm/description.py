@@ -17,6 +17,7 @@ class Vllm(BackendDescription):
     packages = ("vllm", "torch", "triton")
     shard_module = "samplepool.workers.vllm.shard"
     has_adapters = False
+    reports_experts = False
     has_own_models = True
 
     def outline(self, model_config: Mapping[str, Any], shards: int, stages: int) -> Outline:

@@ -28,6 +28,7 @@ class ModelTensors:
         self.roles: dict[str, Weight] = {}  # By key: what an adapter may change.
         self.tables: set[str] = set()  # The roles of the embeddings and the output layer.
         model = _own_architecture(config, source.names)
+        self.architecture = model
         self.is_foreign = model is None
         self._prefix = f"{model.base_prefix}." if model else "model."
         self._ignored_suffixes = model.ignored_suffixes if model else ("rotary_emb.inv_freq",)
