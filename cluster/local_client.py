@@ -17,7 +17,7 @@ from samplepool.cluster.model.served import InFlight, VersionName
 from samplepool.cluster.model.tokenizer import Tokenizer
 from samplepool.cluster.outputs import PoolStatus, RequestError
 from samplepool.cluster.replicas.borrowed_placement import BorrowedPlacer
-from samplepool.cluster.replicas.hardware import resolve_hardware
+from samplepool.cluster.replicas.hardware import best_device, resolve_hardware
 from samplepool.cluster.replicas.manager import ReplicaManager
 from samplepool.cluster.replicas.placement import Placer, Reservations, RoomFinder
 from samplepool.cluster.replicas.ray_replica import RayReplica
@@ -55,7 +55,7 @@ class LocalClient:
             self._has_replicas = False
             if SESSION.is_local:
                 cleanup.callback(StatusSocket(self._report).close)
-            self._model = ModelDescription(model, config)
+            self._model = ModelDescription(model, config, _pick_device)
             own_ray = SESSION.connect(config.address)
 
             groups = _resolve_groups(self._model.group_configs, own_ray)
@@ -210,6 +210,11 @@ class LocalClient:
     def _report(self) -> LocalReport:
         status = self.status() if self._has_replicas else None
         return LocalReport(name=self._name, ray_address=SESSION.local_address, status=status)
+
+
+def _pick_device(config: PoolConfig, model_problems: Mapping[str, str]) -> str:
+    SESSION.connect(config.address)
+    return best_device(config, model_problems)
 
 
 def _resolve_groups(configs: Mapping[str, PoolConfig], own_ray: bool) -> list[Group]:

@@ -28,6 +28,10 @@ class BackendDescription:
     # The names that `samplepool check --device` has for it, and the device that each stands for.
     checked_as: ClassVar[Mapping[str, str]] = {}
 
+    # Of the models in `workers/models/`: the types that it has no kernels for.
+    missing_families: ClassVar[tuple[str, ...]] = ()
+    runs_quantized: ClassVar[bool] = True
+
     drives_many_devices: ClassVar[bool] = False  # Whether `devices_per_shard` may exceed 1.
     shares_memory: ClassVar[bool] = False  # Whether shards on one node exchange data that way.
     has_adapters: ClassVar[bool] = True
@@ -41,6 +45,10 @@ class BackendDescription:
         """The model's sizes. Raises InvalidParameterError if it cannot run it with this split."""
         architecture = architecture_for(model_config)
         shape = architecture(model_config, frozenset(), Split(0, shards)).shape
+        if architecture.model_type in self.missing_families:
+            raise self._lacks(architecture.model_type)
+        if is_quantized(model_config) and not self.runs_quantized:
+            raise self._lacks(f"a quantized checkpoint of {architecture.model_type}")
         if stages > shape.layers:
             problem = f"{stages} is more than the model's {shape.layers} layers"
             raise InvalidParameterError("pipeline_parallel_size", problem)
@@ -67,6 +75,16 @@ class BackendDescription:
     def samplers_to_check(self, spec: ShardSpec) -> dict[str, Sampler]:
         """The samplers that `samplepool check` tries, by the names that it shows for them."""
         return {}
+
+    def _lacks(self, model: str) -> InvalidParameterError:
+        problem = f"backend {self.name} on {' or '.join(self.extras)} cannot run {model}"
+        return InvalidParameterError("model", f"{problem}, which needs backend native on cpu")
+
+
+def is_quantized(model_config: Mapping[str, Any]) -> bool:
+    """A multimodal checkpoint may say so in its text model's part."""
+    parts = (model_config, model_config.get("text_config"))
+    return any(isinstance(part, Mapping) and part.get("quantization_config") for part in parts)
 
 
 def missing_package(packages: tuple[str, ...], extra: str) -> str | None:

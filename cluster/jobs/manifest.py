@@ -1,6 +1,7 @@
 """All that decides a job's responses. It is a stored format, which docs/jobs.md describes."""
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from samplepool.sampling.params import SamplingParams
 FORMAT = "samplepool-job"
 VERSION = 2  # It added chat_date.
 _ADAPTER = "lora_modules."  # It starts the name of each adapter's setting.
+_VLLM_KIND = re.compile(r"-vllm\d")  # Its device kinds have the version of vLLM.
 
 JobSettings = dict[str, Any]
 
@@ -32,6 +34,10 @@ class Manifest:
         return str(self.pool_settings.get("model")).partition("-")[2].startswith("cpu-")
 
     @property
+    def began_on_vllm(self) -> bool:
+        return all(map(_VLLM_KIND.search, self.fingerprints[None]))
+
+    @property
     def fingerprints(self) -> dict[str | None, list[str]]:
         """By the `lora` of a request: one for each device kind."""
         stored: dict[str | None, Any] = {None: self.pool_settings.get("model")}
@@ -46,6 +52,13 @@ class Manifest:
         length = config.max_model_len or self.pool_settings["max_model_len"]
         if config.device == "auto" and not config.replica_groups and self.began_on_cpus:
             options = options | {"device": "cpu"}
+        if self.began_on_vllm:  # Our own kernels may have gained the model since.
+            options = _with_vllm_for_auto(options)
+            if config.replica_groups:
+                options["replica_groups"] = [
+                    _with_vllm_for_auto(group) if "backend" in group else group
+                    for group in config.replica_groups
+                ]
         return options | {"max_model_len": length}
 
     def encode(self) -> bytes:
@@ -76,6 +89,10 @@ class Manifest:
                     chat_date=None if version == 1 else decode_chat_date(content, name),
                 )
         raise _damaged(name)
+
+
+def _with_vllm_for_auto(options: dict[str, Any]) -> dict[str, Any]:
+    return options | ({"backend": "vllm"} if options.get("backend", "auto") == "auto" else {})
 
 
 def encode_chat_date(chat_date: str) -> bytes:

@@ -12,10 +12,15 @@ from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.errors import naming_group
 from samplepool.cluster.model.backend_choice import (
     BackendChoice,
+    DevicePicker,
     choose_backend,
     describe_unapplied_options,
 )
-from samplepool.cluster.model.generation import GenerationSettings, read_generation_config
+from samplepool.cluster.model.generation import (
+    GenerationSettings,
+    read_generation_config,
+    with_text_settings,
+)
 from samplepool.cluster.model.identity import tokenizer_digest
 from samplepool.cluster.model.plugins import load_plugins
 from samplepool.cluster.model.served import FINGERPRINT_DIGITS
@@ -45,7 +50,9 @@ class ModelDescription:
     It logs a warning for whatever the model's files ask for that the pool does not do.
     """
 
-    def __init__(self, name: str, config: PoolConfig) -> None:
+    def __init__(
+        self, name: str, config: PoolConfig, pick_device: DevicePicker | None = None
+    ) -> None:
         self.name = name
         self.plugins, self._pickled_plugins = load_plugins(config)
         if config.revision is not None and is_local(name):
@@ -54,7 +61,8 @@ class ModelDescription:
         # The config comes first, so that a model is refused before its weights are downloaded.
         folder = locate_settings(name, config.revision)
         self._model_config = read_config(folder)
-        choices = _choose_backends(self._model_config, config)
+        choices = _choose_backends(self._model_config, config, pick_device)
+        is_ours = any(choice.runs_our_model for choice in choices.values())
         self.group_configs = {group: choice.config for group, choice in choices.items()}
         outlines = [choice.outline for choice in choices.values()]
         self.vocab_size = outlines[0].vocab_size
@@ -68,7 +76,7 @@ class ModelDescription:
         self._revision = None if is_local(name) else folder.name
         self._folder = folder if is_local(name) else locate_weights(name, self._revision)
         self._file_digests = digest_files(self._folder)
-        self.tensors = ModelTensors(self._model_config, FolderSource(self._folder))
+        self.tensors = ModelTensors(self._model_config, FolderSource(self._folder), is_ours)
         tokenizer_folder = folder
         if config.tokenizer is not None:
             tokenizer_folder = locate_settings(config.tokenizer, None, "tokenizer")
@@ -79,7 +87,9 @@ class ModelDescription:
         self.tokenizer_digest = tokenizer_digest(self.tokenizer)
 
         generation = GenerationSettings()
-        stored = read_generation_config(self._folder, self._model_config)
+        # Jobs that were stored on vLLM have fingerprints that leave text_config's settings out.
+        settings = with_text_settings(self._model_config) if is_ours else self._model_config
+        stored = read_generation_config(self._folder, settings)
         self.end_token_ids = stored.end_token_ids(self.tokenizer)
         if config.generation_config == "auto":
             generation = stored.settings(self.vocab_size, self.max_model_len, self.tokenizer)
@@ -95,8 +105,9 @@ class ModelDescription:
         self.weights_digest = self.digest_with([files[x].digest for x in files if x != CONFIG])
 
         warnings = [*describe_unused_files(self._folder, tokenizer_folder, self._model_config)]
-        for group_config in self.group_configs.values():
-            warnings += describe_unapplied_options(self._model_config, group_config)
+        for choice in choices.values():
+            warnings += choice.warnings
+            warnings += describe_unapplied_options(self._model_config, choice.config)
         warnings += generation.warnings
         for warning in dict.fromkeys(warnings):  # Several groups may give the same one.
             logger.warning("%s", warning)
@@ -149,11 +160,11 @@ class ModelDescription:
 
 
 def _choose_backends(
-    model_config: Mapping[str, Any], config: PoolConfig
+    model_config: Mapping[str, Any], config: PoolConfig, pick_device: DevicePicker | None
 ) -> dict[str, BackendChoice]:
     groups = config.groups()
     choices = {}
     for name, group_config in groups.items():
         with naming_group(name, len(groups)):
-            choices[name] = choose_backend(model_config, group_config)
+            choices[name] = choose_backend(model_config, group_config, pick_device)
     return choices

@@ -193,6 +193,14 @@ def read_generation_config(folder: Path, model_config: Mapping[str, Any]) -> Sto
     )
 
 
+def with_text_settings(model_config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """As in transformers, a multimodal model's text_config supplies what the top level lacks."""
+    text = model_config.get("text_config")
+    if not isinstance(text, Mapping):
+        return model_config
+    return {**text, **{key: value for key, value in model_config.items() if value is not None}}
+
+
 def with_defaults(defaults: Mapping[str, Any], fields: Mapping[str, Any]) -> SamplingParams:
     """`fields` over a model's `defaults`. The model's minimum length gives way to the maximum."""
     merged = {**defaults, **fields}

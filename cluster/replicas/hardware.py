@@ -1,6 +1,7 @@
 """Resolve what `auto` means for a group of replicas, from what the connected cluster has."""
 
 import logging
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import ray
@@ -33,12 +34,8 @@ class Probe(NamedTuple):
 
 def resolve_hardware(config: PoolConfig, own_ray: bool) -> PoolConfig:
     """A copy that names its device and back end, and reserves its accelerators."""
-    if config.gpus_per_shard:
-        resources = {**(config.resources_per_shard or {}), "GPU": config.gpus_per_shard}
-        config = config.model_copy(
-            update={"resources_per_shard": resources, "gpus_per_shard": None}
-        )
-    device = _best_device(config) if config.device == "auto" else config.device
+    config = _with_gpus_as_resource(config)
+    device = best_device(config, {}) if config.device == "auto" else config.device
     backend = _backends(config, device)[0]
     if config.adapter_slots and not backend.has_adapters:
         lack = f"backend {backend.name} has no adapters"
@@ -68,6 +65,13 @@ def resolve_hardware(config: PoolConfig, own_ray: bool) -> PoolConfig:
     return config.model_copy(update=resolved)
 
 
+def _with_gpus_as_resource(config: PoolConfig) -> PoolConfig:
+    if not config.gpus_per_shard:
+        return config
+    resources = {**(config.resources_per_shard or {}), "GPU": config.gpus_per_shard}
+    return config.model_copy(update={"resources_per_shard": resources, "gpus_per_shard": None})
+
+
 def _refuse_shards_on_one_gpu(config: PoolConfig, device: str) -> None:
     """In one bundle, Ray would pack a stage's fractions onto one GPU, where NCCL cannot run."""
     share = (config.resources_per_shard or {}).get("GPU", 1)
@@ -88,8 +92,12 @@ def _backends(config: PoolConfig, device: str) -> list[BackendDescription]:
     return matching_backends(config.backend, device, devices_per_shard=per_shard)
 
 
-def _best_device(config: PoolConfig) -> str:
-    """It goes by what the cluster has and not by what is free, since tokens follow the device."""
+def best_device(config: PoolConfig, model_problems: Mapping[str, str]) -> str:
+    """It goes by what the cluster has and not by what is free, since tokens follow the device.
+
+    `model_problems` tells why some devices cannot run the model.
+    """
+    config = _with_gpus_as_resource(config)
     backends = _backends(config, "auto")
     for device, resource in RAY_RESOURCES.items():
         chips = _chips_by_node(config, device)
@@ -98,7 +106,8 @@ def _best_device(config: PoolConfig) -> str:
         probe = _probe_node(max(chips, key=chips.__getitem__), device)
         if not probe.is_present:
             continue
-        problem = probe.problem or _why_it_does_not_fit(config, device, list(chips.values()))
+        problem = model_problems.get(device) or probe.problem
+        problem = problem or _why_it_does_not_fit(config, device, list(chips.values()))
         if not problem:
             return device
         logger.warning("Not using the %ss: %s", resource, problem)

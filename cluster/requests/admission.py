@@ -51,7 +51,9 @@ def _check_experts(
     if layout is None:
         raise InvalidParameterError("return_routed_experts", "the model has no experts")
     if params.routed_experts_prompt_start > prompt_tokens:
-        problem = f"{params.routed_experts_prompt_start} is past the prompt's {prompt_tokens} tokens"
+        problem = (
+            f"{params.routed_experts_prompt_start} is past the prompt's {prompt_tokens} tokens"
+        )
         raise InvalidParameterError("routed_experts_prompt_start", problem)
     size = layout.bytes_per_token
     values = limits.expected_expert_values(params, prompt_tokens, max_tokens, size)

@@ -20,6 +20,8 @@ class NativeCuda(BackendDescription):
     packages = ("torch", "triton")
     shard_module = "samplepool.workers.cuda.shard"
     checked_as: ClassVar[Mapping[str, str]] = {"cuda": "cuda"}
+    missing_families = ("deepseek_v3", "qwen3_5_text", "qwen3_5_moe_text")
+    runs_quantized = False
 
     def accelerator_problem(self) -> str | None:
         if problem := missing_package(self.packages, extra="cuda"):

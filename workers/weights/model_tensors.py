@@ -20,14 +20,17 @@ _BOOKKEEPING = ("_name_or_path", "dtype", "torch_dtype", "transformers_version",
 class ModelTensors:
     """It reads the headers of the pool's first checkpoint, which may be written over later.
 
-    Of a model that only vLLM runs, every tensor in the checkpoint counts.
+    Of a model that only vLLM runs, every tensor in the checkpoint counts. So it does if the model
+    `is_ours` in no group of the pool.
     """
 
-    def __init__(self, config: Mapping[str, Any], source: WeightSource) -> None:
+    def __init__(
+        self, config: Mapping[str, Any], source: WeightSource, is_ours: bool = True
+    ) -> None:
         self.config = config
         self.roles: dict[str, Weight] = {}  # By key: what an adapter may change.
         self.tables: set[str] = set()  # The roles of the embeddings and the output layer.
-        model = _own_architecture(config, source.names)
+        model = _own_architecture(config, source.names) if is_ours else None
         self.architecture = model
         self.is_foreign = model is None
         self._prefix = f"{model.base_prefix}." if model else "model."
