@@ -25,7 +25,7 @@ from samplepool.cluster.model.prompts import (
 from samplepool.cluster.model.served import Provenance, Served, WeightVersion
 from samplepool.cluster.requests.given import check_given
 from samplepool.cluster.requests.grammar_validator import GrammarValidator, grammar_library
-from samplepool.cluster.requests.routed_experts import ExpertLayout, expert_layout
+from samplepool.cluster.requests.routed_experts import RoutingShape, routing_shape
 from samplepool.cluster.requests.state import RequestState
 from samplepool.sampling.controls import Controls
 from samplepool.sampling.errors import InvalidParameterError
@@ -45,17 +45,17 @@ def check_result_size(request: RequestState, is_chat: bool, is_streamed: bool) -
 
 
 def _check_experts(
-    params: SamplingParams, layout: ExpertLayout | None, prompt_tokens: int, max_tokens: int
+    params: SamplingParams, shape: RoutingShape | None, prompt_tokens: int, max_tokens: int
 ) -> int:
     """Refuse a request for routed experts that cannot be met. Returns their size, in values."""
-    if layout is None:
+    if shape is None:
         raise InvalidParameterError("return_routed_experts", "the model has no experts")
     if params.routed_experts_prompt_start > prompt_tokens:
         problem = (
             f"{params.routed_experts_prompt_start} is past the prompt's {prompt_tokens} tokens"
         )
         raise InvalidParameterError("routed_experts_prompt_start", problem)
-    size = layout.bytes_per_token
+    size = shape.bytes_per_token
     values = limits.expected_expert_values(params, prompt_tokens, max_tokens, size)
     limits.check_expert_values(values)
     return values
@@ -155,11 +155,11 @@ class Admission:
         if given and given.purpose == "score":  # A conversation of many turns has many ends.
             end_token_ids = frozenset()
             filled_in["logprobs"] = params.logprobs or 0
-        layout = None
+        shape = None
         expert_values = 0
         if params.return_routed_experts:
-            layout = self._expert_layout
-            expert_values = _check_experts(params, layout, len(encoded.token_ids), max_tokens)
+            shape = self._routing_shape
+            expert_values = _check_experts(params, shape, len(encoded.token_ids), max_tokens)
         is_mixed_pool = len(self._fingerprints.by_kind) > 1
         names_weights = self._fingerprints.named_by(params.device_kind, weights) is not None
         request = RequestState(
@@ -172,7 +172,7 @@ class Admission:
             max_tokens=max_tokens,
             end_token_ids=end_token_ids,
             given=given,
-            expert_layout=layout,
+            routing_shape=shape,
             expert_values=expert_values,
             tokenizer=model.tokenizer,
             continues_prompt=is_continued(prompt),
@@ -187,9 +187,9 @@ class Admission:
         return request
 
     @cached_property
-    def _expert_layout(self) -> ExpertLayout | None:
+    def _routing_shape(self) -> RoutingShape | None:
         architecture = self._model.tensors.architecture
-        return expert_layout(architecture) if architecture else None
+        return routing_shape(architecture) if architecture else None
 
     def _params_for_shards(
         self, params: SamplingParams, cancelled: threading.Event | None

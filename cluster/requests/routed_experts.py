@@ -10,7 +10,7 @@ from samplepool.workers.models.architecture import Architecture
 from samplepool.workers.models.ops_log import OpsLog
 
 
-class ExpertLayout(NamedTuple):
+class RoutingShape(NamedTuple):
     """Shards report only the `routed_layers`, and a result has all `layers`."""
 
     layers: int
@@ -23,7 +23,7 @@ class ExpertLayout(NamedTuple):
         return self.layers * self.top_k * np.dtype(self.dtype).itemsize
 
 
-def expert_layout(model: Architecture) -> ExpertLayout | None:
+def routing_shape(model: Architecture) -> RoutingShape | None:
     """None for a model without experts."""
     routers = {}
     for layer in range(model.shape.layers):
@@ -35,7 +35,7 @@ def expert_layout(model: Architecture) -> ExpertLayout | None:
         return None
     router = routers[min(routers)]
     experts = router.logits.weight.shape[0]
-    return ExpertLayout(
+    return RoutingShape(
         layers=model.shape.layers,
         routed_layers=tuple(routers),
         top_k=router.top_k,
@@ -50,24 +50,24 @@ class ExpertBuffer:
     first run counts, since the next token was drawn from that.
     """
 
-    def __init__(self, layout: ExpertLayout, start: int) -> None:
+    def __init__(self, shape: RoutingShape, start: int) -> None:
         self.end = start  # The position of the first token that it lacks.
-        self._layout = layout
+        self._shape = shape
         self._bytes = bytearray()
 
     def add(self, reported: RoutedExperts, settled: int) -> int:
         """Take what comes next, up to the position `settled`. Returns how many bytes that adds."""
         if not reported.position <= self.end < settled:
             return 0
-        layout = self._layout
+        shape = self._shape
         new = reported.ids[self.end - reported.position : settled - reported.position]
-        ids = np.zeros((len(new), layout.layers, layout.top_k), layout.dtype)
-        ids[:, layout.routed_layers] = new
+        ids = np.zeros((len(new), shape.layers, shape.top_k), shape.dtype)
+        ids[:, shape.routed_layers] = new
         self._bytes += ids.tobytes()
         self.end += len(new)
         return ids.nbytes
 
     def take(self) -> NDArray[np.integer]:
         """As [token, layer, k]. Nothing can be added afterwards."""
-        layout = self._layout
-        return np.frombuffer(self._bytes, layout.dtype).reshape(-1, layout.layers, layout.top_k)
+        shape = self._shape
+        return np.frombuffer(self._bytes, shape.dtype).reshape(-1, shape.layers, shape.top_k)

@@ -17,7 +17,7 @@ from samplepool.cluster.outputs import (
 )
 from samplepool.cluster.requests.details import DetailBuffer, token_logprobs
 from samplepool.cluster.requests.given import GivenOutput
-from samplepool.cluster.requests.routed_experts import ExpertBuffer, ExpertLayout
+from samplepool.cluster.requests.routed_experts import ExpertBuffer, RoutingShape
 from samplepool.cluster.requests.stops import StoppingDetokenizer, StopStrings
 from samplepool.cluster.requests.text import Detokenizer, PromptEnd, prompt_end
 from samplepool.sampling.batch import SamplingRequest
@@ -43,7 +43,7 @@ class RequestState:
     max_tokens: int
     end_token_ids: frozenset[int] = frozenset()
     given: GivenOutput | None = None
-    expert_layout: ExpertLayout | None = None  # Only if it returns its routed experts.
+    routing_shape: RoutingShape | None = None  # Only if it returns its routed experts.
     expert_values: int = 0  # The memory that those are expected to take, as limits.py counts it.
     tokenizer: Tokenizer | None = None
     continues_prompt: bool = True  # False for a chat's new message, which is a text of its own.
@@ -192,8 +192,8 @@ class Choice:
         self._unreported_text: list[str] = []
         self._details = DetailBuffer(request.params, request.tokenizer)
         self._experts: ExpertBuffer | None = None
-        if layout := request.expert_layout:
-            self._experts = ExpertBuffer(layout, request.params.routed_experts_prompt_start)
+        if shape := request.routing_shape:
+            self._experts = ExpertBuffer(shape, request.params.routed_experts_prompt_start)
         # Once it has started, and if the model has a tokenizer, it has one of these two.
         self._detokenizer: Detokenizer | None = None
         self._stopper: StoppingDetokenizer | None = None
