@@ -16,8 +16,9 @@ import numpy as np
 from samplepool import SamplingParams
 from samplepool.cluster import waiting
 from samplepool.cluster.config import PoolConfig
+from samplepool.cluster.driver.limits import SchedulerLimits
 from samplepool.cluster.driver.loop import Driver
-from samplepool.cluster.driver.scheduler import Scheduler, SchedulerLimits
+from samplepool.cluster.driver.scheduler import Scheduler
 from samplepool.cluster.metrics import Metrics
 from samplepool.cluster.model.description import ModelDescription
 from samplepool.cluster.model.fingerprints import Fingerprints

@@ -61,7 +61,7 @@ class Load:
     running: int = 0
     waiting: int = 0
     blocks_in_use: int = 0
-    blocks: int = 1
+    cache_usage: float = 0  # The share of the fullest pool, of blocks or of states, that rows hold.
     # The rest are totals since the driver started.
     preemptions: int = 0
     prefix_queries: int = 0

@@ -166,7 +166,7 @@ class ReplicaMetrics:
     def observe(self, seconds: Mapping[str, float], load: Load) -> None:
         self._pool.observe_step(seconds)
         self._series["running"].set(load.running)
-        self._series["cache"].set(load.blocks_in_use / load.blocks)
+        self._series["cache"].set(load.cache_usage)
         for name in _TOTALS:
             if rise := getattr(load, name) - getattr(self._last, name):
                 self._series[name].inc(rise)

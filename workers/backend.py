@@ -26,6 +26,15 @@ class FlatBatch(NamedTuple):
     # [tokens] the slot of each one's adapter, or 0. It is None if no token has an adapter.
     # Tokens with the same adapter are adjacent.
     adapters: NDArray[np.int32] | None = None
+    # As `block_tables`, in shape and index, for the layers that have `ShardInfo.window`. An entry
+    # that is behind the window of a row's first token here is 0, or names a block that another row
+    # may have filled since, perhaps with NaN. None in a batch that is made by hand, as for a
+    # warm-up, means that `block_tables` serves for these layers too.
+    window_tables: NDArray[np.int32] | None = None
+    # [tokens, 2] if `ShardInfo.num_states` is set: the recurrent state that each token reads, and
+    # the one that it writes. To read 0 is to start from zeros. A token that writes 0 runs for the
+    # second time, and is the last one in the state that it reads.
+    states: NDArray[np.int32] | None = None
 
 
 class UpdatableWeights(Protocol):

@@ -60,11 +60,16 @@ class ShardSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class ShardInfo:
-    """What a loaded shard reports about itself."""
+    """What a loaded shard reports about itself. `capacity.size_cache` gives its pools' sizes."""
 
     device_kind: str  # Shards of one kind compute the same bits.
     block_size: int
     num_blocks: int  # Block 0 is among them, and is kept for padding.
+    # If set, the layers with this sliding window keep their keys and values in a pool of their
+    # own, and find them by `FlatBatch.window_tables`. That pool has a block 0 too.
+    window: int | None = None
+    num_window_blocks: int = 0
+    num_states: int = 0  # Recurrent ones, if it has such layers. State 0 is never used.
     vocabulary: range  # The token ids whose logits this shard computes.
     weight_bytes: int
     unread: frozenset[str] = frozenset()  # The checkpoint's tensors that it left to other stages.
@@ -104,6 +109,13 @@ class Join:
     adapter: int = 0  # Its slot, or 0 for none.
 
 
+class StateMark(NamedTuple):
+    """From the token at `position` on, a row writes this state, and leaves its last one alone."""
+
+    position: int
+    state: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Step:
     """The changes since the last step. Every mapping is keyed by row."""
@@ -113,6 +125,11 @@ class Step:
     left: Sequence[int] = ()
     joined: Sequence[Join] = ()
     new_blocks: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    # For a row that joins, they begin with a 0 for each block that is behind its window.
+    new_window_blocks: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    new_states: Mapping[int, Sequence[StateMark]] = field(default_factory=dict)
+    # Rows that go back to their state after so many tokens, and drop the marks from there on.
+    rewound: Mapping[int, int] = field(default_factory=dict)
     # How many tokens a row runs. A row that is not listed runs one.
     chunks: Mapping[int, int] = field(default_factory=dict)
     drafts: Mapping[int, Sequence[int]] = field(default_factory=dict)  # They run after the chunk.

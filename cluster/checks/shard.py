@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from samplepool.cluster.checks.findings import Finding
+from samplepool.cluster.driver.limits import SchedulerLimits
 from samplepool.cluster.driver.loop import Driver
-from samplepool.cluster.driver.scheduler import Scheduler, SchedulerLimits
+from samplepool.cluster.driver.scheduler import Scheduler
 from samplepool.cluster.messages import Admit, Progress
 from samplepool.cluster.testing.tiny_model import write_llama
 from samplepool.sampling.batch import SamplingRequest
@@ -66,13 +67,7 @@ class _LocalShard:
         self._runner = runner
         self._results = deque[StepResult]()
         self._row_numbers = itertools.count()
-        limits = SchedulerLimits(
-            max_rows=spec.max_num_seqs,
-            max_tokens=spec.max_num_batched_tokens,
-            max_logits=spec.max_logits,
-            block_size=runner.info.block_size,
-            num_blocks=runner.info.num_blocks,
-        )
+        limits = SchedulerLimits.of_shards(spec, [runner.info])
         self._driver = Driver(Scheduler(limits), self, max_steps_in_flight=1)
 
     def run(self, requests: Sequence[SamplingRequest]) -> list[_Output]:

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 
 from samplepool._integers import ceil_div
+from samplepool.cluster.driver.limits import SchedulerLimits
 from samplepool.cluster.driver.loop import Driver, Shards
-from samplepool.cluster.driver.scheduler import Scheduler, SchedulerLimits
+from samplepool.cluster.driver.scheduler import Scheduler
 from samplepool.cluster.driver.shard_calls import RayShards, SocketShards
 from samplepool.cluster.messages import Command, Report
 from samplepool.cluster.runtime.calls import Actor
 from samplepool.sampling.batch import SamplingRequest
 from samplepool.sampling.params import SamplingParams
-from samplepool.workers.messages import Control, Join, Step
+from samplepool.workers.messages import Control, Join, StateMark, Step
 from samplepool.workers.transport.rpc import Endpoint, serve_calls
 
 _TRIAL = -1  # The epoch and the row of a trial step. No real one is negative.
@@ -37,7 +38,8 @@ class DriverActor:
     def time_steps(self, most_tokens: int) -> list[tuple[int, float]]:
         """The tokens and seconds of a small step and a large one, to route a first burst by."""
         limits = self._limits
-        cache_tokens = (limits.num_blocks - 1) * limits.block_size
+        blocks = min(limits.num_blocks, limits.num_window_blocks or limits.num_blocks)
+        cache_tokens = (blocks - 1) * limits.block_size
         large = min(_LARGE_TRIAL_TOKENS, most_tokens, limits.max_tokens, cache_tokens - 1)
         return [(size, min(self._trial_step(size) for _ in range(_TIMINGS))) for size in (1, large)]
 
@@ -62,6 +64,8 @@ class DriverActor:
             number=0,
             joined=[Join(row=_TRIAL, request=request)],
             new_blocks={_TRIAL: blocks},
+            new_window_blocks={_TRIAL: blocks},
+            new_states={_TRIAL: [StateMark(position=0, state=1)]},
             chunks={_TRIAL: tokens},
         )
         self._shards.submit(prefill)

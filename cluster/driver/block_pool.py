@@ -1,4 +1,4 @@
-"""The KV cache's blocks by number: which are in use, which are cached, and which are free."""
+"""A pool's blocks or states by number: which are in use, which are cached, and which are free."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -19,6 +19,13 @@ class BlockPool:
     def in_use(self) -> int:
         return len(self._references)
 
+    @property
+    def available(self) -> int:
+        return self.capacity - len(self._references)
+
+    def is_cached(self, block_hash: bytes) -> bool:
+        return block_hash in self._block_of
+
     def longest_prefix(self, hashes: Iterable[bytes]) -> list[int]:
         """The cached blocks that have these hashes, up to the first that is missing."""
         found = []
@@ -28,11 +35,11 @@ class BlockPool:
             found.append(self._block_of[block_hash])
         return found
 
-    def take(self, count: int, shared: Sequence[int] = ()) -> list[int] | None:
-        """Use the `shared` blocks and `count` new ones. If there are too few, take none."""
-        newly_used = count + sum(block in self._evictable for block in shared)
-        if newly_used > self.capacity - self.in_use:
-            return None
+    def has_room(self, count: int, shared: Sequence[int] = ()) -> bool:
+        return count + sum(block in self._evictable for block in shared) <= self.available
+
+    def take(self, count: int, shared: Sequence[int] = ()) -> list[int]:
+        """Use the `shared` blocks and `count` new ones, for which there has to be room."""
         for block in shared:
             self._evictable.pop(block, None)
         blocks = [*shared, *(self._new_block() for _ in range(count))]
@@ -60,6 +67,14 @@ class BlockPool:
     def uncache(self, block: int) -> None:
         if block in self._hash_of:
             del self._block_of[self._hash_of.pop(block)]
+
+    def evict(self, block_hash: bytes) -> None:
+        """Free the block that has this hash, if there is one and no row uses it."""
+        block = self._block_of.get(block_hash, 0)
+        if block in self._evictable:
+            del self._evictable[block]
+            self.uncache(block)
+            self._free.append(block)
 
     def uncache_all(self) -> None:
         self._free.extend(self._evictable)

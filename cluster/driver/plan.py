@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+from samplepool.cluster.driver.kv_cache import Allocation
 from samplepool.cluster.driver.rows import Row
-from samplepool.workers.messages import Join
+from samplepool.workers.messages import Join, StateMark
 
 if TYPE_CHECKING:
     from samplepool.sampling.structured import StructuredOutputsParams
@@ -25,6 +26,8 @@ class StepPlan:
 
     chunks: dict[int, int] = field(default_factory=dict)  # Tokens by row, but for `decoding`.
     new_blocks: dict[int, list[int]] = field(default_factory=dict)
+    new_window_blocks: dict[int, list[int]] = field(default_factory=dict)
+    new_states: dict[int, list[StateMark]] = field(default_factory=dict)
     joined: list[Join] = field(default_factory=list)
     drafts: dict[int, list[int]] = field(default_factory=dict)
     is_starved: bool = False  # A running row had to be left out, so no waiting one may start.
@@ -40,22 +43,26 @@ class StepPlan:
         room = min(self.tokens_left, self.logits_left) if row.is_scoring else self.tokens_left
         return min(row.length - row.scheduled, room)
 
-    def add_chunk(self, row: Row, count: int, new_blocks: list[int]) -> None:
+    def add_chunk(self, row: Row, count: int, gained: Allocation) -> None:
         self.chunks[row.id] = count
         self.rows_left -= 1
         self.tokens_left -= count
         self.logits_left -= count if row.is_scoring else 1
-        self._add_blocks(row, new_blocks)
+        self.add_allocation(row, gained)
 
-    def add_drafts(self, row: Row, drafts: list[int], new_blocks: list[int]) -> None:
+    def add_drafts(self, row: Row, drafts: list[int], gained: Allocation) -> None:
         self.drafts[row.id] = drafts
         self.tokens_left -= len(drafts)
         self.logits_left -= len(drafts)
-        self._add_blocks(row, new_blocks)
+        self.add_allocation(row, gained)
 
-    def _add_blocks(self, row: Row, blocks: list[int]) -> None:
-        if blocks:
-            self.new_blocks.setdefault(row.id, []).extend(blocks)
+    def add_allocation(self, row: Row, gained: Allocation) -> None:
+        if gained.blocks:
+            self.new_blocks.setdefault(row.id, []).extend(gained.blocks)
+        if gained.window_blocks:
+            self.new_window_blocks.setdefault(row.id, []).extend(gained.window_blocks)
+        if gained.states:
+            self.new_states.setdefault(row.id, []).extend(gained.states)
 
 
 @dataclass
@@ -66,6 +73,7 @@ class PendingChanges:
     new_grammars: dict[int, "StructuredOutputsParams"] = field(default_factory=dict)
     dropped_grammars: list[int] = field(default_factory=list)
     retried: list[int] = field(default_factory=list)
+    rewound: dict[int, int] = field(default_factory=dict)
     drawn: dict[int, Sequence[int]] = field(default_factory=dict)
 
 

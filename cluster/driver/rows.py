@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from samplepool.cluster.driver.speculation import Drafter
 from samplepool.cluster.messages import Admit
+from samplepool.workers.messages import StateMark
 
 
 class Row:
@@ -35,6 +36,12 @@ class Row:
         self.cached_blocks = 0  # How many of them, from the first, the prefix cache knows of.
         self.block_hashes: list[bytes] = []
         self.cache_salt = b""  # The salt that those hashes start from.
+
+        self.window_blocks: list[int] = []  # As `blocks`, for the layers with a sliding window.
+        self.window_start = 0  # It has released those before this index.
+        self.states: list[StateMark] = []  # The recurrent states that it holds, oldest first.
+        self.state_length = 0  # How many tokens have gone into them, counted as `scheduled` is.
+        self.output_snapshot = b""  # The hash of the last state that its output left in the cache.
 
     @property
     def length(self) -> int:

@@ -6,28 +6,17 @@ of a pipeline cannot do that, so there a row waits for its token, and the rows t
 """
 
 from collections import OrderedDict, deque
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
 
 from samplepool._integers import ceil_div
-from samplepool.cluster.driver.kv_cache import KVCacheManager
+from samplepool.cluster.driver.kv_cache import Allocation, KVCacheManager
+from samplepool.cluster.driver.limits import SchedulerLimits
 from samplepool.cluster.driver.plan import PendingChanges, RowInFlight, StepInFlight, StepPlan
 from samplepool.cluster.driver.rows import Row
-from samplepool.cluster.driver.speculation import Drafter, PromptLookup
+from samplepool.cluster.driver.speculation import Drafter
 from samplepool.cluster.messages import Admit, Load, Progress
 from samplepool.workers.messages import MASK_PENDING, Join, Step, StepResult
-
-
-@dataclass(frozen=True, kw_only=True)
-class SchedulerLimits:
-    max_rows: int  # These three are for one step.
-    max_tokens: int
-    max_logits: int
-    block_size: int
-    num_blocks: int
-    prefix_caching: bool = False
-    speculation: PromptLookup | None = None
-    stages: int = 1
 
 
 class Scheduler:
@@ -37,7 +26,7 @@ class Scheduler:
         self.epoch = epoch
         self._limits = limits
         self._is_pipeline = limits.stages > 1
-        self._kv_cache = KVCacheManager(limits.num_blocks, limits.block_size, limits.prefix_caching)
+        self._kv_cache = KVCacheManager(limits)
         self._rows: dict[int, Row] = {}  # All that are unfinished.
         self._compiling: dict[int, Row] = {}  # They start to wait once their grammar is ready.
         self._waiting: OrderedDict[int, Row] = OrderedDict()
@@ -71,7 +60,7 @@ class Scheduler:
             running=len(self._rows) - waiting,
             waiting=waiting,
             blocks_in_use=self._kv_cache.blocks.in_use,
-            blocks=self._kv_cache.blocks.capacity,
+            cache_usage=self._kv_cache.usage,
             preemptions=self._preemptions,
             prefix_queries=self._kv_cache.queries,
             prefix_hits=self._kv_cache.hits,
@@ -203,11 +192,12 @@ class Scheduler:
                 continue
             # An older row may have preempted this one just now.
             count = plan.chunk_for(row) if row.id in self._running else 0
-            blocks = self._extend_or_preempt(row, count) if count else None
-            if blocks is None:
+            count = self._kv_cache.fit_chunk(row, count)
+            gained = self._extend_or_preempt(plan, row, count) if count else None
+            if gained is None:
                 plan.is_starved = True
             else:
-                plan.add_chunk(row, count, blocks)
+                plan.add_chunk(row, count, gained)
         if self._preemptions > preemptions_before:
             plan.decoding = [row for row in plan.decoding if row.id in self._running]
 
@@ -221,11 +211,15 @@ class Scheduler:
                 return
             if self._kv_cache.is_prefix_pending(row):
                 continue  # Later rows may pass it, but it keeps its claim to a place.
-            if row in self._leaving or not self._kv_cache.allocate(row):
+            if row in self._leaving or not (held := self._kv_cache.allocate(row)):
                 return
             self._running[row.id] = self._waiting.pop(row.id)
             plan.joined.append(_join_message(row))
-            plan.add_chunk(row, plan.chunk_for(row), row.blocks)
+            plan.add_allocation(row, held)
+            count = self._kv_cache.fit_chunk(row, plan.chunk_for(row))
+            gained = self._kv_cache.extend(row, row.scheduled + count)
+            assert gained, "a row starts with a block for its next token"
+            plan.add_chunk(row, count, gained)
 
     def _plan_drafts(self, plan: StepPlan) -> None:
         """Drafts for the rows that sample. They take only what is left, and preempt nobody."""
@@ -236,10 +230,9 @@ class Scheduler:
             if row.steps_in_flight or not plan.has_budget or row.scheduled + count < row.length:
                 continue
             drafts = row.propose_drafts()[: min(plan.tokens_left, plan.logits_left)]
-            blocks = self._kv_cache.extend(row, row.length + len(drafts))
-            if drafts and blocks is not None:
+            if drafts and (gained := self._kv_cache.extend_for_drafts(row, len(drafts))):
                 row.drafts_in_flight = len(drafts)
-                plan.add_drafts(row, drafts, blocks)
+                plan.add_drafts(row, drafts, gained)
 
     def _launch(self, plan: StepPlan) -> Step:
         """Write the plan as a message, and count its work as in flight."""
@@ -251,11 +244,14 @@ class Scheduler:
             left=self._changes.left,
             joined=plan.joined,
             new_blocks=plan.new_blocks,
+            new_window_blocks=plan.new_window_blocks,
+            new_states=plan.new_states,
             chunks={row_id: count for row_id, count in chunks.items() if count != 1},
             drafts=plan.drafts,
             new_grammars=self._changes.new_grammars,
             dropped_grammars=self._changes.dropped_grammars,
             retried=self._changes.retried,
+            rewound=self._changes.rewound,
             drawn=self._changes.drawn,
         )
         self._next_step_number += 1
@@ -287,16 +283,19 @@ class Scheduler:
             self._leave_batch(row)
         return part
 
-    def _extend_or_preempt(self, row: Row, count: int) -> list[int] | None:
+    def _extend_or_preempt(self, plan: StepPlan, row: Row, count: int) -> Allocation | None:
         """Blocks for `count` more tokens, if need be from the newest rows. None if it must wait."""
-        while (blocks := self._kv_cache.extend(row, row.scheduled + count)) is None:
+        while (gained := self._kv_cache.extend(row, row.scheduled + count)) is None:
             if self._leaving:  # Blocks are about to come free.
+                return None
+            is_under_way = self._in_flight or plan.decoding or plan.chunks
+            if is_under_way and self._kv_cache.frees_window_soon(row, self._running.values()):
                 return None
             newest = next(reversed(self._running.values()))
             self._preempt(newest)
             if newest is row:
                 return None
-        return blocks
+        return gained
 
     def _preempt(self, row: Row) -> None:
         self._send_back(row)
@@ -366,14 +365,15 @@ class Scheduler:
             # If the mask was for a draft, the row goes on from the tokens before that.
             row.is_stalled = not new_tokens and row.id in self._running
         accepted = max(len(new_tokens) - 1, 0)  # All but the last new token were drafts.
+        kept = 0
         if part.samples:
             row.tokens_in_flight -= 1
-            self._settle_drafts(row, accepted, were_given=length_before < row.given_length)
+            kept = self._settle_drafts(row, accepted, were_given=length_before < row.given_length)
         if not row.replays:
             self._replaying.discard(row.id)
         # A row that drew nothing runs its last token again, and none of those planned after it.
-        computed = len(row.tokens) - 1 if part.samples and not new_tokens else part.end + accepted
-        self._kv_cache.cache_full_blocks(row, computed)
+        computed = len(row.tokens) - 1 if part.samples and not new_tokens else part.end + kept
+        self._kv_cache.advance(row, computed)
         if error:  # Its keys and values may hold NaN.
             self._kv_cache.uncache(row)
 
@@ -398,15 +398,29 @@ class Scheduler:
             prompt_done=prompt_done,
         )
 
-    def _settle_drafts(self, row: Row, accepted: int, were_given: bool) -> None:
+    def _settle_drafts(self, row: Row, accepted: int, were_given: bool) -> int:
+        """Returns how many of the accepted drafts are in the cache, and need not run again."""
         if not row.drafts_in_flight:
-            return
+            return 0
         if row.drafter and not were_given:
             row.drafter.learn(row.drafts_in_flight, accepted)
             self._drafted += row.drafts_in_flight
             self._accepted += accepted
-        row.scheduled += accepted  # Accepted drafts are in the KV cache already.
+        kept = accepted
+        if self._kv_cache.states and accepted < row.drafts_in_flight:
+            # There is only the state before all drafts, and the one after them.
+            self._rewind_state(row, row.scheduled)
+            kept = 0
+        row.scheduled += kept
         row.drafts_in_flight = 0
+        return kept
+
+    def _rewind_state(self, row: Row, length: int) -> None:
+        if not self._kv_cache.states:
+            return
+        self._kv_cache.states.rewind(row, length)
+        if row.id in self._running:
+            self._changes.rewound[row.id] = length
 
     def _update_grammars(self, result: StepResult) -> list[Progress]:
         """Rows whose grammar is ready start to wait. Returns the errors of unusable ones."""
@@ -447,6 +461,7 @@ class Scheduler:
             row.retried_at = len(row.tokens)
             row.scheduled = len(row.tokens) - 1
             self._changes.retried.append(row_id)
+            self._rewind_state(row, len(row.tokens))  # The steps that were planned ahead ran none.
 
 
 def _join_message(row: Row) -> Join:

@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.driver.actor import DriverActor
-from samplepool.cluster.driver.scheduler import SchedulerLimits
+from samplepool.cluster.driver.limits import SchedulerLimits
 from samplepool.cluster.driver.shard_calls import name_shards
 from samplepool.cluster.driver.speculation import PromptLookup
 from samplepool.cluster.errors import NoRoomError, PoolError, RayGoneError
@@ -334,13 +334,6 @@ def _scheduler_limits(
             shortest_match=asked.prompt_lookup_min,
             longest_match=asked.prompt_lookup_max,
         )
-    return SchedulerLimits(
-        max_rows=config.max_num_seqs,
-        max_tokens=config.max_num_batched_tokens,
-        max_logits=spec.max_logits,
-        block_size=infos[0].block_size,
-        num_blocks=min(info.num_blocks for info in infos),
-        prefix_caching=config.enable_prefix_caching,
-        speculation=speculation,
-        stages=config.pipeline_parallel_size,
+    return SchedulerLimits.of_shards(
+        spec, infos, prefix_caching=config.enable_prefix_caching, speculation=speculation
     )

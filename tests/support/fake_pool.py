@@ -11,8 +11,9 @@ from fake_shards import BLOCK, FakeShards, next_token
 
 from samplepool import PoolError, SamplingParams
 from samplepool.cluster.config import PoolConfig
+from samplepool.cluster.driver.limits import SchedulerLimits
 from samplepool.cluster.driver.loop import Driver
-from samplepool.cluster.driver.scheduler import Scheduler, SchedulerLimits
+from samplepool.cluster.driver.scheduler import Scheduler
 from samplepool.cluster.metrics import Metrics
 from samplepool.cluster.model.fingerprints import Fingerprints
 from samplepool.cluster.replicas.manager import ReplicaManager

@@ -7,9 +7,11 @@ import multiprocessing
 import os
 import pickle
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 
+from samplepool.cluster.driver.limits import SchedulerLimits
 from samplepool.cluster.driver.loop import Driver
-from samplepool.cluster.driver.scheduler import Scheduler, SchedulerLimits
+from samplepool.cluster.driver.scheduler import Scheduler
 from samplepool.workers.messages import merge_results
 from samplepool.workers.registry import load_shard
 from samplepool.workers.transport.rpc import Raised, RpcClient, serve_replies, transfer
@@ -80,14 +82,8 @@ class ShardProcesses:
 
     def driver(self, steps_in_flight=2, **limits):
         """A driver whose scheduler has the shards' own limits, except for those that are given."""
-        own = {
-            "max_rows": self.spec.max_num_seqs,
-            "max_tokens": self.spec.max_num_batched_tokens,
-            "max_logits": self.spec.max_logits,
-            "block_size": self.infos[0].block_size,
-            "num_blocks": min(info.num_blocks for info in self.infos),
-        }
-        return Driver(Scheduler(SchedulerLimits(**own | limits)), self, steps_in_flight)
+        own = SchedulerLimits.of_shards(self.spec, self.infos)
+        return Driver(Scheduler(replace(own, **limits)), self, steps_in_flight)
 
     def on_each(self, function, *arguments):
         """The results of `function(runner, *arguments)`, from each shard's process."""

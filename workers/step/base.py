@@ -19,7 +19,7 @@ class BaseRunner(ABC):
         self.info = backend.info
         self._backend = backend
         self._meter = meter
-        self._table = RowTable(spec, self.info.block_size)
+        self._table = RowTable(spec, self.info)
         self._expert_requests = ExpertRequests()
         self._control = Control()
         self._model = ModelState(spec, backend)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samplepool.workers.backend import FlatBatch
+from samplepool.workers.step.row_states import RowStates
 
 
 class RowTokens(NamedTuple):
@@ -26,6 +27,8 @@ class ShardRow:
     score_from: int | None  # See `Join`.
     samples: bool
     blocks: int = 0  # How many KV blocks it has been given.
+    window_blocks: int = 0
+    states: RowStates | None = None  # If the shard has recurrent layers.
     draw_index: int | None = None  # Where its next token is in a draw that is still on the device.
 
     def take(self, count: int) -> list[int]:
@@ -49,6 +52,12 @@ class ShardRow:
         self.history.output.extend(drawn)
         self.computed += len(drawn) - 1
         self.draw_index = None
+
+    def rewind(self, length: int) -> None:
+        """See `Step.rewound`. Accepted drafts after the first `length` tokens will run again."""
+        self.computed = length
+        if self.states:
+            self.states.rewind(length)
 
     def give_up_draw(self) -> bool:
         """The draw at `draw_index` brought no token. Returns whether a step has run it anyway."""
@@ -87,6 +96,7 @@ class StepLayout:
     _token_ids: list[int] = field(default_factory=list)
     _positions: list[int] = field(default_factory=list)
     _slots: list[int] = field(default_factory=list)
+    _states: list[tuple[int, int]] = field(default_factory=list)
     # Indices into `_token_ids`, of the tokens whose logits are needed for each purpose.
     _sampled_from: list[int] = field(default_factory=list)
     _scored_from: list[int] = field(default_factory=list)
@@ -114,9 +124,14 @@ class StepLayout:
         self._token_ids += tokens
         self._positions += range(start, start + len(tokens))
         self._slots += [state.slot] * len(tokens)
+        if state.states:
+            self._states += state.states.run(start, start + len(tokens))
 
     def flat(
-        self, block_tables: NDArray[np.int32], adapter_by_slot: NDArray[np.int32] | None = None
+        self,
+        block_tables: NDArray[np.int32],
+        adapter_by_slot: NDArray[np.int32] | None = None,
+        window_tables: NDArray[np.int32] | None = None,
     ) -> FlatBatch:
         slots = np.array(self._slots, np.int32)
         return FlatBatch(
@@ -126,4 +141,6 @@ class StepLayout:
             sampled=np.array(self._sampled_from + self._scored_from, np.int32),
             block_tables=block_tables,
             adapters=None if adapter_by_slot is None else adapter_by_slot[slots],
+            window_tables=window_tables,
+            states=np.array(self._states, np.int32) if self._states else None,
         )

@@ -7,15 +7,18 @@ import numpy as np
 
 from samplepool._integers import ceil_div
 from samplepool.workers.backend import FlatBatch
-from samplepool.workers.messages import Join, ShardSpec, Step
+from samplepool.workers.messages import Join, ShardInfo, ShardSpec, Step
 from samplepool.workers.step.layout import RowTokens, ShardRow, StepLayout
+from samplepool.workers.step.row_states import RowStates
 
 
 class RowTable:
-    def __init__(self, spec: ShardSpec, block_size: int) -> None:
+    def __init__(self, spec: ShardSpec, info: ShardInfo) -> None:
         self.rows: dict[int, ShardRow] = {}  # In the order in which they joined.
-        width = ceil_div(spec.max_model_len, block_size)
+        width = ceil_div(spec.max_model_len, info.block_size)
         self._block_tables = np.zeros((spec.max_num_seqs, width), np.int32)
+        self._window_tables = np.zeros_like(self._block_tables) if info.window else None
+        self._has_states = info.num_states > 0
         self._has_adapters = spec.max_loras > 0
         self._adapters = np.zeros(spec.max_num_seqs, np.int32)  # By slot.
         self._free_slots = list(range(spec.max_num_seqs))  # A heap.
@@ -24,11 +27,15 @@ class RowTable:
         self, step: Step, tokens_of: Callable[[Join], RowTokens]
     ) -> tuple[StepLayout, FlatBatch]:
         """Make the step's changes, and lay out its tokens. `tokens_of` is called for each join."""
+        for row, length in step.rewound.items():
+            self.rows[row].rewind(length)
         for row in step.retried:
             self.rows[row].computed -= 1
         for row in step.left:
             slot = self.rows.pop(row).slot
             self._block_tables[slot] = 0
+            if self._window_tables is not None:
+                self._window_tables[slot] = 0
             self._adapters[slot] = 0
             heapq.heappush(self._free_slots, slot)
         for join in step.joined:
@@ -40,11 +47,9 @@ class RowTable:
                 computed=join.computed,
                 score_from=join.score_from,
                 samples=join.samples,
+                states=RowStates(join.computed) if self._has_states else None,
             )
-        for row, blocks in step.new_blocks.items():
-            state = self.rows[row]
-            self._block_tables[state.slot, state.blocks : state.blocks + len(blocks)] = blocks
-            state.blocks += len(blocks)
+        self._add_blocks(step)
 
         ordered: Iterable[tuple[int, tuple[int, ShardRow]]] = enumerate(self.rows.items())
         adapters = self._adapters if self._has_adapters and self._adapters.any() else None
@@ -53,4 +58,20 @@ class RowTable:
         layout = StepLayout()
         for index, (row, state) in ordered:
             layout.add(row, index, state, step.chunks.get(row, 1), step.drafts.get(row, ()))
-        return layout, layout.flat(self._block_tables, adapters)
+        return layout, layout.flat(self._block_tables, adapters, self._window_tables)
+
+    def _add_blocks(self, step: Step) -> None:
+        """A stage ignores what is meant for a kind of layer that only other stages have."""
+        for row, blocks in step.new_blocks.items():
+            state = self.rows[row]
+            self._block_tables[state.slot, state.blocks : state.blocks + len(blocks)] = blocks
+            state.blocks += len(blocks)
+        if self._window_tables is not None:
+            for row, blocks in step.new_window_blocks.items():
+                state = self.rows[row]
+                start = state.window_blocks
+                self._window_tables[state.slot, start : start + len(blocks)] = blocks
+                state.window_blocks += len(blocks)
+        for row, marks in step.new_states.items():
+            if states := self.rows[row].states:
+                states.add(marks)

@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from local_shards import LocalShards
 
+from samplepool.cluster.driver.limits import SchedulerLimits
 from samplepool.cluster.driver.loop import Driver
-from samplepool.cluster.driver.scheduler import Scheduler, SchedulerLimits
+from samplepool.cluster.driver.scheduler import Scheduler
 from samplepool.cluster.driver.speculation import PromptLookup
 from samplepool.cluster.messages import Admit
 from samplepool.sampling import SamplingParams, SamplingRequest

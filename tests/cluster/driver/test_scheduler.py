@@ -10,8 +10,9 @@ from fake_shards import BLOCK, POISON, VOCAB, FakeShards, next_token
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from samplepool.cluster.driver.limits import SchedulerLimits
 from samplepool.cluster.driver.loop import Driver
-from samplepool.cluster.driver.scheduler import Scheduler, SchedulerLimits
+from samplepool.cluster.driver.scheduler import Scheduler
 from samplepool.cluster.driver.speculation import PromptLookup
 from samplepool.cluster.messages import Admit, Release
 from samplepool.sampling import SamplingParams, SamplingRequest

@@ -10,8 +10,9 @@ from local_shards import LocalShards
 from model_folders import describe, edit_json, warnings_for
 
 from samplepool import InvalidParameterError, SamplingParams
+from samplepool.cluster.driver.limits import SchedulerLimits
 from samplepool.cluster.driver.loop import Driver
-from samplepool.cluster.driver.scheduler import Scheduler, SchedulerLimits
+from samplepool.cluster.driver.scheduler import Scheduler
 from samplepool.cluster.driver.speculation import PromptLookup
 from samplepool.cluster.messages import Admit
 from samplepool.cluster.model.fingerprints import Fingerprints

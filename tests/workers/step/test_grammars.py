@@ -5,8 +5,9 @@ import threading
 from local_shards import LocalShards
 from tokenizers import Tokenizer, decoders, models
 
+from samplepool.cluster.driver.limits import SchedulerLimits
 from samplepool.cluster.driver.loop import Driver
-from samplepool.cluster.driver.scheduler import Scheduler, SchedulerLimits
+from samplepool.cluster.driver.scheduler import Scheduler
 from samplepool.cluster.messages import Admit
 from samplepool.sampling import SamplingParams, SamplingRequest
 from samplepool.sampling.grammar import grammar
