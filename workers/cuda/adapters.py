@@ -4,7 +4,7 @@ Every slot's low-rank factors have their memory from the start, so CUDA graphs s
 adapter is loaded. A tensor that an adapter replaces takes memory only while that is loaded.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -14,16 +14,22 @@ from samplepool._integers import round_up
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.cuda.capacity import require_room
 from samplepool.workers.cuda.inputs import CudaInputs
+from samplepool.workers.cuda.kernels.attention import PagedAttention
+from samplepool.workers.cuda.kernels.experts import ExpertMatrices
 from samplepool.workers.cuda.kernels.linear import RANK_STEP, Matrix
 from samplepool.workers.cuda.kernels.lora import DownProjection, Factors
+from samplepool.workers.cuda.kernels.pointwise import Pointwise
+from samplepool.workers.cuda.kernels.routing import ExpertSum
 from samplepool.workers.cuda.kernels.rowwise import Embedding, Normalization
 from samplepool.workers.cuda.target import Target
-from samplepool.workers.cuda.weights import CudaWeightStore, copy_rows
+from samplepool.workers.cuda.weights import CudaUnit, CudaWeightStore, copy_rows
 from samplepool.workers.messages import ShardSpec
-from samplepool.workers.models.weight import Weight
 from samplepool.workers.weights.adapter import Adapter
 
-Launcher = Embedding | Normalization | Matrix
+# Each gives a tensor with a row for each token.
+Launcher = (
+    Embedding | Normalization | Pointwise | PagedAttention | Matrix | ExpertMatrices | ExpertSum
+)
 _STEP: int = RANK_STEP.value
 _MOST_FUSED = 3  # Queries, keys and values.
 
@@ -33,9 +39,9 @@ class AdaptedLayer:
     """A kernel's launcher, and what each slot's adapter changes about it."""
 
     base: Launcher
-    parts: Mapping[str, Sequence[Weight]]  # What each of the launcher's tensors holds, by field.
+    units: Mapping[str, CudaUnit]  # What each of the launcher's tensors holds, by field.
     project: DownProjection
-    factors: Factors | None = None  # Only a matrix has them.
+    factors: Factors | None = None  # Only matrices have them.
     replaced: dict[int, Launcher] = field(default_factory=dict)  # By slot.
 
     def __call__(self, inputs: CudaInputs, x: torch.Tensor, *others: Any) -> torch.Tensor:
@@ -43,7 +49,11 @@ class AdaptedLayer:
         if inputs.adapters is None or not inputs.slots_in_use:  # A stage's step may have no token.
             return self.base(x, *others)
         options: dict[str, Any] = {}
-        if self.factors:
+        if self.factors and isinstance(self.base, ExpertMatrices):
+            options["low_rank"] = self.base.project_down(
+                self.factors, x, others[0], inputs.adapters
+            )
+        elif self.factors:
             options["low_rank"] = self.project(self.factors, x, inputs.adapters)
         slots = sorted(inputs.slots_in_use & self.replaced.keys())
         needs_base = len(slots) < len(inputs.slots_in_use)
@@ -83,10 +93,10 @@ class CudaAdapterStore:
         self._outside_graphs: set[int] = set()
 
     def declare(
-        self, base: Launcher, parts: Mapping[str, Sequence[Weight]], is_graphed: bool
+        self, base: Launcher, units: Mapping[str, CudaUnit], is_graphed: bool
     ) -> AdaptedLayer:
-        assert max(map(len, parts.values())) <= _MOST_FUSED
-        layer = AdaptedLayer(base, parts, self._project)
+        assert all(len(unit.groups[0]) <= _MOST_FUSED for unit in units.values())
+        layer = AdaptedLayer(base, units, self._project)
         self._layers.append(layer)
         if is_graphed:
             self._graphed_layers.append(layer)
@@ -99,8 +109,8 @@ class CudaAdapterStore:
     def allocate(self) -> None:
         """Give the factors their memory, unless they have it."""
         for layer in self._layers:
-            if isinstance(layer.base, Matrix) and not layer.factors:
-                ranks = len(layer.parts["weights"]) * self._max_rank
+            if isinstance(layer.base, Matrix | ExpertMatrices) and not layer.factors:
+                ranks = len(layer.units["weights"].groups[0]) * self._max_rank
                 shape = layer.base.weights.shape
                 layer.factors = Factors.empty(self._target, self._slots, ranks, shape)
 
@@ -118,15 +128,14 @@ class CudaAdapterStore:
         for layer in self._layers:
             base = layer.base
             reader = adapter.for_tables() if isinstance(base, Embedding) else adapter
-            is_gated = isinstance(base, Matrix) and base.gated
-            for name, parts in layer.parts.items():
-                if changed := [part.role for part in parts if reader.changes(part)]:
-                    values = self._weights.read(parts, is_gated, reader)
+            for name, unit in layer.units.items():
+                if changed := [part.role for part in unit.parts if reader.changes(part)]:
+                    values = self._weights.read(unit, reader)
                     _require_finite(changed[0], values)
                     prepared.replacements.setdefault(layer, {})[name] = values
                     sizes[changed[0]] = values.nbytes
-            if isinstance(base, Matrix) and (
-                factors := self._read_factors(adapter, base, layer.parts["weights"])
+            if isinstance(base, Matrix | ExpertMatrices) and (
+                factors := self._read_factors(adapter, layer.units["weights"])
             ):
                 prepared.factors[layer] = factors
         require_room(self._target, sizes, self.step_bytes)
@@ -148,37 +157,41 @@ class CudaAdapterStore:
         if any(slot in layer.replaced for layer in self._graphed_layers):
             self._outside_graphs.add(slot)
 
-    def _read_factors(
-        self, adapter: Adapter, matrix: Matrix, parts: Sequence[Weight]
-    ) -> _HostFactors | None:
-        """The ranks of fused layers follow one another. A layer's `up` is zero in the others'."""
-        low_ranks = [adapter.low_rank(part) for part in parts]
-        total = sum(round_up(len(low_rank.down), _STEP) for low_rank in low_ranks if low_rank)
+    def _read_factors(self, adapter: Adapter, unit: CudaUnit) -> _HostFactors | None:
+        """The ranks of fused layers follow one another. A layer's `up` is zero in the others'.
+
+        All experts get as many ranks as the one with the most.
+        """
+        groups = [[adapter.low_rank(part) for part in parts] for parts in unit.groups]
+        total = max(sum(round_up(len(x.down), _STEP) for x in group if x) for group in groups)
         if not total:
             return None
         dtype = self._target.dtype
-        rows, depth = matrix.weights.shape
-        down = torch.zeros(total, depth, dtype=dtype)
-        ups = [torch.zeros(len(part.rows), total, dtype=dtype) for part in parts]
-        start = 0
-        for part, low_rank, own_up in zip(parts, low_ranks, ups, strict=True):
-            if low_rank:
-                own = slice(start, start + len(low_rank.down))
-                down[own] = torch.tensor(low_rank.down)
-                own_up[:, own] = torch.tensor(low_rank.up)
-                _require_finite(part.role, down[own])
-                _require_finite(part.role, own_up)
-                start += round_up(len(low_rank.down), _STEP)
-        up = torch.zeros(rows, total, dtype=dtype)
-        copy_rows(ups, matrix.gated, up)
-        return _HostFactors(down, up.view(rows, -1, _STEP).transpose(0, 1).contiguous())
+        *experts, rows, depth = unit.shape
+        down = torch.zeros(len(groups), total, depth, dtype=dtype)
+        up = torch.zeros(len(groups), rows, total, dtype=dtype)
+        for index, parts in enumerate(unit.groups):
+            ups = [torch.zeros(len(part.rows), total, dtype=dtype) for part in parts]
+            start = 0
+            for part, low_rank, own_up in zip(parts, groups[index], ups, strict=True):
+                if low_rank:
+                    own = slice(start, start + len(low_rank.down))
+                    down[index, own] = torch.tensor(low_rank.down)
+                    own_up[:, own] = torch.tensor(low_rank.up)
+                    _require_finite(part.role, down[index, own])
+                    _require_finite(part.role, own_up)
+                    start += round_up(len(low_rank.down), _STEP)
+            copy_rows(ups, unit.gated, up[index])
+        up = up.view(*experts, rows, -1, _STEP).transpose(-3, -2).contiguous()
+        return _HostFactors(down.view(*experts, total, depth), up)
 
 
 def _copy_factors(own: _HostFactors | None, factors: Factors, index: int) -> None:
-    factors.ranks[index] = len(own.down) if own else 0
+    ranks = own.down.shape[-2] if own else 0
+    factors.ranks[index] = ranks
     if own:
-        factors.down[index, : len(own.down)] = own.down
-        factors.up[index, : len(own.up)] = own.up
+        factors.down[index, ..., :ranks, :] = own.down
+        factors.up[index, ..., : ranks // _STEP, :, :] = own.up
 
 
 def _require_finite(name: str, values: torch.Tensor) -> None:

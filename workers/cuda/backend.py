@@ -6,6 +6,7 @@ from itertools import product
 
 import torch
 
+from samplepool._integers import round_up
 from samplepool.sampling.primitives import Collective
 from samplepool.sampling.results import Tensor
 from samplepool.workers.backend import FlatBatch
@@ -13,18 +14,18 @@ from samplepool.workers.cuda.adapters import CudaAdapterStore
 from samplepool.workers.cuda.capacity import count_blocks, explaining_out_of_memory, measure_memory
 from samplepool.workers.cuda.graphs import CudaGraphs, buckets_up_to
 from samplepool.workers.cuda.inputs import CudaInputs, Uploader
-from samplepool.workers.cuda.kernels.attention import PagedAttention
 from samplepool.workers.cuda.kernels.cache import CudaKVCache
 from samplepool.workers.cuda.kernels.rowwise import fill_in_tokens
 from samplepool.workers.cuda.kernels.tiles import size_class
 from samplepool.workers.cuda.probe import PROBE_BLOCKS, BitsProbe
 from samplepool.workers.cuda.program import INCOMING
 from samplepool.workers.cuda.recorder import CudaRecorder
-from samplepool.workers.cuda.schedule import BLOCK_SIZE, AttentionSchedule
+from samplepool.workers.cuda.schedule import BLOCK_SIZE
 from samplepool.workers.cuda.target import Target
 from samplepool.workers.cuda.weights import CudaWeightStore
 from samplepool.workers.messages import ShardInfo, ShardSpec
 from samplepool.workers.models.architecture import Architecture
+from samplepool.workers.models.ops_log import OpsLog
 from samplepool.workers.progress import progress
 from samplepool.workers.weights.source import WeightSource
 
@@ -49,8 +50,7 @@ class CudaBackend:
         self._target = target
         self._graphs = CudaGraphs()
         self._probe = BitsProbe(spec, model.shape.vocab_size, self._run_probe)
-        schedule = AttentionSchedule(model.heads.kv_head_of, target.processors, spec.max_model_len)
-        self._cache = CudaKVCache(target, layers, len(model.heads.keys), model.shape.head_dim)
+        self._cache = CudaKVCache(target)
         self.weights = CudaWeightStore(model, spec.stages, target)
         self.adapters = CudaAdapterStore(spec, target, self.weights) if spec.max_loras else None
         # Steps with adapters have kernels and graphs of their own, so that others pay nothing.
@@ -58,12 +58,13 @@ class CudaBackend:
         self._uses_graphs = False
         progress("loading the weights")
         with explaining_out_of_memory("weights"):
-            attend = PagedAttention(target, self._cache, schedule)
+            self._routed = _room_for_routes(spec, target, model, layers)
             recorder = CudaRecorder(
                 target,
                 weights=self.weights,
                 adapters=self.adapters,
-                attend=attend,
+                cache=self._cache,
+                routed=self._routed,
                 peers=peers,
                 max_model_len=spec.max_model_len,
             )
@@ -74,7 +75,7 @@ class CudaBackend:
         self._body = recorder.body
         self._head = recorder.head
         with explaining_out_of_memory("steps"):
-            self._uploader = Uploader(target, spec, schedule)
+            self._uploader = Uploader(target, spec, recorder.schedules)
             shape = spec.max_num_batched_tokens, model.shape.hidden
             self._incoming = target.zeros(*shape) if layers.start else None
         self._buckets = buckets_up_to(spec.max_num_batched_tokens)
@@ -151,6 +152,11 @@ class CudaBackend:
         result = self._run(batch, padded)
         return result if self._head else result.view(torch.uint8).cpu().numpy()
 
+    def routed_experts(self, tokens: int) -> Tensor:
+        """Like the result of `execute`, they stay on the GPU only in a last stage."""
+        ids = self._routed[:, :tokens].transpose(0, 1).contiguous()
+        return ids if self._head else ids.cpu()
+
     def _run(self, batch: FlatBatch, padded: int) -> torch.Tensor:
         inputs = self._uploader.upload(batch, padded)
         if batch.drawn is not None:
@@ -190,3 +196,16 @@ class CudaBackend:
                 "smallest step, so a request's tokens may depend on its batch. See docs/gpu.md."
             )
             self.info = replace(self.info, warnings=(warning,))
+
+
+def _room_for_routes(
+    spec: ShardSpec, target: Target, model: Architecture, layers: range
+) -> torch.Tensor:
+    """[this stage's routers, tokens, top_k]"""
+    own, whole = OpsLog(), OpsLog()
+    model.forward(own, () if layers.start else None, layers)
+    model.forward(whole)
+    top_k = max((router.top_k for router in whole.routers), default=0)
+    # Every router's part is aligned, so that all get the same compiled kernel.
+    tokens = round_up(spec.max_num_batched_tokens, 4)
+    return target.zeros(len(own.routers), tokens, top_k, dtype=torch.int32)

@@ -1,22 +1,35 @@
 """The GPU's operations. Each declares its weights, and records a call to make at every step."""
 
-from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Hashable, Sequence
+from itertools import accumulate, chain, pairwise
+from typing import Any
 
 import torch
 
 from samplepool.sampling.primitives import Collective
 from samplepool.workers.cuda.adapters import CudaAdapterStore, Launcher
 from samplepool.workers.cuda.inputs import CudaInputs
-from samplepool.workers.cuda.kernels.attention import PagedAttention
+from samplepool.workers.cuda.kernels.attention import AttentionScratch, PagedAttention
+from samplepool.workers.cuda.kernels.cache import CudaKVCache
+from samplepool.workers.cuda.kernels.experts import ExpertMatrices
 from samplepool.workers.cuda.kernels.linear import Matrix
+from samplepool.workers.cuda.kernels.pointwise import Pointwise
+from samplepool.workers.cuda.kernels.routing import ExpertChoice, ExpertSum, Routes
 from samplepool.workers.cuda.kernels.rowwise import Embedding, Normalization
-from samplepool.workers.cuda.kernels.tiles import segments_of
+from samplepool.workers.cuda.kernels.tiles import router_segments, segments_of
 from samplepool.workers.cuda.peers import ColumnGather
 from samplepool.workers.cuda.program import INCOMING, CudaProgram, CudaValue
+from samplepool.workers.cuda.schedule import AttentionSchedule
 from samplepool.workers.cuda.target import Target
-from samplepool.workers.cuda.weights import CudaWeightStore
-from samplepool.workers.models.ops import Activation, AttentionLayer, Norm
+from samplepool.workers.cuda.weights import CudaUnit, CudaWeightStore
+from samplepool.workers.models.ops import (
+    Activation,
+    AttentionLayer,
+    ClampedSwiglu,
+    Experts,
+    Norm,
+    Router,
+)
 from samplepool.workers.models.rope import Rope
 from samplepool.workers.models.weight import Linear, Weight
 
@@ -25,7 +38,8 @@ class CudaRecorder:
     """Implements `models.ops.Ops` by recording two programs.
 
     `body` runs on every token, and is what a CUDA graph captures. `head` gives the logits of the
-    sampled tokens, and only a last stage has one.
+    sampled tokens, and only a last stage has one. The stage's routers write their experts' ids to
+    `routed`, which is [routers, tokens, top_k].
     """
 
     def __init__(
@@ -34,7 +48,8 @@ class CudaRecorder:
         *,
         weights: CudaWeightStore,
         adapters: CudaAdapterStore | None,
-        attend: PagedAttention,
+        cache: CudaKVCache,
+        routed: torch.Tensor,
         peers: Collective | None,
         max_model_len: int,
     ) -> None:
@@ -43,35 +58,38 @@ class CudaRecorder:
         self._target = target
         self._weights = weights
         self._adapters = adapters
-        self._attend = attend
+        self._cache = cache
+        self._routed = routed
         self._peers = peers
         self._max_model_len = max_model_len
         self._rope_tables: dict[Rope, torch.Tensor] = {}
+        self._scratch: dict[Hashable, AttentionScratch] = {}
+        self._embedded: dict[Hashable, CudaValue] = {}
+        self._routers: dict[CudaValue, Router] = {}
         self._arrivals = target.zeros(target.processors, dtype=torch.int32)
 
+    @property
+    def schedules(self) -> list[AttentionSchedule]:
+        return [scratch.schedule for scratch in self._scratch.values()]
+
     def embed(self, tokens: Weight, positions: Weight | None = None) -> CudaValue:
-        table = self._weights.declare([tokens])
-        peers = self._peers
-        embedding = Embedding(
-            target=self._target,
-            table=table,
+        """A table is looked up once, however many layers ask."""
+        if known := self._embedded.get((tokens, positions)):
+            return known
+        look_up = self._launcher(
+            Embedding,
+            {"table": _single(tokens), "by_position": _single(positions)},
             first_id=tokens.rows.start,
-            by_position=self._optional(positions),
         )
-        look_up = self._adapted(embedding, table=[tokens], by_position=[positions])
-        own = self._program.add(lambda inputs: look_up(inputs, inputs.token_ids, inputs.positions))
-        if peers is None:
-            return own
-        # All shards but one give zeros, so this sum is exact.
-        return self._program.add(lambda _, x: peers.all_gather(x).sum(0), own)
+        x = self._program.add(lambda inputs: look_up(inputs, inputs.token_ids, inputs.positions))
+        if peers := self._peers:  # All shards but one give zeros, so this sum is exact.
+            x = self._program.add(lambda _, own: peers.all_gather(own).sum(0), x)
+        self._embedded[tokens, positions] = x
+        return x
 
     def norm(self, x: CudaValue, norm: Norm) -> CudaValue:
-        gains = self._weights.declare([norm.weight])
-        bias = self._optional(norm.bias)
-        normalization = Normalization(
-            target=self._target, gains=gains, bias=bias, epsilon=norm.epsilon
-        )
-        normalize = self._adapted(normalization, gains=[norm.weight], bias=[norm.bias])
+        units = {"gains": _single(norm.weight), "bias": _single(norm.bias)}
+        normalize = self._launcher(Normalization, units, size=norm.size, epsilon=norm.epsilon)
         return self._program.add(normalize, x)
 
     def linear(
@@ -81,38 +99,100 @@ class CudaRecorder:
         activation: Activation | None = None,
         residual: CudaValue | None = None,
     ) -> CudaValue:
-        rows = layer.weight.rows
-        added = [residual._replace(columns=slice(rows.start, rows.stop))] if residual else []
-        return self._multiply([layer], [x, *added], activation)
+        added = [residual.part(layer.weight.rows)] if residual else []
+        return self._program.add(self._matrix([layer], activation=activation), x, *added)
 
     def linears(self, x: CudaValue, layers: Sequence[Linear]) -> Sequence[CudaValue]:
-        fused = self._multiply(layers, [x])
+        fused = self._program.add(self._matrix(layers), x)
         edges = accumulate((len(layer.weight.rows) for layer in layers), initial=0)
-        return [fused._replace(columns=slice(start, stop)) for start, stop in pairwise(edges)]
+        return [fused.part(range(start, stop)) for start, stop in pairwise(edges)]
 
     def gated_linear(
         self, x: CudaValue, gate: Linear, up: Linear, activation: Activation
     ) -> CudaValue:
-        return self._multiply([gate, up], [x], activation, gated=True)
+        return self._program.add(self._matrix([gate, up], gated=True, activation=activation), x)
+
+    def pointwise(
+        self,
+        x: CudaValue,
+        *,
+        activation: Activation | None = None,
+        times: CudaValue | None = None,
+        gains: Weight | None = None,
+        scale: float = 1,
+        plus: CudaValue | None = None,
+    ) -> CudaValue:
+        units = {"gains": _single(gains)}
+        launch = self._launcher(Pointwise, units, activation=activation, scale=scale)
+        return self._program.add(launch, x, times, plus)
+
+    def softcap(self, x: CudaValue, cap: float) -> CudaValue:
+        launch = self._launcher(Pointwise, {}, divisor=cap, activation="tanh", scale=cap)
+        return self._program.add(launch, x)
 
     def rope(self, x: CudaValue, rope: Rope) -> CudaValue:
         """It launches nothing: the kernel that fills the cache also applies the table."""
+        assert not rope.interleaved
         if rope not in self._rope_tables:
             table = torch.from_numpy(rope.table(self._max_model_len))
             self._rope_tables[rope] = table.to(self._target.device)
         return x._replace(rope_table=self._rope_tables[rope])
 
     def attention(
-        self, queries: CudaValue, keys: CudaValue, values: CudaValue, attention: AttentionLayer
+        self,
+        queries: CudaValue,
+        keys: CudaValue | None,
+        values: CudaValue | None,
+        attention: AttentionLayer,
     ) -> CudaValue:
-        assert queries.rope_table is keys.rope_table
-        attend = self._attend
+        assert attention.value_dim in (None, attention.head_dim)
+        cache = self._cache
+        rope_table = queries.rope_table
+        if keys:
+            assert keys.rope_table is rope_table
+            keys = keys._replace(rope_table=None)
+            cache.declare(attention)
+        scratch = self._scratch_for(attention)
+        units = {"sinks": _single(attention.sinks)}
+        attend = self._launcher(
+            PagedAttention, units, layer=attention, cache=cache, scratch=scratch
+        )
 
         def run(inputs: CudaInputs, *operands: torch.Tensor) -> torch.Tensor:
-            rotated = attend.cache.write(attention.layer, queries.rope_table, inputs, *operands)
-            return attend(attention, inputs.work, rotated)
+            destinations, work = inputs.paging[scratch.schedule]
+            rotated = cache.write(attention, rope_table, inputs.positions, destinations, *operands)
+            return attend(inputs, rotated, work)
 
-        return self._program.add(run, queries, keys, values)
+        return self._program.add(run, queries._replace(rope_table=None), keys, values)
+
+    def route(self, x: CudaValue, router: Router) -> CudaValue:
+        segments = router_segments(depth=router.logits.weight.read_shape[1])
+        score = self._matrix([router.logits], segments=segments, dtype=torch.float32)
+        choose = ExpertChoice(self._target, router)
+        ids = self._routed[len(self._routers)]
+
+        def run(inputs: CudaInputs, x: torch.Tensor) -> Routes:
+            return choose(score(inputs, x), inputs.is_real, ids[: len(x)])
+
+        routes = self._program.add(run, x)
+        self._routers[routes] = router
+        return routes
+
+    def experts(
+        self, x: CudaValue, routes: CudaValue, experts: Experts, residual: CudaValue | None = None
+    ) -> CudaValue:
+        router = self._routers[routes]
+        program = self._program
+        gated = self._expert_matrices([experts.gate, experts.up], experts.activation)
+        inner = program.add(gated, x, routes)
+        if self._peers:
+            width = len(experts.gate[0].weight.rows)
+            gather = ColumnGather(self._peers, width, self._target.device)
+            inner = program.add(lambda _, x: gather(x.view(-1, width)).view(len(x), -1), inner)
+        results = program.add(self._expert_matrices([experts.down]), inner, routes)
+        add_up = self._launcher(ExpertSum, {"gains": _single(router.gains)})
+        own_residual = residual.part(experts.down[0].weight.rows) if residual else None
+        return program.add(add_up, results, routes, own_residual)
 
     def gather(self, x: CudaValue, columns: range, width: int) -> CudaValue:
         if (peers := self._peers) is None:
@@ -120,44 +200,69 @@ class CudaRecorder:
         gather = ColumnGather(peers, len(columns), self._target.device)
         return self._program.add(lambda _, part: gather(part), x)
 
+    def columns(self, x: CudaValue, columns: range) -> CudaValue:
+        return x.part(columns)
+
     def sampled(self, x: CudaValue) -> CudaValue:
         self.head = self._program = CudaProgram()
         return self.head.add(lambda inputs, x: x.index_select(0, inputs.sampled), INCOMING)
 
-    def _multiply(
-        self,
-        layers: Sequence[Linear],
-        operands: Sequence[CudaValue],
-        activation: Activation | None = None,
-        gated: bool = False,
-    ) -> CudaValue:
-        """Record the layers as one product. `operands` has its input, and perhaps a residual."""
+    def _scratch_for(self, attention: AttentionLayer) -> AttentionScratch:
+        kind = attention.kv_head_of, attention.head_dim, attention.window
+        if kind not in self._scratch:
+            schedule = AttentionSchedule(attention, self._target.processors, self._max_model_len)
+            self._scratch[kind] = AttentionScratch(self._target, schedule, attention.head_dim)
+        return self._scratch[kind]
+
+    def _matrix(
+        self, layers: Sequence[Linear], gated: bool = False, **fields: Any
+    ) -> Callable[..., torch.Tensor]:
+        """The layers as one product. `fields` are those of `Matrix` that are not the usual ones."""
         weights = [layer.weight for layer in layers]
-        biases = [layer.bias for layer in layers if layer.bias]
         own_outputs = sum(len(weight.rows) for weight in weights)
         # Over all shards. It goes by name, since GPT-2's queries, keys and values are one tensor.
         all_outputs = sum({weight.name: weight.shape[0] for weight in weights}.values())
-        matrix = Matrix(
-            target=self._target,
-            weights=self._weights.declare(weights, gated),
-            bias=self._weights.declare(biases, gated) if biases else None,
-            width=own_outputs // 2 if gated else own_outputs,
-            segments=segments_of(all_outputs, depth=weights[0].shape[1]),
-            activation=activation,
-            gated=gated,
-            dtype=torch.float32 if self.head else self._target.dtype,
-            arrivals=self._arrivals,
-        )
-        return self._program.add(self._adapted(matrix, weights=weights, bias=biases), *operands)
+        usual = {
+            "width": own_outputs // 2 if gated else own_outputs,
+            "segments": segments_of(all_outputs, depth=weights[0].read_shape[1]),
+            "activation": None,
+            "gated": gated,
+            "dtype": torch.float32 if self.head else self._target.dtype,
+            "arrivals": self._arrivals,
+        }
+        return self._launcher(Matrix, _fused(layers, gated), **usual | fields)
 
-    def _adapted(
-        self, launcher: Launcher, **parts: Sequence[Weight | None]
+    def _expert_matrices(
+        self,
+        layers: Sequence[Sequence[Linear]],
+        activation: Activation | ClampedSwiglu | None = None,
     ) -> Callable[..., torch.Tensor]:
-        """A call of the launcher that heeds adapters. `parts` says what its fields hold."""
-        if self._adapters is None:
-            return lambda _, *tensors: launcher(*tensors)
-        held = {name: [*filter(None, weights)] for name, weights in parts.items() if any(weights)}
+        """`layers` has every expert's gate and every expert's up projection, or just their down."""
+        by_expert = list(chain.from_iterable(zip(*layers, strict=True)))
+        units = _fused(by_expert, gated=activation is not None, experts=len(layers[0]))
+        width = len(by_expert[0].weight.rows)
+        return self._launcher(ExpertMatrices, units, width=width, activation=activation)
+
+    def _launcher(
+        self, kind: Callable[..., Launcher], units: dict[str, CudaUnit | None], **fields: Any
+    ) -> Callable[..., torch.Tensor]:
+        """A call of a launcher that heeds adapters. `units` has the fields that hold weights."""
+        held = {name: unit for name, unit in units.items() if unit}
+        tensors = {name: self._weights.declare(unit) for name, unit in held.items()}
+        launcher = kind(target=self._target, **dict.fromkeys(units) | tensors, **fields)
+        if self._adapters is None or not held:
+            return lambda _, *operands: launcher(*operands)
         return self._adapters.declare(launcher, held, is_graphed=self.head is None)
 
-    def _optional(self, weight: Weight | None) -> torch.Tensor | None:
-        return self._weights.declare([weight]) if weight else None
+
+def _single(weight: Weight | None) -> CudaUnit | None:
+    return CudaUnit((weight,)) if weight else None
+
+
+def _fused(layers: Sequence[Linear], gated: bool, experts: int = 0) -> dict[str, CudaUnit | None]:
+    weights = tuple(layer.weight for layer in layers)
+    biases = tuple(layer.bias for layer in layers if layer.bias)
+    return {
+        "weights": CudaUnit(weights, gated, experts),
+        "bias": CudaUnit(biases, gated, experts) if biases else None,
+    }

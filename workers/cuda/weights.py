@@ -1,6 +1,7 @@
 """A shard's weights on its GPU."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -14,8 +15,32 @@ from samplepool.workers.models.weight import Weight
 from samplepool.workers.weights.source import WeightReader
 from samplepool.workers.weights.store import WeightStore
 
-# A tensor's parts, and whether they are gated.
-CudaUnit = tuple[tuple[Weight, ...], bool]
+
+class CudaUnit(NamedTuple):
+    """The weights whose rows one tensor holds: one part after another, unless `gated`.
+
+    The rows of a gate and of its up projection alternate in runs.
+    """
+
+    parts: tuple[Weight, ...]
+    gated: bool = False
+    experts: int = 0  # If not 0, the tensor has a first axis of them. `parts` has theirs in turn.
+
+    @property
+    def groups(self) -> list[tuple[Weight, ...]]:
+        """Each expert's parts, or else all of them as one group."""
+        size = len(self.parts) // (self.experts or 1)
+        return [self.parts[start : start + size] for start in range(0, len(self.parts), size)]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        parts = self.groups[0]
+        rows, *inputs = parts[0].read_shape
+        if self.gated:
+            rows = 2 * round_up(rows, GATE_RUN.value)
+        else:
+            rows = sum(len(part.rows) for part in parts)
+        return (self.experts, rows, *inputs) if self.experts else (rows, *inputs)
 
 
 class CudaWeightStore(WeightStore[CudaUnit, torch.Tensor]):
@@ -34,32 +59,23 @@ class CudaWeightStore(WeightStore[CudaUnit, torch.Tensor]):
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self._tensors.values())
 
-    def declare(self, parts: Sequence[Weight], gated: bool = False) -> torch.Tensor:
-        """The tensor that will hold the parts' rows: one part after another, unless `gated`.
-
-        The rows of a gate and of its up projection alternate in runs. Vectors are float32.
-        """
-        unit = tuple(parts), gated
+    def declare(self, unit: CudaUnit) -> torch.Tensor:
+        """The tensor that will hold it. Vectors are float32."""
         if unit not in self._tensors:
-            self._declare(unit, parts)
-            first = parts[0]
-            if gated:
-                rows = 2 * round_up(len(first.rows), GATE_RUN.value)
-            else:
-                rows = sum(len(part.rows) for part in parts)
-            dtype = torch.float32 if len(first.shape) == 1 else self._target.dtype
-            self._tensors[unit] = self._target.zeros(rows, *first.shape[1:], dtype=dtype)
+            self._declare(unit, unit.parts)
+            dtype = torch.float32 if len(unit.parts[0].shape) == 1 else self._target.dtype
+            self._tensors[unit] = self._target.zeros(*unit.shape, dtype=dtype)
         return self._tensors[unit]
 
-    def read(self, parts: Sequence[Weight], gated: bool, source: WeightReader) -> torch.Tensor:
+    def read(self, unit: CudaUnit, source: WeightReader) -> torch.Tensor:
         """What a declared tensor would hold with these values, in the host's memory."""
-        on_device = self._tensors[tuple(parts), gated]
-        values = torch.zeros(on_device.shape, dtype=on_device.dtype)
-        copy_rows([_read(source, part) for part in parts], gated, values)
+        values = torch.zeros(unit.shape, dtype=self._tensors[unit].dtype)
+        for parts, own in zip(unit.groups, values if unit.experts else [values], strict=True):
+            copy_rows([_read(source, part) for part in parts], unit.gated, own)
         return values
 
     def _prepare(self, unit: CudaUnit, source: WeightReader) -> torch.Tensor:
-        return self.read(*unit, source)
+        return self.read(unit, source)
 
     def _install(self, unit: CudaUnit, prepared: torch.Tensor) -> None:
         tensor = self._tensors[unit]

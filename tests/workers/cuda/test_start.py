@@ -203,8 +203,8 @@ def test_a_start_warns_if_bits_follow_the_batch(tiny_model, monkeypatch):
 def test_a_start_warns_if_attention_has_other_bits_when_it_is_split(
     is_faulty, tmp_path, monkeypatch
 ):
-    def attend(attention, layer, work, queries, exact=PagedAttention.__call__):
-        result = exact(attention, layer, work, queries)
+    def attend(attention, queries, work, exact=PagedAttention.__call__):
+        result = exact(attention, queries, work)
         is_split = WorkItem(*work[FIELDS : 2 * FIELDS].tolist()).parts > 1
         return result * 1.00001 if is_split and is_faulty else result
 

@@ -8,6 +8,7 @@ sums exactly as they were, so its neighbours in a tile do not matter.
 
 # mypy: disable-error-code="untyped-decorator"
 import math
+from dataclasses import dataclass
 
 import torch
 import triton
@@ -19,67 +20,89 @@ from samplepool.workers.cuda.kernels.numerics import arrives_last, dot, narrow, 
 from samplepool.workers.cuda.schedule import (
     BLOCK_SIZE,
     FIELDS,
-    QUERY_ROWS,
     SEGMENT_BLOCKS,
     SEGMENT_GROWTH,
     SPLIT_ROWS,
+    WIDE_HEAD,
     AttentionSchedule,
 )
 from samplepool.workers.cuda.target import Target
 from samplepool.workers.models.ops import AttentionLayer
 
-_ROWS = tl.constexpr(QUERY_ROWS)
 _SPLIT_ROWS = tl.constexpr(SPLIT_ROWS)
 _SEGMENT = tl.constexpr(SEGMENT_BLOCKS)
 _GROWTH = tl.constexpr(SEGMENT_GROWTH)
 _FIELDS = tl.constexpr(FIELDS)
 _NO_PEAK = tl.constexpr(-1e30)  # Finite, so that two of them differ by 0 and not by NaN.
-_NO_WINDOW = 2**30
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-class PagedAttention:
-    """Launches `attend` for any layer of the cache. It holds the scratch space for split items."""
+class AttentionScratch:
+    """What the layers of one schedule share on the GPU: the packs, and room for split items."""
 
-    def __init__(self, target: Target, cache: CudaKVCache, schedule: AttentionSchedule) -> None:
-        self.cache = cache
-        self._target = target
-        self._schedule = schedule
-        self._dims = max(1 << (cache.head_dim - 1).bit_length(), 16)
-        self._packs = torch.tensor(schedule.packs, dtype=torch.int32).to(target.device)
+    def __init__(self, target: Target, schedule: AttentionSchedule, head_dim: int) -> None:
+        self.schedule = schedule
+        self.dims = max(1 << (head_dim - 1).bit_length(), 16)
+        self.packs = torch.tensor(schedule.packs, dtype=torch.int32).to(target.device)
         parts = schedule.max_parts * len(schedule.packs)
-        self._partials = target.empty(parts, SPLIT_ROWS * (self._dims + 2), dtype=torch.float32)
-        self._arrivals = target.zeros(parts, dtype=torch.int32)
+        self.partials = target.empty(parts, SPLIT_ROWS * (self.dims + 2), dtype=torch.float32)
+        self.arrivals = target.zeros(parts, dtype=torch.int32)
 
-    def __call__(
-        self, layer: AttentionLayer, work: torch.Tensor, queries: torch.Tensor
-    ) -> torch.Tensor:
-        target = self._target
-        cache = self.cache
-        schedule = self._schedule
+
+@dataclass(frozen=True, kw_only=True)
+class PagedAttention:
+    """Launches `attend` for one layer."""
+
+    target: Target
+    layer: AttentionLayer
+    cache: CudaKVCache
+    scratch: AttentionScratch
+    sinks: torch.Tensor | None = None
+
+    def __call__(self, queries: torch.Tensor, work: torch.Tensor) -> torch.Tensor:
+        target = self.target
+        layer = self.layer
+        scratch = self.scratch
+        schedule = scratch.schedule
         out = target.empty(*queries.shape)
-        tile_bytes = BLOCK_SIZE * self._dims * target.dtype.itemsize
-        key_cache, value_cache = cache.layers[layer.layer]
+        keys, stages = _key_tile(target, scratch.dims, schedule.rows)
+        key_cache, value_cache = self.cache.layers[layer.layer]
         attend[len(schedule.packs), schedule.programs(len(queries))](
             queries,
             key_cache,
             value_cache,
+            self.sinks,
             out,
             work,
-            self._packs,
-            self._partials,
-            self._arrivals,
+            scratch.packs,
+            scratch.partials,
+            scratch.arrivals,
             len(layer.kv_head_of),
-            cache.kv_heads,
+            layer.kv_heads,
             schedule.group,
-            min(layer.window or _NO_WINDOW, _NO_WINDOW),
-            layer.scale * math.log2(math.e),
-            HEAD_DIM=cache.head_dim,
-            DIMS=self._dims,
-            num_warps=4 if tile_bytes <= 16_384 else 8,
-            num_stages=3 if 6 * tile_bytes <= target.shared_bytes else 1,
+            schedule.window,
+            layer.scale * _LOG2_E.value,
+            HEAD_DIM=layer.head_dim,
+            DIMS=scratch.dims,
+            ROWS=schedule.rows,
+            KEYS=keys,
+            num_warps=4 if scratch.dims * target.dtype.itemsize <= 256 else 8,
+            num_stages=stages,
             **target.options,
         )
         return out
+
+
+def _key_tile(target: Target, dims: int, rows: int) -> tuple[int, int]:
+    """How many keys a program takes at once, and the stages of their loads.
+
+    The first has a bearing on the bits, and so follows from the head's size and the dtype alone.
+    """
+    head_bytes = dims * target.dtype.itemsize
+    if dims <= WIDE_HEAD:
+        return BLOCK_SIZE, 3 if 6 * BLOCK_SIZE * head_bytes <= target.shared_bytes else 1
+    keys = max(32_768 // head_bytes, 16)
+    return keys, 3 if (rows + 5 * keys) * head_bytes <= target.shared_bytes else 1
 
 
 @triton.jit(do_not_specialize=["heads", "kv_heads", "group", "window"])
@@ -87,6 +110,7 @@ def attend(
     queries: tl.tensor,
     key_cache: tl.tensor,
     value_cache: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     work: tl.tensor,
     packs: tl.tensor,
@@ -99,6 +123,8 @@ def attend(
     scale: tl.tensor,
     HEAD_DIM: tl.constexpr,
     DIMS: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """Attention for the items in `work`. The grid is [packs, programs that share the items].
@@ -114,9 +140,10 @@ def attend(
     kv_head = tl.load(packs + 3 * pack)
     first_head = tl.load(packs + 3 * pack + 1)
     own_heads = tl.load(packs + 3 * pack + 2)
-    row = tl.arange(0, _ROWS)
+    row = tl.arange(0, ROWS)
     dim = tl.arange(0, DIMS)[None, :]
-    key = tl.arange(0, BLOCK)
+    key = tl.arange(0, KEYS)
+    tiles: tl.constexpr = BLOCK // KEYS  # In a block.
     for item in range(tl.program_id(1), tl.load(work), tl.num_programs(1)):
         line = work + (item + 1) * _FIELDS  # See `schedule.WorkItem`.
         token = tl.load(line)
@@ -133,21 +160,24 @@ def attend(
         own_position = position + row // group
         first_seen = tl.maximum(position - window + 1, 0) // BLOCK
 
-        top, total_mass, total = _empty_softmax(_ROWS, DIMS)
+        top, total_mass, total = _empty_softmax(ROWS, DIMS)
         while start < stop:
             end = start + tl.maximum(start // _GROWTH, _SEGMENT)
-            peak, mass, mixed = _empty_softmax(_ROWS, DIMS)
+            peak, mass, mixed = _empty_softmax(ROWS, DIMS)
             # A block's id is read a round ahead. Read in its own round, it would take up one of
             # the pipeline's stages, and keys would no longer load while others are in use.
-            page = tl.load(table + tl.maximum(start, first_seen))
-            for block in range(tl.maximum(start, first_seen), tl.minimum(end, stop)):
+            first_block = tl.maximum(start, first_seen)
+            page = tl.load(table + first_block)
+            for tile in range(first_block * tiles, tl.minimum(end, stop) * tiles):
                 at = (page.to(tl.int64) * kv_heads + kv_head) * (BLOCK * HEAD_DIM)
-                page = tl.load(table + tl.minimum(block + 1, stop - 1))
+                if tiles > 1:
+                    at += (tile - tile // tiles * tiles) * (KEYS * HEAD_DIM)
+                page = tl.load(table + tl.minimum((tile + 1) // tiles, stop - 1))
                 inside = key[:, None] * HEAD_DIM + dim
                 keys = tl.load(key_cache + at + inside, dim < HEAD_DIM, 0.0)
                 values = tl.load(value_cache + at + inside, dim < HEAD_DIM, 0.0)
-                scores = dot(query, tl.trans(keys), tl.full((_ROWS, BLOCK), 0, tl.float32))
-                behind = (own_position - block * BLOCK)[:, None] - key[None, :]
+                scores = dot(query, tl.trans(keys), tl.full((ROWS, KEYS), 0, tl.float32))
+                behind = (own_position - tile * KEYS)[:, None] - key[None, :]
                 seen = behind.to(tl.uint32, bitcast=True) < window.to(tl.uint32)
                 scores = tl.where(seen, scores * scale, float("-inf"))
                 higher = tl.maximum(peak, tl.max(scores, 1))
@@ -160,8 +190,8 @@ def attend(
             start = end
 
         if parts == 1:
-            result = narrow(total / total_mass[:, None], out.dtype.element_ty)
-            tl.store(out + origin + cells, result, real)
+            result = _normalize(top, total_mass, total, sinks, first_head, row % group, own_heads)
+            tl.store(out + origin + cells, narrow(result, out.dtype.element_ty), real)
         else:
             size: tl.constexpr = _SPLIT_ROWS * (DIMS + 2)  # Peaks, masses, then the sums.
             own = partials + (item * pack_count + pack) * size
@@ -172,9 +202,10 @@ def attend(
             first = first_part * pack_count + pack
             if arrives_last(arrivals + first, parts):
                 few = tl.arange(0, _SPLIT_ROWS)
-                folded = _fold_parts(
+                peaks, masses, sums = _fold_parts(
                     partials + first * size, pack_count * size, parts, few, tokens * group, dim
                 )
+                folded = _normalize(peaks, masses, sums, sinks, first_head, few % group, own_heads)
                 places, wanted = _cells(few, dim, tokens, heads, group, own_heads, HEAD_DIM)
                 tl.store(out + origin + places, narrow(folded, out.dtype.element_ty), wanted)
     if CHAINED:
@@ -229,8 +260,8 @@ def _fold_parts(
     row: tl.tensor,
     rows: tl.tensor,
     dim: tl.tensor,
-) -> tl.tensor:
-    """Merge what the parts of a split item have stored, from first to last, and normalize it."""
+) -> tl.tuple:
+    """Merge what the parts of a split item have stored, from first to last."""
     top, total_mass, total = _empty_softmax(_SPLIT_ROWS, dim.shape[1])
     used = row < rows
     sums = 2 * _SPLIT_ROWS + row[:, None] * dim.shape[1] + dim
@@ -240,4 +271,21 @@ def _fold_parts(
         mixed = tl.load(part + sums, used[:, None], 0.0, cache_modifier=".cg")
         top, total_mass, total = _fold(top, total_mass, total, peak, mass, mixed)
         part += stride
+    return top, total_mass, total
+
+
+@triton.jit
+def _normalize(
+    top: tl.tensor,
+    total_mass: tl.tensor,
+    total: tl.tensor,
+    sinks: tl.tensor,
+    first_head: tl.tensor,
+    head: tl.tensor,
+    own_heads: tl.tensor,
+) -> tl.tensor:
+    """A sink adds to the mass alone. If that overflows, 0 is the right result."""
+    if sinks is not None:
+        sink = tl.load(sinks + first_head + head, head < own_heads, 0.0)
+        total_mass += tl.exp2(sink * _LOG2_E - top)
     return total / total_mass[:, None]

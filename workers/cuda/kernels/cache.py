@@ -1,19 +1,23 @@
 """The KV cache, and the kernel that rotates queries and keys by RoPE and fills it."""
 
 # mypy: disable-error-code="untyped-decorator"
+import math
+from collections import defaultdict
+
 import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from samplepool._integers import ceil_div
-from samplepool.workers.cuda.inputs import CudaInputs
 from samplepool.workers.cuda.kernels.numerics import narrow, widen
 from samplepool.workers.cuda.schedule import BLOCK_SIZE
 from samplepool.workers.cuda.target import Target
+from samplepool.workers.models.ops import AttentionLayer
 
 BLOCK = tl.constexpr(BLOCK_SIZE)
 _TOKENS = 32
+_ELEMENTS = 4096  # Wide heads get fewer tokens to a program.
 
 
 class CudaKVCache:
@@ -22,39 +26,48 @@ class CudaKVCache:
     The values are always finite, so attention may read a whole block and weight a part of it by 0.
     """
 
-    def __init__(self, target: Target, layers: range, kv_heads: int, head_dim: int) -> None:
-        self.kv_heads = kv_heads
-        self.head_dim = head_dim
-        self.block_bytes = (
-            2 * len(layers) * kv_heads * BLOCK_SIZE * head_dim * target.dtype.itemsize
-        )
+    def __init__(self, target: Target) -> None:
         # By layer: keys and values, each [blocks, kv_heads, BLOCK_SIZE, head_dim].
         self.layers: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._target = target
-        self._range = layers
+        self._by_shape: dict[tuple[int, int, int], list[int]] = defaultdict(list)
+
+    @property
+    def block_bytes(self) -> int:
+        values = sum(len(layers) * math.prod(shape) for shape, layers in self._by_shape.items())
+        return 2 * values * self._target.dtype.itemsize
+
+    def declare(self, layer: AttentionLayer) -> None:
+        """The next `allocate` makes room for this layer."""
+        self._by_shape[layer.kv_heads, BLOCK_SIZE, layer.head_dim].append(layer.layer)
 
     def allocate(self, blocks: int) -> None:
         """Replace the cache with an empty one of this many blocks."""
         self.layers.clear()
-        shape = len(self._range), 2, blocks, self.kv_heads, BLOCK_SIZE, self.head_dim
-        for layer, (keys, values) in zip(self._range, self._target.zeros(*shape), strict=True):
-            self.layers[layer] = keys, values
+        for shape, layers in self._by_shape.items():
+            tensors = self._target.zeros(len(layers), 2, blocks, *shape)
+            for layer, (keys, values) in zip(layers, tensors, strict=True):
+                self.layers[layer] = keys, values
 
     def write(
         self,
-        layer: int,
+        layer: AttentionLayer,
         rope_table: torch.Tensor | None,
-        inputs: CudaInputs,
+        positions: torch.Tensor,
+        destinations: torch.Tensor,
         queries: torch.Tensor,
-        keys: torch.Tensor,
-        values: torch.Tensor,
+        keys: torch.Tensor | None = None,
+        values: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Cache the rotated keys and the values, and return the rotated queries."""
+        """Cache the rotated keys and the values, if there are any. Returns the rotated queries."""
         tokens = len(queries)
-        heads = queries.shape[1] // self.head_dim
+        heads = len(layer.kv_head_of)
+        kv_heads = 0 if keys is None else layer.kv_heads
+        dims = 1 << (layer.head_dim - 1).bit_length()
+        per_program = min(_ELEMENTS // dims, _TOKENS)
         rotated = self._target.empty(*queries.shape)
-        key_cache, value_cache = self.layers[layer]
-        rotate_and_cache[ceil_div(tokens, _TOKENS), heads + self.kv_heads](
+        key_cache, value_cache = self.layers[layer.layer]
+        rotate_and_cache[ceil_div(tokens, per_program), heads + kv_heads](
             queries,
             keys,
             values,
@@ -62,16 +75,15 @@ class CudaKVCache:
             key_cache,
             value_cache,
             rope_table,
-            inputs.positions,
-            inputs.destinations,
+            positions,
+            destinations,
             tokens,
             heads,
-            queries.stride(0),
-            keys.stride(0),
-            values.stride(0),
-            HEAD_DIM=self.head_dim,
-            DIMS=1 << (self.head_dim - 1).bit_length(),
-            TOKENS=_TOKENS,
+            *(0 if operand is None else operand.stride(0) for operand in (queries, keys, values)),
+            HEAD_DIM=layer.head_dim,
+            FREQUENCIES=0 if rope_table is None else rope_table.shape[2],
+            DIMS=dims,
+            TOKENS=per_program,
             num_warps=8,
             **self._target.options,
         )
@@ -95,6 +107,7 @@ def rotate_and_cache(
     key_stride: tl.tensor,
     value_stride: tl.tensor,
     HEAD_DIM: tl.constexpr,
+    FREQUENCIES: tl.constexpr,
     DIMS: tl.constexpr,
     TOKENS: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -114,15 +127,15 @@ def rotate_and_cache(
     position = tl.load(positions + token, token < tokens, 0)
     if head < heads:
         start = queries + token * query_stride + head * HEAD_DIM
-        query = _rotate(start, dim, inside, rope_table, position, HEAD_DIM)
+        query = _rotate(start, dim, inside, rope_table, position, FREQUENCIES)
         tl.store(rotated + (token * heads + head) * HEAD_DIM + dim, narrow(query, dtype), inside)
-    else:
+    elif keys is not None:
         kv_head = head - heads
         kv_heads = tl.num_programs(1) - heads
         block = tl.load(destinations + token, token < tokens, 0).to(tl.int64)
         value = tl.load(values + token * value_stride + kv_head * HEAD_DIM + dim, inside, 0.0)
         start = keys + token * key_stride + kv_head * HEAD_DIM
-        key = _rotate(start, dim, inside, rope_table, position, HEAD_DIM)
+        key = _rotate(start, dim, inside, rope_table, position, FREQUENCIES)
         value = widen(value)
         # 0 x NaN is NaN, so a broken value would reach tokens that do not attend to it. It breaks
         # its key instead, which a mask does hide.
@@ -141,15 +154,16 @@ def _rotate(
     inside: tl.tensor,
     rope_table: tl.tensor,
     position: tl.tensor,
-    HEAD_DIM: tl.constexpr,
+    FREQUENCIES: tl.constexpr,
 ) -> tl.tensor:
-    """Load one head as float32, rotated by RoPE if there is a table."""
+    """Load one head as float32, rotated by RoPE if there is a table. See `rope.Rope`."""
     x = widen(tl.load(start + dim, inside, 0.0))
     if rope_table is not None:
-        half: tl.constexpr = HEAD_DIM // 2
-        partner = widen(tl.load(start + (dim + half) % HEAD_DIM, inside, 0.0))
-        entry = rope_table + position.to(tl.int64) * HEAD_DIM + dim % half
-        cos = tl.load(entry, inside, 0.0)
-        sin = tl.load(entry + half, inside, 0.0)
-        x = x * cos + tl.where(dim < half, -partner, partner) * sin
+        turned: tl.constexpr = 2 * FREQUENCIES
+        turns = inside & (dim < turned)
+        partner = widen(tl.load(start + (dim + FREQUENCIES) % turned, turns, 0.0))
+        entry = rope_table + position.to(tl.int64) * turned + dim % FREQUENCIES
+        cos = tl.load(entry, turns, 1.0)
+        sin = tl.load(entry + FREQUENCIES, turns, 0.0)
+        x = x * cos + tl.where(dim < FREQUENCIES, -partner, partner) * sin
     return x

@@ -14,6 +14,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from samplepool._integers import ceil_div
+from samplepool.workers.cuda.kernels.activations import activate
 from samplepool.workers.cuda.kernels.numerics import arrives_last, dot, narrow, widen
 from samplepool.workers.cuda.kernels.tiles import Segments, choose_tile
 from samplepool.workers.cuda.target import Target
@@ -32,7 +33,7 @@ class LowRankTerm(NamedTuple):
     adapters: torch.Tensor  # [tokens] each one's slot, or 0
     ranks: torch.Tensor
     up: torch.Tensor
-    low: torch.Tensor  # [tokens, ranks]
+    low: torch.Tensor  # [tokens, ranks], or for experts [pairs, ranks]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +80,7 @@ class Matrix:
             self.width,
             depth,
             length,
+            x.stride(0),
             0 if residual is None else residual.stride(0),
             MAX_RANK=low_rank.low.shape[1] if low_rank else 0,
             SEGMENTS=number,
@@ -114,6 +116,7 @@ def multiply(
     depth: tl.tensor,
     # Not a constant: Triton would unroll a loop of one round, and start its sum from the bias.
     length: tl.tensor,
+    x_stride: tl.tensor,
     residual_stride: tl.tensor,
     MAX_RANK: tl.constexpr,
     SEGMENTS: tl.constexpr,
@@ -143,7 +146,7 @@ def multiply(
     real = (token < tokens)[None, :]
     token = token.to(tl.int64)[None, :]
     left = weights + row.to(tl.int64)[:, None] * depth
-    right = x + token * depth
+    right = x + token * x_stride
     if CHAINED:
         gdc_wait()
 
@@ -169,18 +172,17 @@ def multiply(
             total += tl.load(cells + segment * (ROWS * TOKENS), real, 0, cache_modifier=".cg")
 
     if adapters is not None:
-        total = _add_low_rank(
-            total, adapters, ranks, up_factors, low, first_token, tokens, row, rows, MAX_RANK
-        )
+        line = first_token + tl.arange(0, TOKENS)
+        slots = tl.load(adapters + line, line < tokens, 0)
+        total = add_low_rank(total, slots, ranks, up_factors, 1, low, line, row, rows, MAX_RANK)
     if bias is not None:
         total += tl.load(bias + row)[:, None]
     if GATED:
-        runs = tl.reshape(total, (ROWS // (2 * GATE_RUN), 2, GATE_RUN, TOKENS))
-        gate, up = tl.split(tl.permute(runs, (0, 2, 3, 1)))
-        result = tl.reshape(_activate(gate, ACTIVATION) * up, (ROWS // 2, TOKENS))
+        gate, up = split_gate(total)
+        result = tl.reshape(activate(gate, ACTIVATION) * up, (ROWS // 2, TOKENS))
         column = first_row // 2 + tl.arange(0, ROWS // 2)[:, None]
     else:
-        result = _activate(total, ACTIVATION)
+        result = activate(total, ACTIVATION)
         column = first_row + tl.arange(0, ROWS)[:, None]
     inside = real & (column < width)
     if residual is not None:
@@ -225,37 +227,33 @@ def next_slot(slots: tl.tensor, after: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _add_low_rank(
+def split_gate(total: tl.tensor) -> tl.tuple:
+    """The gate's sums and the up projection's, each [runs, GATE_RUN, tokens]."""
+    runs = tl.reshape(total, (total.shape[0] // (2 * GATE_RUN), 2, GATE_RUN, total.shape[1]))
+    return tl.split(tl.permute(runs, (0, 2, 3, 1)))
+
+
+@triton.jit
+def add_low_rank(
     total: tl.tensor,
-    adapters: tl.tensor,
+    slots: tl.tensor,
     ranks: tl.tensor,
     up: tl.tensor,
+    matrices: tl.tensor,  # How many each slot has in `up`.
     low: tl.tensor,
-    first_token: tl.tensor,
-    tokens: tl.tensor,
+    line: tl.tensor,  # Where in `low` each of the tile's columns is.
     row: tl.tensor,
     rows: tl.tensor,
     MAX_RANK: tl.constexpr,
 ) -> tl.tensor:
     """Each chain goes on over its adapter's ranks. In other adapters' steps it gains exactly 0."""
-    token = first_token + tl.arange(0, total.shape[1])
-    slots = tl.load(adapters + token, token < tokens, 0)
     rank = tl.arange(0, RANK_STEP)
     slot = next_slot(slots, 0)
     while slot != NO_SLOT:
-        left = up + (slot - 1).to(tl.int64) * MAX_RANK * rows
+        left = up + (slot - 1).to(tl.int64) * matrices * MAX_RANK * rows
         for done in range(0, tl.load(ranks + slot - 1), RANK_STEP):
             factors = tl.load(left + (done * rows + row[:, None] * RANK_STEP + rank[None, :]))
-            cells = token[None, :] * MAX_RANK + done + rank[:, None]
+            cells = line[None, :] * MAX_RANK + done + rank[:, None]
             total = dot(factors, tl.load(low + cells, (slots == slot)[None, :], 0.0), total)
         slot = next_slot(slots, slot)
     return total
-
-
-@triton.jit
-def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == "silu":
-        x = x / (1 + tl.exp(-x))
-    elif ACTIVATION == "gelu_tanh":  # (1 + tanh u) / 2 is the logistic function of 2u.
-        x = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
-    return x

@@ -33,7 +33,10 @@ _SHORTEST_SEGMENT = 512
 
 
 class Factors(NamedTuple):
-    """One layer's factors, for every slot. A slot's first `ranks[slot]` ranks are in use."""
+    """One layer's factors, for every slot. A slot's first `ranks[slot]` ranks are in use.
+
+    For a layer of experts, `down` and `up` have an axis of experts after that of the slots.
+    """
 
     down: torch.Tensor  # [slots, ranks, inputs]
     up: torch.Tensor  # [slots, ranks / RANK_STEP, the matrix's rows, RANK_STEP]
@@ -41,11 +44,11 @@ class Factors(NamedTuple):
 
     @classmethod
     def empty(cls, target: Target, slots: int, ranks: int, shape: torch.Size) -> "Factors":
-        rows, depth = shape
+        *experts, rows, depth = shape
         step = RANK_STEP.value
         return cls(
-            down=target.empty(slots, ranks, depth),
-            up=target.empty(slots, ranks // step, rows, step),
+            down=target.empty(slots, *experts, ranks, depth),
+            up=target.empty(slots, *experts, ranks // step, rows, step),
             ranks=target.zeros(slots, dtype=torch.int32),
         )
 
@@ -80,6 +83,7 @@ class DownProjection:
             ranks,
             depth,
             length,
+            x.stride(0),
             RAGGED=segments * length != depth,
             RANKS=_RANKS,
             TOKENS=_TOKENS,
@@ -104,6 +108,7 @@ def project_down(
     max_rank: tl.tensor,
     depth: tl.tensor,
     length: tl.tensor,
+    x_stride: tl.tensor,
     RAGGED: tl.constexpr,
     RANKS: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -139,7 +144,7 @@ def project_down(
         own = (slots == slot)[None, :]
         line = (slot - 1) * max_rank + tl.minimum(rank, tl.load(ranks + slot - 1) - 1)
         left = down + line.to(tl.int64) * depth
-        sums = sum_segment(left, x + token * depth, own, start, length, depth, RAGGED, DEPTH)
+        sums = sum_segment(left, x + token * x_stride, own, start, length, depth, RAGGED, DEPTH)
         tl.store(partials + tl.program_id(2) * segment_size + cells, sums, inside & own)
         slot = next_slot(slots, slot)
 

@@ -1,6 +1,7 @@
 """Embeddings and norms."""
 
 # mypy: disable-error-code="untyped-decorator"
+import math
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,7 @@ from samplepool.workers.cuda.target import Target
 
 _ELEMENTS = 4096  # Narrow rows share a program, up to this many values.
 _IDS = 128
+_LOAD_BYTES = 16  # The widest load.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,13 +58,17 @@ class Normalization:
     """
 
     target: Target
-    gains: torch.Tensor
+    size: int
+    gains: torch.Tensor | None
     bias: torch.Tensor | None
     epsilon: float
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        size = len(self.gains)
-        if size * x.itemsize % 16:  # Some shards' heads would be aligned, and get another kernel.
+        size = self.size
+        per_load = _LOAD_BYTES // x.itemsize
+        unit = math.gcd(size, per_load)
+        # Columns that are aligned on some shards and not on others would get two kernels.
+        if x.storage_offset() % per_load or x.stride(0) % unit:
             x = x.clone(memory_format=torch.contiguous_format)
         out = self.target.empty(*x.shape)
         groups = x.shape[1] // size
@@ -74,8 +80,9 @@ class Normalization:
             out,
             len(x) * groups,
             groups,
-            x.stride(0) // size,
+            x.stride(0) // unit,
             self.epsilon,
+            UNIT=unit,
             WIDTH=size,
             ROWS=rows,
             COLUMNS=columns,
@@ -147,8 +154,9 @@ def normalize(
     out: tl.tensor,
     rows: tl.tensor,
     groups: tl.tensor,
-    stride: tl.tensor,  # From token to token, in groups.
+    stride: tl.tensor,  # From token to token, in units of UNIT columns.
     epsilon: tl.tensor,
+    UNIT: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -161,9 +169,9 @@ def normalize(
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
     inside = (row < rows) & (column < WIDTH)
-    start = (row // groups * stride + row % groups).to(tl.int64) * WIDTH
+    start = (row // groups).to(tl.int64) * stride * UNIT + row % groups * WIDTH
     x = widen(tl.load(source + start + column, inside, 0.0))
-    gain = tl.load(gains + column, column < WIDTH)
+    gain = 1.0 if gains is None else tl.load(gains + column, column < WIDTH)
     if bias is not None:
         x = tl.where(inside, x - tl.sum(x, 1, keep_dims=True) / WIDTH, 0.0)
     x = x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + epsilon) * gain

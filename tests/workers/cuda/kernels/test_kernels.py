@@ -8,7 +8,7 @@ import torch
 from cuda_shards import assert_same_bits, cuda_spec, flat_batch, long_without_gpu
 
 from samplepool.workers.cuda.inputs import Uploader
-from samplepool.workers.cuda.kernels.attention import PagedAttention
+from samplepool.workers.cuda.kernels.attention import AttentionScratch, PagedAttention
 from samplepool.workers.cuda.kernels.cache import CudaKVCache
 from samplepool.workers.cuda.kernels.linear import Matrix
 from samplepool.workers.cuda.kernels.tiles import choose_tile, segments_of
@@ -61,37 +61,39 @@ def test_a_product_has_the_same_bits_in_every_tile(depth, dtype, tiles):
 
 
 @pytest.mark.parametrize(
-    ("length", "window", "dtype", "head_dim"),
+    ("length", "window", "dtype", "head_dim", "has_sinks"),
     [
-        (600, None, "bfloat16", 32),
-        (600, 300, "float32", 24),
+        (600, None, "bfloat16", 32, False),
+        (600, 400, "float32", 24, False),
+        (860, 400, "bfloat16", 300, True),  # A wide head, and a segment behind the window.
         # Past 5,120 keys, segments grow.
-        pytest.param(6000, None, "float32", 32, marks=long_without_gpu),
-        pytest.param(6000, 4096, "bfloat16", 128, marks=long_without_gpu),
-        pytest.param(600, None, "float16", 256, marks=long_without_gpu),
+        pytest.param(6000, None, "float32", 32, True, marks=long_without_gpu),
+        pytest.param(6000, 4096, "bfloat16", 128, False, marks=long_without_gpu),
+        pytest.param(600, None, "float16", 256, False, marks=long_without_gpu),
+        pytest.param(600, None, "float32", 512, False, marks=long_without_gpu),
     ],
 )
 def test_attention_matches_torch_and_has_the_same_bits_split_or_whole(
-    length, window, dtype, head_dim
+    length, window, dtype, head_dim, has_sinks
 ):
     target, heads, blocks = find_target(dtype), (0, 0, 0, 1), -(-length // 64)
-    cache, schedule = (
-        CudaKVCache(target, range(1), 2, head_dim),
-        AttentionSchedule(heads, 132, length),
-    )
-    cache.allocate(blocks + 1)
+    layer = AttentionLayer(0, head_dim, heads, head_dim**-0.5, window)
+    schedule = AttentionSchedule(layer, 132, length)
+    cache = CudaKVCache(target)
     stored = normal(target, 2, blocks + 1, 2, 64, head_dim)
     cache.layers[0] = tuple(stored)
     table = np.random.default_rng(0).permutation(blocks) + 1
-    queries, attend = normal(target, 20, 4 * head_dim), PagedAttention(target, cache, schedule)
-    uploader = Uploader(target, cuda_spec(""), schedule)
+    queries = normal(target, 20, 4 * head_dim)
+    sinks = normal(target, 4).float() + 5 if has_sinks else None
+    scratch = AttentionScratch(target, schedule, head_dim)
+    attend = PagedAttention(target=target, layer=layer, cache=cache, scratch=scratch, sinks=sinks)
+    uploader = Uploader(target, cuda_spec(""), [schedule])
 
     def run(first, count):
         """Also gives the number of parts that the first item is split into."""
         batch = flat_batch([(0, length - 20 + first, [0] * count)], [table])
-        work = uploader.upload(batch, count).work
-        layer = AttentionLayer(0, head_dim, heads, head_dim**-0.5, window)
-        return attend(layer, work, queries[first : first + count].clone()), work[2 * FIELDS - 1]
+        work = uploader.upload(batch, count).paging[schedule].work
+        return attend(queries[first : first + count].clone(), work), work[2 * FIELDS - 1]
 
     whole, parts = run(0, 20)
     assert parts == 1
@@ -102,11 +104,13 @@ def test_attention_matches_torch_and_has_the_same_bits_split_or_whole(
 
     keys, values = stored.cpu().double()[:, table].transpose(1, 2).flatten(2, 3)[:, list(heads)]
     behind = torch.arange(length - 20, length)[:, None] - torch.arange(blocks * 64)
+    mask = torch.where((behind >= 0) & (behind < (window or length)), 0, -torch.inf).double()
+    if has_sinks:  # One more key and value of zeros, whose score comes from the mask.
+        keys, values = (torch.nn.functional.pad(x, (0, 0, 0, 1)) for x in (keys, values))
+        scores = sinks.cpu().double()[:, None, None].expand(4, 20, 1)
+        mask = torch.cat([mask.expand(4, -1, -1), scores], 2)
     exact = torch.nn.functional.scaled_dot_product_attention(
-        queries.cpu().double().view(20, 4, -1).transpose(0, 1),
-        keys,
-        values,
-        (behind >= 0) & (behind < (window or length)),
+        queries.cpu().double().view(20, 4, -1).transpose(0, 1), keys, values, mask
     )
     exact = exact.transpose(0, 1).flatten(1)
     tolerance = max(torch.finfo(target.dtype).eps, 1e-5) * exact.abs().max().item()
