@@ -75,6 +75,7 @@ def _from_torch(name: str, tensor: Any, torch: Any) -> NDArray[Any]:
     if dtype not in _STORED_NAMES:
         raise unusable_dtype(name, dtype)
     on_host = tensor.detach().cpu()
-    if dtype == "bfloat16":  # torch does not know NumPy's.
-        return np.asarray(on_host.view(torch.int16)).view(numpy_dtype("BF16"))
+    if dtype.startswith(("bfloat", "float8")):  # torch does not know NumPy's.
+        bits = on_host.view(torch.int16 if dtype == "bfloat16" else torch.int8)
+        return np.asarray(bits).view(numpy_dtype(_STORED_NAMES[dtype]))
     return np.asarray(on_host)

@@ -16,6 +16,8 @@ from samplepool.workers.cpu.kernels.formats import (
     COMPACT,
     FLOAT16,
     FLOAT32,
+    FP4,
+    FP8,
     PANEL,
     PLANES,
     QUAD,
@@ -32,7 +34,7 @@ class Packed(NamedTuple):
     """Where a packed matrix is. These are the fields of an instruction that reads it."""
 
     weights: int  # The address of the first plane.
-    weight_type: int  # One of `formats.FORMATS`.
+    weight_type: int  # A format of kernels/formats.py.
     plane_bytes: int
     bases: int  # The address of the panels' least exponents, which only COMPACT uses.
     rare: int = 0  # The address of COMPACT's plain copies of its rare quads.
@@ -46,25 +48,50 @@ def pack(matrix: NDArray[Any], arena: Arena) -> Packed:
     if weight_type == BFLOAT16:
         bases, rare_share = choose_bases(quads)
         weight_type = COMPACT if rare_share < _MOST_RARE else BFLOAT16
-    count = PLANES[weight_type]
-    vectors = math.prod(quads.shape[:2]) * VECTORS[weight_type]
-    length = ceil_div(vectors, count) | 1  # An odd length keeps the planes in different cache sets.
-    memory = arena.allocate(count * length * VECTOR_BYTES)
-    planes = memory.view(np.uint32).reshape(count, length, LANES)
+    planes = _allocate_planes(quads, weight_type, arena)
     packed = Packed(
-        weights=memory.ctypes.data,
+        weights=planes.ctypes.data,
         weight_type=weight_type,
-        plane_bytes=length * VECTOR_BYTES,
+        plane_bytes=planes[0].nbytes,
         bases=arena.keep(bases),
     )
     if weight_type == COMPACT:
         is_rare = np.empty(quads.shape[:2], np.bool_)
         compact(quads, bases, planes, is_rare)
         return packed._replace(rare=arena.keep(quads[is_rare]))
-    for index, plane in enumerate(planes):
-        own_vectors = quads.reshape(-1, LANES)[index::count]
-        plane[: len(own_vectors)] = own_vectors
+    _deal(quads, planes)
     return packed
+
+
+def pack_codes(codes: NDArray[np.uint8], weight_type: int, count: int, arena: Arena) -> Packed:
+    """The same for [outputs, bytes] of quantized weights, which make `count` quads."""
+    codes = pad_rows(codes, PANEL)
+    if missing := -codes.shape[1] % VECTOR_BYTES:
+        codes = np.pad(codes, [(0, 0), (0, missing)])
+    panels = _transposed(codes, FLOAT16 if weight_type in (FP8, FP4) else BFLOAT16)
+    shape = len(panels), -1, VECTORS[weight_type], LANES
+    quads = np.ascontiguousarray(panels.reshape(shape)[:, :count])
+    planes = _allocate_planes(quads, weight_type, arena)
+    _deal(quads, planes)
+    return Packed(
+        weights=planes.ctypes.data, weight_type=weight_type, plane_bytes=planes[0].nbytes, bases=0
+    )
+
+
+def _allocate_planes(
+    quads: NDArray[np.uint32], weight_type: int, arena: Arena
+) -> NDArray[np.uint32]:
+    count = PLANES[weight_type]
+    vectors = math.prod(quads.shape[:2]) * VECTORS[weight_type]
+    length = ceil_div(vectors, count) | 1  # An odd length keeps the planes in different cache sets.
+    memory = arena.allocate(count * length * VECTOR_BYTES)
+    return memory.view(np.uint32).reshape(count, length, LANES)
+
+
+def _deal(quads: NDArray[np.uint32], planes: NDArray[np.uint32]) -> None:
+    for index, plane in enumerate(planes):
+        own_vectors = quads.reshape(-1, LANES)[index :: len(planes)]
+        plane[: len(own_vectors)] = own_vectors
 
 
 def _quads(matrix: NDArray[Any]) -> NDArray[np.uint32]:
@@ -77,13 +104,18 @@ def _quads(matrix: NDArray[Any]) -> NDArray[np.uint32]:
     if missing := -matrix.shape[1] % (VECTOR_BYTES // matrix.itemsize):
         # The inputs there are 0, and a product of -0 is the one that changes no sum's bits.
         matrix = np.pad(matrix, [(0, 0), (0, missing)], constant_values=-0.0)
+    weight_type = _WEIGHT_TYPES[matrix.dtype.name]
+    panels = _transposed(matrix, weight_type)
+    shape = len(panels), matrix.shape[1] // QUAD, VECTORS[weight_type], LANES
+    return np.ascontiguousarray(panels.reshape(shape)[:, :count])
+
+
+def _transposed(matrix: NDArray[Any], weight_type: int) -> NDArray[np.uint32]:
     # A read-only array has another type in Numba, and would be compiled for.
     words = np.require(matrix, requirements=["C", "W"]).view(np.uint32)
     panels = np.empty((len(words) // PANEL, PANEL * words.shape[1]), np.uint32)
-    weight_type = _WEIGHT_TYPES[matrix.dtype.name]
     transpose_panels(words, weight_type, panels)
-    shape = len(panels), matrix.shape[1] // QUAD, VECTORS[weight_type], LANES
-    return np.ascontiguousarray(panels.reshape(shape)[:, :count])
+    return panels
 
 
 def stack(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samplepool.workers.models.weight import Weight
+from samplepool.workers.weights.quantized import Matrix, read_matrix
 from samplepool.workers.weights.source import WeightReader, WeightSource
 
 DOWN = ":down"
@@ -76,6 +77,9 @@ class Adapter:
             for column, row in zip(low_rank.up.T, low_rank.down, strict=True):
                 values += np.outer(column, row)
         return values
+
+    def read_matrix(self, weight: Weight) -> Matrix:
+        return self.read(weight) if self.changes(weight) else read_matrix(self.base, weight)
 
 
 class AdapterStore(Protocol):

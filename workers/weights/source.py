@@ -1,8 +1,10 @@
 """Where a shard's weights come from: a folder of safetensors files, or spooled.py's tensors."""
 
+import json
 import math
 import re
 from collections.abc import Sequence, Set
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -22,7 +24,9 @@ _WRAPPERS = re.compile(
 _LFS_POINTER = b"version https://git-lfs"
 # NumPy's names for the types, by safetensors' names.
 FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
+FLOAT8_TYPES = {"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"}
 TYPES = FLOAT_TYPES | {
+    **FLOAT8_TYPES,
     "BOOL": "bool",
     "U8": "uint8",
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -30,8 +34,8 @@ TYPES = FLOAT_TYPES | {
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    if name == "BF16":
-        # It gives NumPy a bfloat16, and takes over half a second.
+    if name == "BF16" or name in FLOAT8_TYPES:
+        # It gives NumPy these types, and takes over half a second.
         import ml_dtypes  # noqa: F401
     return np.dtype(TYPES[name])
 
@@ -84,30 +88,28 @@ class FolderSource:
     def __init__(self, folder: Path, files: Sequence[str] = ()) -> None:
         paths = [folder / name for name in files or weight_files(folder)]
         # By a tensor's name without wrappers: its file, and its name there.
-        self._places: dict[str, tuple[Any, str]] = {}
+        self._places: dict[str, tuple[_TensorFile, str]] = {}
         for path in paths:
-            file = _open(path)
-            for stored_name in file.keys():  # noqa: SIM118 (it is no dict)
+            file = _TensorFile(path)
+            for stored_name in file.opened.keys():  # noqa: SIM118 (it is no dict)
                 self._add(file, stored_name)
         self.names = frozenset(self._places)
         self.nbytes = sum(path.stat().st_size for path in paths)
 
     def header(self, name: str) -> TensorHeader:
-        tensor = self._tensor(name)
-        return TensorHeader(tuple(tensor.get_shape()), tensor.get_dtype())
+        file, stored_name = self._places[name]
+        return file.header(stored_name)
 
     def read(self, weight: Weight) -> NDArray[Any]:
         """The rest of the tensor stays on disk."""
-        tensor = self._tensor(weight.name)
-        numpy_dtype(tensor.get_dtype())  # safetensors asks NumPy for it by name.
-        return slice_rows(tensor, weight)
+        file, stored_name = self._places[weight.name]
+        return slice_rows(file.tensor(stored_name), weight)
 
     def read_whole(self, name: str) -> NDArray[Any]:
         file, stored_name = self._places[name]
-        dtype = numpy_dtype(self.header(name).dtype)
-        return np.asarray(file.get_tensor(stored_name), dtype)
+        return file.read_whole(stored_name)
 
-    def _add(self, file: Any, stored_name: str) -> None:
+    def _add(self, file: "_TensorFile", stored_name: str) -> None:
         """Of two files that have the same name, the later one wins, as in transformers."""
         name = without_wrappers(stored_name)
         _, earlier_name = self._places.get(name, (file, stored_name))
@@ -116,9 +118,41 @@ class FolderSource:
             raise InvalidParameterError("model", problem)
         self._places[name] = file, stored_name
 
-    def _tensor(self, name: str) -> Any:
-        file, stored_name = self._places[name]
-        return file.get_slice(stored_name)
+
+class _TensorFile:
+    """safetensors cannot give NumPy an 8-bit float, so such tensors are mapped here."""
+
+    def __init__(self, path: Path) -> None:
+        self.opened = _open(path)
+        self._path = path
+
+    def header(self, name: str) -> TensorHeader:
+        tensor = self.opened.get_slice(name)
+        return TensorHeader(tuple(tensor.get_shape()), tensor.get_dtype())
+
+    def tensor(self, name: str) -> Any:
+        """It takes slices, and has read nothing yet."""
+        shape, stored_as = self.header(name)
+        dtype = numpy_dtype(stored_as)  # safetensors asks NumPy for it by name.
+        if stored_as not in FLOAT8_TYPES:
+            return self.opened.get_slice(name)
+        entries, data = self._mapped
+        start, stop = entries[name]["data_offsets"]
+        return data[start:stop].view(dtype).reshape(shape)
+
+    def read_whole(self, name: str) -> NDArray[Any]:
+        stored_as = self.header(name).dtype
+        dtype = numpy_dtype(stored_as)
+        if stored_as in FLOAT8_TYPES:
+            return np.array(self.tensor(name))
+        return np.asarray(self.opened.get_tensor(name), dtype)
+
+    @cached_property
+    def _mapped(self) -> tuple[dict[str, Any], NDArray[np.uint8]]:
+        """The file's header, which safetensors has checked, and all that follows it."""
+        content = np.asarray(np.memmap(self._path, np.uint8, "r"))
+        end = 8 + int.from_bytes(content[:8].tobytes(), "little")
+        return json.loads(content[8:end].tobytes()), content[end:]
 
 
 def _open(path: Path) -> Any:
@@ -171,5 +205,6 @@ def check_weight(source: WeightSource, weight: Weight) -> None:
         problem = f"has shape {header.shape}, but the config implies {weight.stored_shape}"
         raise InvalidParameterError("model", f"{weight.name} {problem}")
     if header.dtype not in FLOAT_TYPES:
-        problem = f"is stored as {header.dtype}; BF16, F16, F32 and F64 are supported"
+        supported = "without a quantization_config, BF16, F16, F32 and F64 are supported"
+        problem = f"is stored as {header.dtype}; {supported}"
         raise InvalidParameterError("model", f"{weight.name} {problem}")

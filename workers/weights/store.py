@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 from samplepool.workers.models.architecture import Architecture
 from samplepool.workers.models.weight import Weight
 from samplepool.workers.weights.checkpoint import refuse_unread
+from samplepool.workers.weights.quantized_layout import matrix_name
 from samplepool.workers.weights.source import WeightReader, WeightSource, check_weight
 
 # Heads that training puts beside the language model's own: TRL's for values, and GPT-2's second.
@@ -108,6 +109,7 @@ class WeightStore(ABC, Generic[Unit, Prepared]):
         self._absent.add(unit)
 
     def _holding(self, names: Set[str]) -> list[Unit]:
+        names = {*names, *map(matrix_name, names)}  # A quantized matrix has several tensors.
         return [unit for unit, parts in self._parts.items() if any(x.name in names for x in parts)]
 
     def _prepare_each(

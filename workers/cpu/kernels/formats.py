@@ -8,22 +8,28 @@ Most bfloat16 weights of a panel have one of 16 exponents. COMPACT stores those 
 loss, as distances from the panel's base. Three lines keep their sign and low 11 bits in place, and
 the fourth is spread over the gaps between. A quad with any other exponent is rare: its first word
 is ESCAPE, and its second says where its plain copy is.
+
+A matrix with quantized weights is SEGMENTED: its address is that of a table of `Segment`s, since
+layers that run as one need not have one format. dequantization.py describes the quantized formats.
 """
 
 from typing import NamedTuple
 
 from llvmlite import ir
+from numba import types
 from numba.core import cgutils
 
 from samplepool.sampling.cpu.memory import emit_prefetch
-from samplepool.sampling.cpu.simd import LANES, Llvm, call, lanes_of
+from samplepool.sampling.cpu.simd import LANES, Llvm, Typed, call, lanes_of, primitive
 
 PANEL = 2 * LANES  # Outputs.
 QUAD = 4  # Lines.
 VECTOR_BYTES = 64
 FORMATS = FLOAT32, BFLOAT16, FLOAT16, COMPACT = range(4)
-VECTORS = (8, 4, 4, 3)  # In a quad, by format.
-PLANES = (8, 8, 8, 12)  # By format.
+QUANTIZED_FORMATS = FP8, FP4, INT8, INT4 = range(4, 8)
+SEGMENTED = 8
+VECTORS = (8, 4, 4, 3, 2, 1, 2, 1)  # In a quad, by format.
+PLANES = (8, 8, 8, 12, 8, 8, 8, 8)  # By format.
 ESCAPE = 0xFFFFFFFF
 
 # A word holds the weights of outputs c and c + 16, so these masks have two like halves.
@@ -49,8 +55,44 @@ class PanelAddress(NamedTuple):
     base: Llvm  # The least exponent, in its place in both halves of a word.
 
 
+class Segment(NamedTuple):
+    """Consecutive panels that have one format. They are packed as a matrix of their own."""
+
+    first_panel: int
+    stop_panel: int
+    # The fields of a `packing.Packed`.
+    weights: int
+    weight_type: int
+    plane_bytes: int
+    bases: int
+    rare: int
+    # The rest is for the quantized formats.
+    group: int = 0  # The lines that share scales.
+    groups: int = 0
+    scale_type: int = 0  # One of `dequantization.SCALE_TYPES`.
+    scales: int = 0  # The address of [panels, groups, 32].
+    zero_points: int = 0  # The same, of signed bytes. 0 if they would all be 0.
+    middle_code: int = 0  # What has been added to integer codes.
+
+
+@primitive
+def segment_at(*kinds: Llvm) -> Typed:
+    """(address, index): one `Segment` of a table."""
+    count = len(Segment._fields)
+
+    def emit(_: Llvm, builder: Llvm, table: Llvm, index: Llvm) -> Llvm:
+        first = builder.add(table, builder.mul(index, _INT64(8 * count)))
+        fields = [_load(builder, first, _INT64, 8 * at) for at in range(count)]
+        return cgutils.pack_array(builder, fields)
+
+    return types.NamedUniTuple(types.int64, count, Segment), emit
+
+
 def emit_quad(builder: Llvm, weight_type: int, source: PanelAddress, quad: Llvm) -> list[Llvm]:
-    """The quad's lines as stored, or for COMPACT as bfloat16. `emit_widened` takes each."""
+    """The quad's lines as stored, or for COMPACT as bfloat16. `emit_widened` takes each.
+
+    In a quantized format they are its vectors, each of which has several lines.
+    """
     vectors = VECTORS[weight_type]
     in_round = _INT64(PLANES[weight_type] // vectors)
     plane = builder.mul(builder.urem(quad, in_round), _INT64(vectors))

@@ -4,7 +4,7 @@ Each output is one chain of fused multiply-adds in the order of the inputs. The 
 changes how many chains run side by side and never a chain itself: that is batch invariance.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import product
 
 import numpy as np
@@ -12,16 +12,26 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from samplepool.sampling.cpu.jit import has_avx512, routine
+from samplepool.sampling.cpu.jit import has_avx512, inline, routine
 from samplepool.sampling.cpu.memory import Pointer, emit_prefetch, pointer, vector_at
-from samplepool.sampling.cpu.simd import LANES, Llvm, Typed, broadcast, emit_fma, primitive
+from samplepool.sampling.cpu.simd import LANES, Llvm, Typed, broadcast, emit_fma, primitive, splat
+from samplepool.workers.cpu.kernels.dequantization import (
+    emit_dequantized,
+    load_scales,
+    load_zero_points,
+)
 from samplepool.workers.cpu.kernels.formats import (
     FORMATS,
+    FP8,
     PANEL,
     QUAD,
+    QUANTIZED_FORMATS,
+    SEGMENTED,
     PanelAddress,
+    Segment,
     emit_quad,
     emit_widened,
+    segment_at,
 )
 from samplepool.workers.cpu.kernels.instructions import Instruction
 from samplepool.workers.cpu.kernels.integers import ceil_div
@@ -33,6 +43,7 @@ TILE_ROWS = _HEIGHTS[-1]
 # With 16 registers, a tile of more rows than this does one half of the panel and then the other.
 _WHOLE_PANEL_ROWS = TILE_ROWS if has_avx512() else 2
 STORED_ROWS = 8 if has_avx512() else 2  # Reading stored weights takes some of the registers.
+_STORED_HEIGHTS = 0, *(height for height in _HEIGHTS if height <= STORED_ROWS)
 SLAB = 256  # Lines that are widened at a time, which about fills the first-level cache.
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
@@ -132,17 +143,21 @@ def _float_tiles(*kinds: Llvm) -> Typed:
 
 
 def _emit_stored_tile(
-    builder: Llvm, height: int, weight_type: int, arguments: Sequence[Llvm]
+    builder: Llvm,
+    height: int,
+    weight_type: int,
+    arguments: Sequence[Llvm],
+    widen: Callable[[int, list[Llvm]], Iterable[list[Llvm]]],
 ) -> None:
+    """`widen` takes the format and a stored quad, and gives each line as two vectors of float32."""
     *operands, planes, plane_bytes, rare, base, first_quad, quads, widened = arguments
     source = PanelAddress(
         planes=planes, plane_bytes=plane_bytes, rare=rare, base=broadcast(builder, base)
     )
     sums = _Sums(builder, height, operands)
     with cgutils.for_range(builder, quads) as loop:
-        lines = emit_quad(builder, weight_type, source, builder.add(first_quad, loop.index))
-        for index, line in enumerate(lines):
-            halves = emit_widened(builder, weight_type, line)
+        quad = emit_quad(builder, weight_type, source, builder.add(first_quad, loop.index))
+        for index, halves in enumerate(widen(weight_type, quad)):
             sums.add(halves, index)
             if height in (0, STORED_ROWS):  # Only then does the caller read the widened lines.
                 for half, values in enumerate(halves):
@@ -155,9 +170,36 @@ def _emit_stored_tile(
 @primitive
 def _stored_tiles(*kinds: Llvm) -> Typed:
     def emit(_: Llvm, builder: Llvm, rows: Llvm, stored_as: Llvm, *arguments: Llvm) -> None:
-        heights = 0, *(height for height in _HEIGHTS if height <= STORED_ROWS)
-        for height, weight_type in _emit_choice(builder, rows, heights, stored_as, FORMATS):
-            _emit_stored_tile(builder, height, weight_type, arguments)
+        def widen(weight_type: int, quad: list[Llvm]) -> Iterable[list[Llvm]]:
+            return (emit_widened(builder, weight_type, line) for line in quad)
+
+        for height, kind in _emit_choice(builder, rows, _STORED_HEIGHTS, stored_as, FORMATS):
+            _emit_stored_tile(builder, height, kind, arguments, widen)
+
+    return types.void, emit
+
+
+@primitive
+def _quantized_tiles(*kinds: Llvm) -> Typed:
+    """As `_stored_tiles`, with a pair of vectors of scales and one of offsets after the format."""
+
+    def emit(
+        _: Llvm,
+        builder: Llvm,
+        rows: Llvm,
+        stored_as: Llvm,
+        scales: Llvm,
+        offsets: Llvm,
+        *rest: Llvm,
+    ) -> None:
+        pairs = [cgutils.unpack_tuple(builder, pair) for pair in (scales, offsets)]
+
+        def widen(weight_type: int, quad: list[Llvm]) -> Iterable[list[Llvm]]:
+            return emit_dequantized(builder, weight_type, quad, *pairs)
+
+        choices = _emit_choice(builder, rows, _STORED_HEIGHTS, stored_as, QUANTIZED_FORMATS)
+        for height, kind in choices:
+            _emit_stored_tile(builder, height, kind, rest, widen)
 
     return types.void, emit
 
@@ -198,9 +240,67 @@ def multiply_stored(
     It takes up to STORED_ROWS rows. With that many or none, it also leaves those lines in
     `widened`, as float32.
     """
-    base = pointer(op.bases, np.int32)[panel]
-    source = op.weights, op.plane_bytes, op.rare, base
+    weight_type = op.weight_type
+    planes = op.weights, op.plane_bytes, op.rare
+    bases = op.bases
+    if weight_type == SEGMENTED:
+        segment = _segment_of(op.weights, panel)
+        panel -= segment.first_panel
+        if segment.weight_type >= FP8:
+            _multiply_quantized(op, segment, rows, x, panel, start, stop, sums, widened)
+            return
+        weight_type = segment.weight_type
+        planes = segment.weights, segment.plane_bytes, segment.rare
+        bases = segment.bases
+    base = pointer(bases, np.int32)[panel]
     first_quad = panel * ceil_div(op.depth, QUAD) + start // QUAD
     quads = ceil_div(stop - start, QUAD)
     operands = x, op.x_stride, sums, start > 0
-    _stored_tiles(rows, op.weight_type, *operands, *source, first_quad, quads, widened)
+    _stored_tiles(rows, weight_type, *operands, *planes, base, first_quad, quads, widened)
+
+
+@inline
+def _segment_of(table: int, panel: int) -> Segment:
+    index = 0
+    while segment_at(table, index).stop_panel <= panel:
+        index += 1
+    segment: Segment = segment_at(table, index)
+    return segment
+
+
+@inline
+def _multiply_quantized(
+    op: Instruction,
+    segment: Segment,
+    rows: int | np.int64,
+    x: Pointer,
+    panel: int,
+    start: int,
+    stop: int,
+    sums: Pointer,
+    widened: Pointer,
+) -> None:
+    """It runs a tile for each group of lines, whose scales then stay in registers."""
+    source = segment.weights, segment.plane_bytes, segment.rare, np.int32(0)
+    middle = splat(np.float32(segment.middle_code))
+    group = start // segment.group
+    line = start
+    while line < stop:
+        end = min((group + 1) * segment.group, stop)
+        at = (panel * segment.groups + group) * PANEL
+        scales = (
+            load_scales(segment.scales, segment.scale_type, at),
+            load_scales(segment.scales, segment.scale_type, at + LANES),
+        )
+        offsets = middle, middle
+        if segment.zero_points:
+            points = pointer(segment.zero_points, np.int8) + at
+            offsets = middle + load_zero_points(points), middle + load_zero_points(points + LANES)
+        operands = x + (line - start), op.x_stride, sums, line > 0
+        quads = panel * ceil_div(op.depth, QUAD) + line // QUAD, ceil_div(end - line, QUAD)
+        target = widened + (line - start) * PANEL
+        _quantized_tiles(
+            rows, segment.weight_type, scales, offsets, *operands, *source, *quads, target
+        )
+        group += 1
+        line = end

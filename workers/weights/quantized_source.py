@@ -1,0 +1,147 @@
+"""Show a quantized checkpoint under the names and shapes that a float one has."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from samplepool.sampling.errors import InvalidParameterError
+from samplepool.workers.models.config import ModelConfig
+from samplepool.workers.models.quantization import Scheme, read_quantization
+from samplepool.workers.models.weight import Stacked, Weight
+from samplepool.workers.weights.quantized import CODE_BITS, Matrix, Quantized, as_floats
+from samplepool.workers.weights.quantized_layout import (
+    ACTIVATION_SUFFIXES,
+    EXPONENT_TYPES,
+    QuantizedLayout,
+    find_layout,
+    quantized_matrices,
+)
+from samplepool.workers.weights.source import FLOAT_TYPES, TensorHeader, WeightSource
+
+# No trained model comes near it. It leaves a kernel room to move a power of two into the scale.
+_SCALE_LIMIT = 2.0**100
+_FP8_NAN = 0x7F  # With either sign.
+
+
+def as_float_source(config: Mapping[str, Any], stored: WeightSource) -> WeightSource:
+    """The checkpoint with this config, as the architectures name it."""
+    schemes = read_quantization(ModelConfig(config))
+    return QuantizedSource(stored, schemes) if schemes else stored
+
+
+class QuantizedSource:
+    """A `WeightSource` and a `MatrixReader` over the tensors in `stored`.
+
+    Its methods raise InvalidParameterError for a matrix whose tensors are damaged, or do not fit
+    the schemes.
+    """
+
+    def __init__(self, stored: WeightSource, schemes: Sequence[Scheme]) -> None:
+        self.matrices = quantized_matrices(stored.names)
+        self._stored = stored
+        self._schemes = schemes
+        self._layouts: dict[str, QuantizedLayout] = {}
+        others = set(stored.names).difference(*self.matrices.values())
+        plain = (name for name in others if not name.endswith(ACTIVATION_SUFFIXES))
+        self.names = frozenset({*plain, *self.matrices})
+        self.nbytes = stored.nbytes
+
+    def header(self, name: str) -> TensorHeader:
+        if name in self.matrices:
+            return TensorHeader(self.layout(name).float_shape, "F32")
+        header = self._stored.header(name)
+        if header.dtype not in FLOAT_TYPES:
+            problem = f"{name} is stored as {header.dtype}, and the checkpoint lacks its scales"
+            raise InvalidParameterError("model", problem)
+        return header
+
+    def layout(self, name: str) -> QuantizedLayout:
+        if name not in self._layouts:
+            self._layouts[name] = find_layout(self._stored, name, self._schemes)
+        return self._layouts[name]
+
+    def read(self, weight: Weight) -> NDArray[Any]:
+        return as_floats(self.read_matrix(weight))
+
+    def read_whole(self, name: str) -> NDArray[Any]:
+        """Only for a tensor that is not quantized."""
+        return self._stored.read_whole(name)
+
+    def read_matrix(self, weight: Weight) -> Matrix:
+        if weight.name not in self.matrices:
+            return self._stored.read(weight)
+        if not weight.rows:
+            return np.zeros(weight.read_shape, np.float32)
+        layout = self.layout(weight.name)
+        columns = range(weight.shape[1]) if weight.columns is None else weight.columns
+        if weight.transposed != layout.is_transposed:  # The groups run along its outputs.
+            inputs = replace(weight, rows=columns, stripe=None)
+            return self._read_rows(layout, inputs).dequantize().T[weight.stored_rows]
+        matrix = self._read_rows(layout, weight)
+        if len(columns) < layout.inputs:
+            return matrix.dequantize()[:, columns.start : columns.stop]
+        return matrix
+
+    def _read_rows(self, layout: QuantizedLayout, weight: Weight) -> Quantized:
+        rows = np.asarray(weight.stored_rows)
+        codes = self._take(layout.codes, rows, weight.stacked)
+        scales = self._take(layout.scales, rows // layout.block[0], weight.stacked)
+        check_codes(layout.codes, codes)
+        if codes.dtype == np.int8:
+            codes = codes.view(np.uint8) ^ 0x80
+        return Quantized(
+            code_type=layout.scheme.code_type,
+            inputs=layout.inputs,
+            group=layout.block[1],
+            codes=np.ascontiguousarray(codes).view(np.uint8),
+            scales=checked_scales(layout.scales, scales, self._stored.header(layout.scales).dtype),
+            zero_points=self._read_zero_points(layout, rows // layout.block[0], weight.stacked),
+        )
+
+    def _read_zero_points(
+        self, layout: QuantizedLayout, rows: NDArray[np.int64], stacked: Stacked | None
+    ) -> NDArray[np.int8]:
+        name = layout.zero_points
+        if name is None:
+            return np.zeros((len(rows), layout.grid[1]), np.int8)
+        if self._stored.header(name).dtype == "I8":
+            return self._take(name, rows, stacked)
+        bits = CODE_BITS[layout.scheme.code_type]
+        word_rows, places = np.divmod(rows, 32 // bits)
+        shifted = self._take(name, word_rows, stacked) >> (places[:, None] * bits)
+        return np.asarray((shifted & (2**bits - 1)) - 2 ** (bits - 1), np.int8)
+
+    def _take(self, name: str, rows: NDArray[np.int64], stacked: Stacked | None) -> NDArray[Any]:
+        """These rows, which ascend and may repeat, as a matrix. It reads only their span."""
+        shape = self._stored.header(name).shape[1 if stacked else 0 :]
+        span = range(int(rows[0]), int(rows[-1]) + 1)
+        if shape:
+            values = self._stored.read(Weight(name, shape, span, stacked=stacked))
+        else:  # One scale for each matrix.
+            values = self._stored.read_whole(name).reshape(-1)[stacked.expert if stacked else 0]
+        values = np.reshape(values, (len(span), math.prod(shape[1:])))
+        return values if np.array_equal(rows, span) else values[rows - span.start]
+
+
+def check_codes(name: str, codes: NDArray[Any]) -> None:
+    if codes.dtype.name != "float8_e4m3fn":
+        return
+    if codes.view(np.int8).max() == _FP8_NAN or codes.view(np.uint8).max() == 0x80 | _FP8_NAN:
+        raise InvalidParameterError("model", f"{name} has a NaN")
+
+
+def checked_scales(name: str, stored: NDArray[Any], dtype: str) -> NDArray[np.float32]:
+    """The scales as float32."""
+    with np.errstate(over="ignore"):
+        if dtype in EXPONENT_TYPES:
+            powers = np.ldexp(np.float32(1), np.arange(-127, 129, dtype=np.int32))
+            scales: NDArray[np.float32] = powers[stored.view(np.uint8)]
+        else:
+            scales = stored.astype(np.float32)
+    if not np.abs(scales).max() < _SCALE_LIMIT:
+        raise InvalidParameterError("model", f"{name} has a NaN, or a scale of 2**100 or more")
+    return scales
