@@ -18,6 +18,7 @@ from samplepool.workers.weights.checkpoint import (
     weight_files,
 )
 from samplepool.workers.weights.digests import reading_unchanged
+from samplepool.workers.weights.quantized_source import as_float_source
 from samplepool.workers.weights.source import FolderSource, WeightSource
 from samplepool.workers.weights.spooled import SpooledSource
 
@@ -52,10 +53,12 @@ def guarding_files(spec: ShardSpec) -> AbstractContextManager[None]:
 def open_weights(spec: ShardSpec) -> tuple[Mapping[str, Any], WeightSource]:
     """The model's config, and its weights, of which none has been read yet."""
     if spec.weights:  # A trainer may have written over the folder since.
-        return spec.weights.config, SpooledSource(spec.weights)
+        config = spec.weights.config
+        return config, as_float_source(config, SpooledSource(spec.weights))
     folder = model_folder(spec)
     source = FolderSource(folder)
-    return read_config(folder), source
+    config = read_config(folder)
+    return config, as_float_source(config, source)
 
 
 def open_model(spec: ShardSpec, split: Split) -> tuple[Architecture, WeightSource]:

@@ -14,6 +14,7 @@ from samplepool.workers.messages import Control, ShardSpec
 from samplepool.workers.model_files import guarding_files, open_weights
 from samplepool.workers.models.weight import Weight
 from samplepool.workers.weights.adapter import Adapter
+from samplepool.workers.weights.quantized import Matrix, read_matrix
 from samplepool.workers.weights.source import TensorHeader, WeightSource
 from samplepool.workers.weights.spooled import SpooledSource, changed_tensors
 
@@ -136,6 +137,9 @@ class _LazySource:
 
     def read(self, weight: Weight) -> NDArray[Any]:
         return self._source.read(weight)
+
+    def read_matrix(self, weight: Weight) -> Matrix:
+        return read_matrix(self._source, weight)
 
     def read_whole(self, name: str) -> NDArray[Any]:
         return self._source.read_whole(name)
