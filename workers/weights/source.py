@@ -142,9 +142,9 @@ class _TensorFile:
 
     def read_whole(self, name: str) -> NDArray[Any]:
         stored_as = self.header(name).dtype
-        dtype = numpy_dtype(stored_as)
+        dtype: np.dtype[np.generic] = numpy_dtype(stored_as)
         if stored_as in FLOAT8_TYPES:
-            return np.array(self.tensor(name))
+            return np.array(self.tensor(name), dtype)
         return np.asarray(self.opened.get_tensor(name), dtype)
 
     @cached_property

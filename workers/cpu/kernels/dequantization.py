@@ -8,7 +8,7 @@ A float code's bits, moved to their places in a float16, are its value over a po
 it is subnormal. The stored scale has been multiplied by that power, so the product is the same.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -112,7 +112,7 @@ def load_scales(*kinds: Llvm) -> Typed:
             halves = builder.bitcast(load(_INT16), ir.VectorType(ir.HalfType(), LANES))
             return builder.fpext(halves, _FLOATS)
 
-        loaders = {
+        loaders: dict[int, Callable[[], Llvm]] = {
             FLOAT32_SCALES: lambda: load(ir.FloatType()),
             BFLOAT16_SCALES: lambda: moved_up(_INT16, 16),
             FLOAT16_SCALES: from_float16,
