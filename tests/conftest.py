@@ -40,7 +40,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    """The folder of a random-weight model, by its name in `models.TINY`."""
+    """The folder of a random-weight model, by its name in `models.TINY` or in families.py."""
     from models import save_tiny
 
     root = tmp_path_factory.mktemp("models")

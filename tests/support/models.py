@@ -1,9 +1,11 @@
 """The models under test, and transformers as their oracle."""
 
+import copy
 import functools
 
 import torch
 import transformers
+from families import FAMILIES, VARIANTS
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"
@@ -68,22 +70,28 @@ TINY = {
 }
 
 
-def save_tiny(name, folder, recipes=TINY):
+def save_tiny(name, folder, recipes=TINY | FAMILIES | VARIANTS):
     model_type, dtype, options = recipes[name]
     config = transformers.AutoConfig.for_model(
-        model_type, bos_token_id=1, eos_token_id=2, pad_token_id=None, **options
+        model_type, bos_token_id=1, eos_token_id=2, pad_token_id=None, **copy.deepcopy(options)
     )
     model = transformers.AutoModelForCausalLM.from_config(config)
-    generator = torch.Generator().manual_seed(0)
-    with torch.no_grad():
-        for key, parameter in sorted(model.named_parameters()):
-            # Biases and gains start at 0 and 1, where leaving them out would go unnoticed.
-            is_gain = parameter.ndim == 1 and key.endswith("weight")
-            steps = torch.randint(-100, 101, parameter.shape, generator=generator)
-            if name.startswith("deep"):
-                steps = 60 * torch.randn(parameter.shape, generator=generator)
-            parameter.copy_(steps / 512 + is_gain)
+    randomize(model, spread_as_trained=name.startswith("deep"))
     model.to(dtype).save_pretrained(folder, max_shard_size="100KB" if name == "qwen3" else "1GB")
+
+
+@torch.no_grad()
+def randomize(model, spread_as_trained=False):
+    generator = torch.Generator().manual_seed(0)
+    stored = model.state_dict()
+    buffers = [(key, buffer) for key, buffer in model.named_buffers() if key in stored]
+    for key, tensor in sorted([*model.named_parameters(), *buffers]):
+        # Biases and gains start at 0 and 1, where leaving them out would go unnoticed.
+        is_gain = tensor.ndim == 1 and key.endswith(("weight", "scale", "scalar")) and tensor.any()
+        steps = torch.randint(-100, 101, tensor.shape, generator=generator)
+        if spread_as_trained:
+            steps = 60 * torch.randn(tensor.shape, generator=generator)
+        tensor.copy_(steps / 512 + is_gain)
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """What the architectures share: their sizes, their split, and the outline of a forward pass."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
@@ -7,24 +8,35 @@ from typing import Any, ClassVar
 
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.models.config import ModelConfig
+from samplepool.workers.models.config_keys import account_for_other_keys
 from samplepool.workers.models.ops import Activation, Ops, T
+from samplepool.workers.models.ops_log import OpsLog
 from samplepool.workers.models.split import Split
 from samplepool.workers.models.weight import Linear, Weight
 
 ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
+    "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_python_tanh": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu_accurate": "gelu_tanh",
 }
+# What a multimodal checkpoint has beside its text model, and heads that only make drafts.
+_OTHER_PARTS = re.compile(
+    r"(model\.)?(visual|vision_tower|audio_tower|embed_vision|embed_audio|multi_modal_projector"
+    r"|mtp)\."
+)
 
 
 @dataclass(frozen=True)
 class Shape:
-    """The sizes of the whole model, before it is split."""
+    """The sizes of the whole model, before it is split.
+
+    Layers may differ in their heads and inner sizes. `Architecture.log` tells what each really has.
+    """
 
     vocab_size: int
     hidden: int
@@ -50,40 +62,75 @@ class Architecture(ABC):
     base_prefix: ClassVar[str]
     embedding_name: ClassVar[str]
     final_norm_name: ClassVar[str]
-    tied_by_default: ClassVar[bool] = False
+    head_names: ClassVar[tuple[str, ...]] = ("lm_head",)  # The last is transformers' own.
+    # The class name and the model_type of a multimodal model whose text model this is.
+    multimodal_class: ClassVar[str | None] = None
+    multimodal_type: ClassVar[str | None] = None
+    # What transformers takes for the options that a config leaves out.
+    defaults: ClassVar[Mapping[str, Any]] = {}
     # Tensors that checkpoints carry and that no forward pass reads.
     ignored_suffixes: ClassVar[tuple[str, ...]] = ()
+    # Configs that the first release ran still run, whatever other keys they have.
+    accounts_for_every_key: ClassVar[bool] = True
+    has_layer_options: ClassVar[bool] = False  # Whether it reads per_layer_config.
 
     def __init__(self, config: Mapping[str, Any], names: Set[str], split: Split) -> None:
-        self.config = ModelConfig(config)
+        self.config = ModelConfig(self._text_config(config), self.defaults)
         self.config.require("quantization_config")
         self.config.require("is_causal", True)
-        self.config.require("per_layer_config", {})
-        self.config.warn_unused("attention_chunk_size", "logit_scale", "configuration_files")
+        if not self.has_layer_options:
+            self.config.require("per_layer_config", {})
+        if not self.accounts_for_every_key:
+            self.config.warn_unused("attention_chunk_size", "logit_scale")
+        self.config.warn_unused("configuration_files")
         if self.config.get("model_type", self.model_type) != self.model_type:
             problem = f"disagrees with its architectures, so the model runs as {self.model_type}"
             self.config.warn("model_type", problem)
+        # Whether the config makes the output layer and the embedding one matrix.
+        self.is_tied = bool(self.config.get("tie_word_embeddings"))
+        self.short_positions: int | None = None  # See `Rope.short_positions`.
         self.names = names
         self._root = self._find_root()
         self.split = split
         self.shape = shape = self._configure()
         if shape.heads % shape.kv_heads:
             raise self.config.unsupported("num_key_value_heads")
-        if split.shards > shape.heads:
-            problem = f"{split.shards} is more than the model's {shape.heads} attention heads"
-            raise InvalidParameterError("tensor_parallel_size", problem)
+        self._require_heads(shape.heads, "attention heads")
         self.heads = split.heads(shape.heads, shape.kv_heads)
         self.vocabulary = split.columns(shape.vocab_size)
-
-    @property
-    def is_tied(self) -> bool:
-        """Whether the config makes the output layer and the embedding one matrix."""
-        return bool(self.config.get("tie_word_embeddings", self.tied_by_default))
+        if self.accounts_for_every_key:
+            account_for_other_keys(self.config)
 
     @property
     def table_names(self) -> tuple[str, str]:
         """Those of the embedding and the output layer, whether or not the checkpoint has both."""
         return self._embedding_name(), self._head_name()
+
+    def ignores(self, name: str) -> bool:
+        """Whether a checkpoint may have this tensor, though no forward pass reads it."""
+        is_other_part = self.multimodal_class and _OTHER_PARTS.match(name)
+        return bool(is_other_part) or name.endswith(self.ignored_suffixes)
+
+    def stage_layers(self, stage: int, stages: int) -> range:
+        """The layers of one stage of a pipeline. Raises InvalidParameterError for too many."""
+        layers = self.shape.layers
+        last_cut = self._last_cut()
+        if stages > last_cut + 1:
+            problem = f"{stages} is more than the model's {layers} layers"
+            if last_cut < layers - 1:
+                problem = f"{stages} is more than the {last_cut + 1} stages that the model allows"
+                problem += f", since the layers from {last_cut} on share their keys and values"
+            raise InvalidParameterError("pipeline_parallel_size", problem)
+        if Split(stages - 1, stages).part(layers).start <= last_cut:
+            return Split(stage, stages).part(layers)
+        is_last = stage == stages - 1
+        return range(last_cut, layers) if is_last else Split(stage, stages - 1).part(last_cut)
+
+    def log(self, layers: range | None = None) -> OpsLog:
+        """What a stage with these layers does, by default with all of them."""
+        log = OpsLog()
+        self.forward(log, () if layers and layers.start else None, layers)
+        return log
 
     def forward(self, ops: Ops[T], x: T | None = None, layers: range | None = None) -> T:
         """Run `layers`, by default all of them.
@@ -99,7 +146,8 @@ class Architecture(ABC):
         if layers.stop < self.shape.layers:
             return x
         head = self._table(self._head_name(), self._embedding_name())
-        return ops.linear(self._final_norm(ops, ops.sampled(x)), Linear(head))
+        logits = ops.linear(self._final_norm(ops, ops.sampled(x)), Linear(head))
+        return self._scale_logits(ops, logits)
 
     def apply_layers(self, ops: Ops[T], x: T, layers: range) -> T:
         for index in layers:
@@ -119,13 +167,38 @@ class Architecture(ABC):
     @abstractmethod
     def _final_norm(self, ops: Ops[T], x: T) -> T: ...
 
+    def _scale_logits(self, ops: Ops[T], logits: T) -> T:
+        return logits
+
+    def _last_cut(self) -> int:
+        """The last layer with which a stage of a pipeline may begin."""
+        return self.shape.layers - 1
+
+    def _require_heads(self, heads: int, kind: str) -> None:
+        if self.split.shards > heads:
+            problem = f"{self.split.shards} is more than the model's {heads} {kind}"
+            raise InvalidParameterError("tensor_parallel_size", problem)
+
+    def _text_config(self, config: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A multimodal model's config has that of its text model inside."""
+        is_multimodal = "text_config" in config or config.get("model_type") == self.multimodal_type
+        if not (self.multimodal_class and is_multimodal):
+            return config
+        text = config.get("text_config") or {}
+        if not isinstance(text, dict):
+            raise ModelConfig(config).unsupported("text_config")
+        shared = ("quantization_config", "tie_word_embeddings")
+        return text | {name: config[name] for name in shared if config.get(name) is not None}
+
     def _find_root(self) -> str:
         """What the layers' names start with in this checkpoint.
 
         A base model is saved without the prefix, and a model inside a trainer's class with two.
         """
         usual = f"{self.base_prefix}."
-        roots = (usual, "", usual + usual)
+        roots = [usual, "", usual + usual]
+        if self.multimodal_class:
+            roots += ["model.language_model.", "language_model.model.", "language_model."]
         found = (root for root in roots if f"{root}{self.final_norm_name}.weight" in self.names)
         return next(found, usual)
 
@@ -133,8 +206,9 @@ class Architecture(ABC):
         return f"{self._root}{self.embedding_name}.weight"
 
     def _head_name(self) -> str:
-        nested = f"{self.base_prefix}.lm_head.weight"
-        return nested if nested in self.names else "lm_head.weight"
+        prefixes = f"{self.base_prefix}.", "language_model.", ""
+        names = [f"{prefix}{name}.weight" for prefix in prefixes for name in self.head_names]
+        return next((name for name in names if name in self.names), names[-1])
 
     def _token_table(self) -> Weight:
         return self._table(self._embedding_name(), self._head_name())
@@ -150,11 +224,6 @@ class Architecture(ABC):
         shape = self.shape.vocab_size, self.shape.hidden
         return Weight(stored, shape, self.vocabulary, untied_name=name)
 
-    def _head_columns(self, heads: range, offset: int = 0) -> range:
-        size = self.shape.head_dim
-        return range(offset + heads.start * size, offset + heads.stop * size)
-
-    def _add(self, ops: Ops[T], x: T, branch: T, layer: Linear) -> T:
-        """x + layer(branch). Each shard computes its own columns, and then gets all of them."""
-        own_columns = ops.linear(branch, layer, residual=x)
-        return ops.gather(own_columns, layer.weight.rows, self.shape.hidden)
+    def _gather(self, ops: Ops[T], own_columns: T) -> T:
+        """Each shard computes its own columns of a block's output, and then gets all of them."""
+        return ops.gather(own_columns, self.split.columns(self.shape.hidden), self.shape.hidden)

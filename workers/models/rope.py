@@ -1,11 +1,13 @@
 """Rotary position embeddings and their scalings."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.models.config import ModelConfig
 
 Frequencies = NDArray[np.float64]
@@ -17,6 +19,8 @@ _KEYS = {
     "default": (),
     "dynamic": ("factor",),
     "linear": ("factor",),
+    "proportional": ("factor",),
+    "longrope": ("factor", "attention_factor", "short_factor", "long_factor"),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": (
         "factor",
@@ -53,7 +57,7 @@ class Rope:
         return np.asarray(np.stack([np.cos(wide), np.sin(wide)], 1) * self.amplitude, np.float32)
 
 
-def _rope_options(config: ModelConfig, max_positions: int) -> ModelConfig:
+def rope_options(config: ModelConfig, max_positions: int) -> ModelConfig:
     """The options of RoPE, from wherever any version of transformers has put them."""
     name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     given = config.get(name) or {}
@@ -68,18 +72,18 @@ def _rope_options(config: ModelConfig, max_positions: int) -> ModelConfig:
         **given,
         _ORIGINAL: original,
     }
-    if options["rope_type"] == "yarn" and given.get("factor") is None:
+    if options["rope_type"] in ("yarn", "longrope") and given.get("factor") is None:
         options["factor"] = max_positions / ModelConfig(options).size(_ORIGINAL)
     return ModelConfig(options)
 
 
-def _warn_of_unused(config: ModelConfig, options: ModelConfig) -> None:
+def _warn_of_unused(config: ModelConfig, options: ModelConfig, also: Collection[str]) -> None:
     kind = options.get("rope_type")
-    for name in sorted(options.values.keys() - {*_COMMON_KEYS, *_KEYS[kind]}):
+    for name in sorted(options.values.keys() - {*_COMMON_KEYS, *_KEYS[kind], *also}):
         if options.get(name) is not None:
             options.warn(name, f"is not applied: {kind} RoPE has no such key in transformers")
     config.warnings += options.warnings
-    if config.get("rope_theta") not in (None, options.get("rope_theta")):
+    if config.values.get("rope_theta") not in (None, options.get("rope_theta")):
         config.warn("rope_theta", "is not applied, since its RoPE options have their own")
     # A rope_scaling that is added to a newer config hides that config's rope_theta too.
     newer = config.get("rope_parameters")
@@ -87,29 +91,44 @@ def _warn_of_unused(config: ModelConfig, options: ModelConfig) -> None:
         config.warn("rope_parameters", "is not applied, since rope_scaling replaces all of it")
 
 
-def read_rope(config: ModelConfig, head_dim: int, max_positions: int) -> Rope:
-    """Raises InvalidParameterError for a kind of RoPE that is not implemented."""
-    options = _rope_options(config, max_positions)
-    options.require("partial_rotary_factor", 1)
-    options.require("mrope_section")
+def read_rope(
+    config: ModelConfig, head_dim: int, max_positions: int, also: Collection[str] = ()
+) -> Rope:
+    """Raises InvalidParameterError for a kind of RoPE that is not implemented.
+
+    `also` names the keys and the kinds that only some families have in transformers.
+    """
+    options = rope_options(config, max_positions)
+    for name in {"partial_rotary_factor", "mrope_section"}.difference(also):
+        options.require(name, 1)
     config.require("rope_interleaved", False)
-    if head_dim % 2:
+    # Dynamic scaling starts only past max_position_embeddings, and no request may go there:
+    # its frequencies follow the length so far, so the bits would follow the chunking.
+    scalings = {"default": _plain, "dynamic": _plain, "linear": _linear}
+    scalings |= {"llama3": _llama3, "yarn": _yarn}
+    rare = {"proportional": _proportional, "longrope": _longrope}
+    scalings |= {kind: scaling for kind, scaling in rare.items() if kind in also}
+    scaling = options.choose("rope_type", "default", scalings)
+
+    share = options.number("partial_rotary_factor", 1)
+    rotated = head_dim if scaling is _proportional else int(head_dim * share)
+    if share > 1 or not rotated or (rotated % 2 and share < 1):
+        raise options.unsupported("partial_rotary_factor")
+    if rotated % 2:
         raise ModelConfig({"head_dim": head_dim}).unsupported("head_dim")
     theta = options.number("rope_theta", 10_000)
-    frequencies = np.array([theta ** (-index / head_dim) for index in range(0, head_dim, 2)])
-    scaling = options.choose(
-        "rope_type",
-        "default",
-        # Dynamic scaling starts only past max_position_embeddings, and no request may go there:
-        # its frequencies follow the length so far, so the bits would follow the chunking.
-        {"default": _plain, "dynamic": _plain, "linear": _linear, "llama3": _llama3, "yarn": _yarn},
-    )
-    frequencies, amplitude = scaling(options, frequencies)
-    _warn_of_unused(config, options)
+    unscaled = np.array([theta ** (-index / rotated) for index in range(0, rotated, 2)])
+    frequencies, amplitude = scaling(options, unscaled)
+    _warn_of_unused(config, options, also)
     if scaling in (_linear, _yarn):  # Their configs often keep the length from before the scaling.
-        unscaled = max_positions if scaling is _linear else options.size(_ORIGINAL)
-        max_positions = max(max_positions, int(unscaled * options.number("factor")))
-    return Rope(tuple(frequencies.tolist()), amplitude, max_positions, head_dim)
+        before = max_positions if scaling is _linear else options.size(_ORIGINAL)
+        max_positions = max(max_positions, int(before * options.number("factor")))
+    rope = Rope(tuple(frequencies.tolist()), amplitude, max_positions, head_dim)
+    if scaling is not _longrope or options.get("long_factor") == options.get("short_factor"):
+        return rope
+    long = unscaled / _factors(options, "long_factor", len(unscaled))
+    short_positions = options.size(_ORIGINAL)
+    return replace(rope, short_positions=short_positions, long_frequencies=tuple(long.tolist()))
 
 
 def _plain(options: ModelConfig, frequencies: Frequencies) -> tuple[Frequencies, float]:
@@ -118,6 +137,27 @@ def _plain(options: ModelConfig, frequencies: Frequencies) -> tuple[Frequencies,
 
 def _linear(options: ModelConfig, frequencies: Frequencies) -> tuple[Frequencies, float]:
     return frequencies / options.number("factor"), 1.0
+
+
+def _proportional(options: ModelConfig, frequencies: Frequencies) -> tuple[Frequencies, float]:
+    """Only the first pairs turn, as fast as they would if all did."""
+    turning = int(options.number("partial_rotary_factor", 1) * len(frequencies))
+    slowed = frequencies / options.number("factor", 1)
+    return np.where(np.arange(len(frequencies)) < turning, slowed, 0), 1.0
+
+
+def _longrope(options: ModelConfig, frequencies: Frequencies) -> tuple[Frequencies, float]:
+    factor = max(options.number("factor"), 1)
+    amplitude = math.sqrt(1 + math.log(factor, options.size(_ORIGINAL, least=2)))
+    short = frequencies / _factors(options, "short_factor", len(frequencies))
+    return short, options.number("attention_factor", amplitude)
+
+
+def _factors(options: ModelConfig, name: str, pairs: int) -> Frequencies:
+    factors = options.get(name)
+    if not isinstance(factors, list) or len(factors) != pairs:
+        raise InvalidParameterError("model", f"config {name} should list {pairs} numbers")
+    return np.array([ModelConfig({name: factor}).number(name) for factor in factors])
 
 
 def _llama3(options: ModelConfig, frequencies: Frequencies) -> tuple[Frequencies, float]:

@@ -38,3 +38,8 @@ class Split:
     def part(self, count: int) -> range:
         """This shard's part of `count` things: rank 1 of 3 has 3, 4 and 5 of 10."""
         return range(self.rank * count // self.shards, (self.rank + 1) * count // self.shards)
+
+
+def head_columns(heads: range, head_dim: int, offset: int = 0) -> range:
+    """The columns of these heads, if head 0 starts at `offset`."""
+    return range(offset + heads.start * head_dim, offset + heads.stop * head_dim)

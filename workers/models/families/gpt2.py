@@ -1,7 +1,10 @@
 """GPT-2."""
 
+from typing import ClassVar
+
 from samplepool.workers.models.architecture import ACTIVATIONS, Architecture, Shape
 from samplepool.workers.models.ops import AttentionLayer, Norm, Ops, T
+from samplepool.workers.models.split import head_columns
 from samplepool.workers.models.weight import Linear, linear, whole
 
 # For each size, the name that transformers also takes for it, and its default.
@@ -18,7 +21,8 @@ class Gpt2(Architecture):
     base_prefix = "transformer"
     embedding_name = "wte"
     final_norm_name = "ln_f"
-    tied_by_default = True
+    defaults: ClassVar = {"tie_word_embeddings": True}
+    accounts_for_every_key = False
     ignored_suffixes = (".attn.bias", ".attn.masked_bias")
 
     def _configure(self) -> Shape:
@@ -61,7 +65,8 @@ class Gpt2(Architecture):
         name = f"h.{index}"
         hidden = self.shape.hidden
         # One tensor holds the projections of the queries, the keys and the values, in that order.
-        thirds = [self._head_columns(self.heads.queries, part * hidden) for part in range(3)]
+        heads = self.heads.queries
+        thirds = [head_columns(heads, self.shape.head_dim, part * hidden) for part in range(3)]
         queries, keys, values = ops.linears(
             ops.norm(x, self._norm(f"{name}.ln_1")),
             [self._linear(f"{name}.attn.c_attn", 3 * hidden, hidden, rows) for rows in thirds],
@@ -74,7 +79,7 @@ class Gpt2(Architecture):
         )
         mixed = ops.gather(ops.attention(queries, keys, values, attention), thirds[0], hidden)
         output = self._linear(f"{name}.attn.c_proj", hidden, hidden, self.split.columns(hidden))
-        return self._add(ops, x, mixed, output)
+        return self._gather(ops, ops.linear(mixed, output, residual=x))
 
     def _feed_forward(self, ops: Ops[T], x: T, index: int) -> T:
         name = f"h.{index}"
@@ -84,7 +89,9 @@ class Gpt2(Architecture):
         up = self._linear(f"{name}.mlp.c_fc", inner, hidden, columns)
         down = self._linear(f"{name}.mlp.c_proj", hidden, inner, self.split.columns(hidden))
         activated = ops.linear(ops.norm(x, self._norm(f"{name}.ln_2")), up, self._activation)
-        return self._add(ops, x, ops.gather(activated, columns, inner), down)
+        return self._gather(
+            ops, ops.linear(ops.gather(activated, columns, inner), down, residual=x)
+        )
 
     def _final_norm(self, ops: Ops[T], x: T) -> T:
         return ops.norm(x, self._norm(self.final_norm_name))
