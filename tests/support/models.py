@@ -96,7 +96,9 @@ def randomize(model, spread_as_trained=False):
 
 @functools.cache
 def oracle(model):
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+    # transformers' grouped products refuse our awkward sizes.
+    options = {"dtype": torch.float32, "experts_implementation": "eager"}
+    return transformers.AutoModelForCausalLM.from_pretrained(model, **options).eval()
 
 
 @functools.cache

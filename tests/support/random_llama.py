@@ -7,7 +7,7 @@ import zlib
 import numpy as np
 from ml_dtypes import bfloat16
 
-from samplepool.workers.models.llama import Llama
+from samplepool.workers.models.families.llama import Llama
 from samplepool.workers.weights.source import TensorHeader
 
 LLAMA_8B = {

@@ -11,7 +11,7 @@ from samplepool._integers import round_up
 from samplepool.sampling.cpu.simd import LANES
 from samplepool.workers.cpu.arena import Arena, Chunks
 from samplepool.workers.cpu.kernels.formats import PANEL
-from samplepool.workers.cpu.kernels.instructions import EMBED, LINEAR
+from samplepool.workers.cpu.kernels.instructions import EMBED, LINEAR, MEMBER
 from samplepool.workers.cpu.packing import interleave, pad_rows, stack
 from samplepool.workers.cpu.weights import CpuWeightStore, PackedMatrix, PlacedWeight, place_weight
 from samplepool.workers.weights.adapter import Adapter, LowRank
@@ -35,12 +35,13 @@ class CpuAdapterStore:
             reader = adapter.for_tables() if kind == EMBED else adapter
             if any(map(reader.changes, stored.parts)):
                 changes.append((index, place_weight(stored, reader, self._chunks)))
-            if kind == LINEAR and isinstance(stored, PackedMatrix):
+            if kind in (LINEAR, MEMBER) and isinstance(stored, PackedMatrix):
                 parts = [adapter.low_rank(part) for part in stored.parts]
                 if any(parts):
                     placed = _place_low_rank(stored, parts, Arena(self._chunks))
-                    # The instruction before a linear layer's is its LORA_DOWN.
-                    changes += [(index - 1, placed), (index, placed)]
+                    changes.append((index, placed))
+                    if kind == LINEAR:  # The instruction before it is its LORA_DOWN.
+                        changes.append((index - 1, placed))
         return changes
 
     def install(self, slot: int, prepared: Changes | None) -> None:
@@ -55,6 +56,10 @@ def _place_low_rank(
     matrix: PackedMatrix, parts: Sequence[LowRank | None], memory: Arena
 ) -> PlacedWeight:
     """Lay the fused layers' factors out for kernels/lora.py. Their ranks follow one another."""
+    widths = [len(weight.rows) for weight in matrix.parts]
+    if matrix.backward:
+        parts = [LowRank(down=part.up.T, up=part.down.T) for part in parts if part]
+        widths = [weight.read_shape[1] for weight in matrix.parts]
     ranks = [len(part.down) if part else 0 for part in parts]
     total = round_up(sum(ranks), LANES)
     down = pad_rows(stack([part.down for part in parts if part]), LANES)
@@ -62,9 +67,9 @@ def _place_low_rank(
     ups = []
     in_use = []
     starts = accumulate(ranks, initial=0)
-    for weight, part, start, rank in zip(matrix.parts, parts, starts, ranks, strict=False):
-        ups.append(np.zeros((len(weight.rows), total), np.float32))
-        in_use.append(np.zeros((len(weight.rows), total), np.bool_))
+    for width, part, start, rank in zip(widths, parts, starts, ranks, strict=False):
+        ups.append(np.zeros((width, total), np.float32))
+        in_use.append(np.zeros((width, total), np.bool_))
         if part:
             ups[-1][:, start : start + rank] = part.up
             in_use[-1][:, start : start + rank] = True

@@ -11,10 +11,10 @@ from samplepool.workers.backend import FlatBatch
 from samplepool.workers.cpu.adapters import CpuAdapterStore
 from samplepool.workers.cpu.capacity import count_blocks
 from samplepool.workers.cpu.exchange import SocketGather
-from samplepool.workers.cpu.kernels.attention import BLOCK_SIZE, SPAN, scratch_floats
+from samplepool.workers.cpu.kernels.attention import BLOCK_SIZE, SPAN
 from samplepool.workers.cpu.kernels.instructions import CpuInputs
 from samplepool.workers.cpu.kernels.interpreter import run
-from samplepool.workers.cpu.kernels.linear import LINEAR_SCRATCH
+from samplepool.workers.cpu.program import ProgramBuilder
 from samplepool.workers.cpu.recorder import CpuRecorder
 from samplepool.workers.cpu.shared_memory import SharedMemory
 from samplepool.workers.cpu.weights import CpuWeightStore
@@ -46,29 +46,25 @@ class CpuBackend:
         memory = peers if isinstance(peers, SharedMemory) else None
         # Shards that share memory are on one node, which has to hold the weights of them all.
         bytes_on_node = source.nbytes // spec.stages // (1 if memory else spec.shards)
-        num_blocks = count_blocks(spec, model, len(layers), bytes_on_node)
+        num_blocks = count_blocks(spec, model.log(layers), bytes_on_node)
 
         self.weights = CpuWeightStore(model, spec.stages, spec.threads)
-        self._recorder = CpuRecorder(
-            spec, self.weights, num_blocks, shares_memory=memory is not None
-        )
-        incoming = self._recorder.incoming(model.shape.hidden) if layers.start else None
+        self._builder = ProgramBuilder(spec, self.weights, shares_memory=memory is not None)
+        self._recorder = CpuRecorder(self._builder, num_blocks)
+        incoming = self._builder.incoming(model.shape.hidden) if layers.start else None
         result = model.forward(self._recorder, incoming, layers)
-        self._program = self._recorder.finish(result, memory.allocate if memory else None)
+        self._program = self._builder.finish(result, memory.allocate if memory else None)
         self.weights.fill(source)
         self.adapters = CpuAdapterStore(self.weights, self._program) if spec.max_loras else None
 
         self._socket_gathers: list[SocketGather] = []
         if isinstance(peers, SocketCollective):
-            self._socket_gathers = [
-                SocketGather(gather, peers) for gather in self._recorder.gathers
-            ]
+            self._socket_gathers = [SocketGather(gather, peers) for gather in self._builder.gathers]
         self._incoming = incoming.array if incoming else None
         self._result = result.array
         self._gives_logits = layers.stop == model.shape.layers
         self._team = team
-        floats = max(scratch_floats(model.shape.head_dim, spec.max_model_len), LINEAR_SCRATCH)
-        self._scratch = self._recorder.scratch(team.size, floats)
+        self._scratch = self._builder.scratch(team.size, self._recorder.scratch_floats)
         self._arrivals = memory.arrivals if memory else np.zeros(0, np.int64)
         self._rank = model.split.rank
         self.info = ShardInfo(
@@ -81,10 +77,13 @@ class CpuBackend:
         )
 
     def release_cache(self) -> None:
-        self._recorder.drop_pages()
+        self._builder.memory.drop_pages()
 
     def restore_cache(self) -> None:
         """The system gives the pages back as they are touched."""
+
+    def routed_experts(self, tokens: int) -> NDArray[np.int32]:
+        return self._recorder.groups.routed_experts(tokens)
 
     def execute(self, batch: FlatBatch, hidden: Tensor | None = None) -> NDArray[np.float32]:
         if not self.weights.is_filled:

@@ -25,6 +25,7 @@ class Buffer:
     sampled: bool  # It has rows only for the tokens whose logits are wanted.
     written: int  # The index of the instruction that fills it.
     last_read: int  # The index of the last instruction that reads it.
+    rows_per_token: int = 1  # Between DISPATCH and COMBINE, a token has a row for each expert.
     shared: bool = False  # Every shard writes its own columns, which start at `own_column`.
     own_column: int = 0
     memory: Any = None  # [rows, stride], once `place` has run.
@@ -37,6 +38,9 @@ class CpuValue:
     buffer: Buffer
     width: int
     column: int = 0
+
+    def columns(self, columns: range) -> "CpuValue":
+        return CpuValue(self.buffer, len(columns), self.column + columns.start)
 
     @property
     def array(self) -> NDArray[np.float32]:

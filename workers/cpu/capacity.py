@@ -4,18 +4,19 @@ from samplepool.workers.capacity import blocks_in_room
 from samplepool.workers.cpu.kernels.attention import BLOCK_SIZE, head_bytes
 from samplepool.workers.host_memory import free_memory
 from samplepool.workers.messages import ShardSpec
-from samplepool.workers.models.architecture import Architecture
+from samplepool.workers.models.ops_log import OpsLog
 
 _CACHE_SHARE = 0.25  # Of the free memory, for all of a pool's shards on the node.
 
 
-def count_blocks(spec: ShardSpec, model: Architecture, layers: int, weight_bytes: int) -> int:
+def count_blocks(spec: ShardSpec, stage: OpsLog, weight_bytes: int) -> int:
     """The cache's blocks, block 0 included. A block takes memory only once it has been used.
 
     `weight_bytes` is what this stage has yet to load on this node.
     """
-    layer_bytes = len(model.heads.keys) * sum(head_bytes(model.shape.head_dim))
-    return blocks_in_memory(spec, BLOCK_SIZE, layers * layer_bytes, weight_bytes)
+    caches = stage.caches.values()
+    block_bytes = sum(own.kv_heads * sum(head_bytes(own.head_dim, own.value_dim)) for own in caches)
+    return blocks_in_memory(spec, BLOCK_SIZE, max(block_bytes, 1), weight_bytes)
 
 
 def blocks_in_memory(spec: ShardSpec, block_size: int, block_bytes: int, weight_bytes: int) -> int:

@@ -30,7 +30,7 @@ class SocketGather:
 
     def run(self, token_ids: NDArray[np.int32]) -> None:
         buffer = self._gather.buffer
-        rows = buffer.memory[: len(token_ids), : buffer.width]
+        rows = buffer.memory[: len(token_ids) * buffer.rows_per_token, : buffer.width]
         if self._gather.by_token:
             self._gather_tokens(rows, token_ids)
         else:

@@ -1,103 +1,64 @@
 """The CPU's operations. Each declares its weights, and records an instruction to run later."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from samplepool._integers import round_up
 from samplepool.sampling.cpu.simd import LANES
-from samplepool.workers.cpu.arena import Arena
-from samplepool.workers.cpu.buffers import Allocator, Buffer, CpuValue, place
-from samplepool.workers.cpu.exchange import Gather
+from samplepool.workers.cpu.buffers import CpuValue
+from samplepool.workers.cpu.groups import GroupRecorder
 from samplepool.workers.cpu.kernels import instructions as code
-from samplepool.workers.cpu.kernels.attention import head_bytes
-from samplepool.workers.cpu.weights import (
-    CpuWeightStore,
-    PackedBias,
-    PackedMatrix,
-    PlainFloats,
-    StoredWeight,
-)
-from samplepool.workers.messages import ShardSpec
-from samplepool.workers.models.ops import Activation, AttentionLayer, Norm
+from samplepool.workers.cpu.kernels.attention import head_bytes, scratch_floats
+from samplepool.workers.cpu.kernels.linear import LINEAR_SCRATCH
+from samplepool.workers.cpu.kernels.routing import ROUTE_SCRATCH
+from samplepool.workers.cpu.program import ProgramBuilder, activation_fields
+from samplepool.workers.cpu.weights import PackedMatrix, PlainFloats
+from samplepool.workers.models.ops import Activation, AttentionLayer, Experts, Norm, Router
 from samplepool.workers.models.rope import Rope
 from samplepool.workers.models.weight import Linear, Weight
 
-_ACTIVATIONS = {None: code.NO_ACTIVATION, "silu": code.SILU, "gelu_tanh": code.GELU_TANH}
-
 
 class CpuRecorder:
-    """Implements `models.ops.Ops` by recording, and computes nothing.
+    """Implements `models.ops.Ops` by recording into `program`, and computes nothing."""
 
-    The program points into this object's memory, so keep it alive for as long as the program.
-    """
-
-    def __init__(
-        self, spec: ShardSpec, weights: CpuWeightStore, num_blocks: int, shares_memory: bool
-    ) -> None:
-        self.gathers: list[Gather] = []
-        self._spec = spec
-        self._weights = weights
+    def __init__(self, program: ProgramBuilder, num_blocks: int) -> None:
+        self.scratch_floats = LINEAR_SCRATCH  # What a thread needs for the instructions so far.
+        self.groups = GroupRecorder(program)
+        self._program = program
+        self._spec = program.spec
         self._num_blocks = num_blocks
-        self._shares_memory = shares_memory
-        self._memory = Arena()  # For activations and the KV cache.
-        self._constants = Arena()
-        self._instructions: list[dict[str, Any]] = []
-        self._buffers: list[Buffer] = []
         self._rope_tables: dict[Rope, int] = {}
-        self._barrier()  # No shard may overwrite what another still reads from the last step.
-
-    def finish(self, result: CpuValue, shared: Allocator | None) -> NDArray[Any]:
-        """Give the tensors their memory, and return the program. It has no weights yet."""
-        result.buffer.last_read = len(self._instructions)
-        barriers = [at for at, op in enumerate(self._instructions) if op["kind"] == code.BARRIER]
-        place(self._buffers, barriers, self._memory.allocate, shared or self._memory.allocate)
-        program = np.zeros(len(self._instructions), code.INSTRUCTION)
-        for record, fields in zip(program, self._instructions, strict=True):
-            for name, field in fields.items():
-                if isinstance(field, CpuValue):
-                    record[name] = field.array.ctypes.data
-                    record[f"{name}_stride"] = field.buffer.memory.shape[1]
-                else:
-                    record[name] = field
-        program = np.repeat(program[:, None], 1 + self._spec.max_loras, 1)
-        self._weights.attach(program)
-        return program
-
-    def drop_pages(self) -> None:
-        """Forget the KV cache and the activations. They take memory again as they are used."""
-        self._memory.drop_pages()
-
-    def scratch(self, threads: int, floats: int) -> NDArray[np.float32]:
-        return self._memory.allocate(threads * floats * 4).view(np.float32).reshape(threads, floats)
-
-    def incoming(self, width: int) -> CpuValue:
-        """A tensor that the caller fills before each run."""
-        rows = self._spec.max_num_batched_tokens
-        self._buffers.append(Buffer(width=width, rows=rows, sampled=False, written=-1, last_read=0))
-        return CpuValue(self._buffers[-1], width)
+        self._caches: dict[int, dict[str, int]] = {}  # By layer: the fields that describe it.
 
     def embed(self, tokens: Weight, positions: Weight | None = None) -> CpuValue:
-        width = tokens.shape[1]
-        self._declare(PackedMatrix((tokens,)))
+        program = self._program
+        _, width = tokens.read_shape
+        program.declare(PackedMatrix((tokens,)))
         if positions:
-            self._declare(PlainFloats(positions, "bias"))
-        rows = self._emit(
+            program.declare(PlainFloats(positions, "bias"))
+        rows = program.emit(
             code.EMBED, width, depth=width, first_id=tokens.rows.start, stop_id=tokens.rows.stop
         )
-        whole = self.gather(rows, range(width), width)
+        whole = program.gather(rows, range(width), width)
         # A shard supplies the whole rows of its own tokens, and not some columns of every row.
-        self.gathers[-1] = self.gathers[-1]._replace(part=tokens.rows, by_token=True)
+        program.gathers[-1] = program.gathers[-1]._replace(part=tokens.rows, by_token=True)
         return whole
 
     def norm(self, x: CpuValue, norm: Norm) -> CpuValue:
-        self._declare(PlainFloats(norm.weight, "weights"))
+        program = self._program
+        ones = None
+        if norm.weight:
+            program.declare(PlainFloats(norm.weight, "weights"))
+        else:
+            ones = program.constants.keep(np.ones(norm.size, np.float32))
         if norm.bias:
-            self._declare(PlainFloats(norm.bias, "bias"))
-        return self._emit(code.NORM, x.width, x=x, depth=norm.size, scalar=norm.epsilon)
+            program.declare(PlainFloats(norm.bias, "bias"))
+        return program.emit(
+            code.NORM, x.width, x=x, depth=norm.size, scalar=norm.epsilon, weights=ones
+        )
 
     def linear(
         self,
@@ -107,71 +68,120 @@ class CpuRecorder:
         residual: CpuValue | None = None,
     ) -> CpuValue:
         rows = layer.weight.rows
-        added = (
-            CpuValue(residual.buffer, len(rows), residual.column + rows.start) if residual else 0
-        )
+        added = residual.columns(rows) if residual else None
         return self._linear(x, [layer], len(rows), activation, y=added)
 
     def linears(self, x: CpuValue, layers: Sequence[Linear]) -> Sequence[CpuValue]:
-        widths = [len(layer.weight.rows) for layer in layers]
-        fused = self._linear(x, layers, sum(widths), None).buffer
-        starts = accumulate(widths, initial=0)
-        return [CpuValue(fused, width, start) for width, start in zip(widths, starts, strict=False)]
+        edges = list(accumulate((len(layer.weight.rows) for layer in layers), initial=0))
+        fused = self._linear(x, layers, edges[-1], None)
+        return [fused.columns(range(start, stop)) for start, stop in pairwise(edges)]
 
     def gated_linear(
         self, x: CpuValue, gate: Linear, up: Linear, activation: Activation
     ) -> CpuValue:
         return self._linear(x, [gate, up], len(up.weight.rows), activation, gated=True)
 
+    def pointwise(
+        self,
+        x: CpuValue,
+        *,
+        activation: Activation | None = None,
+        times: CpuValue | None = None,
+        gains: Weight | None = None,
+        scale: float = 1,
+        plus: CpuValue | None = None,
+    ) -> CpuValue:
+        if gains:
+            self._program.declare(PlainFloats(gains, "weights"))
+        return self._program.emit(
+            code.POINTWISE,
+            x.width,
+            x=x,
+            y=plus,
+            times=times,
+            one_factor=times is not None and times.width == 1,
+            one_gain=gains is not None and len(gains.rows) == 1,
+            scalar=scale,
+            **activation_fields(activation),
+        )
+
+    def softcap(self, x: CpuValue, cap: float) -> CpuValue:
+        return self._program.emit(code.SOFTCAP, x.width, x=x, limit=cap)
+
     def rope(self, x: CpuValue, rope: Rope) -> CpuValue:
         if rope not in self._rope_tables:
-            self._rope_tables[rope] = self._constants.keep(rope.table(self._spec.max_model_len))
-        head_dim = 2 * len(rope.frequencies)
-        return self._emit(code.ROPE, x.width, x=x, depth=head_dim, weights=self._rope_tables[rope])
+            table = rope.table(self._spec.max_model_len)
+            self._rope_tables[rope] = self._program.constants.keep(table)
+        return self._program.emit(
+            code.ROPE,
+            x.width,
+            x=x,
+            depth=rope.head_dim,
+            rotated=2 * len(rope.frequencies),
+            interleaved=rope.interleaved,
+            weights=self._rope_tables[rope],
+        )
 
     def attention(
-        self, queries: CpuValue, keys: CpuValue, values: CpuValue, attention: AttentionLayer
+        self,
+        queries: CpuValue,
+        keys: CpuValue | None,
+        values: CpuValue | None,
+        attention: AttentionLayer,
     ) -> CpuValue:
-        kv_heads = attention.kv_head_of[-1] + 1
-        key_bytes, value_bytes = head_bytes(attention.head_dim)
-        key_cache = self._memory.allocate(self._num_blocks * kv_heads * key_bytes).ctypes.data
-        value_cache = self._memory.allocate(self._num_blocks * kv_heads * value_bytes).ctypes.data
-        cache_fields = {
-            "keys": key_cache,
-            "values": value_cache,
-            "kv_heads": kv_heads,
-            "depth": attention.head_dim,
-        }
-        self._record(code.CACHE, x=keys, y=values, **cache_fields)
-        first_heads = np.searchsorted(attention.kv_head_of, range(kv_heads + 1)).astype(np.int64)
-        return self._emit(
+        program = self._program
+        if keys:
+            self._caches[attention.layer] = self._allocate_cache(attention)
+            program.record(code.CACHE, x=keys, y=values, **self._caches[attention.layer])
+        cache = self._caches[attention.layer]
+        self._need_scratch(scratch_floats(attention.head_dim, self._spec.max_model_len))
+        first_heads = np.searchsorted(attention.kv_head_of, range(attention.kv_heads + 1))
+        if attention.sinks:
+            program.declare(PlainFloats(attention.sinks, "bias"))
+        return program.emit(
             code.ATTEND,
-            queries.width,
+            len(attention.kv_head_of) * cache["value_dim"],
             x=queries,
-            first_heads=self._constants.keep(first_heads),
+            first_heads=program.constants.keep(first_heads.astype(np.int64)),
             scalar=attention.scale,
             window=attention.window or self._spec.max_model_len,
-            **cache_fields,
+            **cache,
         )
+
+    def route(self, x: CpuValue, router: Router) -> CpuValue:
+        logits = self.linear(x, router.logits)
+        self._need_scratch(ROUTE_SCRATCH * logits.width)
+        return self.groups.route(logits, router)
+
+    def experts(
+        self, x: CpuValue, routes: CpuValue, experts: Experts, residual: CpuValue | None = None
+    ) -> CpuValue:
+        return self.groups.experts(x, routes, experts, residual)
 
     def gather(self, x: CpuValue, columns: range, width: int) -> CpuValue:
-        """Widen the buffer of `x` to all columns, so that its instruction writes ours in place.
+        return self._program.gather(x, columns, width)
 
-        In shared memory a barrier then completes the gather. Over sockets, the back end stops the
-        program here and exchanges the columns.
-        """
-        buffer = x.buffer
-        buffer.width = width
-        buffer.own_column = columns.start
-        buffer.shared = self._shares_memory
-        self.gathers.append(
-            Gather(before=len(self._instructions), buffer=buffer, part=columns, by_token=False)
-        )
-        self._barrier()
-        return CpuValue(buffer, width, -columns.start)
+    def columns(self, x: CpuValue, columns: range) -> CpuValue:
+        return x.columns(columns)
 
     def sampled(self, x: CpuValue) -> CpuValue:
-        return self._emit(code.SELECT, x.width, x=x)
+        return self._program.emit(code.SELECT, x.width, x=x)
+
+    def head_linears(
+        self, x: CpuValue, heads: Sequence[Weight], backward: bool = False
+    ) -> CpuValue:
+        return self.groups.head_linears(x, heads, backward)
+
+    def join_heads(self, first: CpuValue, second: CpuValue, heads: int) -> CpuValue:
+        return self._program.emit(
+            code.JOIN_HEADS,
+            first.width + second.width,
+            x=first,
+            y=second,
+            members=heads,
+            depth=first.width // heads,
+            value_dim=second.width // heads,
+        )
 
     def _linear(
         self,
@@ -182,44 +192,27 @@ class CpuRecorder:
         gated: bool = False,
         **fields: Any,
     ) -> CpuValue:
+        program = self._program
         assert x.width == x.buffer.width  # Its last quad reads the zeros that pad a row.
         if self._spec.max_loras:
             ranks = round_up(len(layers) * self._spec.max_lora_rank, LANES)
-            fields["low"] = self._emit(code.LORA_DOWN, ranks, x=x, depth=x.width)
-        self._declare(PackedMatrix(tuple(layer.weight for layer in layers), gated))
-        if biases := tuple(layer.bias for layer in layers if layer.bias):
-            self._declare(PackedBias(biases, gated))
-        return self._emit(
-            code.LINEAR,
-            width,
-            x=x,
-            depth=x.width,
-            activation=_ACTIVATIONS[activation],
-            gated=gated,
-            **fields,
-        )
+            sampled = x.buffer.sampled
+            fields["low"] = program.output(ranks, sampled)
+            program.record(code.LORA_DOWN, x=x, low=fields["low"], depth=x.width, sampled=sampled)
+        program.declare_layers(layers, gated)
+        fields |= activation_fields(activation)
+        return program.emit(code.LINEAR, width, x=x, depth=x.width, gated=gated, **fields)
 
-    def _declare(self, stored: StoredWeight) -> None:
-        """The instruction that is recorded next reads this weight."""
-        self._weights.declare(stored, len(self._instructions))
+    def _allocate_cache(self, attention: AttentionLayer) -> dict[str, int]:
+        heads = self._num_blocks * attention.kv_heads
+        key_bytes, value_bytes = head_bytes(attention.head_dim, attention.value_dim)
+        return {
+            "keys": self._program.memory.allocate(heads * key_bytes).ctypes.data,
+            "values": self._program.memory.allocate(heads * value_bytes).ctypes.data,
+            "kv_heads": attention.kv_heads,
+            "depth": attention.head_dim,
+            "value_dim": attention.value_dim or attention.head_dim,
+        }
 
-    def _barrier(self) -> None:
-        if self._shares_memory:
-            self._record(code.BARRIER)
-
-    def _emit(self, kind: int, width: int, **fields: Any) -> CpuValue:
-        """Record an instruction that has an output of `width` columns, and return that output."""
-        sampled = kind == code.SELECT or ("x" in fields and fields["x"].buffer.sampled)
-        rows = self._spec.max_logits if sampled else self._spec.max_num_batched_tokens
-        now = len(self._instructions)
-        buffer = Buffer(width=width, rows=rows, sampled=sampled, written=now, last_read=now)
-        self._buffers.append(buffer)
-        out = CpuValue(buffer, width)
-        self._record(kind, out=out, width=width, sampled=sampled, **fields)
-        return out
-
-    def _record(self, kind: int, **fields: Any) -> None:
-        for field in fields.values():
-            if isinstance(field, CpuValue):
-                field.buffer.last_read = len(self._instructions)
-        self._instructions.append({"kind": kind, **fields})
+    def _need_scratch(self, floats: int) -> None:
+        self.scratch_floats = max(self.scratch_floats, round_up(floats, LANES))

@@ -23,7 +23,7 @@ def load(
     model, source = open_model(spec, Split(rank, spec.shards))
     collective = SharedMemory(peers, rank, spec.shards) if isinstance(peers, str) else peers
     team = Team(spec.threads)
-    layers = Split(stage, spec.stages).part(model.shape.layers)
+    layers = model.stage_layers(stage, spec.stages)
     backend = CpuBackend(spec, model, source, team, collective, layers)
     return assemble(
         spec,

@@ -29,9 +29,11 @@ class PackedMatrix:
 
     parts: tuple[Weight, ...]
     gated: bool = False
+    backward: bool = False  # The product is with its transpose.
 
     def place(self, source: WeightReader, arena: Arena) -> dict[str, int]:
-        return pack(_read_joined(source, self.parts, self.gated), arena)._asdict()
+        matrix = _read_joined(source, self.parts, self.gated)
+        return pack(matrix.T if self.backward else matrix, arena)._asdict()
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ class WeightStore(ABC, Generic[Unit, Prepared]):
     """
 
     def __init__(self, model: Architecture, stages: int, threads: int = 1) -> None:
-        self._ignored_suffixes = model.ignored_suffixes
+        self._is_ignored = model.ignores
         self._has_every_layer = stages == 1
         self._threads = threads
         self._parts: dict[Unit, tuple[Weight, ...]] = {}
@@ -102,7 +102,7 @@ class WeightStore(ABC, Generic[Unit, Prepared]):
     def unread(self, source: WeightSource) -> frozenset[str]:
         """The source's tensors that some stage has to read, and that this one does not."""
         others = (name for name in source.names - self.names if not name.startswith(SIDE_HEADS))
-        return frozenset(name for name in others if not name.endswith(self._ignored_suffixes))
+        return frozenset(name for name in others if not self._is_ignored(name))
 
     def _declare(self, unit: Unit, parts: Iterable[Weight]) -> None:
         self._parts[unit] = tuple(parts)

@@ -70,7 +70,7 @@ def test_each_shard_reads_only_its_own_slice(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "changes", "named"),
     [
-        ("llama", {"architectures": ["MixtralForCausalLM"]}, "MixtralForCausalLM"),
+        ("llama", {"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "Classification"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ("llama", {"hidden_act": "relu"}, "hidden_act"),
@@ -88,7 +88,7 @@ def test_each_shard_reads_only_its_own_slice(monkeypatch):
         ("llama-biased", {"mlp_bias": False}, "no use for the tensor .*bias"),
         ("qwen2", {"layer_types": ["linear_attention"] * 2}, "layer_types"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
-        ("gpt2", {"activation_function": "gelu"}, "activation_function"),
+        ("gpt2", {"activation_function": "relu"}, "activation_function"),
     ],
 )
 def test_what_is_unsupported_is_refused_by_name(name, changes, named, tiny_model, tmp_path):

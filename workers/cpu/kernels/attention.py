@@ -23,6 +23,7 @@ from samplepool.sampling.cpu.memory import (
 from samplepool.sampling.cpu.simd import (
     ALL_LANES,
     LANES,
+    lane,
     lane_numbers,
     max_lanes,
     set_lanes,
@@ -30,6 +31,7 @@ from samplepool.sampling.cpu.simd import (
     sum_lanes,
     where,
 )
+from samplepool.workers.cpu.kernels.activations import exp
 from samplepool.workers.cpu.kernels.formats import PANEL, QUAD
 from samplepool.workers.cpu.kernels.instructions import CpuInputs, Instruction
 from samplepool.workers.cpu.kernels.integers import ceil_div
@@ -41,9 +43,9 @@ SPAN = 4 * TILE_ROWS  # The most tokens in one task.
 _NEGLIGIBLE = -80  # Smaller weights, in base 2, would only make slow denormal products.
 
 
-def head_bytes(head_dim: int) -> tuple[int, int]:
+def head_bytes(head_dim: int, value_dim: int | None = None) -> tuple[int, int]:
     """What one head's keys take in one block, and what its values take."""
-    value_panels = round_up(head_dim, PANEL) // PANEL
+    value_panels = round_up(value_dim or head_dim, PANEL) // PANEL
     return round_up(head_dim, QUAD) * LINE_BYTES, value_panels * BLOCK_SIZE * LINE_BYTES
 
 
@@ -66,7 +68,7 @@ def _key_panel(op: Instruction, block: int, kv_head: int) -> Pointer:
 
 @inline
 def _value_panel(op: Instruction, block: int, kv_head: int, dimension: int) -> Pointer:
-    index = (block * op.kv_heads + kv_head) * ceil_div(op.depth, PANEL) + dimension // PANEL
+    index = (block * op.kv_heads + kv_head) * ceil_div(op.value_dim, PANEL) + dimension // PANEL
     return row_of(op.values, BLOCK_SIZE * PANEL, index)
 
 
@@ -80,14 +82,14 @@ def cache(op: Instruction, row: int, block: int, offset: int) -> None:
     """
     for kv_head in range(op.kv_heads):
         key = row_of(op.x, op.x_stride, row) + kv_head * op.depth
-        value = row_of(op.y, op.y_stride, row) + kv_head * op.depth
+        value = row_of(op.y, op.y_stride, row) + kv_head * op.value_dim
         keys = _key_panel(op, block, kv_head)
         for dimension in range(op.depth):
             keys[dimension * BLOCK_SIZE + offset] = key[dimension]
-        for dimension in range(0, op.depth, PANEL):
+        for dimension in range(0, op.value_dim, PANEL):
             values = _value_panel(op, block, kv_head, dimension) + offset * PANEL
-            for at in range(dimension, min(dimension + PANEL, op.depth), LANES):
-                part = load_first(value + at, op.depth - at, 0)
+            for at in range(dimension, min(dimension + PANEL, op.value_dim), LANES):
+                part = load_first(value + at, op.value_dim - at, 0)
                 finite = part - part == 0
                 store(values + (at - dimension), where(finite, part, 0))
                 if set_lanes(finite) != ALL_LANES:
@@ -129,19 +131,21 @@ def attend(op: Instruction, work: CpuInputs, task: int, scratch: Pointer) -> Non
 
         _score(op, table + first_block, blocks, kv_head, height, queries, sums, scores, stride)
         for row in range(height):
-            own_key = start + (first_pair + row) // heads - first_block * BLOCK_SIZE
-            totals[row] = _softmax(op, scores + row * stride, blocks * BLOCK_SIZE, own_key)
+            token, head = divmod(first_pair + row, heads)
+            own_key = start + token - first_block * BLOCK_SIZE
+            own_scores = scores + row * stride
+            totals[row] = _softmax(op, own_scores, blocks * BLOCK_SIZE, own_key, first_head + head)
 
         keys = stop_key - first_block * BLOCK_SIZE
-        for dimension in range(0, op.depth, PANEL):
+        for dimension in range(0, op.value_dim, PANEL):
             _mix(op, table + first_block, keys, kv_head, dimension, height, scores, stride, sums)
             for row in range(height):
                 token, head = divmod(first_pair + row, heads)
                 out = row_of(op.out, op.out_stride, first_token + token)
                 for half in range(0, PANEL, LANES):
                     mixed = load(sums + (row * PANEL + half)) / totals[row]
-                    column = (first_head + head) * op.depth + dimension + half
-                    store_first(out + column, op.depth - dimension - half, mixed)
+                    column = (first_head + head) * op.value_dim + dimension + half
+                    store_first(out + column, op.value_dim - dimension - half, mixed)
 
 
 @inline
@@ -170,7 +174,7 @@ def _score(
 
 
 @inline
-def _softmax(op: Instruction, scores: Pointer, count: int, own_key: int) -> np.float32:
+def _softmax(op: Instruction, scores: Pointer, count: int, own_key: int, head: int) -> np.float32:
     """Turn scores into unnormalized weights, 0 for masked keys, and return their total."""
     first_key = max(own_key + 1 - op.window, 0)
     peaks = splat(np.float32(-np.inf))
@@ -189,6 +193,9 @@ def _softmax(op: Instruction, scores: Pointer, count: int, own_key: int) -> np.f
         store(scores + at, weights)
         totals += weights
     total: np.float32 = sum_lanes(totals)
+    if op.bias:
+        sink = pointer(op.bias, np.float32)[head]
+        total += lane(exp(splat(sink - peak * op.scalar), 1.0), 0)
     return total
 
 

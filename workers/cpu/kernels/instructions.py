@@ -6,7 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 EMBED, NORM, LINEAR, ROPE, CACHE, ATTEND, SELECT, BARRIER, LORA_DOWN = range(9)
-NO_ACTIVATION, SILU, GELU_TANH = range(3)
+POINTWISE, SOFTCAP, JOIN_HEADS = range(9, 12)
+ROUTE, SORT, DISPATCH, COMBINE = range(12, 16)  # See routing.py.
+GROUP_LORA_DOWN, GROUP, MEMBER = range(16, 19)  # See grouped.py.
+NO_ACTIVATION, SILU, GELU_TANH, GELU, SIGMOID, CLAMPED_SWIGLU = range(6)
 
 Instruction = Any  # One record of INSTRUCTION.
 # A program is [instructions, 1 + max_loras]. Each row has one instruction, as the model alone has
@@ -20,22 +23,29 @@ INSTRUCTION = np.dtype(
         # Addresses of float32 tensors, each with the distance between its rows.
         ("x", np.int64),
         ("x_stride", np.int64),
-        ("y", np.int64),  # LINEAR: the residual, or 0. CACHE: the values, beside the keys in x.
+        ("y", np.int64),  # A residual to add, or 0. CACHE: the values, beside the keys in x.
         ("y_stride", np.int64),
+        ("times", np.int64),  # POINTWISE: a factor, or 0. COMBINE: the experts' weights.
+        ("times_stride", np.int64),
         ("out", np.int64),
         ("out_stride", np.int64),
         ("width", np.int64),  # The columns of out, or for CACHE those of x.
         ("depth", np.int64),  # LINEAR, EMBED: a panel's lines. Else one group's or head's width.
-        ("weights", np.int64),  # Panels, a norm's gains or RoPE's table.
+        ("weights", np.int64),  # Panels, gains or RoPE's table.
         # The rest of a `packing.Packed`.
         ("weight_type", np.int64),
         ("plane_bytes", np.int64),
         ("bases", np.int64),
         ("rare", np.int64),
-        ("bias", np.int64),  # Or 0. EMBED: the table of positions.
+        ("bias", np.int64),  # Or 0. EMBED: the table of positions. ATTEND: the sinks.
         ("activation", np.int64),
         ("gated", np.bool_),
-        ("scalar", np.float32),  # NORM: epsilon. ATTEND: the scale.
+        ("scalar", np.float32),  # A scale, NORM's epsilon or CLAMPED_SWIGLU's alpha.
+        ("limit", np.float32),  # Of SOFTCAP and CLAMPED_SWIGLU.
+        ("one_factor", np.bool_),  # POINTWISE: `times` has one column for all.
+        ("one_gain", np.bool_),  # Likewise for `weights`.
+        ("interleaved", np.bool_),  # ROPE
+        ("rotated", np.int64),  # ROPE: how many of a head's columns turn.
         ("first_id", np.int64),  # EMBED: this shard's tokens.
         ("stop_id", np.int64),
         ("keys", np.int64),  # One layer's cache; see attention.py.
@@ -43,7 +53,15 @@ INSTRUCTION = np.dtype(
         ("kv_heads", np.int64),
         ("first_heads", np.int64),  # [kv_heads + 1] where each one's query heads start
         ("window", np.int64),
-        ("low", np.int64),  # LINEAR: the output of the LORA_DOWN before it.
+        ("value_dim", np.int64),  # The width of a head of values, or for JOIN_HEADS of y.
+        ("members", np.int64),  # How many experts or heads there are.
+        ("top_k", np.int64),
+        ("ids", np.int64),  # [tokens, top_k] int32: the experts that ROUTE has chosen.
+        ("sorting", np.int64),  # Or 0. See `routing.Sorting`.
+        ("groups", np.int64),  # The rest of ROUTE's `models.ops.Router`.
+        ("top_groups", np.int64),
+        ("renormalizes", np.bool_),
+        ("low", np.int64),  # What LORA_DOWN writes, and its linear layer then reads.
         ("low_stride", np.int64),
         ("lora_rank", np.int64),  # Or 0. See lora.py for it and the next three.
         ("lora_down", np.int64),

@@ -8,22 +8,33 @@ from numpy.typing import NDArray
 from samplepool.sampling.cpu.jit import inline, kernel
 from samplepool.sampling.cpu.memory import Pointer, data, fetch_add
 from samplepool.workers.cpu.kernels.attention import BLOCK_SIZE, attend, cache
+from samplepool.workers.cpu.kernels.grouped import group_tasks, run_member
 from samplepool.workers.cpu.kernels.instructions import (
     ATTEND,
     BARRIER,
     CACHE,
+    COMBINE,
+    DISPATCH,
     EMBED,
+    GROUP,
+    GROUP_LORA_DOWN,
+    JOIN_HEADS,
     LINEAR,
     LORA_DOWN,
     NORM,
+    POINTWISE,
     ROPE,
+    ROUTE,
+    SOFTCAP,
+    SORT,
     CpuInputs,
     Instruction,
-    Variants,
 )
 from samplepool.workers.cpu.kernels.integers import ceil_div
 from samplepool.workers.cpu.kernels.linear import linear, linear_tasks
-from samplepool.workers.cpu.kernels.lora import DOWN_ROWS, project_down, run_end
+from samplepool.workers.cpu.kernels.lora import DOWN_ROWS, project_down
+from samplepool.workers.cpu.kernels.pointwise import join_heads, pointwise, softcap
+from samplepool.workers.cpu.kernels.routing import combine, dispatch, route, sort
 from samplepool.workers.cpu.kernels.rowwise import copy, embed, norm, rope, row_of
 from samplepool.workers.cpu.kernels.sync import barrier, wait_for
 
@@ -44,7 +55,8 @@ def run(
     """
     threads = len(work.scratch)
     scratch = data(work.scratch[fetch_add(data(joined))])
-    for index in range(len(program)):
+    index = 0
+    while index < len(program):
         variants = program[index]
         op = variants[0]
         adapters = data(work.sampled_adapters if op.sampled else work.adapters)
@@ -57,7 +69,12 @@ def run(
             if op.kind == LINEAR:
                 linear(variants, adapters, work.has_adapters, rows, threads, task, scratch)
             elif op.kind == LORA_DOWN:
-                _lora_down(variants, adapters, task * DOWN_ROWS, min((task + 1) * DOWN_ROWS, rows))
+                first_row = task * DOWN_ROWS
+                project_down(variants, adapters, first_row, min(first_row + DOWN_ROWS, rows))
+            elif op.kind in (GROUP, GROUP_LORA_DOWN):
+                run_member(program, index, work, task, scratch)
+            elif op.kind == SORT:
+                sort(op, rows, adapters)
             elif op.kind == ATTEND:
                 attend(op, work, task, scratch)
             elif op.kind == BARRIER:
@@ -67,6 +84,7 @@ def run(
                     _run_row(variants[adapters[row]], work, row, scratch)
             fetch_add(data(finished) + index)
         wait_for(data(finished) + index, tasks)
+        index += 1 + op.members if op.kind == GROUP else 1
 
 
 @inline
@@ -79,18 +97,12 @@ def _count_tasks(op: Instruction, work: CpuInputs, rows: int, threads: int) -> i
         return ceil_div(rows, DOWN_ROWS) if work.has_adapters else 0
     if op.kind == ATTEND:
         return int(op.kv_heads) * (len(work.spans) - 1)
-    if op.kind == BARRIER:
+    if op.kind in (GROUP, GROUP_LORA_DOWN):
+        return group_tasks(op, work)
+    if op.kind in (BARRIER, SORT):
         return 1
     # Each task has a long run of tokens, since neighbouring tokens' keys share cache lines.
     return min(ceil_div(rows, 8), 2 * threads)
-
-
-@inline
-def _lora_down(variants: Variants, adapters: Pointer, row: int, stop: int) -> None:
-    while row < stop:
-        end = run_end(adapters, row, stop)
-        project_down(variants[adapters[row]], row, end)
-        row = end
 
 
 @inline
@@ -105,6 +117,18 @@ def _run_row(op: Instruction, work: CpuInputs, row: int, scratch: Pointer) -> No
         cache(op, row, block, position % BLOCK_SIZE)
     elif op.kind == EMBED:
         embed(op, row, work.token_ids[row], position, scratch)
+    elif op.kind == POINTWISE:
+        pointwise(op, row)
+    elif op.kind == ROUTE:
+        route(op, row, scratch)
+    elif op.kind == DISPATCH:
+        dispatch(op, row, len(work.token_ids))
+    elif op.kind == COMBINE:
+        combine(op, row, len(work.token_ids))
+    elif op.kind == SOFTCAP:
+        softcap(op, row)
+    elif op.kind == JOIN_HEADS:
+        join_heads(op, row)
     else:  # SELECT
         source = row_of(op.x, op.x_stride, work.sampled[row])
         copy(source, row_of(op.out, op.out_stride, row), op.width)

@@ -1,16 +1,14 @@
 """A linear layer with its bias, activation, gate and residual."""
 
-import math
-
 import numpy as np
 
 from samplepool.sampling.cpu.jit import inline, routine
-from samplepool.sampling.cpu.maths import LOG2_E, exp2
 from samplepool.sampling.cpu.memory import Pointer, load, load_first, pointer, store_first
-from samplepool.sampling.cpu.simd import LANES, Vector, fma, where
+from samplepool.sampling.cpu.simd import LANES, Vector
+from samplepool.workers.cpu.kernels.activations import activate, clamped_swiglu
 from samplepool.workers.cpu.kernels.formats import PANEL
 from samplepool.workers.cpu.kernels.instructions import (
-    GELU_TANH,
+    CLAMPED_SWIGLU,
     NO_ACTIVATION,
     Instruction,
     Variants,
@@ -30,30 +28,33 @@ _INPUT_BYTES = 512 << 10  # A task's rows of x stay in the second-level cache wh
 _MOST_TILES = 256 // TILE_ROWS + 1
 LINEAR_SCRATCH = (SLAB + (_MOST_TILES + 1) * TILE_ROWS) * PANEL  # Floats: a widened slab, and sums.
 _TASKS_PER_THREAD = 2
-_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
 @inline
-def _grid(op: Instruction, rows: int, threads: int) -> tuple[int, int, int]:
-    """The rows of one task, the layer's panels, and the number of groups that they form.
-
-    A task multiplies one block of rows by one group of panels.
-    """
+def block_rows(op: Instruction, rows: int) -> int:
+    """How many of so many rows are multiplied at a time."""
     tiles = ceil_div(rows, TILE_ROWS)
     fitting = min(max(_INPUT_BYTES // (4 * op.depth * TILE_ROWS), 4), _MOST_TILES)
-    row_blocks = ceil_div(tiles, fitting)
-    panels = ceil_div(op.width, LANES if op.gated else PANEL)
-    groups = 1 if threads == 1 else min(panels, threads * _TASKS_PER_THREAD)
-    return ceil_div(tiles, row_blocks) * TILE_ROWS, panels, groups
+    return ceil_div(tiles, ceil_div(tiles, fitting)) * TILE_ROWS
+
+
+@inline
+def count_panels(op: Instruction) -> int:
+    return ceil_div(op.width, LANES if op.gated else PANEL)
+
+
+@inline
+def _count_parts(op: Instruction, threads: int) -> int:
+    """A task multiplies one block of rows by one part of the panels."""
+    return 1 if threads == 1 else min(count_panels(op), threads * _TASKS_PER_THREAD)
 
 
 @inline
 def linear_tasks(op: Instruction, rows: int, threads: int) -> int:
-    block_rows, _, groups = _grid(op, rows, threads)
-    return ceil_div(rows, block_rows) * groups
+    return ceil_div(rows, block_rows(op, rows)) * _count_parts(op, threads)
 
 
-@routine
+@inline
 def linear(
     variants: Variants,
     adapters: Pointer,
@@ -64,18 +65,33 @@ def linear(
     scratch: Pointer,
 ) -> None:
     """Compute one task's outputs. `adapters` has each row's slot."""
-    op = variants[0]
-    block_rows, panels, groups = _grid(op, rows, threads)
-    row = task // groups * block_rows
-    stop_row = min(row + block_rows, rows)
-    group = task % groups
+    height = block_rows(variants[0], rows)
+    parts = _count_parts(variants[0], threads)
+    block, part = divmod(task, parts)
+    stop_row = min((block + 1) * height, rows)
+    multiply_block(variants, adapters, has_adapters, block * height, stop_row, part, parts, scratch)
+
+
+@routine
+def multiply_block(
+    variants: Variants,
+    adapters: Pointer,
+    has_adapters: bool,
+    row: int,
+    stop_row: int,
+    part: int,
+    parts: int,
+    scratch: Pointer,
+) -> None:
+    """The outputs of one of `parts` equal parts of the panels, for up to `block_rows` rows."""
+    panels = count_panels(variants[0])
     while row < stop_row:
         # Rows go together for as long as their adapters have not replaced the layer itself.
         own = variants[adapters[row]]
         end = row + 1 if has_adapters else stop_row
         while end < stop_row and _is_same_layer(variants[adapters[end]], own):
             end += 1
-        for panel in range(group * panels // groups, (group + 1) * panels // groups):
+        for panel in range(part * panels // parts, (part + 1) * panels // parts):
             _panel(own, variants, adapters, has_adapters, row, end, panel, scratch)
         row = end
 
@@ -138,10 +154,12 @@ def _finish(op: Instruction, row: int, panel: int, sums: Pointer) -> None:
     for half in range(1 if op.gated else 2):
         column = panel * LANES if op.gated else panel * PANEL + half * LANES
         values = _biased(op, panel, sums, half)
-        if op.activation != NO_ACTIVATION:
-            values = _activate(values, op.activation)
-        if op.gated:
-            values *= _biased(op, panel, sums, 1)
+        if op.activation == CLAMPED_SWIGLU:
+            values = clamped_swiglu(values, _biased(op, panel, sums, 1), op.scalar, op.limit)
+        elif op.activation != NO_ACTIVATION:
+            values = activate(values, op.activation)
+            if op.gated:
+                values *= _biased(op, panel, sums, 1)
         if op.y:
             residual = pointer(op.y, np.float32) + (row * op.y_stride + column)
             values += load_first(residual, op.width - column, 0)
@@ -155,11 +173,3 @@ def _biased(op: Instruction, panel: int, sums: Pointer, half: int) -> Vector:
     if op.bias:
         values += load(pointer(op.bias, np.float32) + (panel * PANEL + half * LANES))
     return values
-
-
-@inline
-def _activate(x: Vector, activation: int) -> Vector:
-    """Both activations are x times a sigmoid: of x for SiLU, and of a cubic in x for GELU."""
-    slope = x * fma(x * x, 0.044715 * _GELU_SLOPE, _GELU_SLOPE) if activation == GELU_TANH else x
-    power = slope * -LOG2_E
-    return x / (exp2(where(power > 60, 60, where(power < -60, -60, power))) + 1)

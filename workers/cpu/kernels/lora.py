@@ -11,7 +11,7 @@ from samplepool.sampling.cpu.jit import inline, routine
 from samplepool.sampling.cpu.memory import Pointer, load, pointer, prefetch, store
 from samplepool.sampling.cpu.simd import LANES, Vector, fma, splat
 from samplepool.workers.cpu.kernels.formats import PANEL
-from samplepool.workers.cpu.kernels.instructions import Instruction
+from samplepool.workers.cpu.kernels.instructions import Instruction, Variants
 from samplepool.workers.cpu.kernels.rowwise import row_of
 
 DOWN_ROWS = 8  # In one task of LORA_DOWN.
@@ -29,14 +29,22 @@ def run_end(adapters: Pointer, row: int, stop: int) -> int:
 
 
 @routine
-def project_down(op: Instruction, first_row: int, stop_row: int) -> None:
-    """out = down @ x, for rows that all have the instruction's adapter."""
+def project_down(variants: Variants, adapters: Pointer, row: int, stop_row: int) -> None:
+    """low = down @ x, each row with its own adapter's `down`."""
+    while row < stop_row:
+        end = run_end(adapters, row, stop_row)
+        _project_run(variants[adapters[row]], row, end)
+        row = end
+
+
+@inline
+def _project_run(op: Instruction, first_row: int, stop_row: int) -> None:
     for rank in range(0, op.lora_rank, LANES):
         down = pointer(op.lora_down, np.float32) + rank * op.depth
         for row in range(first_row, stop_row, LORA_ROWS):
             sums = _chains(row_of(op.x, op.x_stride, row), op.x_stride, down, op.depth)
             for offset in range(min(LORA_ROWS, stop_row - row)):
-                store(row_of(op.out, op.out_stride, row + offset) + rank, sums[offset])
+                store(row_of(op.low, op.low_stride, row + offset) + rank, sums[offset])
 
 
 @routine

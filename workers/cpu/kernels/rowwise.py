@@ -70,17 +70,36 @@ def norm(op: Instruction, row: int) -> None:
 
 @routine
 def rope(op: Instruction, row: int, position: int) -> None:
-    """Rotate the pairs (i, i + head_dim / 2) of each head by the angles of this position."""
-    half = op.depth // 2
-    table = row_of(op.weights, op.depth, position)
+    """Rotate pairs of each head's first columns by the angles of this position."""
+    half = op.rotated // 2
+    table = row_of(op.weights, op.rotated, position)
     for head in range(0, op.width, op.depth):
         x = row_of(op.x, op.x_stride, row) + head
         out = row_of(op.out, op.out_stride, row) + head
-        for at in range(0, half, LANES):
-            left = half - at
-            cos = load_first(table + at, left, 0)
-            sin = load_first(table + half + at, left, 0)
-            first = load_first(x + at, left, 0)
-            second = load_first(x + half + at, left, 0)
-            store_first(out + at, left, first * cos - second * sin)
-            store_first(out + half + at, left, second * cos + first * sin)
+        if op.interleaved:
+            _rotate_neighbours(x, out, table, half)
+        else:
+            _rotate_halves(x, out, table, half)
+        if op.rotated < op.depth:
+            copy(x + op.rotated, out + op.rotated, op.depth - op.rotated)
+
+
+@inline
+def _rotate_halves(x: Pointer, out: Pointer, table: Pointer, half: int) -> None:
+    for at in range(0, half, LANES):
+        left = half - at
+        cos = load_first(table + at, left, 0)
+        sin = load_first(table + half + at, left, 0)
+        first = load_first(x + at, left, 0)
+        second = load_first(x + half + at, left, 0)
+        store_first(out + at, left, first * cos - second * sin)
+        store_first(out + half + at, left, second * cos + first * sin)
+
+
+@inline
+def _rotate_neighbours(x: Pointer, out: Pointer, table: Pointer, pairs: int) -> None:
+    for pair in range(pairs):
+        cos = table[pair]
+        sin = table[pairs + pair]
+        out[2 * pair] = x[2 * pair] * cos - x[2 * pair + 1] * sin
+        out[2 * pair + 1] = x[2 * pair + 1] * cos + x[2 * pair] * sin
