@@ -4,6 +4,7 @@ import numpy as np
 
 from samplepool._integers import ceil_div
 from samplepool.workers.backend import FlatBatch
+from samplepool.workers.capacity import CacheSize
 from samplepool.workers.messages import ShardSpec
 from samplepool.workers.weights.checkpoint import read_json
 from samplepool.workers.weights.source import FolderSource
@@ -38,7 +39,13 @@ class JaxModel:
         config = read_json(folder / "config.json")
         mesh = open_mesh(jax_spec(devices=spec.devices), None)
         plans = [XlaPlan(spec, config, source.names, stage) for stage in range(spec.stages)]
-        self.stages = [XlaBackend(spec, plan, mesh, source, blocks) for plan in plans]
+        self._window_blocks = blocks + 1
+        sizes = [CacheSize(blocks, plan.window, self._window_blocks) for plan in plans]
+        self.stages = [
+            XlaBackend(spec, plan, mesh, source, size)
+            for plan, size in zip(plans, sizes, strict=True)
+        ]
+        self.window = max(plan.window or 0 for plan in plans)
         self.vocab_size = config["vocab_size"]
 
     @property
@@ -65,11 +72,20 @@ class JaxModel:
             sampled=sampled,
             block_tables=tables,
             adapters=np.array(adapters, np.int32)[slots] if adapters else None,
+            window_tables=self._window_tables(chunks, tables) if self.window else None,
         )
         result = None
         for stage in self.stages:
             result = stage.execute(batch, result)
         return np.asarray(result.array)[: len(result), : self.vocab_size]
+
+    def _window_tables(self, chunks, block_tables):
+        """Other numbers than the main pool's. What is behind a window names the block of 1."""
+        tables = self._window_blocks - block_tables
+        size = self.stages[0].info.block_size
+        for slot, start, _ in chunks:
+            tables[slot, : max(start - self.window + 1, 0) // size] = self._window_blocks - 1
+        return tables
 
     def prefill(self, token_ids, chunk=None, adapter=0):
         chunk = chunk or self.spec.max_num_batched_tokens

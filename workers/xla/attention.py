@@ -1,6 +1,6 @@
 """Paged attention in plain JAX. Its loops run over the context in use.
 
-It serves XLA's CPU devices, and on TPUs the layers with sinks, which JAX's kernel lacks.
+It serves XLA's CPU devices, and on TPUs the layers that JAX's kernel cannot take.
 
 A tile of queries is multiplied with a span of keys at one shape, whatever the batch. Spans begin
 at multiples of their length, so a token's sums have one order in prefill and in decoding.

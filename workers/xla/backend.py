@@ -15,6 +15,7 @@ from samplepool.sampling.results import Tensor
 from samplepool.sampling.xla.compiling import paced
 from samplepool.sampling.xla.padded import PaddedLogits
 from samplepool.workers.backend import FlatBatch
+from samplepool.workers.capacity import CacheSize
 from samplepool.workers.messages import ShardInfo, ShardSpec
 from samplepool.workers.progress import progress
 from samplepool.workers.weights.source import WeightSource
@@ -58,14 +59,14 @@ class XlaBackend:
         plan: XlaPlan,
         mesh: Mesh,
         source: WeightSource,
-        num_blocks: int,
+        size: CacheSize,
         rank: int = 0,
     ) -> None:
         self._plan = plan
         self._replicated = NamedSharding(mesh, PartitionSpec())
 
         self.weights = XlaWeightStore(spec, plan, mesh)
-        graphs = XlaGraphs(plan, mesh, num_blocks)
+        graphs = XlaGraphs(plan, mesh, size)
         self._alike = graphs.alike
         self._embedding = self._declare("embed", plan.embedding) if plan.embedding else None
         self._groups = [
@@ -93,7 +94,9 @@ class XlaBackend:
         self.info = ShardInfo(
             device_kind=device_kind(mesh, plan.dtype),
             block_size=plan.block_size,
-            num_blocks=num_blocks,
+            num_blocks=size.num_blocks,
+            window=size.window,
+            num_window_blocks=size.num_window_blocks,
             vocabulary=EvenSplit(rank, spec.shards).part(plan.model.shape.vocab_size, own_ids),
             weight_bytes=self.weights.nbytes,
             unread=self.weights.unread(source),

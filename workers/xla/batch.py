@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from samplepool.workers.backend import FlatBatch
 
+_NOWHERE = np.iinfo(np.int32).max  # A write to this place is dropped.
+
 
 class XlaBatch(NamedTuple):
     """A step's inputs as the graphs see them.
@@ -24,6 +26,13 @@ class XlaBatch(NamedTuple):
     row_starts: jax.Array  # [rows + 1] each row's first token, then the count of tokens
     row_lengths: jax.Array  # [rows] the context, this step's tokens included
     block_tables: jax.Array  # [rows, blocks]
+    # The same for the window's pool, or empty. Nothing is written to its block 0, which so stays
+    # finite and can stand for the blocks behind a window.
+    window_places: jax.Array
+    window_tables: jax.Array
+
+    def in_window_pool(self) -> "XlaBatch":
+        return self._replace(places=self.window_places, block_tables=self.window_tables)
 
 
 class Bucket(NamedTuple):
@@ -33,6 +42,7 @@ class Bucket(NamedTuple):
     rows: int
     logits: int
     blocks: int
+    has_window_pool: bool
 
     @property
     def size(self) -> int:
@@ -66,13 +76,21 @@ class Bucket(NamedTuple):
         views.row_starts[: rows + 1] = np.append(starts, count)
         views.row_lengths[:rows] = flat.positions[stops - 1] + 1
         views.block_tables[:rows, : tables.shape[1]] = tables
+        if self.has_window_pool:
+            by_slot = flat.block_tables if flat.window_tables is None else flat.window_tables
+            own = by_slot[flat.slots, block]
+            views.window_places[:count] = np.where(own, own * block_size + offset, _NOWHERE)
+            views.window_places[count:] = _NOWHERE
+            views.window_tables[:rows, : by_slot.shape[1]] = by_slot[flat.slots[starts]]
         return packed
 
     def caching_only(self, packed: NDArray[np.int32], kept: NDArray[np.bool_]) -> NDArray[np.int32]:
-        """A copy in which the other tokens' keys and values go to block 0, as padding's do."""
+        """A copy in which the other tokens' keys and values go where those of padding do."""
         packed = packed.copy()
         views: Any = self.unpack(packed)
         views.places[~kept] = 0
+        if self.has_window_pool:
+            views.window_places[~kept] = _NOWHERE
         return packed
 
     def _shapes(self) -> list[tuple[int, ...]]:
@@ -85,4 +103,6 @@ class Bucket(NamedTuple):
             (self.rows + 1,),  # row_starts
             (self.rows,),  # row_lengths
             (self.rows, self.blocks),  # block_tables
+            (self.tokens * self.has_window_pool,),  # window_places
+            (self.rows * self.has_window_pool, self.blocks),  # window_tables
         ]

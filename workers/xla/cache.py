@@ -17,19 +17,21 @@ class CacheLayout:
 
     grid: HeadGrid
     head_dim: int  # With its padding. Values are padded to it too.
+    window: int | None
 
     @classmethod
     def for_cpu(cls, seen: Sequence[AttentionLayer], unsplit: AttentionLayer) -> "CacheLayout":
         # Whole groups give attention's products one shape on every mesh.
         group = len(unsplit.kv_head_of) // unsplit.kv_heads
         kv_heads = max(own.kv_heads for own in seen)
-        return cls(HeadGrid.of(seen, kv_heads, group), unsplit.head_dim)
+        return cls(HeadGrid.of(seen, kv_heads, group), unsplit.head_dim, unsplit.window)
 
     @classmethod
     def for_tpu(cls, seen: Sequence[AttentionLayer], itemsize: int) -> "CacheLayout":
         most = max(own.kv_heads for own in seen)
         kv_heads, head_dim = pallas.padded_heads(most, seen[0].head_dim)
-        return cls(HeadGrid.of(seen, kv_heads, pallas.least_group(kv_heads, itemsize)), head_dim)
+        grid = HeadGrid.of(seen, kv_heads, pallas.least_group(kv_heads, itemsize))
+        return cls(grid, head_dim, seen[0].window)
 
     @property
     def token_shape(self) -> tuple[int, int]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from samplepool._integers import ceil_div
 from samplepool.sampling.errors import InvalidParameterError
-from samplepool.workers.capacity import blocks_in_room
+from samplepool.workers.capacity import CacheSize, size_cache
 from samplepool.workers.host_memory import free_memory
 from samplepool.workers.messages import ShardSpec
 from samplepool.workers.xla.plan import XlaPlan
@@ -16,21 +16,29 @@ _CPU_SHARE = 0.25
 _CPU_TOKENS = 32_768  # By default. XLA takes a cache's memory at once, used or not.
 
 
-def count_blocks(spec: ShardSpec, plan: XlaPlan, devices: Sequence[Any], sampler_bytes: int) -> int:
-    """The cache's blocks on each of this shard's devices, block 0 included."""
+def count_blocks(
+    spec: ShardSpec, plan: XlaPlan, devices: Sequence[Any], sampler_bytes: int
+) -> CacheSize:
+    """The blocks of each pool on each of this shard's devices, block 0 included."""
     needed = plan.weight_bytes + plan.adapter_bytes + sampler_bytes + working_bytes(plan)
     if plan.on_tpu:
         free = min(_free(device.memory_stats(), spec.gpu_memory_utilization) for device in devices)
     else:
         free = free_memory() // plan.devices
-    room = (free - needed) // plan.block_bytes - 1
-    if room < 1:
+    costs = plan.cache_costs
+    one_block = costs.block_bytes + costs.window_block_bytes
+    room = free - needed - one_block
+    if room < one_block:
         raise InvalidParameterError("model", _too_large(plan, needed, free))
     if plan.on_tpu:
-        return blocks_in_room(spec, plan.block_size, room)
-    usual = ceil_div(max(spec.max_model_len, _CPU_TOKENS), plan.block_size)
-    blocks = blocks_in_room(spec, plan.block_size, room, _CPU_SHARE / spec.stages_per_node)
-    return blocks if spec.kv_cache_tokens else min(blocks, 1 + usual)
+        return size_cache(spec, costs, room)
+    size = size_cache(spec, costs, room, _CPU_SHARE / spec.stages_per_node)
+    if spec.kv_cache_tokens:
+        return size
+    usual = 1 + ceil_div(max(spec.max_model_len, _CPU_TOKENS), plan.block_size)
+    return size._replace(
+        num_blocks=min(size.num_blocks, usual), num_window_blocks=min(size.num_window_blocks, usual)
+    )
 
 
 def working_bytes(plan: XlaPlan) -> int:

@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from samplepool.sampling.xla.compiling import Graph
+from samplepool.workers.capacity import CacheSize
 from samplepool.workers.xla.batch import Bucket
 from samplepool.workers.xla.lora import LowRanks
 from samplepool.workers.xla.ops import XlaOps
@@ -36,17 +37,10 @@ class XlaGraphs:
     with adapters has graphs of its own for the layers and the head, so that others pay nothing.
     """
 
-    def __init__(self, plan: XlaPlan, mesh: Mesh, num_blocks: int) -> None:
+    def __init__(self, plan: XlaPlan, mesh: Mesh, size: CacheSize) -> None:
         self._plan = plan
         self._mesh = mesh
-        self.caches = {
-            layer: self._abstract(
-                (plan.devices * num_blocks, plan.block_size, *layout.token_shape),
-                plan.cache_dtype,
-                _SPLIT,
-            )
-            for layer, layout in plan.caches.items()
-        }
+        self.caches = {layer: self._cache(layer, size) for layer in plan.caches}
         signatures = [
             (group.signature, [plan.caches[layer] for layer in group.caches])
             for group in plan.groups
@@ -194,6 +188,12 @@ class XlaGraphs:
         )
         jitted = jax.jit(on_each_device, donate_argnums=donated, compiler_options=_OPTIONS)
         return Graph(name, jitted, arguments)
+
+    def _cache(self, layer: int, size: CacheSize) -> jax.ShapeDtypeStruct:
+        plan = self._plan
+        blocks = size.num_window_blocks if plan.is_in_window_pool(layer) else size.num_blocks
+        shape = plan.devices * blocks, plan.block_size, *plan.caches[layer].token_shape
+        return self._abstract(shape, plan.cache_dtype, _SPLIT)
 
     def _weights(self, piece: Piece) -> list[jax.ShapeDtypeStruct]:
         return [

@@ -162,19 +162,23 @@ class XlaOps:
         def heads(x: Array, size: int = attention.head_dim) -> Array:
             return x.astype(plan.dtype).reshape(len(x), -1, size)
 
+        is_pooled = plan.is_in_window_pool(attention.layer)
+        batch = self.batch.in_window_pool() if is_pooled else self.batch
         cache = self.caches[attention.layer]
         if keys is not None and values is not None:
-            cache = written(cache, self.batch.places, heads(keys), heads(values, value_dim))
+            cache = written(cache, batch.places, heads(keys), heads(values, value_dim))
             self.caches[attention.layer] = cache
 
         cells = layout.grid.to_cells(padded(heads(queries), 0, 0, layout.head_dim))
-        if attention.sinks:
-            sinks = layout.grid.to_cells(self._weights[attention.sinks][None, :, None])
-            mixed = portable.attend(cells, cache, self.batch, attention, sinks[0, :, :, 0])
-        elif plan.on_tpu:
-            mixed = pallas.attend(cells, cache, self.batch, attention)
+        if plan.on_tpu and pallas.can_attend(attention):
+            if is_pooled and plan.window:
+                batch = pallas.from_window(batch, cache, plan.window)
+            mixed = pallas.attend(cells, cache, batch, attention)
         else:
-            mixed = portable.attend(cells, cache, self.batch, attention, sinks=None)
+            sinks = None
+            if attention.sinks:
+                sinks = layout.grid.to_cells(self._weights[attention.sinks][None])[0, :, :, 0]
+            mixed = portable.attend(cells, cache, batch, attention, sinks)
         return layout.grid.to_heads(mixed[..., :value_dim]).reshape(len(queries), -1)
 
     def route(self, x: Array, router: Router) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 from samplepool._integers import ceil_div, round_up
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.xla.padded import padded_width
+from samplepool.workers.capacity import CacheCosts, pooled_window
 from samplepool.workers.messages import ShardSpec
 from samplepool.workers.models import architecture_for
 from samplepool.workers.models.architecture import Architecture
@@ -63,13 +64,17 @@ class XlaPlan:
             most_rows = pallas.most_rows(spec.max_num_seqs, spec.max_num_batched_tokens)
         self._plan_pieces(views)
         self._plan_cache(architecture_for(config)(config, names, Split()), most_rows)
+        self.window = pooled_window(spec, (layout.window for layout in self.caches.values()))
         self._plan_buckets(spec, most_rows)
 
     @property
-    def block_bytes(self) -> int:
-        """On one device, over all of the stage's layers."""
-        values = sum(math.prod(layout.token_shape) for layout in self.caches.values())
-        return self.block_size * values * self.cache_dtype.itemsize
+    def cache_costs(self) -> CacheCosts:
+        """On one device."""
+        sizes = {False: 0, True: 0}
+        for layer, layout in self.caches.items():
+            values = self.block_size * math.prod(layout.token_shape)
+            sizes[self.is_in_window_pool(layer)] += values * self.cache_dtype.itemsize
+        return CacheCosts(self.block_size, sizes[False], self.window, sizes[True])
 
     @property
     def weight_bytes(self) -> int:
@@ -83,6 +88,9 @@ class XlaPlan:
         adapted = filter(None, (*self.groups, self.head))
         factors = [self.factors(piece, self.max_loras) for piece in adapted]
         return sum(one.size * one.dtype.itemsize for one in jax.tree.leaves(factors))
+
+    def is_in_window_pool(self, layer: int) -> bool:
+        return self.window is not None and self.caches[layer].window == self.window
 
     def factors(self, piece: Piece, slots: int) -> list[XlaFactors | None]:
         """The shapes and types of each parameter's factors on a device.
@@ -140,8 +148,7 @@ class XlaPlan:
         if self.on_tpu:
             self.caches = {layer: CacheLayout.for_tpu(own, itemsize) for layer, own in seen.items()}
             self.block_size = pallas.block_size(most_rows, self.max_model_len)
-            head_bytes = {layout.head_dim * itemsize for layout in self.caches.values()}
-            self.span = math.gcd(*(pallas.span(self.block_size, size) for size in head_bytes))
+            self.span = pallas.span(self.block_size, itemsize)
         else:
             whole = pieces.layers([unsplit], self.layers, self.vocabulary_rows).caches
             self.caches = {
@@ -162,6 +169,7 @@ class XlaPlan:
                 rows=min(tokens, most_rows),
                 logits=self.logit_buckets[-1],
                 blocks=blocks,
+                has_window_pool=self.window is not None,
             )
             for tokens in _sizes(spec.max_num_batched_tokens)
         ]

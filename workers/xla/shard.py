@@ -36,10 +36,12 @@ def load(
 
     sampler = XlaSampler(mesh)
     sampler_bytes = sampler.device_bytes(vocab_size, spec.max_num_seqs) if plan.head else 0
-    num_blocks = count_blocks(spec, plan, mesh.local_devices, sampler_bytes)
+    size = count_blocks(spec, plan, mesh.local_devices, sampler_bytes)
     if collective:  # The cache is one array across all shards.
-        num_blocks = int(collective.all_gather(np.array([num_blocks])).min())
-    backend = XlaBackend(spec, plan, mesh, source, num_blocks, rank)
+        counts = collective.all_gather(np.array([size.num_blocks, size.num_window_blocks]))
+        blocks, window_blocks = counts.reshape(-1, 2).min(0).tolist()
+        size = size._replace(num_blocks=blocks, num_window_blocks=window_blocks)
+    backend = XlaBackend(spec, plan, mesh, source, size, rank)
     if spec.device != requested_device:
         warning = "A TPU shard runs on the CPU, since its node has no TPU and JAX_PLATFORMS=cpu."
         backend.info = replace(backend.info, warnings=(warning,))

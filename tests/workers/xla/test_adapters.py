@@ -83,11 +83,12 @@ def test_slots_take_their_memory_from_the_cache_and_replacements_need_room():
     def planned(**options):
         spec = jax_spec(device="tpu", max_model_len=8192, max_num_seqs=256, **options)
         plan = XlaPlan(spec, LLAMA_8B, set())
-        return plan, count_blocks(spec, plan, [chip()], 0) * plan.block_bytes
+        return plan, count_blocks(spec, plan, [chip()], 0).num_blocks * plan.cache_costs.block_bytes
 
     plan, cache_bytes = planned(max_loras=8)
     parameters = 41_943_040 + 16 * (128_256 + 4096)  # PEFT's count at rank 16, and lm_head's.
-    assert planned()[1] - cache_bytes == pytest.approx(8 * 2 * parameters, abs=plan.block_bytes)
+    block_bytes = plan.cache_costs.block_bytes
+    assert planned()[1] - cache_bytes == pytest.approx(8 * 2 * parameters, abs=block_bytes)
     chips = [chip(), chip(in_use=2**35 - working_bytes(plan) - 2**30)]
     require_room(plan, chips, {"lm_head.weight": 2**30})
     with pytest.raises(InvalidParameterError, match=r"lm_head\.weight.*gpu_memory_utilization"):

@@ -117,12 +117,17 @@ def test_the_tpu_kernel_matches_transformers_with_the_same_bits_in_any_chunks(
         assert_same_bits_when_jumbled(model, expected, seed)
 
 
-@pytest.mark.parametrize("device", ["cpu", "tpu"])
-def test_nan_stays_in_its_row_and_does_not_outlive_it(device, tiny_model, tmp_path, tpu_kernel):
-    folder = shutil.copytree(tiny_model("llama3"), tmp_path / "model")
+def poisoned(original, scratch):
+    folder = shutil.copytree(original, scratch / "model")
     weights = load_file(folder / "model.safetensors")
     weights["model.embed_tokens.weight"][[0, POISON]] = float("nan")  # Padding has token 0.
     save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize("device", ["cpu", "tpu"])
+def test_nan_stays_in_its_row_and_does_not_outlive_it(device, tiny_model, tmp_path, tpu_kernel):
+    folder = poisoned(tiny_model("llama3"), tmp_path)
     model, text = JaxModel(folder, device=device, dtype="float32"), [5, 6, 7, 8, 9]
     clean = model.prefill(text)
     assert np.isfinite(clean).all()
@@ -133,6 +138,23 @@ def test_nan_stays_in_its_row_and_does_not_outlive_it(device, tiny_model, tmp_pa
     if device == "cpu":  # The TPU's kernel adds its mask, so a NaN reaches all of a row's chunk.
         np.testing.assert_array_equal(logits[:2], clean[:2])
     np.testing.assert_array_equal(model.prefill(text, chunk=1), clean)
+
+
+@pytest.mark.parametrize("device", [long("cpu"), "tpu"])
+def test_a_block_behind_the_window_may_go_to_a_row_with_nan(
+    device, tiny_model, tmp_path, tpu_kernel, monkeypatch
+):
+    monkeypatch.setattr(pallas, "_KEY_BYTES", 64 << 10)  # A round has two blocks.
+    model = JaxModel(poisoned(tiny_model("mistral"), tmp_path), device=device, dtype="float32")
+    text = [token or 1 for token in TOKENS + TOKENS[:100]]
+    clean = model.prefill(text, chunk=15)
+    assert np.isfinite(clean).all()
+
+    width = 256 // model.stages[0].info.block_size
+    tables = [[1] * width, range(2, 2 + width)]
+    assert np.isnan(model.logits([(0, 0, [POISON] * 5)], tables)).all()
+    chunks = [(1, at, text[at : at + 13]) for at in range(0, len(text), 13)]
+    np.testing.assert_array_equal(np.vstack([model.logits([one], tables) for one in chunks]), clean)
 
 
 def test_a_mesh_of_cpu_devices_has_no_calls_left_in_flight(tiny_model):

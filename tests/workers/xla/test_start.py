@@ -30,7 +30,7 @@ def blocks_on_chips(*gibs, **options):
     spec = jax_spec(device="tpu", devices=len(gibs), **limits | options)
     stats = [{"bytes_limit": size * GIB, "bytes_in_use": 0} for size in gibs]
     chips = [SimpleNamespace(memory_stats=own.copy) for own in stats]
-    return count_blocks(spec, XlaPlan(spec, LLAMA_8B, set()), chips, sampler_bytes=0)
+    return count_blocks(spec, XlaPlan(spec, LLAMA_8B, set()), chips, sampler_bytes=0).num_blocks
 
 
 def test_the_cache_takes_what_the_weights_leave_of_the_smallest_device():

@@ -10,6 +10,7 @@ from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh, Mesh
 from jax_models import LLAMA_8B, jax_spec
 
+from samplepool.workers.capacity import CacheSize
 from samplepool.workers.xla.capacity import working_bytes
 from samplepool.workers.xla.graphs import XlaGraphs
 from samplepool.workers.xla.plan import XlaPlan
@@ -26,7 +27,7 @@ ADAPTERS = {"max_loras": 3, "max_lora_rank": 24}
 
 def graphs_of(config, mesh, **options):
     plan = XlaPlan(jax_spec(device="tpu", devices=mesh.size, **LIMITS | options), config, set())
-    return plan, list(XlaGraphs(plan, mesh, num_blocks=1000))
+    return plan, list(XlaGraphs(plan, mesh, CacheSize(1000, plan.window, 1000)))
 
 
 @pytest.mark.parametrize(
@@ -68,7 +69,8 @@ def test_the_tpu_compiler_takes_every_graph_and_copies_no_cache(
     monkeypatch.setenv("TPU_SKIP_MDS_QUERY", "1")  # Or libtpu asks the cloud's metadata server.
     chips = topologies.get_topology_desc(topology, "tpu").devices[:devices]
     plan, graphs = graphs_of(config, Mesh(np.array(chips), ("model",)), **options)
-    layer_cache = 1000 * plan.block_bytes // len(plan.layers)
+    costs = plan.cache_costs
+    layer_cache = 1000 * (costs.block_bytes + costs.window_block_bytes) // len(plan.caches)
     for name, function, arguments in graphs:
         memory = function.lower(*arguments).compile().memory_analysis()
         fresh = memory.output_size_in_bytes - memory.alias_size_in_bytes

@@ -53,5 +53,5 @@ def test_updates_and_sleep_give_the_bits_of_a_fresh_load_and_free_the_memory(
     model, freed = check_updates_and_sleep(load, tiny_model("llama"), tmp_path, **measures)
     [backend] = model.stages
     plan = backend._plan
-    cache_bytes = backend.info.num_blocks * plan.block_bytes
+    cache_bytes = backend.info.num_blocks * plan.cache_costs.block_bytes
     assert freed > devices * (plan.weight_bytes + plan.adapter_bytes + cache_bytes)
