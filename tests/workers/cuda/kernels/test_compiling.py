@@ -2,36 +2,114 @@
 
 import re
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 from cuda_shards import cuda_spec, flat_batch
-from random_llama import LLAMA_8B, BlankSource, random_llama
+from random_llama import LLAMA_8B
 from triton_compile import SHARED_MEMORY, compiled, recorded
 
 from samplepool.workers.cuda.backend import CudaBackend
 from samplepool.workers.cuda.target import Target
+from samplepool.workers.cuda.weights import CudaWeightStore
 from samplepool.workers.models.split import Split
+from samplepool.workers.models.supported import architecture_for
 
 pytestmark = pytest.mark.slow
 
 PROCESSORS = {80: 108, 86: 84, 90: 132, 100: 148}  # A100, A40, H100, B200.
 ONE = torch.ones(1)
 KERNELS = {"fill_in", "embed", "normalize", "multiply", "rotate_and_cache", "attend"}
-ON_TENSOR_CORES = {"multiply", "attend", "project_down"}
+MOE_KERNELS = {"choose_experts", "multiply_experts", "sum_experts"}
+PRODUCTS = {"multiply", "multiply_experts"}
+ON_TENSOR_CORES = PRODUCTS | {"attend", "project_down", "project_experts_down"}
 long = partial(pytest.param, marks=pytest.mark.long)
 
+# Real models' sizes, with one layer of each kind.
+LLAMA = LLAMA_8B | {"architectures": ["LlamaForCausalLM"], "num_hidden_layers": 1}
+_GEMMA4 = {
+    "architectures": ["Gemma4ForCausalLM"],
+    "final_logit_softcapping": 30.0,
+    "head_dim": 256,
+    "global_head_dim": 512,
+}
+MODELS = {
+    "Qwen3-30B-A3B": {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "vocab_size": 151_936,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    },
+    "gemma-4-26B-A4B": {
+        **_GEMMA4,
+        "hidden_size": 2816,
+        "intermediate_size": 2112,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "num_global_key_value_heads": 2,
+        "attention_k_eq_v": True,
+        "sliding_window": 1024,
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+    },
+    "gemma-4-E4B": {
+        **_GEMMA4,
+        "hidden_size": 2560,
+        "intermediate_size": 10_240,
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+    },
+    "gpt-oss-20b": {
+        "architectures": ["GptOssForCausalLM"],
+        "vocab_size": 201_088,
+        "hidden_size": 2880,
+        "intermediate_size": 2880,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 64,
+        "num_experts": 32,
+    },
+    "pythia-2.8b": {
+        "architectures": ["GPTNeoXForCausalLM"],
+        "vocab_size": 50_304,
+        "hidden_size": 2560,
+        "intermediate_size": 10_240,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 32,
+    },
+}
 
-def launches_of(capability, config=LLAMA_8B, dtype=torch.bfloat16, most=8192, sizes=(), loras=0):
+
+def launches_of(capability, config=LLAMA, dtype=torch.bfloat16, most=8192, sizes=(), loras=0):
     """Those of a warm-up and of steps of `sizes` after it, and how many are the warm-up's."""
     limits = capability, PROCESSORS[capability], SHARED_MEMORY[capability]
     target = Target(torch.device("meta"), dtype, *limits, chained=capability >= 90)
-    model, source = random_llama(config | {"num_hidden_layers": 1}, Split(), BlankSource)
+    source = SimpleNamespace(names=frozenset())
+    model = architecture_for(config)(config, source.names, Split())
     spec = cuda_spec("", max_num_batched_tokens=most, max_model_len=most, max_loras=loras)
-    # A meta tensor has no values to bring to the host.
-    with recorded(run=False) as launches, mock.patch("torch.Tensor.cpu", return_value=ONE):
-        backend = CudaBackend(spec, target, model, source, None, range(1))
+    with (
+        recorded(run=False) as launches,
+        # A meta tensor takes no values, and has none to bring to the host.
+        mock.patch.object(CudaWeightStore, "fill"),
+        mock.patch("torch.Tensor.cpu", return_value=ONE),
+    ):
+        backend = CudaBackend(spec, target, model, source, None, range(model.shape.layers))
         backend.compile()
         warm_up = len(launches)
         for size in sizes:
@@ -105,6 +183,6 @@ def test_every_tile_compiles_and_all_of_them_in_the_warm_up(capability):
 )
 def test_other_types_and_ragged_shapes_compile(dtype, head_dim, capability):
     sizes = {"vocab_size": 50_257, "hidden_size": 1100, "intermediate_size": 3001}
-    config = LLAMA_8B | sizes | {"head_dim": head_dim, "attention_bias": True, "mlp_bias": True}
+    config = LLAMA | sizes | {"head_dim": head_dim, "attention_bias": True, "mlp_bias": True}
     launches, _ = launches_of(capability, config, dtype, most=512, loras=1)
     assert names(compiled(launches, (capability,))) == KERNELS | {"project_down"}
