@@ -161,8 +161,10 @@ class CudaShards:
 
         self.stages = [self._peers.on_all(partial(load, stage)) for stage in range(spec.stages)]
 
-    def logits(self, chunks, block_tables, adapters=None):
+    def logits(self, chunks, block_tables, adapters=None, window_tables=None):
         batch = flat_batch(chunks, block_tables, adapters)
+        if window_tables is not None:
+            batch = batch._replace(window_tables=np.array(window_tables, np.int32))
 
         def execute(stage, hidden, rank, _):
             return stage[rank].execute(batch, hidden[rank])

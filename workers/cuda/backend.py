@@ -10,6 +10,7 @@ from samplepool._integers import round_up
 from samplepool.sampling.primitives import Collective
 from samplepool.sampling.results import Tensor
 from samplepool.workers.backend import FlatBatch
+from samplepool.workers.capacity import pooled_window
 from samplepool.workers.cuda.adapters import CudaAdapterStore
 from samplepool.workers.cuda.capacity import count_blocks, explaining_out_of_memory, measure_memory
 from samplepool.workers.cuda.graphs import CudaGraphs, buckets_up_to
@@ -50,7 +51,9 @@ class CudaBackend:
         self._target = target
         self._graphs = CudaGraphs()
         self._probe = BitsProbe(spec, model.shape.vocab_size, self._run_probe)
-        self._cache = CudaKVCache(target)
+        log = _log(model, layers)
+        window = pooled_window(spec, (layer.window for layer in log.caches.values()))
+        self._cache = CudaKVCache(target, log.caches.values(), window)
         self.weights = CudaWeightStore(model, spec.stages, target)
         self.adapters = CudaAdapterStore(spec, target, self.weights) if spec.max_loras else None
         # Steps with adapters have kernels and graphs of their own, so that others pay nothing.
@@ -58,7 +61,7 @@ class CudaBackend:
         self._uses_graphs = False
         progress("loading the weights")
         with explaining_out_of_memory("weights"):
-            self._routed = _room_for_routes(spec, target, model, layers)
+            self._routed = _room_for_routes(spec, target, model, len(log.routers))
             recorder = CudaRecorder(
                 target,
                 weights=self.weights,
@@ -70,7 +73,7 @@ class CudaBackend:
             )
             model.forward(recorder, INCOMING if layers.start else None, layers)
             self.weights.fill(source)
-            self._cache.allocate(PROBE_BLOCKS)  # Until `allocate_cache` is called.
+            self._cache.allocate(PROBE_BLOCKS, PROBE_BLOCKS)  # Until `allocate_cache` is called.
         self._allocate_adapters()
         self._body = recorder.body
         self._head = recorder.head
@@ -109,10 +112,14 @@ class CudaBackend:
             memory = measure_memory(self._target, partial(self._run_probe, batch, most))
         if self.adapters:
             self.adapters.step_bytes = 2 * memory.step  # A replaced layer's result is there twice.
-        blocks = count_blocks(self._spec, memory, self._cache.block_bytes)
-        with explaining_out_of_memory("cache"):
-            self._cache.allocate(max(blocks, PROBE_BLOCKS))
-        self.info = replace(self.info, num_blocks=blocks)
+        size = count_blocks(self._spec, memory, self._cache.costs)
+        self.info = replace(
+            self.info,
+            num_blocks=size.num_blocks,
+            window=size.window,
+            num_window_blocks=size.num_window_blocks,
+        )
+        self._allocate_blocks()
 
     def capture(self) -> None:
         """Capture a CUDA graph of the layers for each bucket of batch sizes."""
@@ -137,8 +144,7 @@ class CudaBackend:
     def restore_cache(self) -> None:
         """The weights and the cache have new addresses, so the graphs are captured again."""
         self._allocate_adapters()
-        with explaining_out_of_memory("cache"):
-            self._cache.allocate(max(self.info.num_blocks, PROBE_BLOCKS))
+        self._allocate_blocks()
         if self._uses_graphs:
             self._probe.forget()  # The weights may be others.
             self.capture()
@@ -173,6 +179,11 @@ class CudaBackend:
             return self._target.empty(0, len(self.info.vocabulary), dtype=torch.float32)
         return self._head.run(inputs.for_head(), x)
 
+    def _allocate_blocks(self) -> None:
+        pools = self.info.num_blocks, self.info.num_window_blocks
+        with explaining_out_of_memory("cache"):
+            self._cache.allocate(*(max(blocks, PROBE_BLOCKS) for blocks in pools))
+
     def _allocate_adapters(self) -> None:
         if self.adapters:
             with explaining_out_of_memory("adapters"):
@@ -198,14 +209,19 @@ class CudaBackend:
             self.info = replace(self.info, warnings=(warning,))
 
 
+def _log(model: Architecture, layers: range) -> OpsLog:
+    log = OpsLog()
+    model.forward(log, () if layers.start else None, layers)
+    return log
+
+
 def _room_for_routes(
-    spec: ShardSpec, target: Target, model: Architecture, layers: range
+    spec: ShardSpec, target: Target, model: Architecture, routers: int
 ) -> torch.Tensor:
-    """[this stage's routers, tokens, top_k]"""
-    own, whole = OpsLog(), OpsLog()
-    model.forward(own, () if layers.start else None, layers)
-    model.forward(whole)
-    top_k = max((router.top_k for router in whole.routers), default=0)
+    """[routers, tokens, top_k]. A stage with no router has the `top_k` of the others."""
+    top_k = max(
+        (router.top_k for router in _log(model, range(model.shape.layers)).routers), default=0
+    )
     # Every router's part is aligned, so that all get the same compiled kernel.
     tokens = round_up(spec.max_num_batched_tokens, 4)
-    return target.zeros(len(own.routers), tokens, top_k, dtype=torch.int32)
+    return target.zeros(routers, tokens, top_k, dtype=torch.int32)

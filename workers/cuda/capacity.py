@@ -7,8 +7,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from samplepool.sampling.errors import InvalidParameterError
-from samplepool.workers.capacity import blocks_in_room
-from samplepool.workers.cuda.schedule import BLOCK_SIZE
+from samplepool.workers.capacity import CacheCosts, CacheSize, size_cache
 from samplepool.workers.cuda.target import Target
 from samplepool.workers.messages import ShardSpec
 
@@ -45,14 +44,15 @@ def measure_memory(target: Target, run_largest_step: Callable[[], object]) -> Gp
     return GpuMemory(free=free, total=total, step=step)
 
 
-def count_blocks(spec: ShardSpec, memory: GpuMemory, block_bytes: int) -> int:
-    """The cache's blocks, block 0 included."""
+def count_blocks(spec: ShardSpec, memory: GpuMemory, costs: CacheCosts) -> CacheSize:
+    """The blocks of each of the cache's pools, block 0 included."""
     # A step's memory counts twice, since graphs have a pool of their own.
     spare = memory.free - 2 * memory.step - _GRAPH_BYTES
     if spec.kv_cache_tokens is None:
         spare -= int((1 - spec.gpu_memory_utilization) * memory.total)
-    room = spare // block_bytes - 1
-    if room < 1 and spec.kv_cache_tokens is None:
+    one_of_each = costs.block_bytes + costs.window_block_bytes
+    room = spare - one_of_each
+    if room < one_of_each and spec.kv_cache_tokens is None:
         problem = (
             f"no memory is left for a KV cache: with the model loaded, {memory.free / _GIB:.1f} of "
             f"the GPU's {memory.total / _GIB:.1f} GiB are free and a step takes "
@@ -60,7 +60,7 @@ def count_blocks(spec: ShardSpec, memory: GpuMemory, block_bytes: int) -> int:
             f"max_num_batched_tokens or max_num_seqs, or {_SPREAD}"
         )
         raise InvalidParameterError("gpu_memory_utilization", problem)
-    return blocks_in_room(spec, BLOCK_SIZE, max(room, 0))
+    return size_cache(spec, costs, max(room, 0))
 
 
 def free_bytes(target: Target) -> int:

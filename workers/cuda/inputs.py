@@ -10,7 +10,7 @@ import torch
 from samplepool._integers import round_up
 from samplepool.sampling.cuda.transfers import DeviceEvent
 from samplepool.workers.backend import FlatBatch
-from samplepool.workers.cuda.schedule import BLOCK_SIZE, AttentionSchedule, Ints
+from samplepool.workers.cuda.schedule import AttentionSchedule, Ints
 from samplepool.workers.cuda.target import Target
 from samplepool.workers.messages import ShardSpec
 
@@ -80,7 +80,6 @@ class Uploader:
             by_token["adapters"] = batch.adapters
             by_sampled["sampled_adapters"] = batch.adapters[batch.sampled]
             slots_in_use = frozenset(np.unique(batch.adapters).tolist())
-        destinations = batch.block_tables[batch.slots, batch.positions // BLOCK_SIZE]
         lists = {schedule: schedule.work(batch) for schedule in self._buffers}
 
         if not self._copied.is_done():  # The GPU has yet to read the last step's.
@@ -88,7 +87,7 @@ class Uploader:
         fields: dict[str, torch.Tensor] = {}
         paging = {}
         for schedule, buffer in self._buffers.items():
-            fixed = {"destinations": destinations, **by_token}
+            fixed = {"destinations": schedule.destinations(batch), **by_token}
             fields |= buffer.upload(fixed, padded, {"work": lists[schedule], **by_sampled})
             paging[schedule] = Paging(fields.pop("destinations"), fields.pop("work"))
             by_token = by_sampled = {}

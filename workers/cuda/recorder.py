@@ -151,7 +151,6 @@ class CudaRecorder:
         if keys:
             assert keys.rope_table is rope_table
             keys = keys._replace(rope_table=None)
-            cache.declare(attention)
         scratch = self._scratch_for(attention)
         units = {"sinks": _single(attention.sinks)}
         attend = self._launcher(
@@ -210,7 +209,12 @@ class CudaRecorder:
     def _scratch_for(self, attention: AttentionLayer) -> AttentionScratch:
         kind = attention.kv_head_of, attention.head_dim, attention.window
         if kind not in self._scratch:
-            schedule = AttentionSchedule(attention, self._target.processors, self._max_model_len)
+            schedule = AttentionSchedule(
+                attention,
+                self._target.processors,
+                self._max_model_len,
+                is_pooled=self._cache.is_pooled(attention),
+            )
             self._scratch[kind] = AttentionScratch(self._target, schedule, attention.head_dim)
         return self._scratch[kind]
 

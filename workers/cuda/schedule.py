@@ -44,10 +44,14 @@ FIELDS = len(WorkItem._fields)
 class AttentionSchedule:
     """Makes the list of work that the attention kernel reads in each step.
 
-    One list serves all layers that have the heads and the window of `layer`.
+    One list serves all layers that have the heads and the window of `layer`. If `is_pooled`, they
+    take their blocks from the window's pool.
     """
 
-    def __init__(self, layer: AttentionLayer, processors: int, max_model_len: int) -> None:
+    def __init__(
+        self, layer: AttentionLayer, processors: int, max_model_len: int, is_pooled: bool = False
+    ) -> None:
+        self._is_pooled = is_pooled
         kv_head_of = layer.kv_head_of
         self.rows = rows = QUERY_ROWS if layer.head_dim <= WIDE_HEAD else QUERY_ROWS // 2
         self.window = min(layer.window or max_model_len, max_model_len)
@@ -75,6 +79,10 @@ class AttentionSchedule:
         """The most integers that `work` can return."""
         return (1 + tokens + self.max_parts) * FIELDS + rows * self._table_width
 
+    def destinations(self, batch: FlatBatch) -> Ints:
+        """The block that takes each token's keys and values."""
+        return self._tables(batch)[batch.slots, batch.positions // BLOCK_SIZE]
+
     def work(self, batch: FlatBatch) -> Ints:
         """A header with the number of items, FIELDS integers for each, then the block tables."""
         tokens = len(batch.slots)
@@ -90,7 +98,7 @@ class AttentionSchedule:
         passed = self._first_seen(batch.positions[firsts])
         blocks = batch.positions[ends - 1] // BLOCK_SIZE + 1 - passed
         owner, column = _spread(blocks)
-        tables = batch.block_tables[batch.slots[firsts][owner], passed[owner] + column]
+        tables = self._tables(batch)[batch.slots[firsts][owner], passed[owner] + column]
 
         # Cut each row's tokens into runs that fit a tile.
         most = self.rows // self.group
@@ -121,6 +129,11 @@ class AttentionSchedule:
         )
         lines = [np.full(FIELDS, len(at)), np.array(items).T.reshape(-1), tables]
         return np.concatenate(lines, dtype=np.int32)
+
+    def _tables(self, batch: FlatBatch) -> Ints:
+        if self._is_pooled and batch.window_tables is not None:
+            return batch.window_tables
+        return batch.block_tables
 
     def _first_seen(self, positions: Ints) -> Ints:
         """The first block within each position's window."""

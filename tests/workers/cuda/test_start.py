@@ -20,6 +20,7 @@ from triton.runtime.interpreter import InterpretedFunction
 from samplepool.cluster.testing.tiny_model import write_llama
 from samplepool.sampling.cuda.compiling import compilations
 from samplepool.sampling.errors import InvalidParameterError
+from samplepool.workers.capacity import CacheCosts
 from samplepool.workers.cuda import peers
 from samplepool.workers.cuda.capacity import GpuMemory, count_blocks
 from samplepool.workers.cuda.kernels.attention import PagedAttention
@@ -37,7 +38,7 @@ H100 = GpuMemory(free=63 * GIB, total=80 * GIB, step=GIB // 2)
 
 def blocks(memory=H100, **options):
     spec = cuda_spec("", **{"max_model_len": 8192, "kv_cache_tokens": None} | options)
-    return count_blocks(spec, memory, BLOCK_BYTES)
+    return count_blocks(spec, memory, CacheCosts(64, BLOCK_BYTES)).num_blocks
 
 
 def test_the_cache_fills_the_gpu_up_to_the_share_asked_for():
@@ -182,7 +183,9 @@ def test_updates_and_sleep_give_the_bits_of_a_fresh_load_and_free_the_memory(
     load = partial(CudaShards, shards=shards, max_loras=1)
     measures = {"held_bytes": held_bytes, "compilations": compilations}
     model, freed = check_updates_and_sleep(load, tiny_model("llama"), tmp_path, **measures)
-    sizes = [x.weights.nbytes + x.info.num_blocks * x._cache.block_bytes for x in model.backends]
+    sizes = [
+        x.weights.nbytes + x.info.num_blocks * x._cache.costs.block_bytes for x in model.backends
+    ]
     assert freed > sum(sizes)
 
 

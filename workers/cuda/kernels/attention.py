@@ -34,6 +34,7 @@ _SEGMENT = tl.constexpr(SEGMENT_BLOCKS)
 _GROWTH = tl.constexpr(SEGMENT_GROWTH)
 _FIELDS = tl.constexpr(FIELDS)
 _NO_PEAK = tl.constexpr(-1e30)  # Finite, so that two of them differ by 0 and not by NaN.
+_WIDE_TILE_BYTES = 32_768
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -99,10 +100,11 @@ def _key_tile(target: Target, dims: int, rows: int) -> tuple[int, int]:
     The first has a bearing on the bits, and so follows from the head's size and the dtype alone.
     """
     head_bytes = dims * target.dtype.itemsize
-    if dims <= WIDE_HEAD:
-        return BLOCK_SIZE, 3 if 6 * BLOCK_SIZE * head_bytes <= target.shared_bytes else 1
-    keys = max(32_768 // head_bytes, 16)
-    return keys, 3 if (rows + 5 * keys) * head_bytes <= target.shared_bytes else 1
+    keys = BLOCK_SIZE if dims <= WIDE_HEAD else max(_WIDE_TILE_BYTES // head_bytes, 16)
+    fitting = target.shared_bytes // head_bytes  # Queries, keys and values.
+    if 6 * keys <= fitting:
+        return keys, 3
+    return keys, 2 if dims >= WIDE_HEAD and rows + 4 * keys <= fitting else 1
 
 
 @triton.jit(do_not_specialize=["heads", "kv_heads", "group", "window"])

@@ -3,6 +3,7 @@
 # mypy: disable-error-code="untyped-decorator"
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 
 import torch
 import triton
@@ -10,6 +11,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from samplepool._integers import ceil_div
+from samplepool.workers.capacity import CacheCosts
 from samplepool.workers.cuda.kernels.numerics import narrow, widen
 from samplepool.workers.cuda.schedule import BLOCK_SIZE
 from samplepool.workers.cuda.target import Target
@@ -21,31 +23,42 @@ _ELEMENTS = 4096  # Wide heads get fewer tokens to a program.
 
 
 class CudaKVCache:
-    """One stage's keys and values.
+    """One stage's keys and values. The layers that have `window` take blocks from their own pool.
 
     The values are always finite, so attention may read a whole block and weight a part of it by 0.
     """
 
-    def __init__(self, target: Target) -> None:
+    def __init__(
+        self, target: Target, layers: Iterable[AttentionLayer], window: int | None
+    ) -> None:
         # By layer: keys and values, each [blocks, kv_heads, BLOCK_SIZE, head_dim].
         self.layers: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._target = target
-        self._by_shape: dict[tuple[int, int, int], list[int]] = defaultdict(list)
+        self._window = window
+        # The layers that share an allocation, by whether they are pooled and by a block's shape.
+        self._alike: dict[tuple[bool, tuple[int, ...]], list[int]] = defaultdict(list)
+        block_bytes = {False: 0, True: 0}
+        for layer in layers:
+            shape = layer.kv_heads, BLOCK_SIZE, layer.head_dim
+            self._alike[self.is_pooled(layer), shape].append(layer.layer)
+            block_bytes[self.is_pooled(layer)] += 2 * math.prod(shape) * target.dtype.itemsize
+        self.costs = CacheCosts(
+            block_size=BLOCK_SIZE,
+            block_bytes=block_bytes[False],
+            window=window,
+            window_block_bytes=block_bytes[True],
+        )
 
-    @property
-    def block_bytes(self) -> int:
-        values = sum(len(layers) * math.prod(shape) for shape, layers in self._by_shape.items())
-        return 2 * values * self._target.dtype.itemsize
+    def is_pooled(self, layer: AttentionLayer) -> bool:
+        """Whether it finds its blocks by `FlatBatch.window_tables`."""
+        return self._window is not None and layer.window == self._window
 
-    def declare(self, layer: AttentionLayer) -> None:
-        """The next `allocate` makes room for this layer."""
-        self._by_shape[layer.kv_heads, BLOCK_SIZE, layer.head_dim].append(layer.layer)
-
-    def allocate(self, blocks: int) -> None:
-        """Replace the cache with an empty one of this many blocks."""
+    def allocate(self, blocks: int, window_blocks: int) -> None:
+        """Replace the cache with an empty one whose two pools have so many blocks."""
         self.layers.clear()
-        for shape, layers in self._by_shape.items():
-            tensors = self._target.zeros(len(layers), 2, blocks, *shape)
+        for (is_pooled, shape), layers in self._alike.items():
+            own_blocks = window_blocks if is_pooled else blocks
+            tensors = self._target.zeros(len(layers), 2, own_blocks, *shape)
             for layer, (keys, values) in zip(layers, tensors, strict=True):
                 self.layers[layer] = keys, values
 

@@ -79,7 +79,7 @@ def test_attention_matches_torch_and_has_the_same_bits_split_or_whole(
     target, heads, blocks = find_target(dtype), (0, 0, 0, 1), -(-length // 64)
     layer = AttentionLayer(0, head_dim, heads, head_dim**-0.5, window)
     schedule = AttentionSchedule(layer, 132, length)
-    cache = CudaKVCache(target)
+    cache = CudaKVCache(target, [layer], None)
     stored = normal(target, 2, blocks + 1, 2, 64, head_dim)
     cache.layers[0] = tuple(stored)
     table = np.random.default_rng(0).permutation(blocks) + 1
