@@ -154,7 +154,7 @@ class CudaShards:
 
         def load(stage, rank, peer):
             model, source = open_model(spec, Split(rank, shards))
-            layers = Split(stage, spec.stages).part(model.shape.layers)
+            layers = model.stage_layers(stage, spec.stages)
             backend = CudaBackend(spec, target, model, source, peer, layers)
             backend.allocate_cache()
             return backend

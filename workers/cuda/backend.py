@@ -26,7 +26,6 @@ from samplepool.workers.cuda.target import Target
 from samplepool.workers.cuda.weights import CudaWeightStore
 from samplepool.workers.messages import ShardInfo, ShardSpec
 from samplepool.workers.models.architecture import Architecture
-from samplepool.workers.models.ops_log import OpsLog
 from samplepool.workers.progress import progress
 from samplepool.workers.weights.source import WeightSource
 
@@ -51,7 +50,7 @@ class CudaBackend:
         self._target = target
         self._graphs = CudaGraphs()
         self._probe = BitsProbe(spec, model.shape.vocab_size, self._run_probe)
-        log = _log(model, layers)
+        log = model.log(layers)
         window = pooled_window(spec, (layer.window for layer in log.caches.values()))
         self._cache = CudaKVCache(target, log.caches.values(), window)
         self.weights = CudaWeightStore(model, spec.stages, target)
@@ -209,19 +208,11 @@ class CudaBackend:
             self.info = replace(self.info, warnings=(warning,))
 
 
-def _log(model: Architecture, layers: range) -> OpsLog:
-    log = OpsLog()
-    model.forward(log, () if layers.start else None, layers)
-    return log
-
-
 def _room_for_routes(
     spec: ShardSpec, target: Target, model: Architecture, routers: int
 ) -> torch.Tensor:
     """[routers, tokens, top_k]. A stage with no router has the `top_k` of the others."""
-    top_k = max(
-        (router.top_k for router in _log(model, range(model.shape.layers)).routers), default=0
-    )
+    top_k = max((router.top_k for router in model.log().routers), default=0)
     # Every router's part is aligned, so that all get the same compiled kernel.
     tokens = round_up(spec.max_num_batched_tokens, 4)
     return target.zeros(routers, tokens, top_k, dtype=torch.int32)

@@ -46,7 +46,7 @@ def start(
     model: Architecture,
     source: WeightSource,
 ) -> Runner | StageRunner:
-    layers = Split(stage, spec.stages).part(model.shape.layers)
+    layers = model.stage_layers(stage, spec.stages)
     backend = CudaBackend(spec, target, model, source, peers, layers)
     sampler = ShardSampler(model.vocabulary, peers) if peers else CudaSampler(model.vocabulary)
     if not INTERPRETED:
