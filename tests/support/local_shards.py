@@ -95,6 +95,7 @@ class LocalShards:
             slots=slots,
             sampled=sampled,
             block_tables=np.array(block_tables, np.int32),
+            states=np.stack([(slots + 1) * (positions > 0), slots + 1], 1),  # One for each slot.
         )
         return np.hstack(list(self._threads.map(lambda r: r._backend.execute(batch), self.runners)))
 

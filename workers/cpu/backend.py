@@ -9,7 +9,7 @@ from samplepool.sampling.cpu.team import Team
 from samplepool.sampling.results import Tensor
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.cpu.adapters import CpuAdapterStore
-from samplepool.workers.cpu.capacity import count_blocks
+from samplepool.workers.cpu.capacity import size_pools
 from samplepool.workers.cpu.exchange import SocketGather
 from samplepool.workers.cpu.kernels.attention import BLOCK_SIZE, SPAN
 from samplepool.workers.cpu.kernels.instructions import CpuInputs
@@ -25,6 +25,8 @@ from samplepool.workers.weights.source import WeightSource
 
 # Raise the number with any change to the kernels' bits. A test pins them to this name.
 DEVICE_KIND = "cpu-float32-kernels1"
+_NO_STATES = np.zeros((0, 2), np.int32)
+_NO_RUNS = np.zeros(1, np.int64)
 
 
 class CpuBackend:
@@ -46,11 +48,11 @@ class CpuBackend:
         memory = peers if isinstance(peers, SharedMemory) else None
         # Shards that share memory are on one node, which has to hold the weights of them all.
         bytes_on_node = source.nbytes // spec.stages // (1 if memory else spec.shards)
-        num_blocks = count_blocks(spec, model.log(layers), bytes_on_node)
+        cache = size_pools(spec, model.log(layers), bytes_on_node)
 
         self.weights = CpuWeightStore(model, spec.stages, spec.threads)
         self._builder = ProgramBuilder(spec, self.weights, shares_memory=memory is not None)
-        self._recorder = CpuRecorder(self._builder, num_blocks)
+        self._recorder = CpuRecorder(self._builder, cache)
         incoming = self._builder.incoming(model.shape.hidden) if layers.start else None
         result = model.forward(self._recorder, incoming, layers)
         self._program = self._builder.finish(result, memory.allocate if memory else None)
@@ -70,7 +72,7 @@ class CpuBackend:
         self.info = ShardInfo(
             device_kind=DEVICE_KIND,
             block_size=BLOCK_SIZE,
-            num_blocks=num_blocks,
+            **cache._asdict(),
             vocabulary=model.vocabulary,
             weight_bytes=self.weights.nbytes,
             unread=self.weights.unread(source),
@@ -118,16 +120,22 @@ def replay(
     starts_span = np.ones(len(batch.slots) + 1, np.bool_)
     starts_span[1:-1] = (batch.slots[1:] != batch.slots[:-1]) | (batch.positions[1:] % SPAN == 0)
     adapters = np.zeros_like(batch.slots) if batch.adapters is None else batch.adapters
+    runs = _NO_RUNS
+    if batch.states is not None:
+        runs = np.flatnonzero(np.diff(batch.slots, prepend=-1, append=-1))
     work = CpuInputs(
         token_ids=batch.token_ids,
         positions=batch.positions,
         slots=batch.slots,
         sampled=batch.sampled,
         block_tables=batch.block_tables,
+        window_tables=batch.block_tables if batch.window_tables is None else batch.window_tables,
+        states=_NO_STATES if batch.states is None else batch.states,
         has_adapters=batch.adapters is not None,
         adapters=adapters,
         sampled_adapters=adapters[batch.sampled],
         spans=np.flatnonzero(starts_span),
+        runs=runs,
         scratch=scratch,
         arrivals=arrivals,
         rank=rank,

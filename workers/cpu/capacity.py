@@ -1,25 +1,54 @@
 """How large a KV cache this machine, or this container, has memory for."""
 
-from samplepool.workers.capacity import blocks_in_room
+from samplepool.workers.capacity import (
+    CacheCosts,
+    CacheSize,
+    blocks_in_room,
+    pooled_window,
+    size_cache,
+)
 from samplepool.workers.cpu.kernels.attention import BLOCK_SIZE, head_bytes
+from samplepool.workers.cpu.kernels.delta import convolution_bytes, matrix_bytes
 from samplepool.workers.host_memory import free_memory
 from samplepool.workers.messages import ShardSpec
+from samplepool.workers.models.ops import AttentionLayer, DeltaLayer
 from samplepool.workers.models.ops_log import OpsLog
 
 _CACHE_SHARE = 0.25  # Of the free memory, for all of a pool's shards on the node.
 
 
-def count_blocks(spec: ShardSpec, stage: OpsLog, weight_bytes: int) -> int:
-    """The cache's blocks, block 0 included. A block takes memory only once it has been used.
+def size_pools(spec: ShardSpec, stage: OpsLog, weight_bytes: int) -> CacheSize:
+    """A block or a state takes memory only once it has been used.
 
     `weight_bytes` is what this stage has yet to load on this node.
     """
     caches = stage.caches.values()
-    block_bytes = sum(own.kv_heads * sum(head_bytes(own.head_dim, own.value_dim)) for own in caches)
-    return blocks_in_memory(spec, BLOCK_SIZE, max(block_bytes, 1), weight_bytes)
+    window = pooled_window(spec, (cache.window for cache in caches))
+    windowed = sum(_block_bytes(cache) for cache in caches if window and cache.window == window)
+    costs = CacheCosts(
+        block_size=BLOCK_SIZE,
+        block_bytes=sum(map(_block_bytes, caches)) - windowed,
+        window=window,
+        window_block_bytes=windowed,
+        state_bytes=sum(map(_state_bytes, stage.states)),
+    )
+    return size_cache(spec, costs, _room(spec, weight_bytes), _CACHE_SHARE / spec.stages_per_node)
 
 
 def blocks_in_memory(spec: ShardSpec, block_size: int, block_bytes: int, weight_bytes: int) -> int:
-    """The same for any back end that keeps its cache in the node's memory."""
-    room = max(free_memory() - weight_bytes, 0) // spec.shards // block_bytes
+    """The blocks, block 0 included, of any back end that has one pool in the node's memory."""
+    room = _room(spec, weight_bytes) // block_bytes
     return blocks_in_room(spec, block_size, room, _CACHE_SHARE / spec.stages_per_node)
+
+
+def _room(spec: ShardSpec, weight_bytes: int) -> int:
+    return max(free_memory() - weight_bytes, 0) // spec.shards
+
+
+def _block_bytes(cache: AttentionLayer) -> int:
+    return cache.kv_heads * sum(head_bytes(cache.head_dim, cache.value_dim))
+
+
+def _state_bytes(layer: DeltaLayer) -> int:
+    inputs = sum(convolution_bytes(len(taps.rows), taps.shape[-1]) for taps in layer.convolutions)
+    return inputs + len(layer.key_head_of) * matrix_bytes(layer.key_dim, layer.value_dim)

@@ -8,15 +8,24 @@ import numpy as np
 
 from samplepool._integers import round_up
 from samplepool.sampling.cpu.simd import LANES
+from samplepool.workers.capacity import CacheSize
 from samplepool.workers.cpu.buffers import CpuValue
 from samplepool.workers.cpu.groups import GroupRecorder
 from samplepool.workers.cpu.kernels import instructions as code
 from samplepool.workers.cpu.kernels.attention import head_bytes, scratch_floats
+from samplepool.workers.cpu.kernels.delta import convolution_bytes, matrix_bytes
 from samplepool.workers.cpu.kernels.linear import LINEAR_SCRATCH
 from samplepool.workers.cpu.kernels.routing import ROUTE_SCRATCH
 from samplepool.workers.cpu.program import ProgramBuilder, activation_fields
 from samplepool.workers.cpu.weights import PackedMatrix, PlainFloats
-from samplepool.workers.models.ops import Activation, AttentionLayer, Experts, Norm, Router
+from samplepool.workers.models.ops import (
+    Activation,
+    AttentionLayer,
+    DeltaLayer,
+    Experts,
+    Norm,
+    Router,
+)
 from samplepool.workers.models.rope import Rope
 from samplepool.workers.models.weight import Linear, Weight
 
@@ -24,12 +33,12 @@ from samplepool.workers.models.weight import Linear, Weight
 class CpuRecorder:
     """Implements `models.ops.Ops` by recording into `program`, and computes nothing."""
 
-    def __init__(self, program: ProgramBuilder, num_blocks: int) -> None:
+    def __init__(self, program: ProgramBuilder, cache: CacheSize) -> None:
         self.scratch_floats = LINEAR_SCRATCH  # What a thread needs for the instructions so far.
         self.groups = GroupRecorder(program)
         self._program = program
         self._spec = program.spec
-        self._num_blocks = num_blocks
+        self._cache = cache
         self._rope_tables: dict[Rope, int] = {}
         self._caches: dict[int, dict[str, int]] = {}  # By layer: the fields that describe it.
 
@@ -183,6 +192,55 @@ class CpuRecorder:
             value_dim=second.width // heads,
         )
 
+    def gated_delta(
+        self,
+        queries: CpuValue,
+        keys: CpuValue,
+        values: CpuValue,
+        steps: CpuValue,
+        strengths: CpuValue,
+        layer: DeltaLayer,
+    ) -> CpuValue:
+        program = self._program
+        heads = len(layer.key_head_of)
+        query_taps, key_taps, value_taps = layer.convolutions
+        queries = self._convolve(queries, query_taps, layer.key_dim, length=layer.key_dim**-0.5)
+        keys = self._convolve(keys, key_taps, layer.key_dim, length=1)
+        values = self._convolve(values, value_taps, layer.value_dim, length=None)
+        program.declare(PlainFloats(layer.log_rates, "weights"))
+        program.declare(PlainFloats(layer.step_bias, "bias"))
+        gates = program.emit(code.GATES, 2 * heads, x=steps, y=strengths, members=heads)
+        return program.emit(
+            code.DELTA,
+            values.width,
+            x=queries,
+            y=keys,
+            times=values,
+            gates=gates,
+            members=heads,
+            depth=layer.key_dim,
+            value_dim=layer.value_dim,
+            first_heads=program.constants.keep(np.array(layer.key_head_of, np.int64)),
+            keys=self._allocate_states(heads * matrix_bytes(layer.key_dim, layer.value_dim)),
+        )
+
+    def _convolve(self, x: CpuValue, taps: Weight, head_dim: int, length: float | None) -> CpuValue:
+        """Each head of the result is scaled to `length`, if that is given."""
+        self._program.declare(PlainFloats(taps, "weights", transposed=True))
+        return self._program.emit(
+            code.CONVOLVE,
+            x.width,
+            x=x,
+            members=x.width // head_dim,
+            depth=head_dim,
+            window=taps.shape[-1],
+            scalar=length,
+            keys=self._allocate_states(convolution_bytes(x.width, taps.shape[-1])),
+        )
+
+    def _allocate_states(self, state_bytes: int) -> int:
+        return self._program.memory.allocate(self._cache.num_states * state_bytes).ctypes.data
+
     def _linear(
         self,
         x: CpuValue,
@@ -204,11 +262,14 @@ class CpuRecorder:
         return program.emit(code.LINEAR, width, x=x, depth=x.width, gated=gated, **fields)
 
     def _allocate_cache(self, attention: AttentionLayer) -> dict[str, int]:
-        heads = self._num_blocks * attention.kv_heads
+        size = self._cache
+        in_window_pool = size.window is not None and attention.window == size.window
+        heads = (size.num_window_blocks if in_window_pool else size.num_blocks) * attention.kv_heads
         key_bytes, value_bytes = head_bytes(attention.head_dim, attention.value_dim)
         return {
             "keys": self._program.memory.allocate(heads * key_bytes).ctypes.data,
             "values": self._program.memory.allocate(heads * value_bytes).ctypes.data,
+            "in_window_pool": in_window_pool,
             "kv_heads": attention.kv_heads,
             "depth": attention.head_dim,
             "value_dim": attention.value_dim or attention.head_dim,

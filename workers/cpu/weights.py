@@ -50,17 +50,19 @@ class PackedBias:
 
 @dataclass(frozen=True)
 class PlainFloats:
-    """A norm's gains or bias, or a table of positions, as float32."""
+    """A norm's gains or bias, a table of positions or a convolution's taps, as float32."""
 
     weight: Weight
     field: str  # The field of the instruction that takes its address.
+    transposed: bool = False
 
     @property
     def parts(self) -> tuple[Weight, ...]:
         return (self.weight,)
 
     def place(self, source: WeightReader, arena: Arena) -> dict[str, int]:
-        return {self.field: arena.keep(source.read(self.weight).astype(np.float32))}
+        values = source.read(self.weight).astype(np.float32)
+        return {self.field: arena.keep(values.T if self.transposed else values)}
 
 
 # Each one's `place` copies it into the arena, and returns the instruction fields that point to it.

@@ -32,8 +32,9 @@ def three_letters():
 
 def start(folder, shards=1, stages=1, in_flight=2, **limits):
     replica = LocalShards(folder, shards, stages=stages, vocabulary=three_letters())
-    limits = {"max_rows": 64, "max_tokens": 128, "max_logits": 96, "num_blocks": 65, **limits}
-    scheduler = Scheduler(SchedulerLimits(block_size=32, stages=stages, **limits))
+    limits = {"max_rows": 64, "max_tokens": 128, "max_logits": 96, **limits}
+    infos = [runner.info for runner in replica.all_runners]
+    scheduler = Scheduler(replace(SchedulerLimits.of_shards(replica.spec, infos), **limits))
     return Driver(scheduler, replica, in_flight), scheduler
 
 
@@ -131,7 +132,10 @@ def test_other_rows_finish_while_sixteen_rows_wait_for_a_mask(tiny_model, monkey
     ],
     ids=["three steps in flight", "preemption", "two shards", "a pipeline", "drafts"],
 )
-def test_masks_that_are_late_at_random_change_no_token_or_logprob(tiny_model, monkeypatch, options):
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_text"])
+def test_masks_that_are_late_at_random_change_no_token_or_logprob(
+    tiny_model, monkeypatch, name, options
+):
     structures = [{"regex": "(ab|c)*"}, {"regex": "[ab]{9}c*"}, AMBIGUOUS, None]
     commands = [
         admit(
@@ -146,10 +150,10 @@ def test_masks_that_are_late_at_random_change_no_token_or_logprob(tiny_model, mo
         )
         for row in range(9)
     ]
-    expected = run(start(tiny_model("llama"))[0], commands)
+    expected = run(start(tiny_model(name))[0], commands)
     assert not any(output["error"] for output in expected.values())
     late = make_masks_late(monkeypatch, share=0.2)
-    driver, scheduler = start(tiny_model("llama"), **options)
+    driver, scheduler = start(tiny_model(name), **options)
     assert run(driver, commands) == expected
     assert run_again(driver, commands) == expected  # It reads what is left in the prefix cache.
     assert len(late) > 10

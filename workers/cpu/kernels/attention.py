@@ -56,6 +56,13 @@ def scratch_floats(head_dim: int, max_model_len: int) -> int:
 
 
 @inline
+def block_table(op: Instruction, work: CpuInputs, token: int) -> Pointer:
+    """That of the token's row."""
+    tables = work.window_tables if op.in_window_pool else work.block_tables
+    return data(tables[work.slots[token]])
+
+
+@inline
 def _lines(op: Instruction) -> int:
     """The lines of a panel of keys: head_dim, padded with zeros to whole quads, as queries are."""
     return ceil_div(op.depth, QUAD) * QUAD
@@ -108,7 +115,7 @@ def attend(op: Instruction, work: CpuInputs, task: int, scratch: Pointer) -> Non
     first_heads = pointer(op.first_heads, np.int64)
     first_head = first_heads[kv_head]
     heads = first_heads[kv_head + 1] - first_heads[kv_head]
-    table = data(work.block_tables[work.slots[first_token]])
+    table = block_table(op, work, first_token)
     start = work.positions[first_token]
     pairs = (work.spans[span + 1] - first_token) * heads
     sums = scratch

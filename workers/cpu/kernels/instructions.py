@@ -9,6 +9,7 @@ EMBED, NORM, LINEAR, ROPE, CACHE, ATTEND, SELECT, BARRIER, LORA_DOWN = range(9)
 POINTWISE, SOFTCAP, JOIN_HEADS = range(9, 12)
 ROUTE, SORT, DISPATCH, COMBINE = range(12, 16)  # See routing.py.
 GROUP_LORA_DOWN, GROUP, MEMBER = range(16, 19)  # See grouped.py.
+CONVOLVE, GATES, DELTA = range(19, 22)  # See delta.py.
 NO_ACTIVATION, SILU, GELU_TANH, GELU, SIGMOID, CLAMPED_SWIGLU = range(6)
 
 Instruction = Any  # One record of INSTRUCTION.
@@ -27,6 +28,8 @@ INSTRUCTION = np.dtype(
         ("y_stride", np.int64),
         ("times", np.int64),  # POINTWISE: a factor, or 0. COMBINE: the experts' weights.
         ("times_stride", np.int64),
+        ("gates", np.int64),  # DELTA: the output of GATES.
+        ("gates_stride", np.int64),
         ("out", np.int64),
         ("out_stride", np.int64),
         ("width", np.int64),  # The columns of out, or for CACHE those of x.
@@ -48,11 +51,13 @@ INSTRUCTION = np.dtype(
         ("rotated", np.int64),  # ROPE: how many of a head's columns turn.
         ("first_id", np.int64),  # EMBED: this shard's tokens.
         ("stop_id", np.int64),
-        ("keys", np.int64),  # One layer's cache; see attention.py.
+        ("keys", np.int64),  # One layer's cache; see attention.py. Or its states; see delta.py.
         ("values", np.int64),
         ("kv_heads", np.int64),
-        ("first_heads", np.int64),  # [kv_heads + 1] where each one's query heads start
-        ("window", np.int64),
+        # [kv_heads + 1] where each one's query heads start. DELTA: each value head's key head.
+        ("first_heads", np.int64),
+        ("window", np.int64),  # CONVOLVE: its taps.
+        ("in_window_pool", np.bool_),  # The cache's blocks are those of `window_tables`.
         ("value_dim", np.int64),  # The width of a head of values, or for JOIN_HEADS of y.
         ("members", np.int64),  # How many experts or heads there are.
         ("top_k", np.int64),
@@ -80,10 +85,13 @@ class CpuInputs(NamedTuple):
     slots: NDArray[np.int32]
     sampled: NDArray[np.int32]
     block_tables: NDArray[np.int32]
+    window_tables: NDArray[np.int32]
+    states: NDArray[np.int32]
     has_adapters: bool
     adapters: NDArray[np.int32]  # Each token's slot.
     sampled_adapters: NDArray[np.int32]
     spans: NDArray[np.int64]  # Where each of attention's runs of tokens starts, then the end.
+    runs: NDArray[np.int64]  # Likewise for each row's tokens, if they have states.
     scratch: NDArray[np.float32]  # [threads, floats]
     arrivals: NDArray[np.int64]  # See `sync.barrier`.
     rank: int

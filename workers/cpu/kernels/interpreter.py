@@ -7,15 +7,19 @@ from numpy.typing import NDArray
 
 from samplepool.sampling.cpu.jit import inline, kernel
 from samplepool.sampling.cpu.memory import Pointer, data, fetch_add
-from samplepool.workers.cpu.kernels.attention import BLOCK_SIZE, attend, cache
+from samplepool.workers.cpu.kernels.attention import BLOCK_SIZE, attend, block_table, cache
+from samplepool.workers.cpu.kernels.delta import convolution_tasks, convolve, delta, gates
 from samplepool.workers.cpu.kernels.grouped import group_tasks, run_member
 from samplepool.workers.cpu.kernels.instructions import (
     ATTEND,
     BARRIER,
     CACHE,
     COMBINE,
+    CONVOLVE,
+    DELTA,
     DISPATCH,
     EMBED,
+    GATES,
     GROUP,
     GROUP_LORA_DOWN,
     JOIN_HEADS,
@@ -77,6 +81,10 @@ def run(
                 sort(op, rows, adapters)
             elif op.kind == ATTEND:
                 attend(op, work, task, scratch)
+            elif op.kind == CONVOLVE:
+                convolve(variants, work, task)
+            elif op.kind == DELTA:
+                delta(op, work, task)
             elif op.kind == BARRIER:
                 barrier(work.arrivals, work.rank)
             else:
@@ -97,6 +105,10 @@ def _count_tasks(op: Instruction, work: CpuInputs, rows: int, threads: int) -> i
         return ceil_div(rows, DOWN_ROWS) if work.has_adapters else 0
     if op.kind == ATTEND:
         return int(op.kv_heads) * (len(work.spans) - 1)
+    if op.kind == CONVOLVE:
+        return convolution_tasks(op, work)
+    if op.kind == DELTA:
+        return int(op.members) * (len(work.runs) - 1)
     if op.kind in (GROUP, GROUP_LORA_DOWN):
         return group_tasks(op, work)
     if op.kind in (BARRIER, SORT):
@@ -113,7 +125,7 @@ def _run_row(op: Instruction, work: CpuInputs, row: int, scratch: Pointer) -> No
     elif op.kind == ROPE:
         rope(op, row, position)
     elif op.kind == CACHE:
-        block = work.block_tables[work.slots[row], position // BLOCK_SIZE]
+        block = block_table(op, work, row)[position // BLOCK_SIZE]
         cache(op, row, block, position % BLOCK_SIZE)
     elif op.kind == EMBED:
         embed(op, row, work.token_ids[row], position, scratch)
@@ -125,6 +137,8 @@ def _run_row(op: Instruction, work: CpuInputs, row: int, scratch: Pointer) -> No
         dispatch(op, row, len(work.token_ids))
     elif op.kind == COMBINE:
         combine(op, row, len(work.token_ids))
+    elif op.kind == GATES:
+        gates(op, row)
     elif op.kind == SOFTCAP:
         softcap(op, row)
     elif op.kind == JOIN_HEADS:
