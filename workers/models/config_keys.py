@@ -6,7 +6,8 @@ from samplepool.workers.models.config import ModelConfig
 
 # They concern training, generation, the tokenizer, or how transformers runs the same arithmetic.
 _HARMLESS = re.compile(
-    r"_.*|.*_token_(id|ids|index)|.*dropout.*|.*_pdrop|.*_version|(output|return)_.*|unsloth_.*"
+    r"_.*|.*_token_(id|ids|index)|.*dropout.*|.*_pdrop|.*_version|unsloth_.*"
+    r"|output_(attentions|hidden_states|router_logits|scores|past)|return_dict(_in_generate)?"
     r"|architectures|auto_map|model_type|(torch_)?dtype|transformers_weights|transformers\.js_config"
     r"|use_cache|cache_implementation|gradient_checkpointing|chunk_size_feed_forward"
     r"|initializer_range|pretraining_tp|ep_size|router_aux_loss_coef|router_jitter_noise"

@@ -33,6 +33,7 @@ class DeepseekV3(Decoder):
     model_type = "deepseek_v3"
     defaults: ClassVar = {
         "max_position_embeddings": 4096,
+        "num_key_value_heads": 128,
         "q_lora_rank": 1536,
         "num_experts": 256,
         "num_experts_per_tok": 8,

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
+from samplepool.workers.models.architecture import Shape
 from samplepool.workers.models.decoder import Decoder
 from samplepool.workers.models.rope import Rope, read_rope, rope_options
 from samplepool.workers.models.weight import Linear, Stripe, linear
@@ -15,6 +16,12 @@ class Phi3(Decoder):
         "original_max_position_embeddings": 4096,
         "rms_norm_eps": 1e-05,
     }
+
+    def _configure(self) -> Shape:
+        # Phi-4-mini's config has these two, which transformers does not read.
+        self.config.require("full_attn_mod", 1)
+        self.config.require("interpolate_factor", 1)
+        return super()._configure()
 
     def _read_biases(self) -> tuple[bool, bool, bool]:
         return False, False, False
