@@ -8,12 +8,14 @@ import statistics
 import sys
 from contextlib import ExitStack
 
-from engines import RUNS, Engine, speeds
+from engines import MODEL, MOE, RUNS, Engine, speeds
 
 from samplepool.cluster.bench.workloads import WORKLOADS, Workload
 
 # Times vLLM's speed, and times the fastest peer's.
 TARGETS = {"single": (2, 1.5), "mixed-32": (2.5, 1.5), "long-prompt": (1.4, 1.4)}
+if MODEL == MOE:
+    TARGETS = {"single": (1.3, 1.3), "mixed-32": (1.3, 1.3)}
 LEVEL = 0.97  # Times another checkout's speed. Two equal ones differ by about this much.
 PEERS = ["vllm:float32", "vllm:bfloat16", "llama.cpp:f16-flash", "transformers:float32"]
 ALL_CONTROLS = {
@@ -89,7 +91,7 @@ def main():
     parts = {part.__name__: part for part in (workloads, controls, shards, start)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", choices=parts, nargs="+", default=list(parts))
-    parser.add_argument("--workloads", choices=WORKLOADS, nargs="+", default=list(WORKLOADS))
+    parser.add_argument("--workloads", choices=TARGETS, nargs="+", default=list(TARGETS))
     parser.add_argument("--peers", nargs="+", default=PEERS)
     arguments, met = parser.parse_args(), []
     for name in arguments.parts:

@@ -2,7 +2,7 @@
 
 A name is FAMILY:SETTING, such as samplepool:2 (shards), vllm:float32, transformers:float32 or
 llama.cpp:f16-flash (weights, and flash or plain attention). checkout:FOLDER is another checkout of
-samplepool, such as the last release, on one shard.
+samplepool, such as the last release, on one shard. The variable MODEL chooses the model.
 """
 
 import json
@@ -19,7 +19,10 @@ import psutil
 
 from samplepool.cluster.bench.workloads import Workload
 
-MODEL, VOCAB, MAX_MODEL_LEN = "HuggingFaceTB/SmolLM2-135M-Instruct", 49_152, 2048
+MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+MODEL = os.environ.get("MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+VOCAB = 49_152  # Prompts are drawn from so many ids, which both of those models have.
+MAX_MODEL_LEN = 2048
 PEERS = Path(os.environ.get("PEERS", Path(__file__).parent.parent / ".venv-peers"))
 CORES = len(os.sched_getaffinity(0))
 RUNS = 5
@@ -88,7 +91,7 @@ def open_llama_cpp(setting):
 
     weights, attention = setting.split("-")
     llama.llama_backend_init()
-    path = os.fsencode(PEERS / f"model-{weights}.gguf")
+    path = os.fsencode(PEERS / f"{Path(MODEL).name}-{weights}.gguf")
     model = llama.llama_model_load_from_file(path, llama.llama_model_default_params())
     batch, contexts = llama.llama_batch_init(MAX_MODEL_LEN, 0, 1), {}
 

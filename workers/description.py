@@ -44,16 +44,17 @@ class BackendDescription:
     def outline(self, model_config: Mapping[str, Any], shards: int, stages: int) -> Outline:
         """The model's sizes. Raises InvalidParameterError if it cannot run it with this split."""
         architecture = architecture_for(model_config)
-        shape = architecture(model_config, frozenset(), Split(0, shards)).shape
+        model = architecture(model_config, frozenset(), Split(0, shards))
         if architecture.model_type in self.missing_families:
             raise self._lacks(architecture.model_type)
         if is_quantized(model_config) and not self.runs_quantized:
             raise self._lacks(f"a quantized checkpoint of {architecture.model_type}")
-        if stages > shape.layers:
-            problem = f"{stages} is more than the model's {shape.layers} layers"
-            raise InvalidParameterError("pipeline_parallel_size", problem)
+        model.stage_layers(0, stages)
         return Outline(
-            vocab_size=shape.vocab_size, max_positions=shape.max_positions, layers=shape.layers
+            vocab_size=model.shape.vocab_size,
+            max_positions=model.shape.max_positions,
+            layers=model.shape.layers,
+            short_positions=model.short_positions,
         )
 
     def install_problem(self, device: str) -> str | None:

@@ -30,6 +30,7 @@ from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.noise import NOISE_VERSION
 from samplepool.sampling.vocabulary import Vocabulary
 from samplepool.workers.messages import ShardSpec
+from samplepool.workers.models.length import choose_length
 from samplepool.workers.weights.checkpoint import (
     CONFIG,
     is_local,
@@ -66,11 +67,8 @@ class ModelDescription:
         self.group_configs = {group: choice.config for group, choice in choices.items()}
         outlines = [choice.outline for choice in choices.values()]
         self.vocab_size = outlines[0].vocab_size
-        max_positions = min(outline.max_positions for outline in outlines)
-        self.max_model_len = config.max_model_len or max_positions
-        if self.max_model_len > max_positions:
-            problem = f"{self.max_model_len} is more than the model's {max_positions}"
-            raise InvalidParameterError("max_model_len", problem)
+        self._length = choose_length(outlines, config.max_model_len)
+        self.max_model_len = self._length.max_model_len
 
         # A hub folder is named after its commit. Pinning it keeps all nodes on the same weights.
         self._revision = None if is_local(name) else folder.name
@@ -108,7 +106,7 @@ class ModelDescription:
         for choice in choices.values():
             warnings += choice.warnings
             warnings += describe_unapplied_options(self._model_config, choice.config)
-        warnings += generation.warnings
+        warnings += [*self._length.warnings, *generation.warnings]
         for warning in dict.fromkeys(warnings):  # Several groups may give the same one.
             logger.warning("%s", warning)
 
@@ -156,6 +154,8 @@ class ModelDescription:
         identity = [self._model_config, weights, token_limit, sorted(self.end_token_ids)]
         if self.bans:  # A model without any keeps the digest that its stored jobs have.
             identity.append(self.bans)
+        if self._length.has_long_rope:
+            identity.append("long RoPE")
         return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
 
 

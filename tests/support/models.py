@@ -9,6 +9,10 @@ from families import FAMILIES, VARIANTS
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"
+PYTHIA = "EleutherAI/pythia-160m"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+OLMO = "allenai/OLMo-2-0425-1B-Instruct"
+SMOL3 = "HuggingFaceTB/SmolLM3-3B"
 
 # No size is a multiple of a vector, a panel or a shard count.
 _SIZES = {

@@ -7,3 +7,4 @@ class Outline(NamedTuple):
     vocab_size: int
     max_positions: int
     layers: int
+    short_positions: int | None = None  # See `Rope.short_positions`.
