@@ -42,12 +42,12 @@ def quantize(preset, folder, rounded_folder):
 
 # W8A8 also rounds the activations, which transformers does not.
 @pytest.mark.parametrize(("preset", "largest_gap"), [("W4A16", 0.05), ("W8A8", 0.3)])
-def test_backend_auto_serves_a_quantized_checkpoint(tmp_path, preset, largest_gap):
+def test_vllm_serves_a_quantized_checkpoint(tmp_path, preset, largest_gap):
     if preset == "W4A16" and torch.backends.cpu.get_cpu_capability() == "AVX2":
         pytest.skip("vLLM's AVX2 library has no kernel for 4-bit weights")
     quantize(preset, tmp_path / "model", tmp_path / "rounded")
     params = SamplingParams(seed=1, max_tokens=40, logprobs=0, ignore_eos=True)
-    with Pool(tmp_path / "model", tokenizer=SMOL, kv_cache_tokens=512) as pool:
+    with Pool(tmp_path / "model", tokenizer=SMOL, backend="vllm", kv_cache_tokens=512) as pool:
         [output] = pool.generate(PROMPT, params)[0].outputs
         stored = (tmp_path / "model" / "model.safetensors").stat().st_size
         assert pool.status().shards[0].weight_bytes == pytest.approx(stored, rel=0.05)

@@ -72,11 +72,11 @@ def _stacked_segments(parts: Sequence[Matrix]) -> Iterator[Matrix]:
 
 
 def _pack_segment(matrix: Matrix, arena: Arena) -> dict[str, int]:
-    # The kernel changes scales only between quads.
-    if not isinstance(matrix, Quantized) or (matrix.group % QUAD and matrix.group < matrix.inputs):
+    # The kernel changes scales only between quads, and a partial quad needs zeros to fill it.
+    if not isinstance(matrix, Quantized) or matrix.group % QUAD or matrix.inputs % QUAD:
         return pack(as_floats(matrix), arena)._asdict()
     weight_type = _WEIGHT_TYPES[matrix.code_type]
-    codes = pack_codes(matrix.codes, weight_type, ceil_div(matrix.inputs, QUAD), arena)
+    codes = pack_codes(matrix.codes, weight_type, matrix.inputs // QUAD, arena)
     factor = np.float32(dequantization.SCALE_FACTORS[weight_type])
     scale_type, scales = _narrowest(matrix.scales * factor)
     has_zero_points = matrix.zero_points.any()

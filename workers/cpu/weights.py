@@ -17,8 +17,10 @@ from samplepool.workers.cpu.arena import Arena, Chunks
 from samplepool.workers.cpu.kernels.formats import PANEL
 from samplepool.workers.cpu.kernels.instructions import INSTRUCTION
 from samplepool.workers.cpu.packing import interleave, pack, pad_rows, stack
+from samplepool.workers.cpu.quantized_packing import pack_parts
 from samplepool.workers.models.architecture import Architecture
 from samplepool.workers.models.weight import Weight
+from samplepool.workers.weights.quantized import read_matrix
 from samplepool.workers.weights.source import WeightReader
 from samplepool.workers.weights.store import WeightStore
 
@@ -32,8 +34,10 @@ class PackedMatrix:
     backward: bool = False  # The product is with its transpose.
 
     def place(self, source: WeightReader, arena: Arena) -> dict[str, int]:
-        matrix = _read_joined(source, self.parts, self.gated)
-        return pack(matrix.T if self.backward else matrix, arena)._asdict()
+        if self.backward:
+            return pack(_read_joined(source, self.parts, self.gated).T, arena)._asdict()
+        matrices = [read_matrix(source, part) for part in self.parts]
+        return pack_parts(matrices, self.gated, arena)._asdict()
 
 
 @dataclass(frozen=True)

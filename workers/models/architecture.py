@@ -11,6 +11,7 @@ from samplepool.workers.models.config import ModelConfig
 from samplepool.workers.models.config_keys import account_for_other_keys
 from samplepool.workers.models.ops import Activation, Ops, T
 from samplepool.workers.models.ops_log import OpsLog
+from samplepool.workers.models.quantization import read_quantization
 from samplepool.workers.models.split import Split
 from samplepool.workers.models.weight import Linear, Weight
 
@@ -76,7 +77,7 @@ class Architecture(ABC):
 
     def __init__(self, config: Mapping[str, Any], names: Set[str], split: Split) -> None:
         self.config = ModelConfig(self._text_config(config), self.defaults)
-        self.config.require("quantization_config")
+        read_quantization(self.config)
         self.config.require("is_causal", True)
         if not self.has_layer_options:
             self.config.require("per_layer_config", {})

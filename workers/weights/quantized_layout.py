@@ -21,9 +21,9 @@ from samplepool.workers.weights.source import FLOAT_TYPES, WeightSource
 
 SHAPE = "_shape"
 _CODES = ("_packed", "_blocks")
-_SCALES = ("_scale_inv", "_scale", "_scales")
+SCALES = ("_scale_inv", "_scale", "_scales")
 _ZERO_POINTS = "_zero_point"
-_SUFFIXES = (*_CODES, *_SCALES, _ZERO_POINTS, SHAPE)
+_SUFFIXES = (*_CODES, *SCALES, _ZERO_POINTS, SHAPE)
 EXPONENT_TYPES = ("U8", "F8_E8M0")  # Scales of these types are 2 ** (byte - 127).
 # What quantizing the activations or the KV cache would take.
 ACTIVATION_SUFFIXES = (
@@ -102,7 +102,7 @@ def _layout(source: WeightSource, name: str, scheme: Scheme) -> QuantizedLayout:
     codes, shape = _find_codes(source, name, scheme)
     *experts, rows, inputs = shape
     block_rows, group = scheme.block
-    scales = next((name + end for end in _SCALES if name + end in source.names), None)
+    scales = next((name + end for end in SCALES if name + end in source.names), None)
     if scales is None:
         raise InvalidParameterError("model", f"the checkpoint lacks the scales of {codes}")
     layout = QuantizedLayout(

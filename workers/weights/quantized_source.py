@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from samplepool._integers import ceil_div
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.models.config import ModelConfig
 from samplepool.workers.models.quantization import Scheme, read_quantization
@@ -25,6 +25,8 @@ from samplepool.workers.weights.source import FLOAT_TYPES, TensorHeader, WeightS
 # No trained model comes near it. It leaves a kernel room to move a power of two into the scale.
 _SCALE_LIMIT = 2.0**100
 _FP8_NAN = 0x7F  # With either sign.
+
+Rows = NDArray[np.int64]  # They ascend, and may repeat.
 
 
 def as_float_source(config: Mapping[str, Any], stored: WeightSource) -> WeightSource:
@@ -78,32 +80,54 @@ class QuantizedSource:
             return np.zeros(weight.read_shape, np.float32)
         layout = self.layout(weight.name)
         columns = range(weight.shape[1]) if weight.columns is None else weight.columns
-        if weight.transposed != layout.is_transposed:  # The groups run along its outputs.
-            inputs = replace(weight, rows=columns, stripe=None)
-            return self._read_rows(layout, inputs).dequantize().T[weight.stored_rows]
-        matrix = self._read_rows(layout, weight)
-        if len(columns) < layout.inputs:
-            return matrix.dequantize()[:, columns.start : columns.stop]
-        return matrix
-
-    def _read_rows(self, layout: QuantizedLayout, weight: Weight) -> Quantized:
         rows = np.asarray(weight.stored_rows)
-        codes = self._take(layout.codes, rows, weight.stacked)
-        scales = self._take(layout.scales, rows // layout.block[0], weight.stacked)
-        check_codes(layout.codes, codes)
-        if codes.dtype == np.int8:
-            codes = codes.view(np.uint8) ^ 0x80
-        return Quantized(
+        if weight.transposed == layout.is_transposed:
+            return self._read_part(layout, rows, columns, weight.stacked)
+        # Its groups run along the outputs, where the kernels have none.
+        span = _span(rows)
+        part = self._read_part(layout, np.asarray(columns), span, weight.stacked)
+        return as_floats(part).T[rows - span.start]
+
+    def _read_part(
+        self, layout: QuantizedLayout, rows: Rows, columns: range, stacked: Stacked | None
+    ) -> Matrix:
+        """It is dequantized if its columns begin within a word."""
+        codes, first = self._read_codes(layout, rows, columns, stacked)
+        inputs = columns.stop - first
+        block_rows, block_inputs = layout.block
+        # A part that begins within a group has smaller groups, of which several share a scale.
+        is_one_group = first // block_inputs == (columns.stop - 1) // block_inputs
+        group = inputs if is_one_group else math.gcd(first, block_inputs)
+        groups = np.arange(first, columns.stop, group) // block_inputs
+        scales = self._take(layout.scales, rows // block_rows, stacked)[:, groups]
+        matrix = Quantized(
             code_type=layout.scheme.code_type,
-            inputs=layout.inputs,
-            group=layout.block[1],
-            codes=np.ascontiguousarray(codes).view(np.uint8),
+            inputs=inputs,
+            group=group,
+            codes=codes,
             scales=checked_scales(layout.scales, scales, self._stored.header(layout.scales).dtype),
-            zero_points=self._read_zero_points(layout, rows // layout.block[0], weight.stacked),
+            zero_points=self._read_zero_points(layout, rows // block_rows, stacked)[:, groups],
         )
+        return matrix.dequantize()[:, columns.start - first :] if first < columns.start else matrix
+
+    def _read_codes(
+        self, layout: QuantizedLayout, rows: Rows, columns: range, stacked: Stacked | None
+    ) -> tuple[NDArray[np.uint8], int]:
+        """Their bytes, and the column that those begin with."""
+        scheme = layout.scheme
+        elements = None
+        first = 0
+        if scheme.code_type != "fp4":  # Its tensor has another axis, and is read in whole rows.
+            in_element = 32 // CODE_BITS[scheme.code_type] if scheme.in_words else 1
+            elements = range(columns.start // in_element, ceil_div(columns.stop, in_element))
+            first = elements.start * in_element
+        codes = np.ascontiguousarray(self._take(layout.codes, rows, stacked, elements))
+        check_codes(layout.codes, codes)
+        stored = codes.view(np.uint8)
+        return (stored ^ 0x80 if codes.dtype == np.int8 else stored), first
 
     def _read_zero_points(
-        self, layout: QuantizedLayout, rows: NDArray[np.int64], stacked: Stacked | None
+        self, layout: QuantizedLayout, rows: Rows, stacked: Stacked | None
     ) -> NDArray[np.int8]:
         name = layout.zero_points
         if name is None:
@@ -115,16 +139,23 @@ class QuantizedSource:
         shifted = self._take(name, word_rows, stacked) >> (places[:, None] * bits)
         return np.asarray((shifted & (2**bits - 1)) - 2 ** (bits - 1), np.int8)
 
-    def _take(self, name: str, rows: NDArray[np.int64], stacked: Stacked | None) -> NDArray[Any]:
-        """These rows, which ascend and may repeat, as a matrix. It reads only their span."""
+    def _take(
+        self, name: str, rows: Rows, stacked: Stacked | None, columns: range | None = None
+    ) -> NDArray[Any]:
+        """These rows of a tensor, as a matrix. It reads only their span."""
         shape = self._stored.header(name).shape[1 if stacked else 0 :]
-        span = range(int(rows[0]), int(rows[-1]) + 1)
+        span = _span(rows)
         if shape:
-            values = self._stored.read(Weight(name, shape, span, stacked=stacked))
+            values = self._stored.read(Weight(name, shape, span, stacked=stacked, columns=columns))
         else:  # One scale for each matrix.
             values = self._stored.read_whole(name).reshape(-1)[stacked.expert if stacked else 0]
-        values = np.reshape(values, (len(span), math.prod(shape[1:])))
-        return values if np.array_equal(rows, span) else values[rows - span.start]
+        values = np.reshape(values, (len(span), -1))
+        is_span = len(rows) == len(span) and bool(np.diff(rows).all())
+        return values if is_span else values[rows - span.start]
+
+
+def _span(rows: Rows) -> range:
+    return range(int(rows[0]), int(rows[-1]) + 1)
 
 
 def check_codes(name: str, codes: NDArray[Any]) -> None:
