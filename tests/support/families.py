@@ -217,6 +217,16 @@ VARIANTS = {
         torch.float32,
         {**_GEMMA3, "final_logit_softcapping": 2.0, "attention_bias": True},
     ),
+    "gemma4_unified_text": (
+        "gemma4_unified_text",
+        torch.bfloat16,
+        {
+            **_GEMMA4,
+            "layer_types": [_SLIDING, _FULL],
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+        },
+    ),
     "phi3-plain": ("phi3", torch.float16, {**_SIZES, "tie_word_embeddings": True}),
     "olmo2-biased": (
         "olmo2",

@@ -10,7 +10,7 @@ In a pattern, {a,b} stands for both a and b, and {experts} for each expert's num
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 _SLIDING = "sliding_attention"
@@ -247,6 +247,21 @@ _GEMMA4_31B = _gemma4_large({
     "hidden_size": 5376, "intermediate_size": 21504, "num_hidden_layers": 60,
     "num_attention_heads": 32, "num_key_value_heads": 16, "num_global_key_value_heads": 4,
 })
+_GEMMA4_12B = _gemma4_large({
+    **_GEMMA4_DENSE, "model_type": "gemma4_unified_text", "moe_intermediate_size": None,
+    "hidden_size": 3840, "intermediate_size": 15360, "num_hidden_layers": 48,
+    "num_attention_heads": 16, "num_key_value_heads": 8, "num_global_key_value_heads": 1,
+})
+_GEMMA4_12B = replace(
+    _GEMMA4_12B,
+    config={
+        "architectures": ["Gemma4UnifiedForConditionalGeneration"], "model_type": "gemma4_unified",
+        "tie_word_embeddings": True,
+        "text_config": _without(_GEMMA4_12B.config["text_config"], "dtype"),
+    },
+    unread="model.embed_{audio,vision}.embedding_projection.weight "
+    "model.vision_embedder.{pos_embedding,patch_dense.weight,patch_ln1.bias}",
+)
 
 _PHI_CODE = {
     "AutoConfig": "configuration_phi3.Phi3Config",
@@ -510,6 +525,7 @@ PUBLISHED = {
     "gemma-3-4b-it": _GEMMA3_4B,
     "medgemma-27b-it": _MEDGEMMA,
     "gemma-4-E2B": _GEMMA4_E2B,
+    "gemma-4-12B": _GEMMA4_12B,
     "gemma-4-26B-A4B": _GEMMA4_26B,
     "gemma-4-31B-it": _GEMMA4_31B,
     "Phi-3-mini-4k-instruct": _PHI3_MINI,

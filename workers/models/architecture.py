@@ -28,7 +28,7 @@ ACTIVATIONS: dict[str, Activation] = {
 # What a multimodal checkpoint has beside its text model, and heads that only make drafts.
 _OTHER_PARTS = re.compile(
     r"(model\.)?(visual|vision_tower|audio_tower|embed_vision|embed_audio|multi_modal_projector"
-    r"|mtp)\."
+    r"|vision_embedder|mtp)\."
 )
 
 

@@ -7,7 +7,7 @@ from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.models.architecture import Architecture
 from samplepool.workers.models.families.deepseek_v3 import DeepseekV3
 from samplepool.workers.models.families.gemma3 import Gemma3
-from samplepool.workers.models.families.gemma4 import Gemma4
+from samplepool.workers.models.families.gemma4 import Gemma4, Gemma4Unified
 from samplepool.workers.models.families.gpt2 import Gpt2
 from samplepool.workers.models.families.gpt_neox import GptNeoX
 from samplepool.workers.models.families.gpt_oss import GptOss
@@ -25,6 +25,7 @@ ARCHITECTURES: dict[str, type[Architecture]] = {
     "DeepseekV3ForCausalLM": DeepseekV3,
     "Gemma3ForCausalLM": Gemma3,
     "Gemma4ForCausalLM": Gemma4,
+    "Gemma4UnifiedForCausalLM": Gemma4Unified,
     "GPT2LMHeadModel": Gpt2,
     "GPTNeoXForCausalLM": GptNeoX,
     "GptOssForCausalLM": GptOss,

@@ -230,3 +230,22 @@ class Gemma4(Gemma):
             gated, self._output_layer(self._name(index, "per_layer_projection"), size)
         )
         return self._normed(ops, self._gather(ops, output), index, "post_per_layer_input_norm")
+
+
+class Gemma4Unified(Gemma4):
+    """The 12B model, which has no towers. Its text model is a dense Gemma 4."""
+
+    model_type = "gemma4_unified_text"
+    multimodal_class = "Gemma4UnifiedForConditionalGeneration"
+    multimodal_type = "gemma4_unified"
+    defaults: ClassVar = {
+        **Gemma4.defaults,
+        "max_position_embeddings": 262_144,
+        "sliding_window": 1024,
+        "hidden_size_per_layer_input": 0,
+    }
+
+    def _configure(self) -> Shape:
+        self.config.require("hidden_size_per_layer_input", 0)
+        self.config.require("enable_moe_block", False)
+        return super()._configure()
