@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from families import FAMILIES
+from families import FAMILIES, VARIANTS
 from models import TINY
 
 from samplepool import InvalidParameterError
@@ -29,7 +29,8 @@ def test_each_back_end_takes_or_names_the_model_as_the_row_says(row, tiny_model)
     if model_type == "quantized":
         config = read_config(tiny_model("llama")) | {"quantization_config": FP8}
     else:
-        name = next(name for name, own in (TINY | FAMILIES).items() if own[0] == model_type)
+        recipes = TINY | FAMILIES | VARIANTS
+        name = next(name for name, own in recipes.items() if own[0] == model_type)
         config = read_config(tiny_model(name))
     for (backend, device), cell in zip(COLUMNS, cells, strict=True):
         description = find_backend(backend, device)
