@@ -79,6 +79,9 @@ class JaxModel:
             result = stage.execute(batch, result)
         return np.asarray(result.array)[: len(result), : self.vocab_size]
 
+    def routed_experts(self, tokens):
+        return np.concatenate([stage.routed_experts(tokens) for stage in self.stages], 1)
+
     def _window_tables(self, chunks, block_tables):
         """Other numbers than the main pool's. What is behind a window names the block of 1."""
         tables = self._window_blocks - block_tables

@@ -15,7 +15,7 @@ class Jax(BackendDescription):
     packages = ("jax", "jaxlib")
     shard_module = "samplepool.workers.xla.shard"
     checked_as: ClassVar[Mapping[str, str]] = {"tpu": "tpu", "xla": "cpu"}
-    missing_families = ("deepseek_v3", "qwen3_5_text", "qwen3_5_moe_text")
+    missing_families = ("qwen3_5_text", "qwen3_5_moe_text")
     runs_quantized = False
     drives_many_devices = True
 

@@ -57,7 +57,7 @@ class XlaPlan:
         for view, split in zip(views, splits, strict=True):
             view.vocabulary = split.part(shape.vocab_size, self.vocabulary_rows)
         self.top_k = pieces.layers(views[:1], range(shape.layers), self.vocabulary_rows).top_k
-        self.layers = Split(stage, spec.stages).part(shape.layers)
+        self.layers = self.model.stage_layers(stage, spec.stages)
 
         most_rows = spec.max_num_seqs
         if self.on_tpu:

@@ -3,12 +3,8 @@
 import functools
 import shutil
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu as pallas_tpu
-from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel as ragged
 from jax_models import JaxModel
 from models import SMOL, TINY, oracle_logits
 from safetensors.torch import load_file, save_file
@@ -25,31 +21,6 @@ QUICK = ("llama", "qwen2", "qwen3", "gpt2")
 POISON = 200
 long = functools.partial(pytest.param, marks=pytest.mark.long)
 loaded = functools.cache(JaxModel)
-
-
-@pytest.fixture
-def tpu_kernel(monkeypatch):
-    """Pallas interprets the kernel, in rounds of 64 keys so that short texts take several."""
-
-    def store(ref, value, mask):  # The interpreter fails on a masked store to part of a buffer.
-        ref[...] = jnp.where(mask, value, ref[...])
-
-    # The kernel keeps its place in a scalar operand, which the interpreter resets in every step of
-    # the grid. Scratch memory lasts.
-    def with_cursor(*, scratch_shapes, make=pallas_tpu.PrefetchScalarGridSpec, **options):
-        return make(scratch_shapes=[*scratch_shapes, pallas_tpu.SMEM((2,), jnp.int32)], **options)
-
-    def kernel(*refs, run=ragged.ragged_paged_attention_kernel, **options):
-        is_first = (pl.program_id(0) == 0) & (pl.program_id(1) == 0)
-        refs[-1][...] = jnp.where(is_first, refs[3][...], refs[-1][...])
-        run(*refs[:3], refs[-1], *refs[4:-1], **options)
-
-    monkeypatch.setattr(pallas_tpu, "PrefetchScalarGridSpec", with_cursor)
-    monkeypatch.setattr(ragged, "ragged_paged_attention_kernel", kernel)
-    monkeypatch.setattr(pallas_tpu, "store", store)
-    monkeypatch.setattr(pallas, "_KEY_BYTES", 1)
-    with pallas_tpu.force_tpu_interpret_mode(True):
-        yield
 
 
 def assert_same_bits_when_jumbled(model, expected, seed):

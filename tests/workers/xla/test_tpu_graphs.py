@@ -1,11 +1,13 @@
 """Every graph lowers for a TPU. Where libtpu is installed, its compiler takes them too."""
 
+import functools
 import importlib.util
 import re
 
 import jax
 import numpy as np
 import pytest
+import transformers
 from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh, Mesh
 from jax_models import LLAMA_8B, jax_spec
@@ -23,11 +25,33 @@ LIMITS = {"max_num_seqs": 512, "max_num_batched_tokens": 512, "max_model_len": 2
 CHIP = AbstractDevice("TPU v6 lite", num_cores=1, platform="tpu")
 SMALL = {"max_num_batched_tokens": 16, "max_model_len": 1024}
 ADAPTERS = {"max_loras": 3, "max_lora_rank": 24}
+GEMMA4_EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 2,
+}
+long = functools.partial(pytest.param, marks=pytest.mark.long)
 
 
 def graphs_of(config, mesh, **options):
     plan = XlaPlan(jax_spec(device="tpu", devices=mesh.size, **LIMITS | options), config, set())
     return plan, list(XlaGraphs(plan, mesh, CacheSize(1000, plan.window, 1000)))
+
+
+def usual_config(model_type, **options):
+    """transformers' defaults, which are the sizes of a real model."""
+    return transformers.AutoConfig.for_model(model_type, **options).to_dict()
+
+
+def lowered(graphs):
+    """Each graph's name and text."""
+    for name, function, arguments in graphs:
+        text = jax.export.export(function, platforms=["tpu"])(*arguments).mlir_module()
+        assert not re.search(r"tensor<(\d+x)*(f64|u?i64)>", re.sub(r"dense<.*", "", text)), name
+        yield name, text
 
 
 @pytest.mark.parametrize(
@@ -45,10 +69,37 @@ def test_every_graph_lowers_for_a_tpu(config, devices, options, count):
     mesh = AbstractMesh((devices,), ("model",), abstract_device=CHIP)
     _, graphs = graphs_of(config, mesh, **options)
     assert len(graphs) == count
-    for name, function, arguments in graphs:
-        text = jax.export.export(function, platforms=["tpu"])(*arguments).mlir_module()
-        assert not re.search(r"tensor<(\d+x)*(f64|u?i64)>", re.sub(r"dense<.*", "", text)), name
+    for name, text in lowered(graphs):
         assert ("tpu_custom_call" in text) == (name.startswith("layers") and "slot" not in name)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options", "has_kernel", "kinds"),
+    [
+        ("qwen3_moe", {"num_hidden_layers": 7}, True, 1),
+        long("mixtral", {"sliding_window": 512}, True, 1),
+        long("granitemoe", {}, True, 1),
+        long("gemma3_text", {}, False, 2),
+        long("gemma3_text", {"head_dim": 128}, True, 2),
+        # Sliding and full layers, each with keys of their own or with an earlier layer's.
+        long("gemma4_text", {"num_hidden_layers": 29, "num_kv_shared_layers": 11}, False, 4),
+        long("gemma4_text", GEMMA4_EXPERTS, False, 2),
+        long("phi3", {}, True, 1),
+        long("olmo2", {}, True, 1),
+        long("smollm3", {}, True, 1),
+        long("gpt_neox", {}, True, 1),
+        long("gpt_oss", {}, False, 1),
+        long("deepseek_v3", {}, False, 2),
+    ],
+)
+def test_each_family_lowers_for_a_tpu_and_its_like_layers_share_a_graph(
+    model_type, options, has_kernel, kinds
+):
+    mesh = AbstractMesh((4,), ("model",), abstract_device=CHIP)
+    _, graphs = graphs_of(usual_config(model_type, **options), mesh, **SMALL | ADAPTERS)
+    layers = [text for name, text in lowered(graphs) if re.match(r"layers \d+ 16", name)]
+    assert len(layers) == 2 * kinds  # With adapters, and without.
+    assert all(("tpu_custom_call" in text) == has_kernel for text in layers)
 
 
 @pytest.mark.long
