@@ -22,7 +22,6 @@ class GroupRecorder:
         self._program = program
         # By the buffer that has a router's weights, in the layers' order: its [tokens, top_k] ids.
         self._ids: dict[Buffer, NDArray[np.int32]] = {}
-        self._sortings: dict[int, int] = {}  # Addresses, by size. Layers take turns to use one.
 
     def routed_experts(self, tokens: int) -> NDArray[np.int32]:
         by_layer = [ids[:tokens] for ids in self._ids.values()]
@@ -58,10 +57,9 @@ class GroupRecorder:
         program = self._program
         ids = self._ids[routes.buffer]
         count = len(experts.down)
-        size = sorting_bytes(count, ids.size)
-        if size not in self._sortings:
-            self._sortings[size] = program.memory.allocate(size).ctypes.data
-        sorting = {"members": count, "top_k": routes.width, "sorting": self._sortings[size]}
+        # Each layer has its own, since a thread that lags by a layer still counts its tasks by it.
+        address = program.memory.allocate(sorting_bytes(count, ids.size)).ctypes.data
+        sorting = {"members": count, "top_k": routes.width, "sorting": address}
         program.record(code.SORT, ids=ids.ctypes.data, **sorting)
         inputs = program.output(x.width, rows_per_token=routes.width)
         program.record(code.DISPATCH, x=x, out=inputs, width=x.width, **sorting)
