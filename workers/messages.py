@@ -198,6 +198,7 @@ def merge_stages(last: StepResult, earlier: Sequence[StepResult]) -> StepResult:
     routed_experts = {}
     for row, part in last.routed_experts.items():
         layers = [stage.routed_experts[row].ids for stage in stages]
+        layers = [ids for ids in layers if ids.size]  # A stage with no router has no top_k either.
         routed_experts[row] = part._replace(ids=np.concatenate(layers, axis=1))
     # A step takes as long as all its stages together.
     seconds = {

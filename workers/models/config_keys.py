@@ -13,6 +13,10 @@ _HARMLESS = re.compile(
     r"|initializer_range|pretraining_tp|ep_size|router_aux_loss_coef|router_jitter_noise"
     r"|aux_loss_alpha|seq_aux|id2label|label2id|num_labels|problem_type|is_decoder"
     r"|is_encoder_decoder|tokenizer_class|max_length|mtp_.*|mamba_ssm_dtype"
+    # Generation settings, which the pool applies or names by itself.
+    r"|temperature|(top|min|typical)_p|top_k|do_sample|min_length|(min|max)_new_tokens|stop_strings"
+    r"|(repetition|length|diversity)_penalty|num_(beams|beam_groups|return_sequences)"
+    r"|(begin_)?suppress_tokens|bad_words_ids|no_repeat_ngram_size|early_stopping"
 )
 # Some family, or some engine for these families, computes otherwise if one of these is set. Each
 # is listed with the values that ask for nothing new.
