@@ -2,26 +2,35 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from samplepool.cluster.weights.experts import fused_tensor, regroup_factors, shape_of_separate
 from samplepool.cluster.weights.peft_config import AdapterConfig
+from samplepool.cluster.weights.peft_targets import require_whole
+from samplepool.cluster.weights.saved_layout import as_saved
 from samplepool.cluster.weights.sources import Incoming
 from samplepool.cluster.weights.spool import KeptTensor, Spool
 from samplepool.cluster.weights.tensors import is_float, refusal, require_finite, unusable_dtype
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.models.weight import Weight
-from samplepool.workers.weights.adapter import DOWN, UP
-from samplepool.workers.weights.checkpoint import list_briefly
+from samplepool.workers.weights.adapter import DOWN, UP, LowRank
 from samplepool.workers.weights.model_tensors import ModelTensors
 from samplepool.workers.weights.source import without_wrappers
 
 # In a live model's state_dict, the adapter's name follows.
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<table>embedding_)?(?P<letter>[AB])(\.[^.]+){0,2}")
 _SAVED_COPY = re.compile(r"\.modules_to_save\.[^.]+")
+
+_Pair = dict[str, NDArray[np.float32]]  # A module's factors, by their letters A and B.
+
+
+class _Module(NamedTuple):
+    name: str
+    is_table: bool
 
 
 def read_adapter(
@@ -38,9 +47,45 @@ def read_adapter(
     `is_served` tells whether the model's tensor of that name has those values now.
     """
     config = AdapterConfig(incoming.config or {})
+    pairs: dict[_Module, _Pair] = defaultdict(dict)
     kept: dict[str, KeptTensor] = {}
-    # By module: its A and B, and whether it is a table.
-    factors: dict[tuple[str, bool], dict[str, NDArray[np.float32]]] = defaultdict(dict)
+    others = _set_factors_aside(incoming, model, pairs, held_as)
+    for name, values in as_saved(others, model):
+        weight = _replaced(name, values, model)
+        if config.may_replace(name):
+            kept[weight.role] = spool.add(values)
+        elif weight.role not in model.tables:
+            problem = "is the model's own, and not in the adapter's modules_to_save"
+            raise refusal(name, f"{problem}; pass get_peft_model_state_dict(model)")
+        # PEFT also saves a table that is merely adapted. A copy would not follow updates.
+        elif not is_served(weight.name, values):
+            kept[weight.role] = spool.add(values)
+
+    factors: dict[str, LowRank] = {}
+    for module, pair in pairs.items():
+        key, low_rank = _read_factors(module, pair, config, model)
+        if factors.setdefault(key, low_rank) is not low_rank:
+            raise refusal(module.name, "is given twice; pass the tensors of one adapter")
+        require_finite(module.name, low_rank.up, held_as)
+    if not factors:
+        raise InvalidParameterError("source", "has no lora_A and lora_B tensors")
+    for key, (down, up) in regroup_factors(factors, model).items():
+        role = model.roles[key].role
+        if (rank := up.shape[-1]) > max_rank:
+            problem = f"has the rank {rank}, and the pool's max_lora_rank is {max_rank}"
+            raise refusal(role.removesuffix(".weight"), problem)
+        kept[role + DOWN] = spool.add(np.ascontiguousarray(down))
+        kept[role + UP] = spool.add(np.ascontiguousarray(up))
+    if config.ties_tables:
+        _tie(kept, model)
+    require_whole(kept.keys(), [module.name for module in pairs], config, model)
+    return kept
+
+
+def _set_factors_aside(
+    incoming: Incoming, model: ModelTensors, pairs: dict[_Module, _Pair], held_as: str
+) -> Iterator[tuple[str, NDArray[Any]]]:
+    """Add the factors to `pairs`, and yield the other tensors that a forward pass reads."""
     seen = set()
     for given_name, values in incoming.arrays:
         if not is_float(values):
@@ -52,83 +97,63 @@ def read_adapter(
         if key in seen:
             raise refusal(given_name, "is given twice; pass the tensors of one adapter")
         seen.add(key)
+        if model.is_ignored(model.key(f"{factor['module']}.weight" if factor else name)):
+            continue
         if factor:
-            module = factors[factor["module"], bool(factor["table"])]
-            module[factor["letter"]] = values.astype(np.float32)
-        elif not model.is_ignored(model.key(name)):
-            weight = _replaced(name, values, model)
-            if config.may_replace(name):
-                kept[weight.role] = spool.add(values)
-            elif weight.role not in model.tables:
-                problem = "is the model's own, and not in the adapter's modules_to_save"
-                raise refusal(given_name, f"{problem}; pass get_peft_model_state_dict(model)")
-            # PEFT also saves a table that is merely adapted. A copy would not follow updates.
-            elif not is_served(weight.name, values):
-                kept[weight.role] = spool.add(values)
-
-    for (module_name, is_table), pair in factors.items():
-        weight = _weight(module_name, f"{module_name}.weight", model)
-        down, up = _checked_factors(module_name, pair, is_table, weight)
-        if len(down) > max_rank:
-            problem = f"has the rank {len(down)}, and the pool's max_lora_rank is {max_rank}"
-            raise refusal(module_name, problem)
-        up = np.ascontiguousarray(up * np.float32(config.scale(module_name, len(down))))
-        require_finite(module_name, up, held_as)
-        kept[weight.role + DOWN] = spool.add(np.ascontiguousarray(down))
-        kept[weight.role + UP] = spool.add(up)
-    if not factors:
-        raise InvalidParameterError("source", "has no lora_A and lora_B tensors")
-    if config.ties_tables:
-        _tie(kept, model)
-    _require_whole(kept, config, model)
-    return kept
-
-
-def _require_whole(
-    kept: Mapping[str, KeptTensor], config: AdapterConfig, model: ModelTensors
-) -> None:
-    """A stream may have stopped early. The config tells which tensors there have to be."""
-    missing = []
-    for key, weight in model.roles.items():
-        module = model.full_name(key).rpartition(".")[0]
-        if config.replaces(module) and weight.role not in kept:
-            missing.append(weight.role)
-        is_adapted = len(weight.shape) == 2 and config.adapts(module, weight.role in model.tables)
-        if is_adapted and weight.role + UP not in kept:
-            missing.append(f"{module}.lora_A")
-    if missing:
-        problem = f"lacks {list_briefly(missing)}, which the adapter's config asks for"
-        raise InvalidParameterError("source", problem)
-
-
-def _weight(given_name: str, name: str, model: ModelTensors) -> Weight:
-    weight = model.roles.get(model.key(name))
-    if weight is None:
-        raise refusal(given_name, "is no part of the model; is the adapter for another?")
-    return weight
+            module = _Module(factor["module"], is_table=bool(factor["table"]))
+            pairs[module][factor["letter"]] = values.astype(np.float32)
+        else:
+            yield name, values
 
 
 def _replaced(name: str, values: NDArray[Any], model: ModelTensors) -> Weight:
     """A tensor of `modules_to_save`."""
-    weight = _weight(name, name, model)
-    expected = weight.shape[::-1] if weight.transposed else weight.shape
-    if values.shape != expected:
+    weight = model.roles.get(model.key(name))
+    if weight is None:
+        raise _no_part(name)
+    if values.shape != (expected := weight.stored_shape):
         raise refusal(name, f"has the shape {values.shape}, and the model's has {expected}")
     return weight
 
 
-def _checked_factors(
-    module: str, pair: Mapping[str, NDArray[np.float32]], is_table: bool, weight: Weight
-) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-    """`down` and `up`. A table has a row for each token, so PEFT has its factors transposed."""
+def _no_part(name: str) -> InvalidParameterError:
+    return refusal(name, "is no part of the model; is the adapter for another?")
+
+
+def _read_factors(
+    module: _Module, pair: _Pair, config: AdapterConfig, model: ModelTensors
+) -> tuple[str, LowRank]:
+    """The key of the tensor that they change, and the factors with the adapter's scale in them."""
+    name = module.name
+    key = model.key(f"{name}.weight")
+    path = "".join(model.split_name(f"{name}.")).removesuffix(".")  # With no wrappers.
+    # A module of experts has two tensors. Only their factors' shapes tell which is meant.
+    candidates = (key, *(key.removesuffix("weight") + own for own in ("gate_up_proj", "down_proj")))
+    fused = list(filter(None, (fused_tensor(own, model) for own in candidates)))
+    shape = model.roles[key].shape if key in model.roles else shape_of_separate(key, model)
+    if not (fused or shape):
+        raise _no_part(name)
     if missing := {"A", "B"} - pair.keys():
-        raise refusal(module, f"lacks its lora_{missing.pop()}")
-    down, up = (pair["B"].T, pair["A"].T) if is_table else (pair["A"], pair["B"])
-    fits = down.ndim == up.ndim == 2 and 0 < len(down) == up.shape[1]
-    if not fits or (len(up), down.shape[1]) != weight.shape:
+        raise refusal(name, f"lacks its lora_{missing.pop()}")
+    # A table has a row for each token, so PEFT has its factors transposed.
+    down, up = (pair["B"].T, pair["A"].T) if module.is_table else (pair["A"], pair["B"])
+    is_pair = down.ndim == up.ndim == 2 and 0 < len(down) == up.shape[1]
+    product = (len(up), down.shape[1]) if is_pair else ()
+
+    for tensor in fused:
+        experts, outputs, inputs = tensor.shape
+        if product == (outputs, inputs) and len(down) % experts == 0:
+            # In A, PEFT puts an expert's ranks together, and in B a rank's experts.
+            down = down.reshape(experts, -1, inputs)
+            up = up.reshape(outputs, -1, experts).transpose(2, 0, 1)
+            scale = config.scale(f"{path}.{tensor.key.rpartition('.')[2]}", up.shape[-1])
+            return tensor.key, LowRank(down, up * np.float32(scale))
+    if fused or product != shape:
         shapes = f"{pair['A'].shape} and {pair['B'].shape}"
-        raise refusal(module, f"has factors of {shapes}, which do not fit its {weight.shape}")
-    return down, up
+        own = " or ".join(str(tensor.shape) for tensor in fused) or shape
+        raise refusal(name, f"has factors of {shapes}, which do not fit its {own}")
+    target = f"{path}.weight" if config.adapts_parameter(f"{path}.weight") else path
+    return key, LowRank(down, up * np.float32(config.scale(target, len(down))))
 
 
 def _tie(kept: dict[str, KeptTensor], model: ModelTensors) -> None:

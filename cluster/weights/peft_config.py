@@ -15,7 +15,7 @@ _KNOWN_OPTIONS = {
     *("modules_to_save", "target_modules", "exclude_modules", "fan_in_fan_out"),
     *("layers_to_transform", "layers_pattern", "lora_dropout", "task_type", "inference_mode"),
     *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "runtime_config"),
-    *("megatron_core", "qalora_group_size", "eva_config"),
+    *("megatron_core", "qalora_group_size", "eva_config", "target_parameters"),
 }
 # The other ways to begin, such as PiSSA's, also change the model's own weights.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
@@ -41,7 +41,7 @@ class AdapterConfig:
             raise self._error("use_rslora", "should be true or false")
 
     def scale(self, module: str, rank: int) -> float:
-        """`rank` is that of the module's tensors."""
+        """`rank` is that of the module's tensors. A targeted parameter goes by its own name."""
         expected = self._setting("r", "rank_pattern", module)
         if rank != expected:
             raise refusal(
@@ -67,6 +67,10 @@ class AdapterConfig:
         layer = re.search(r"\.(\d+)\.", module)
         is_chosen = layer and int(layer[1]) in (layers if isinstance(layers, list) else [layers])
         return bool(is_chosen) and self._names("target_modules", module)
+
+    def adapts_parameter(self, name: str) -> bool:
+        """Whether `target_parameters` has it, as it can fused experts and routers."""
+        return any(f".{name}".endswith(f".{end}") for end in self._list("target_parameters"))
 
     def replaces(self, module: str) -> bool:
         """Whether the adapter has to bring its own copy of this module."""

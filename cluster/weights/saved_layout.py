@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from samplepool.cluster.weights.experts import regroup_experts
 from samplepool.workers.weights.model_tensors import ModelTensors
 from samplepool.workers.weights.source import without_wrappers
 
@@ -14,11 +15,16 @@ Arrays = Iterator[tuple[str, NDArray[Any]]]
 
 
 def as_saved(arrays: Iterable[tuple[str, NDArray[Any]]], model: ModelTensors) -> Arrays:
+    """The tensors in the form that the checkpoint has. Raises InvalidParameterError."""
+    return _by_transformers(arrays, model) if model.is_foreign else regroup_experts(arrays, model)
+
+
+def _by_transformers(arrays: Iterable[tuple[str, NDArray[Any]]], model: ModelTensors) -> Arrays:
     """Put each tensor that the checkpoint lacks as `save_pretrained` would, if that has it."""
     skeleton = None
     for name, values in arrays:
         saved: dict[str, NDArray[Any]] = {}
-        if model.is_foreign and not model.name_of(model.key(name)) and find_spec("torch"):
+        if not model.name_of(model.key(name)) and find_spec("torch"):
             skeleton = skeleton or _skeleton(model.config)
             saved = _convert(skeleton, name, values) if skeleton else {}
         if saved and all(model.name_of(model.key(own)) for own in saved):

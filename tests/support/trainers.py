@@ -8,9 +8,16 @@ import torch
 import transformers
 
 
+def load(folder, dtype="auto"):
+    """torch's grouped product takes no experts of our odd sizes."""
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, experts_implementation="eager"
+    )
+
+
 def retrained(folder, seed, dtype="auto"):
     """The model in `folder`, with other values in every tensor."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    model = load(folder, dtype)
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for _, parameter in sorted(model.named_parameters()):
@@ -28,7 +35,7 @@ def save_like(model, original, folder):
 def trained_adapter(base, seed, **options):
     """A PEFT model over a float32 copy of `base`, which is a model or a folder."""
     if not isinstance(base, torch.nn.Module):
-        base = transformers.AutoModelForCausalLM.from_pretrained(base)
+        base = load(base, torch.float32)  # A cast would keep buffers that 16 bits had rounded.
     options = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", **options}
     config = peft.LoraConfig(task_type="CAUSAL_LM", **options)
     model = peft.get_peft_model(copy.deepcopy(base).float(), config)

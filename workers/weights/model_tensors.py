@@ -1,5 +1,6 @@
 """The tensors that a model has, and the other names that a trainer may know them by."""
 
+import re
 from collections.abc import Mapping, Set
 from typing import Any
 
@@ -15,6 +16,18 @@ from samplepool.workers.weights.store import SIDE_HEADS
 _HEAD = "lm_head.weight"
 # Keys of a config that differ between two saves of one model.
 _BOOKKEEPING = ("_name_or_path", "dtype", "torch_dtype", "transformers_version", "use_cache")
+_BASE_LAYER = re.compile(r"\.base_layer(?=\.)")  # PEFT adds one for each wrapper.
+# Parts of names in checkpoints, and what a key has for each. Most follow transformers' memory.
+_RENAMED = {
+    ".block_sparse_moe.": ".mlp.",  # Mixtral and Granite.
+    ".w1.weight": ".gate_proj.weight",
+    ".w2.weight": ".down_proj.weight",
+    ".w3.weight": ".up_proj.weight",
+    ".input_linear.weight": ".experts.gate_up_proj",
+    ".output_linear.weight": ".experts.down_proj",
+    ".router.layer.": ".router.",
+    "embed_out.": "lm_head.",  # GPT-NeoX.
+}
 
 
 class ModelTensors:
@@ -34,8 +47,13 @@ class ModelTensors:
         self.architecture = model
         self.is_foreign = model is None
         self._prefix = f"{model.base_prefix}." if model else "model."
-        self._ignored_suffixes = model.ignored_suffixes if model else ("rotary_emb.inv_freq",)
-        self._log = _log_of(model) if model else None
+        self._prefixes = [self._prefix]
+        if model and model.multimodal_class:
+            self._prefixes.append("language_model.")
+        self._log = model.log() if model else None
+        routers = self._log.routers if self._log else []
+        self.expert_count = routers[0].logits.weight.shape[0] if routers else 0  # In one layer.
+        self.routers = {self.key(router.logits.weight.role) for router in routers}
         names = source.names
         if model and self._log:
             self.tables = {*model.table_names, *(table.role for table in self._log.tables)}
@@ -56,14 +74,23 @@ class ModelTensors:
                 self._names[key] = self._names[twin]
 
     def key(self, name: str) -> str:
-        """A name without what wrappers and base models add, such as `layers.0.mlp.up_proj.bias`."""
-        key = without_wrappers(name).replace(".base_layer.", ".")
-        while key.startswith(self._prefix):
-            key = key.removeprefix(self._prefix)
+        """One form for all names of a tensor, such as `layers.0.mlp.up_proj.bias`."""
+        key = self.split_name(name)[1]
+        if self.architecture:
+            for stored, renamed in _RENAMED.items():
+                key = key.replace(stored, renamed)
         return key
 
+    def split_name(self, name: str) -> tuple[str, str]:
+        """The path to the text model that a name begins with, and the rest, with no wrappers."""
+        name = _BASE_LAYER.sub("", without_wrappers(name))
+        rest = name
+        while prefix := next(filter(rest.startswith, self._prefixes), None):
+            rest = rest.removeprefix(prefix)
+        return name.removesuffix(rest), rest
+
     def full_name(self, key: str) -> str:
-        """Its name in transformers' model with a head, which is what PEFT's patterns match."""
+        """Its name in transformers' model with a head."""
         return key if key == _HEAD else self._prefix + key
 
     def name_of(self, key: str) -> str | None:
@@ -72,7 +99,11 @@ class ModelTensors:
 
     def is_ignored(self, key: str) -> bool:
         """Whether a model may have this tensor, though no forward pass reads it."""
-        return key.startswith(SIDE_HEADS) or key.endswith(self._ignored_suffixes)
+        if key.startswith(SIDE_HEADS):
+            return True
+        if self.architecture:
+            return self.architecture.ignores(self.full_name(key))
+        return key.endswith("rotary_emb.inv_freq")
 
     def refuse_other_config(self, config: Mapping[str, Any]) -> None:
         """An update changes weights only, so a checkpoint has to compute as the model does."""
@@ -80,7 +111,7 @@ class ModelTensors:
             is_same = config.get("model_type") == self.config.get("model_type")
         else:
             other = _own_architecture(config, self.headers.keys())
-            log = _log_of(other) if other else OpsLog()
+            log = other.log() if other else OpsLog()
             is_same = (log.calls, log.weights) == (self._log.calls, self._log.weights)
         if not is_same:
             keys = sorted({*config, *self.config}.difference(_BOOKKEEPING))
@@ -94,9 +125,3 @@ def _own_architecture(config: Mapping[str, Any], names: Set[str]) -> Architectur
         return architecture_for(config)(config, names, Split())
     except InvalidParameterError:
         return None
-
-
-def _log_of(model: Architecture) -> OpsLog:
-    log = OpsLog()
-    model.forward(log)
-    return log

@@ -29,7 +29,7 @@ def test_fused_experts_are_taken_apart_as_when_they_are_saved(model_type, option
     config = transformers.AutoConfig.for_model(model_type, **SIZES, **HEADS, **options)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(tmp_path)
-    tensors = ModelTensors(read_config(tmp_path), FolderSource(tmp_path))
+    tensors = ModelTensors(read_config(tmp_path), FolderSource(tmp_path), is_ours=False)
     fused = next(name for name in model.state_dict() if name.endswith("gate_up_proj"))
     assert fused not in tensors.headers
 
