@@ -71,6 +71,9 @@ def encode_prompt(
     prompt: AnyPrompt, tokenizer: Tokenizer | None, vocab_size: int, max_tokens: int
 ) -> EncodedPrompt:
     """Text that is far too long for `max_tokens` is refused without being tokenized."""
+    if isinstance(prompt, Mapping) and "multi_modal_data" in prompt:  # It is vLLM's name.
+        problem = "is not supported; a pool serves a multimodal checkpoint's text model only"
+        raise InvalidParameterError("multi_modal_data", problem)
     if isinstance(prompt, Mapping) and list(prompt) == ["prompt_token_ids"]:
         token_ids = checked_ids("prompt_token_ids", prompt["prompt_token_ids"], vocab_size)
         return EncodedPrompt(None, token_ids)
