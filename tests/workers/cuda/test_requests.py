@@ -77,10 +77,32 @@ def run(shards, control=None, **limits):
     return [outputs[row] for row in rows], report.load
 
 
-@pytest.fixture(scope="module")
-def spec(tmp_path_factory):
+def make_it_a_moe(folder, hidden):
+    """Put a Qwen3-MoE with a sliding window in the place of the Llama, beside its tokenizer."""
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=json.loads((folder / "config.json").read_text())["vocab_size"],
+        hidden_size=hidden,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        num_experts=4 if INTERPRETED else 32,
+        num_experts_per_tok=2 if INTERPRETED else 4,
+        moe_intermediate_size=hidden // 2,
+        use_sliding_window=True,
+        sliding_window=LONGEST // 7,
+        initializer_range=1.6 / hidden**0.5,
+        eos_token_id=0,
+    )
+    torch.manual_seed(0)
+    transformers.Qwen3MoeForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
+
+
+@pytest.fixture(scope="module", params=["llama", "moe"])
+def spec(request, tmp_path_factory):
     hidden = 64 if INTERPRETED else 1024
-    folder = write_llama(tmp_path_factory.mktemp("llama"), seed=0, hidden=hidden, layers=2)
+    folder = write_llama(tmp_path_factory.mktemp(request.param), seed=0, hidden=hidden, layers=2)
+    if request.param == "moe":
+        make_it_a_moe(folder, hidden)
     size = json.loads((folder / "config.json").read_text())["vocab_size"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     return cuda_spec(

@@ -111,10 +111,11 @@ def graphs(monkeypatch):
         monkeypatch.setattr(torch.cuda, "graph", capture)
 
 
-def test_a_graph_replays_other_batches_with_the_same_bits(tiny_model, graphs, monkeypatch):
+@pytest.mark.parametrize("name", ["llama", pytest.param("gemma4_text-moe", marks=long_without_gpu)])
+def test_a_graph_replays_other_batches_with_the_same_bits(name, tiny_model, graphs, monkeypatch):
     options = {"dtype": "float32", "max_num_batched_tokens": 4, "max_model_len": 8}
-    rng, model = np.random.default_rng(0), CudaShards(tiny_model("llama"), **options)
-    texts, plain = [[3, 1, 4, 1], [5, 9, 2]], CudaShards(tiny_model("llama"), **options)
+    rng, model = np.random.default_rng(0), CudaShards(tiny_model(name), **options)
+    texts, plain = [[3, 1, 4, 1], [5, 9, 2]], CudaShards(tiny_model(name), **options)
     [[backend]] = model.stages
     monkeypatch.setattr(backend, "_buckets", (1, 4))
     backend.capture()
@@ -123,7 +124,7 @@ def test_a_graph_replays_other_batches_with_the_same_bits(tiny_model, graphs, mo
     assert not backend.info.warnings
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", pytest.param("gpt_oss", marks=long_without_gpu)])
 def test_captured_graphs_serve_refilled_weights_with_the_bits_of_a_fresh_load(
     name, tiny_model, tmp_path, graphs, monkeypatch
 ):

@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from itertools import product
 from types import SimpleNamespace
 from unittest import mock
 
@@ -25,6 +26,7 @@ KERNELS = {"fill_in", "embed", "normalize", "multiply", "rotate_and_cache", "att
 MOE_KERNELS = {"choose_experts", "multiply_experts", "sum_experts"}
 PRODUCTS = {"multiply", "multiply_experts"}
 ON_TENSOR_CORES = PRODUCTS | {"attend", "project_down", "project_experts_down"}
+MMA = "mma", "16", "16"
 long = partial(pytest.param, marks=pytest.mark.long)
 
 # Real models' sizes, with one layer of each kind.
@@ -123,16 +125,23 @@ def check(launches, capability):
     """Shared memory is checked as they compile."""
     binaries = compiled(launches, (capability,))
     for binary in binaries:
+        options = launches[binary.launch].kwargs
         # Fused here and not there, a product and a sum would round differently between tiles.
-        assert binary.name != "multiply" or "fma.rn" not in binary.ptx
+        # The library's erf has fused steps of its own, which are the same everywhere.
+        if binary.name in PRODUCTS and options["ACTIVATION"] != "gelu":
+            assert "fma.rn" not in binary.ptx
         # Attention keeps a few addresses on the stack, outside its loop over the keys.
-        assert binary.spilled_bytes <= (256 if binary.name == "attend" else 0), binary[:3]
+        allowed = 0 if binary.name != "attend" else 256 if options["DIMS"] <= 128 else 384
+        assert binary.spilled_bytes <= allowed, binary[:3]
         if capability >= 90 and binary.name != "fill_in":
             early = binary.ptx[: binary.ptx.index("griddepcontrol.wait")]
             assert not re.search(r"(ld|st|atom|cp\.async)\S*\.global", early)
         if binary.name in ON_TENSOR_CORES:
-            assert "cp.async" in binary.ptx
-            expected = {90: ("wgmma", "64", "16"), 100: "f16"}.get(capability, ("mma", "16", "16"))
+            is_cramped = binary.name == "attend" and options["DIMS"] > 128 and capability == 86
+            assert is_cramped or "cp.async" in binary.ptx
+            expected = {90: ("wgmma", "64", "16"), 100: "f16"}.get(capability, MMA)
+            if options.get("ROWS", 64) < 64:  # Attention over wide heads, which has one tile only.
+                expected = MMA
             assert tensor_core_steps(binary.ptx) == {expected}, binary[:3]
     return binaries
 
@@ -186,3 +195,40 @@ def test_other_types_and_ragged_shapes_compile(dtype, head_dim, capability):
     config = LLAMA | sizes | {"head_dim": head_dim, "attention_bias": True, "mlp_bias": True}
     launches, _ = launches_of(capability, config, dtype, most=512, loras=1)
     assert names(compiled(launches, (capability,))) == KERNELS | {"project_down"}
+
+
+def test_the_kernels_of_experts_and_of_wide_heads_compile_at_gemma_4s_shapes():
+    launches, _ = launches_of(90, MODELS["gemma-4-26B-A4B"], most=16)
+    wanted = MOE_KERNELS | {"map_elements", "attend"}
+    last_of_each = {x.name: x for x in launches if x.name in wanted}
+    assert last_of_each["attend"].kwargs["HEAD_DIM"] == 512
+    assert names(check(list(last_of_each.values()), 90)) == wanted
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "capability"),
+    [
+        *product(["Qwen3-30B-A3B", "gemma-4-26B-A4B"], PROCESSORS),
+        *product(["gemma-4-E4B", "gpt-oss-20b"], [80, 90, 100]),
+        ("pythia-2.8b", 90),
+    ],
+)
+def test_every_kernel_of_todays_models_compiles_and_all_of_them_in_the_warm_up(name, capability):
+    sizes = [1, 2, 3, 16, 17, 63, 65, 129, 255, 385, 513, 1000, 2049, 4096]
+    loras = 2 if name == "Qwen3-30B-A3B" else 0
+    launches, warm_up = launches_of(capability, MODELS[name], most=4096, sizes=sizes, loras=loras)
+    binaries = check(launches, capability)
+    assert max(binary.launch for binary in binaries) < warm_up < len(launches)
+    assert (names(binaries) > MOE_KERNELS) == ("num_experts" in MODELS[name])
+    assert ("project_experts_down" in names(binaries)) == bool(loras)
+    # The compiler orders this kernel's sums, so every batch has to get the same one.
+    assert sum(binary.name == "choose_experts" for binary in binaries) <= 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("capability", [80, 90])
+def test_experts_and_wide_heads_compile_in_float32(capability):
+    launches, _ = launches_of(capability, MODELS["gemma-4-26B-A4B"], torch.float32, most=512)
+    chosen = [launch for launch in launches if launch.name in MOE_KERNELS | {"attend"}]
+    assert names(compiled(chosen, (capability,))) > MOE_KERNELS
