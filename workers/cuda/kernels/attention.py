@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.cuda.kernels.cache import BLOCK, CudaKVCache
 from samplepool.workers.cuda.kernels.numerics import arrives_last, dot, narrow, widen
 from samplepool.workers.cuda.schedule import (
@@ -35,15 +36,20 @@ _GROWTH = tl.constexpr(SEGMENT_GROWTH)
 _FIELDS = tl.constexpr(FIELDS)
 _NO_PEAK = tl.constexpr(-1e30)  # Finite, so that two of them differ by 0 and not by NaN.
 _WIDE_TILE_BYTES = 32_768
+_FEWEST_KEYS = 16  # One tensor-core step.
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class AttentionScratch:
-    """What the layers of one schedule share on the GPU: the packs, and room for split items."""
+    """What the layers of one schedule share on the GPU: the packs, and room for split items.
+
+    Raises InvalidParameterError if even the smallest tile is too large for the GPU.
+    """
 
     def __init__(self, target: Target, schedule: AttentionSchedule, head_dim: int) -> None:
         self.schedule = schedule
         self.dims = max(1 << (head_dim - 1).bit_length(), 16)
+        self.keys, self.stages = _key_tile(target, self.dims, schedule.rows)
         self.packs = torch.tensor(schedule.packs, dtype=torch.int32).to(target.device)
         parts = schedule.max_parts * len(schedule.packs)
         self.partials = target.empty(parts, SPLIT_ROWS * (self.dims + 2), dtype=torch.float32)
@@ -66,7 +72,6 @@ class PagedAttention:
         scratch = self.scratch
         schedule = scratch.schedule
         out = target.empty(*queries.shape)
-        keys, stages = _key_tile(target, scratch.dims, schedule.rows)
         key_cache, value_cache = self.cache.layers[layer.layer]
         attend[len(schedule.packs), schedule.programs(len(queries))](
             queries,
@@ -86,9 +91,9 @@ class PagedAttention:
             HEAD_DIM=layer.head_dim,
             DIMS=scratch.dims,
             ROWS=schedule.rows,
-            KEYS=keys,
+            KEYS=scratch.keys,
             num_warps=4 if scratch.dims * target.dtype.itemsize <= 256 else 8,
-            num_stages=stages,
+            num_stages=scratch.stages,
             **target.options,
         )
         return out
@@ -97,12 +102,17 @@ class PagedAttention:
 def _key_tile(target: Target, dims: int, rows: int) -> tuple[int, int]:
     """How many keys a program takes at once, and the stages of their loads.
 
-    The first has a bearing on the bits, and so follows from the head's size and the dtype alone.
+    The first has a bearing on the bits, and so never follows from the batch or the shard.
     """
     head_bytes = dims * target.dtype.itemsize
-    keys = BLOCK_SIZE if dims <= WIDE_HEAD else max(_WIDE_TILE_BYTES // head_bytes, 16)
+    keys = BLOCK_SIZE if dims <= WIDE_HEAD else max(_WIDE_TILE_BYTES // head_bytes, _FEWEST_KEYS)
     fitting = target.shared_bytes // head_bytes  # Queries, keys and values.
-    if 6 * keys <= fitting:
+    while rows + 2 * keys > fitting:
+        keys //= 2
+        if keys < _FEWEST_KEYS:
+            problem = f"in {target.dtype}, heads of {dims} do not fit this GPU's shared memory"
+            raise InvalidParameterError("dtype", f"{problem}; use bfloat16")
+    if max(6 * keys, rows + 4 * keys) <= fitting:
         return keys, 3
     return keys, 2 if dims >= WIDE_HEAD and rows + 4 * keys <= fitting else 1
 

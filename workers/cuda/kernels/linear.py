@@ -84,7 +84,7 @@ class Matrix:
             0 if residual is None else residual.stride(0),
             MAX_RANK=low_rank.low.shape[1] if low_rank else 0,
             SEGMENTS=number,
-            RAGGED=number * length != depth,
+            RAGGED=depth % tile.depth != 0,
             ACTIVATION=self.activation,
             GATED=self.gated,
             ROWS=tile.outputs,
@@ -201,12 +201,15 @@ def sum_segment(
     RAGGED: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    """The tile's sums over `length` inputs from `start`. RAGGED masks those past `depth`."""
+    """The tile's sums over `length` inputs from `start`, or as many as `depth` leaves.
+
+    RAGGED says that `depth` is no multiple of DEPTH, so that the last loads need a mask.
+    """
     total = tl.full((left.shape[0], right.shape[1]), 0, tl.float32)
     inputs = start + tl.arange(0, DEPTH)
     left = left + inputs[None, :]
     right = right + inputs[:, None]
-    for done in range(0, length, DEPTH):
+    for done in range(0, tl.minimum(length, depth - start), DEPTH):
         if RAGGED:
             inside = inputs < depth - done
             weights = tl.load(left, inside[None, :], 0.0)

@@ -84,7 +84,7 @@ class DownProjection:
             depth,
             length,
             x.stride(0),
-            RAGGED=segments * length != depth,
+            RAGGED=depth % _DEPTH != 0,
             RANKS=_RANKS,
             TOKENS=_TOKENS,
             DEPTH=_DEPTH,

@@ -12,6 +12,7 @@ from cuda_shards import cuda_spec, flat_batch
 from random_llama import LLAMA_8B
 from triton_compile import SHARED_MEMORY, compiled, recorded
 
+from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.cuda.backend import CudaBackend
 from samplepool.workers.cuda.target import Target
 from samplepool.workers.cuda.weights import CudaWeightStore
@@ -232,3 +233,8 @@ def test_experts_and_wide_heads_compile_in_float32(capability):
     launches, _ = launches_of(capability, MODELS["gemma-4-26B-A4B"], torch.float32, most=512)
     chosen = [launch for launch in launches if launch.name in MOE_KERNELS | {"attend"}]
     assert names(compiled(chosen, (capability,))) > MOE_KERNELS
+
+
+def test_heads_that_are_too_wide_for_a_gpus_shared_memory_are_refused():
+    with pytest.raises(InvalidParameterError, match=r"dtype.*float32, heads of 512.*bfloat16"):
+        launches_of(86, MODELS["gemma-4-26B-A4B"], torch.float32, most=16)

@@ -27,6 +27,7 @@ def normal(target, *shape):
     [
         (1100, "bfloat16", 7),
         (200, "bfloat16", 5),
+        pytest.param(1088, "bfloat16", 7, marks=long_without_gpu),  # Only some tiles need a mask.
         pytest.param(8192, "bfloat16", 7, marks=long_without_gpu),
         pytest.param(1024, "float16", 7, marks=long_without_gpu),
         pytest.param(1100, "float32", 4, marks=long_without_gpu),
