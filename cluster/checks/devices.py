@@ -9,6 +9,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from samplepool.cluster.checks.findings import Finding, Findings
+from samplepool.cluster.checks.models import FAMILIES
 from samplepool.cluster.checks.shard import check_shard, shard_spec
 from samplepool.cluster.replicas.hardware import RAY_RESOURCES, probe_here
 from samplepool.cluster.replicas.nodes import Node, alive_nodes
@@ -46,7 +47,9 @@ def check_here(target: str) -> Findings:
     )
     findings = _check_samplers(backend.samplers_to_check(spec))
     if backend is not REFERENCE:
-        findings[f"{target} model"] = check_shard(spec)
+        for family in FAMILIES:
+            name = "model" if family == "llama" else f"{family} model"
+            findings[f"{target} {name}"] = check_shard(spec, family)
     return findings
 
 

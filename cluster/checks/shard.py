@@ -1,4 +1,4 @@
-"""Try a device's model kernels on a small random Llama, in this process and with no Ray."""
+"""Try a device's model kernels on a small random model, in this process and with no Ray."""
 
 import itertools
 import tempfile
@@ -11,18 +11,17 @@ from typing import NamedTuple
 import numpy as np
 
 from samplepool.cluster.checks.findings import Finding
+from samplepool.cluster.checks.models import write_model
 from samplepool.cluster.driver.limits import SchedulerLimits
 from samplepool.cluster.driver.loop import Driver
 from samplepool.cluster.driver.scheduler import Scheduler
 from samplepool.cluster.messages import Admit, Progress
-from samplepool.cluster.testing.tiny_model import write_llama
 from samplepool.sampling.batch import SamplingRequest
 from samplepool.sampling.params import SamplingParams
 from samplepool.workers.messages import Control, ShardSpec, Step, StepResult
 from samplepool.workers.registry import REFERENCE, find_backend, load_shard
 from samplepool.workers.step.runner import Runner
 
-_HIDDEN = 512  # Heads of 128, for which real models take the devices' fastest kernels.
 _NEW_TOKENS = 4
 _MAX_ROWS = 8
 _LONGEST_SCORED = 1000  # A prompt with logprobs runs in small chunks, so the longest has none.
@@ -112,16 +111,17 @@ def shard_spec(device: str, backend: str, devices: int = 1) -> ShardSpec:
     )
 
 
-def check_shard(spec: ShardSpec) -> list[Finding]:
+def check_shard(spec: ShardSpec, family: str = "llama") -> list[Finding]:
+    """`family` is one of `models.FAMILIES`."""
     try:
-        return _run_cases(spec)
+        return _run_cases(spec, family)
     except Exception as error:  # On new hardware anything may fail.
         return [Finding("runs", problem=repr(error))]
 
 
-def _run_cases(spec: ShardSpec) -> list[Finding]:
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = str(write_llama(Path(temporary), seed=0, hidden=_HIDDEN, layers=2))
+def _run_cases(spec: ShardSpec, family: str) -> list[Finding]:
+    with tempfile.TemporaryDirectory() as folder:
+        write_model(family, Path(folder))
         checked = _LocalShard(replace(spec, folder=folder))
         reference = _LocalShard(replace(shard_spec("cpu", REFERENCE.name), folder=folder))
     requests = _requests(_sizes(spec.device, spec.backend).prompts)

@@ -12,8 +12,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from family_folders import save_with_tokenizer
 from models import SMOL
 from processes import wait_until
+from trainers import load
 
 from samplepool import InvalidParameterError, Pool, PoolError
 from samplepool.testing import kill_shard, make_tiny_model
@@ -163,6 +165,21 @@ def test_rollouts_follow_the_trainers_weights_and_repeat_after_a_resume(
     assert resumed.rollouts["eval"] == whole.rollouts["eval"][2:] * 2
     assert tiny_pool.status().asleep
     tiny_pool.wake_up()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_5_moe_text"])
+def test_rollouts_follow_a_mixture_of_experts_and_an_adapter_on_its_experts(name, tmp_path):
+    folder = save_with_tokenizer(name, tmp_path / "model")
+    adapter = with_lora(target_parameters=["experts.gate_up_proj", "experts.down_proj"])
+    with Pool(folder, max_loras=1) as pool:
+        for extras in ({}, adapter):
+            extras = extras | {"model": load(folder, torch.float32)}
+            watched = Watched(tiny_trainer(pool, tmp_path, extras=extras, max_steps=3))
+            before = digest(watched.trainer.model)
+            watched.trainer.train()
+            assert digest(watched.trainer.model) != before
+            assert watched.gaps.max() < TOLERANCE
 
 
 @pytest.mark.long

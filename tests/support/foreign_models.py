@@ -1,4 +1,4 @@
-"""Architectures that only vLLM's back end runs, and a check that needs a process to itself."""
+"""Models in sizes that vLLM's back end runs, and a check that needs a process to itself."""
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ _WINDOWED = {"sliding_window": 41, "layer_types": ["sliding_attention", "full_at
 FOREIGN = {
     "dense": ("gemma3_text", torch.float32, {**_SIZES, **_WINDOWED, "query_pre_attn_scalar": 900}),
     "experts": ("qwen3_moe", torch.float32, {**_SIZES, **_EXPERTS}),
-    # vLLM has no code of its own for this one, and wraps that of transformers.
+    # Our kernels lack this one. So do vLLM's own models, and it wraps that of transformers.
     "wrapped": ("olmo3", torch.float32, {**_SIZES, **_WINDOWED}),
 }
 

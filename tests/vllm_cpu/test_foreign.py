@@ -1,4 +1,4 @@
-"""Architectures that our own kernels lack, through a real pool."""
+"""vLLM's models, through a real pool."""
 
 import json
 import shutil
@@ -11,6 +11,9 @@ from models import oracle_greedy, oracle_logits
 from safetensors.torch import load_file, save_file
 
 from samplepool import InvalidParameterError, Pool, SamplingParams
+from samplepool.cluster.jobs.input_file import InputSpec
+from samplepool.cluster.jobs.job import Job
+from samplepool.cluster.pool import client_of
 from samplepool.sampling import SamplingBatch, SamplingRequest, create_sampler
 from samplepool.testing import kill_shard
 
@@ -31,15 +34,36 @@ def check_greedy(pool, folder):
     assert tokens(results) == [oracle_greedy(folder, prompt, 30) for prompt in PROMPTS]
 
 
-@pytest.mark.parametrize("name", ["dense", "wrapped"])
-def test_backend_auto_takes_vllm_and_gives_the_greedy_tokens_of_transformers(foreign_model, name):
-    with Pool(foreign_model(name)) as pool:
+@pytest.mark.parametrize(("name", "backend"), [("dense", "vllm"), ("wrapped", "auto")])
+def test_vllm_gives_the_greedy_tokens_of_transformers(foreign_model, name, backend):
+    with Pool(foreign_model(name), backend=backend) as pool:
+        assert "vllm" in pool.status().replicas[0].device_kind
         check_greedy(pool, foreign_model(name))
+
+
+def test_a_job_that_began_on_vllm_resumes_there_though_auto_now_has_the_model(
+    foreign_model, tmp_path
+):
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text(json.dumps({"prompt": [3, 4]}))
+
+    def run(options, on_progress):
+        with (
+            Job(InputSpec(str(source)), target, {}) as job,
+            job.open_pool(options, lambda own: Pool(foreign_model("dense"), **own)) as pool,
+        ):
+            job.run(client_of(pool), on_progress)
+
+    with pytest.raises(ZeroDivisionError):
+        run({"backend": "vllm", "kv_cache_tokens": 512}, lambda _: 1 / 0)
+    run({"kv_cache_tokens": 512}, lambda _: None)
+    assert "vllm" in json.loads(target.read_text())["response"]["body"]["system_fingerprint"]
 
 
 @pytest.fixture(scope="class")
 def experts(foreign_model):
     options = {"tensor_parallel_size": 2, "kv_cache_tokens": 512, "max_num_batched_tokens": 50}
+    options |= {"backend": "vllm"}
     with Pool(foreign_model("experts"), observers={"logits": lambda x, _: x}, **options) as pool:
         yield pool
 
@@ -47,6 +71,10 @@ def experts(foreign_model):
 class TestTwoShardsOfExperts:
     def test_greedy_tokens_are_those_of_transformers(self, experts, foreign_model):
         check_greedy(experts, foreign_model("experts"))
+
+    def test_routed_experts_are_refused_by_name(self, experts):
+        with pytest.raises(InvalidParameterError, match=r"^return_routed_experts: backend vllm"):
+            generate(experts, PROMPTS, SamplingParams(return_routed_experts=True))
 
     def test_a_prompts_logprobs_are_those_of_transformers(self, experts, foreign_model):
         prompt = PROMPTS[2]
@@ -93,7 +121,7 @@ def test_a_row_with_broken_logits_fails_alone_and_spoils_no_block(foreign_model,
     unused = max(set(range(VOCABULARY)).difference(*PROMPTS, *expected))
     weights["model.embed_tokens.weight"][unused] = float("nan")
     save_file(weights, folder / "model.safetensors")
-    with Pool(folder, kv_cache_tokens=640) as pool:
+    with Pool(folder, backend="vllm", kv_cache_tokens=640) as pool:
         *whole, broken = generate(pool, [*PROMPTS, (unused,) * 100], params)
         assert broken.error.code == "bad_logits"
         assert tokens(whole) == expected

@@ -6,7 +6,7 @@ SCRIPT = """
 import psutil, socket, sys
 from samplepool import Pool
 
-with Pool(sys.argv[1], tensor_parallel_size=2, kv_cache_tokens=512) as pool:
+with Pool(sys.argv[1], backend="vllm", tensor_parallel_size=2, kv_cache_tokens=512) as pool:
     assert pool.generate({"prompt_token_ids": [3]})[0].error is None
     print(*(c.laddr.ip for c in psutil.net_connections() if c.status == psutil.CONN_LISTEN))
 # This one attempt, at the namespace's own address, shows that the trace would catch another.
