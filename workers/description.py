@@ -61,6 +61,10 @@ class BackendDescription:
         """What is wrong with its installation here, if the pool can tell before a shard starts."""
         return None
 
+    def update_problem(self, model_config: Mapping[str, Any]) -> str | None:
+        """Why its shards could not take new weights."""
+        return None
+
     def sleep_problem(self, device: str, model_config: Mapping[str, Any]) -> str | None:
         """Why its shards could not give their memory back, and take it again."""
         return None

@@ -81,6 +81,7 @@ class WeightUpdater:
     ) -> str:
         with self._metrics.counting("weights"):
             check_in_flight(in_flight)
+            self._require_updatable()
             self._check_version(None if callable(version) else version)
             with self._metrics.timing("read"), open_model_source(source) as incoming:
                 given = read_update(
@@ -193,6 +194,12 @@ class WeightUpdater:
         self._engine.set_sleep_level(level)
         self._metrics.sleep_level.set(level)
 
+    def _require_updatable(self) -> None:
+        for group in self._groups:
+            backend = find_backend(group.backend, group.device)
+            if problem := backend.update_problem(self._model.tensors.config):
+                raise InvalidParameterError("source", problem)
+
     def _check_version(self, version: str | None) -> None:
         if version is not None:
             check_label("version", version)
@@ -247,6 +254,8 @@ class WeightUpdater:
         return WeightVersion(digest=digest, version=name, spooled=spooled, kept=kept)
 
     def _is_served(self, name: str, values: NDArray[Any]) -> bool:
+        if name not in self._model.tensors.headers:  # It is quantized, under other names.
+            return False
         weights = self._engine.served.weights
         if weights.spooled:
             return np.array_equal(SpooledSource(weights.spooled).read_whole(name), values)

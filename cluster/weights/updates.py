@@ -6,6 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from samplepool.cluster.weights.quantized import check_part, refuse_floats, require_whole_matrices
 from samplepool.cluster.weights.saved_layout import as_saved
 from samplepool.cluster.weights.sources import Incoming
 from samplepool.cluster.weights.spool import KeptTensor, Spool
@@ -26,13 +27,12 @@ def read_update(
     incoming: Incoming, model: ModelTensors, spool: Spool, complete: bool, held_as: str
 ) -> dict[str, KeptTensor]:
     """The tensors that it gives, by their names in the checkpoint. Raises InvalidParameterError."""
-    if model.config.get("quantization_config"):
-        raise InvalidParameterError("source", "the weights of a quantized model cannot be updated")
     if incoming.config is not None:
         model.refuse_other_config(incoming.config)
     kept: dict[str, KeptTensor] = {}
     given_as: dict[str, str] = {}
     for given_name, values in as_saved(incoming.arrays, model):
+        refuse_floats(given_name, values, model)
         key = model.key(given_name)
         name = model.name_of(key)
         if name is None:
@@ -40,6 +40,7 @@ def read_update(
                 continue
             raise _unknown(given_name, model)
         _check(given_name, values, model.headers[name], held_as)
+        check_part(name, values, model)
         tensor = spool.add(values)
         if kept.setdefault(name, tensor).tensor != tensor.tensor:
             problem = f"differs from {given_as[name]!r}, which is the same tensor in this model"
@@ -52,6 +53,7 @@ def read_update(
     if complete and (missing := sorted(model.headers.keys() - kept.keys())):
         problem = f"ended after {len(kept)} of {len(model.headers)} tensors"
         raise InvalidParameterError("source", f"{problem}, and lacks {list_briefly(missing)}")
+    require_whole_matrices(kept, model)
     return kept
 
 
@@ -76,6 +78,8 @@ def _check(name: str, values: NDArray[Any], expected: TensorHeader, held_as: str
 
 def _complete_tied_pair(kept: dict[str, KeptTensor], model: ModelTensors) -> None:
     """Some checkpoints store a tied matrix twice, while a trainer has and sends only one."""
+    if model.quantized.keys() & set(model.tied):
+        return  # Then the two differ in their form.
     names = list(filter(None, map(model.name_of, model.tied)))
     if given := [kept[name] for name in names if name in kept]:
         for name in names:

@@ -15,6 +15,37 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 # Qwen3.5's FP8 checkpoints leave in_proj_a and in_proj_b alone, which run with their neighbours.
 USUAL = r"(?!.*(embed|lm_head|in_proj_[ab]\.|conv1d|bias|wte|wpe))"
+_SIZES = {
+    "vocab_size": 211,
+    "hidden_size": 192,
+    "intermediate_size": 320,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 256,
+}
+# The libraries want groups that divide a layer's inputs.
+RECIPES = {
+    "llama": ("llama", torch.bfloat16, _SIZES),
+    "qwen3_moe": (
+        "qwen3_moe",
+        torch.bfloat16,
+        {**_SIZES, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128},
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        torch.bfloat16,
+        {
+            **_SIZES,
+            "num_hidden_layers": 2,
+            "num_local_experts": 3,
+            "num_experts_per_tok": 2,
+            "intermediate_size": 288,
+        },
+    ),
+}
+EXPERTS = r".*experts\.\w+_proj$"
 
 
 class CompressedTensors:

@@ -77,7 +77,7 @@ class Architecture(ABC):
 
     def __init__(self, config: Mapping[str, Any], names: Set[str], split: Split) -> None:
         self.config = ModelConfig(self._text_config(config), self.defaults)
-        read_quantization(self.config)
+        self.quantization = read_quantization(self.config)
         self.config.require("is_causal", True)
         if not self.has_layer_options:
             self.config.require("per_layer_config", {})

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from typing import Any, ClassVar
 
 from samplepool.sampling.errors import InvalidParameterError
-from samplepool.workers.description import BackendDescription
+from samplepool.workers.description import BackendDescription, is_quantized
 from samplepool.workers.models import Outline
 from samplepool.workers.vllm.outline import outline
 
@@ -34,9 +34,14 @@ class Vllm(BackendDescription):
             return "the vLLM that is installed needs a GPU, and the pool has none; see docs/vllm.md"
         return None
 
+    def update_problem(self, model_config: Mapping[str, Any]) -> str | None:
+        if is_quantized(model_config):
+            return "on backend vllm, the weights of a quantized model cannot be updated"
+        return None
+
     def sleep_problem(self, device: str, model_config: Mapping[str, Any]) -> str | None:
         if device != "cpu":
             return "backend vllm cannot sleep on a GPU"
-        if model_config.get("quantization_config"):
+        if is_quantized(model_config):
             return "backend vllm cannot sleep with a quantized model"
         return None

@@ -7,9 +7,16 @@ from typing import Any
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.models import architecture_for
 from samplepool.workers.models.architecture import Architecture
+from samplepool.workers.models.config import ModelConfig
 from samplepool.workers.models.ops_log import OpsLog
+from samplepool.workers.models.quantization import read_quantization
 from samplepool.workers.models.split import Split
 from samplepool.workers.models.weight import Weight
+from samplepool.workers.weights.quantized_layout import (
+    ACTIVATION_SUFFIXES,
+    float_names,
+    quantized_matrices,
+)
 from samplepool.workers.weights.source import WeightSource, without_wrappers
 from samplepool.workers.weights.store import SIDE_HEADS
 
@@ -43,6 +50,7 @@ class ModelTensors:
         self.config = config
         self.roles: dict[str, Weight] = {}  # By key: what an adapter may change.
         self.tables: set[str] = set()  # The roles of the embeddings and the output layer.
+        self.quantized: dict[str, list[str]] = {}  # By a quantized matrix's key: its tensors.
         model = _own_architecture(config, source.names) if is_ours else None
         self.architecture = model
         self.is_foreign = model is None
@@ -58,7 +66,14 @@ class ModelTensors:
         if model and self._log:
             self.tables = {*model.table_names, *(table.role for table in self._log.tables)}
             self.roles = {self.key(weight.role): weight for weight in self._log.weights}
-            names = names & {weight.name for weight in self._log.weights}
+            matrices = quantized_matrices(names) if model.quantization else {}
+            self.quantized = {
+                key: matrices[weight.name]
+                for key, weight in self.roles.items()
+                if weight.name in matrices
+            }
+            read = {weight.name for weight in self._log.weights}.union(*self.quantized.values())
+            names = names & read
         self.headers = {name: source.header(name) for name in sorted(names)}
         self._names = {self.key(name): name for name in names}
 
@@ -99,7 +114,7 @@ class ModelTensors:
 
     def is_ignored(self, key: str) -> bool:
         """Whether a model may have this tensor, though no forward pass reads it."""
-        if key.startswith(SIDE_HEADS):
+        if key.startswith(SIDE_HEADS) or (self.quantized and key.endswith(ACTIVATION_SUFFIXES)):
             return True
         if self.architecture:
             return self.architecture.ignores(self.full_name(key))
@@ -113,6 +128,8 @@ class ModelTensors:
             other = _own_architecture(config, self.headers.keys())
             log = other.log() if other else OpsLog()
             is_same = (log.calls, log.weights) == (self._log.calls, self._log.weights)
+            if other and self.architecture:
+                is_same &= set(other.quantization) == set(self.architecture.quantization)
         if not is_same:
             keys = sorted({*config, *self.config}.difference(_BOOKKEEPING))
             differing = [key for key in keys if config.get(key) != self.config.get(key)]
@@ -122,6 +139,8 @@ class ModelTensors:
 
 def _own_architecture(config: Mapping[str, Any], names: Set[str]) -> Architecture | None:
     try:
+        if read_quantization(ModelConfig(config)):
+            names = float_names(names)
         return architecture_for(config)(config, names, Split())
     except InvalidParameterError:
         return None

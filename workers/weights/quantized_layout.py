@@ -79,6 +79,14 @@ def quantized_matrices(names: Set[str]) -> dict[str, list[str]]:
     return matrices
 
 
+def float_names(names: Set[str]) -> frozenset[str]:
+    """The names that a quantized checkpoint's tensors would have in a float one."""
+    matrices = quantized_matrices(names)
+    others = set(names).difference(*matrices.values())
+    plain = (name for name in others if not name.endswith(ACTIVATION_SUFFIXES))
+    return frozenset({*plain, *matrices})
+
+
 def find_layout(source: WeightSource, name: str, schemes: Sequence[Scheme]) -> QuantizedLayout:
     """Raises InvalidParameterError unless the matrix's tensors fit exactly one of the schemes."""
     fitting: dict[object, QuantizedLayout] = {}

@@ -14,10 +14,10 @@ from samplepool.workers.models.quantization import Scheme, read_quantization
 from samplepool.workers.models.weight import Stacked, Weight
 from samplepool.workers.weights.quantized import CODE_BITS, Matrix, Quantized, as_floats
 from samplepool.workers.weights.quantized_layout import (
-    ACTIVATION_SUFFIXES,
     EXPONENT_TYPES,
     QuantizedLayout,
     find_layout,
+    float_names,
     quantized_matrices,
 )
 from samplepool.workers.weights.source import FLOAT_TYPES, TensorHeader, WeightSource
@@ -43,28 +43,21 @@ class QuantizedSource:
     """
 
     def __init__(self, stored: WeightSource, schemes: Sequence[Scheme]) -> None:
-        self.matrices = quantized_matrices(stored.names)
+        self._matrices = quantized_matrices(stored.names)
         self._stored = stored
         self._schemes = schemes
         self._layouts: dict[str, QuantizedLayout] = {}
-        others = set(stored.names).difference(*self.matrices.values())
-        plain = (name for name in others if not name.endswith(ACTIVATION_SUFFIXES))
-        self.names = frozenset({*plain, *self.matrices})
+        self.names = float_names(stored.names)
         self.nbytes = stored.nbytes
 
     def header(self, name: str) -> TensorHeader:
-        if name in self.matrices:
-            return TensorHeader(self.layout(name).float_shape, "F32")
+        if name in self._matrices:
+            return TensorHeader(self._layout(name).float_shape, "F32")
         header = self._stored.header(name)
         if header.dtype not in FLOAT_TYPES:
             problem = f"{name} is stored as {header.dtype}, and the checkpoint lacks its scales"
             raise InvalidParameterError("model", problem)
         return header
-
-    def layout(self, name: str) -> QuantizedLayout:
-        if name not in self._layouts:
-            self._layouts[name] = find_layout(self._stored, name, self._schemes)
-        return self._layouts[name]
 
     def read(self, weight: Weight) -> NDArray[Any]:
         return as_floats(self.read_matrix(weight))
@@ -74,11 +67,11 @@ class QuantizedSource:
         return self._stored.read_whole(name)
 
     def read_matrix(self, weight: Weight) -> Matrix:
-        if weight.name not in self.matrices:
+        if weight.name not in self._matrices:
             return self._stored.read(weight)
         if not weight.rows:
             return np.zeros(weight.read_shape, np.float32)
-        layout = self.layout(weight.name)
+        layout = self._layout(weight.name)
         columns = range(weight.shape[1]) if weight.columns is None else weight.columns
         rows = np.asarray(weight.stored_rows)
         if weight.transposed == layout.is_transposed:
@@ -87,6 +80,11 @@ class QuantizedSource:
         span = _span(rows)
         part = self._read_part(layout, np.asarray(columns), span, weight.stacked)
         return as_floats(part).T[rows - span.start]
+
+    def _layout(self, name: str) -> QuantizedLayout:
+        if name not in self._layouts:
+            self._layouts[name] = find_layout(self._stored, name, self._schemes)
+        return self._layouts[name]
 
     def _read_part(
         self, layout: QuantizedLayout, rows: Rows, columns: range, stacked: Stacked | None

@@ -13,38 +13,23 @@ from families import FAMILIES
 from local_shards import LocalShards
 from model_folders import edit_json
 from models import oracle_logits, save_tiny
-from quantized_models import USUAL, BlockFp8, CompressedTensors, Mxfp4, int4, quantize
+from quantized_models import (
+    EXPERTS,
+    RECIPES,
+    USUAL,
+    BlockFp8,
+    CompressedTensors,
+    Mxfp4,
+    int4,
+    quantize,
+)
 from safetensors.torch import load_file, save_file
 
 from samplepool.sampling.errors import InvalidParameterError
+from samplepool.workers.weights.quantized import Quantized
 from samplepool.workers.weights.source import FolderSource
 
 TOKENS = list(range(3, 43))
-_SIZES = {
-    "vocab_size": 211,
-    "hidden_size": 192,
-    "intermediate_size": 320,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 6,
-    "num_key_value_heads": 2,
-    "head_dim": 32,
-    "max_position_embeddings": 256,
-}
-# The libraries want groups that divide a layer's inputs.
-RECIPES = {
-    "llama": ("llama", torch.bfloat16, _SIZES),
-    "qwen3_moe": (
-        "qwen3_moe",
-        torch.bfloat16,
-        {**_SIZES, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128},
-    ),
-    "gpt_oss": (
-        "gpt_oss",
-        torch.bfloat16,
-        {**_SIZES, "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 288},
-    ),
-}
-EXPERTS = r".*experts\.\w+_proj$"
 QUICK = ("granitemoe", "gemma4_text", "deepseek_v3")
 LONG = pytest.mark.long
 DOWN = "model.layers.0.mlp.down_proj.weight"
@@ -201,6 +186,7 @@ def test_shards_read_and_hold_their_share_of_the_files(
         return values
 
     monkeypatch.setattr(FolderSource, "read", counted)
+    monkeypatch.delattr(Quantized, "dequantize")  # Not even while they load.
     shards = LocalShards(folder, 2)
     stored = (folder / "model.safetensors").stat().st_size
     # gpt-oss's gates and ups take turns by the row, so each reads the other's rows too.
