@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+from families import FAMILIES
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from local_shards import LocalShards
@@ -20,6 +21,20 @@ PINNED = {
         "mistral": "564746e579eb9060",
         "qwen3": "2e0bb697499833ff",
         "gpt2-scaled": "a79c19bf294613b2",
+        "qwen3_moe": "317951fac362e0cd",
+        "mixtral": "93dbddaea071fa1d",
+        "granitemoe": "24e826073f74014a",
+        "gemma3_text": "9ebe6c7984d0b20e",
+        "gemma4_text": "3191f9c1d5f9c431",
+        "gemma4_text-moe": "56dfc66209d4cccb",
+        "phi3": "93887c484d07153a",
+        "olmo2": "eb72cc32fbec63f9",
+        "smollm3": "6fe52aea0766ef53",
+        "gpt_neox": "8c7fb5bf9cd8c34d",
+        "gpt_oss": "7a9786fb78195934",
+        "qwen3_5_text": "9ea522048806ba95",
+        "qwen3_5_moe_text": "4800d05e3e66dffa",
+        "deepseek_v3": "275d3b95475a79df",
     }
 }
 
@@ -71,8 +86,9 @@ def digest(folder):
     return hashlib.sha256(LocalShards(folder).prefill(TOKENS).tobytes()).hexdigest()[:16]
 
 
-def test_the_bits_change_only_with_the_device_kind(tiny_model):
-    assert {name: digest(tiny_model(name)) for name in PINNED[DEVICE_KIND]} == PINNED[DEVICE_KIND]
+@pytest.mark.parametrize("name", PINNED[DEVICE_KIND] | FAMILIES)
+def test_the_bits_change_only_with_the_device_kind(name, tiny_model):
+    assert digest(tiny_model(name)) == PINNED[DEVICE_KIND][name]
 
 
 @pytest.mark.slow
