@@ -21,6 +21,13 @@ _SPARE_LOGITS = 128
 MASK_PENDING = Failure("the grammar's mask is not ready")
 
 
+class ReservedMemory(NamedTuple):
+    """What a second model on the shard takes, and the first must leave room for."""
+
+    weight_bytes: int = 0  # On the shard's node.
+    block_bytes: int = 0  # On the shard, for each KV block.
+
+
 @dataclass(frozen=True, kw_only=True)
 class ShardSpec:
     """What every shard of a replica loads, and the limits that size its buffers."""
@@ -48,6 +55,7 @@ class ShardSpec:
     kv_cache_tokens: int | None = None
     min_cache_tokens: int = 0  # The longest request that the pool has agreed to take.
     stages_per_node: int = 1  # How many stages are expected to share a node's memory.
+    reserved: ReservedMemory = field(default_factory=ReservedMemory)
     gpu_memory_utilization: float = 0.9
     max_loras: int = 0
     max_lora_rank: int = 16

@@ -27,12 +27,17 @@ def size_pools(spec: ShardSpec, stage: OpsLog, weight_bytes: int) -> CacheSize:
     windowed = sum(_block_bytes(cache) for cache in caches if window and cache.window == window)
     costs = CacheCosts(
         block_size=BLOCK_SIZE,
-        block_bytes=sum(map(_block_bytes, caches)) - windowed,
+        block_bytes=bytes_per_block(spec, stage) - windowed + spec.reserved.block_bytes,
         window=window,
         window_block_bytes=windowed,
         state_bytes=sum(map(_state_bytes, stage.states)),
     )
     return size_cache(spec, costs, _room(spec, weight_bytes), _CACHE_SHARE / spec.stages_per_node)
+
+
+def bytes_per_block(spec: ShardSpec, stage: OpsLog) -> int:
+    """What a block's keys and values take on one shard, in all of the stage's layers."""
+    return sum(map(_block_bytes, stage.caches.values()))
 
 
 def blocks_in_memory(spec: ShardSpec, block_size: int, block_bytes: int, weight_bytes: int) -> int:
@@ -42,7 +47,7 @@ def blocks_in_memory(spec: ShardSpec, block_size: int, block_bytes: int, weight_
 
 
 def _room(spec: ShardSpec, weight_bytes: int) -> int:
-    return max(free_memory() - weight_bytes, 0) // spec.shards
+    return max(free_memory() - weight_bytes - spec.reserved.weight_bytes, 0) // spec.shards
 
 
 def _block_bytes(cache: AttentionLayer) -> int:
