@@ -60,6 +60,8 @@ def _option_parameters() -> Iterator[inspect.Parameter]:
     for options in (SamplingParams, PoolConfig):
         properties = options.model_json_schema()["properties"]
         for name, field in options.model_fields.items():
+            if name == "answer_format":  # Only a chat fills it in.
+                continue
             flag_type = _flag_type(properties[name])
             if options is PoolConfig and name in _PLUGIN_FIELDS:
                 name = f"register_{name}"

@@ -11,6 +11,7 @@ from pydantic import (
     model_validator,
 )
 
+from samplepool.sampling.answer_format import AnswerFormat
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.structured import StructuredOutputsParams
 from samplepool.sampling.validation import (
@@ -166,6 +167,12 @@ class SamplingParams(Options):
     structured_outputs: Annotated[StructuredOutputsParams, NAMED] | None = Field(
         default=None, description="One of json, json_object, regex, choice and grammar."
     )
+    thinking_token_budget: Integer | None = Field(
+        default=None, ge=-1, description="The most tokens of reasoning; it is then made to end."
+    )
+    answer_format: Annotated[AnswerFormat, NAMED] | None = Field(
+        default=None, description="How the output divides. A chat fills it in, for its replays."
+    )
     logits_processors: PluginCalls = Field(
         default=(), description="A registered processor: its name, or a name and args."
     )
@@ -230,6 +237,11 @@ class SamplingParams(Options):
             for name, setting in vars(value).items()
             if name[0] != "_" and setting not in (None, False)
         }
+
+    @field_validator("thinking_token_budget")
+    @classmethod
+    def _no_budget_is_none(cls, budget: int | None) -> int | None:
+        return None if budget == -1 else budget  # As in vLLM.
 
     @field_validator("logit_bias")
     @classmethod
