@@ -26,6 +26,7 @@ from samplepool.workers.models.ops import (
     Activation,
     AttentionLayer,
     ClampedSwiglu,
+    DeltaLayer,
     Experts,
     Norm,
     Router,
@@ -205,6 +206,27 @@ class CudaRecorder:
     def sampled(self, x: CudaValue) -> CudaValue:
         self.head = self._program = CudaProgram()
         return self.head.add(lambda inputs, x: x.index_select(0, inputs.sampled), INCOMING)
+
+    # The pool refuses the families that call these: see `missing_families` in description.py.
+
+    def head_linears(
+        self, x: CudaValue, heads: Sequence[Weight], backward: bool = False
+    ) -> CudaValue:
+        raise NotImplementedError("the CUDA kernels have no latent attention")
+
+    def join_heads(self, first: CudaValue, second: CudaValue, heads: int) -> CudaValue:
+        raise NotImplementedError("the CUDA kernels have no latent attention")
+
+    def gated_delta(
+        self,
+        queries: CudaValue,
+        keys: CudaValue,
+        values: CudaValue,
+        steps: CudaValue,
+        strengths: CudaValue,
+        layer: DeltaLayer,
+    ) -> CudaValue:
+        raise NotImplementedError("the CUDA kernels keep no recurrent state")
 
     def _scratch_for(self, attention: AttentionLayer) -> AttentionScratch:
         kind = attention.kv_head_of, attention.head_dim, attention.window

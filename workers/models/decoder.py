@@ -38,7 +38,11 @@ class Decoder(Architecture):
     base_prefix = "model"
     embedding_name = "embed_tokens"
     final_norm_name = "norm"
-    ignored_suffixes = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+    ignored_suffixes: ClassVar[tuple[str, ...]] = (
+        "rotary_emb.inv_freq",
+        "rotary_emb.cos_cached",
+        "rotary_emb.sin_cached",
+    )
     _activation_option: ClassVar[str] = "hidden_act"
     _epsilon_option: ClassVar[str] = "rms_norm_eps"
     _inner_option: ClassVar[str] = "intermediate_size"

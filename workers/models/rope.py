@@ -12,6 +12,7 @@ from samplepool.workers.models.config import ModelConfig
 
 Frequencies = NDArray[np.float64]
 
+_TABLE_ROWS = 1024  # At a time. In one piece, Gemma 4's table would pass through 3 GB of float64.
 _ORIGINAL = "original_max_position_embeddings"
 _COMMON_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor", _ORIGINAL)
 # The other keys that each kind of RoPE reads. They are those that transformers reads.
@@ -51,10 +52,15 @@ class Rope:
         """[positions, 2, n]: cosines, then sines."""
         is_long = max_model_len > (self.short_positions or max_model_len)
         frequencies = np.array(self.long_frequencies if is_long else self.frequencies, np.float32)
-        # Models are trained on angles that were rounded to float32.
-        angles = np.outer(np.arange(max_model_len, dtype=np.float32), frequencies)
-        wide = angles.astype(np.float64)
-        return np.asarray(np.stack([np.cos(wide), np.sin(wide)], 1) * self.amplitude, np.float32)
+        positions = np.arange(max_model_len, dtype=np.float32)
+        table = np.empty((max_model_len, 2, len(frequencies)), np.float32)
+        for start in range(0, max_model_len, _TABLE_ROWS):
+            rows = slice(start, start + _TABLE_ROWS)
+            # Models are trained on angles that were rounded to float32.
+            angles = np.outer(positions[rows], frequencies).astype(np.float64)
+            table[rows, 0] = np.cos(angles) * self.amplitude
+            table[rows, 1] = np.sin(angles) * self.amplitude
+        return table
 
 
 def rope_options(config: ModelConfig, max_positions: int) -> ModelConfig:

@@ -55,6 +55,10 @@ class VllmBackend:
     def restore_cache(self) -> None:
         """The system gives the pages back as they are touched."""
 
+    def routed_experts(self, tokens: int) -> Tensor:
+        """The pool refuses such requests: see `reports_experts` in description.py."""
+        raise NotImplementedError("vLLM's models do not report their experts to us")
+
     def execute(self, batch: FlatBatch, hidden: Tensor | None = None) -> Tensor:
         return self._worker.forward(batch, self._requests.chunks(batch))
 

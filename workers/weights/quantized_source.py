@@ -79,7 +79,7 @@ class QuantizedSource:
         # Its groups run along the outputs, where the kernels have none.
         span = _span(rows)
         part = self._read_part(layout, np.asarray(columns), span, weight.stacked)
-        return as_floats(part).T[rows - span.start]
+        return np.take(as_floats(part).T, rows - span.start, axis=0)
 
     def _layout(self, name: str) -> QuantizedLayout:
         if name not in self._layouts:
@@ -122,7 +122,7 @@ class QuantizedSource:
         codes = np.ascontiguousarray(self._take(layout.codes, rows, stacked, elements))
         check_codes(layout.codes, codes)
         stored = codes.view(np.uint8)
-        return (stored ^ 0x80 if codes.dtype == np.int8 else stored), first
+        return (stored ^ np.uint8(0x80) if codes.dtype == np.int8 else stored), first
 
     def _read_zero_points(
         self, layout: QuantizedLayout, rows: Rows, stacked: Stacked | None

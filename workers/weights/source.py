@@ -189,8 +189,10 @@ def slice_rows(tensor: Any, weight: Weight) -> NDArray[Any]:
     if len(values) > len(rows):  # Other layers' stripes lie between.
         values = values[np.subtract(rows, first)]
     if weight.shift:
-        return values.astype(np.float32) + np.float32(weight.shift)
-    return values.astype(np.float32) if values.dtype == np.float64 else values
+        values = values.astype(np.float32) + np.float32(weight.shift)
+    elif values.dtype == np.float64:
+        values = values.astype(np.float32)
+    return np.asarray(values)
 
 
 def check_weight(source: WeightSource, weight: Weight) -> None:

@@ -101,7 +101,9 @@ class ExpertTiles:
 
         tile = jax.eval_shape(run, jnp.int32(0))
         empty = jnp.zeros((len(operands[0]), tile.shape[1]), tile.dtype)
-        return lax.while_loop(lambda state: state[0] < self._pairs, next_tile, (0, empty))[1]
+        first = jnp.int32(0), empty
+        results: Array = lax.while_loop(lambda state: state[0] < self._pairs, next_tile, first)[1]
+        return results
 
     def token_sums(self, results: Array) -> Array:
         """Each token's sum of its pairs' results, in order of expert."""

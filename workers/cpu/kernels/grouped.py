@@ -7,7 +7,6 @@ all the rows. With adapters, a GROUP_LORA_DOWN comes just before the GROUP.
 
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from samplepool.sampling.cpu.jit import inline, routine
@@ -57,8 +56,8 @@ def run_member(
         sorting = sorting_of(op, len(work.token_ids))
         member = sorting.in_use[1 + member]
         adapters = sorting.adapters
-        first_row = np.int64(sorting.starts[member])
-        stop_row = np.int64(sorting.starts[member + 1])
+        first_row = sorting.starts[member]
+        stop_row = sorting.starts[member + 1]
     if op.kind != GROUP:
         project_down(program[index + 2 + member], adapters, first_row, stop_row)
         return

@@ -176,7 +176,7 @@ def sort(op: Instruction, tokens: int, adapters: Pointer) -> None:
 def dispatch(op: Instruction, token: int, tokens: int) -> None:
     places = sorting_of(op, tokens).places + token * op.top_k
     for index in range(op.top_k):
-        target = row_of(op.out, op.out_stride, np.int64(places[index]))
+        target = row_of(op.out, op.out_stride, places[index])
         copy(row_of(op.x, op.x_stride, token), target, op.width)
 
 
@@ -188,7 +188,7 @@ def combine(op: Instruction, token: int, tokens: int) -> None:
         left = op.width - at
         total = splat(np.float32(0))
         for index in range(op.top_k):
-            output = row_of(op.x, op.x_stride, np.int64(places[index]))
+            output = row_of(op.x, op.x_stride, places[index])
             total = fma(weights[index], load_first(output + at, left, 0), total)
         if op.y:
             total += load_first(row_of(op.y, op.y_stride, token) + at, left, 0)
