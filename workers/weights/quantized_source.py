@@ -79,7 +79,7 @@ class QuantizedSource:
         # Its groups run along the outputs, where the kernels have none.
         span = _span(rows)
         part = self._read_part(layout, np.asarray(columns), span, weight.stacked)
-        return np.take(as_floats(part).T, rows - span.start, axis=0)
+        return np.asarray(as_floats(part).T[rows - span.start])
 
     def _layout(self, name: str) -> QuantizedLayout:
         if name not in self._layouts:

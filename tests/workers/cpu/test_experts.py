@@ -1,4 +1,9 @@
+import gc
+import re
 import shutil
+import tracemalloc
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,6 +12,8 @@ from local_shards import LocalShards
 from models import oracle, save_tiny
 from safetensors.torch import load_file, save_file
 
+from samplepool.workers.cpu.shared_memory import create_region
+from samplepool.workers.registry import load_shard
 from samplepool.workers.weights.source import FolderSource
 
 TOKENS = np.random.default_rng(0).integers(211, size=150).tolist()
@@ -91,3 +98,36 @@ def test_each_shard_reads_and_holds_only_its_share_of_the_experts(
     assert 0.99 * total < sum(sizes_read) < 1.02 * total
     assert max(sizes_read) <= 256 * 128 * 4 / 4  # A quarter of one matrix of one expert.
     assert all(0.24 < runner.info.weight_bytes / total < 0.27 for runner in shards.runners)
+
+
+def private_memory():
+    """It leaves out the checkpoint's mapped pages, which the system can drop at any time."""
+    gc.collect()
+    return int(re.search(r"RssAnon:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) << 10
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    ["granitemoe", *(pytest.param(x, marks=pytest.mark.long) for x in ("mixtral", "gpt_oss"))],
+)
+def test_loading_a_shard_takes_only_the_memory_of_its_share(model_type, tiny_model, tmp_path):
+    sizes = {"vocab_size": 128, "hidden_size": 256, "intermediate_size": 1024, "head_dim": 64}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 4, "num_hidden_layers": 1}
+    save_tiny(
+        "moe", tmp_path, {"moe": (model_type, torch.float32, sizes | {"num_local_experts": 32})}
+    )
+    total = (tmp_path / "model.safetensors").stat().st_size
+    warm = LocalShards(tiny_model(model_type), 4, max_num_batched_tokens=16, max_num_seqs=16)
+    spec = replace(warm.spec, model=str(tmp_path), folder=str(tmp_path))
+
+    before = private_memory()
+    tracemalloc.start()  # It sees the arrays that come and go, and not the arenas, which stay.
+    try:
+        shard = load_shard(spec, 1, create_region(), 0)
+        passing = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    held = private_memory() - before
+    assert shard.info.weight_bytes < 0.26 * total
+    assert 0.2 * total < held < 0.38 * total  # Each arena is rounded up to huge pages.
+    assert passing < 0.06 * total

@@ -1,6 +1,7 @@
 """Every key of RoPE's options means what it means in transformers."""
 
 import copy
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -64,3 +65,18 @@ def test_options_for_each_kind_of_layer_are_refused():
     nested = {"full_attention": {"rope_type": "linear", "factor": 2.0}}
     with pytest.raises(InvalidParameterError, match="rope_parameters"):
         read_rope(ModelConfig({"rope_parameters": nested}), 64, 4096)
+
+
+def test_a_long_table_is_made_in_little_more_memory_than_it_takes():
+    yarn = {"rope_type": "yarn", "factor": 4.0}
+    rope = read_rope(ModelConfig({"rope_parameters": yarn}), 32, 10_000)
+    tracemalloc.start()
+    try:
+        table = rope.table(40_000)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 1.2 * table.nbytes
+    angles = np.outer(np.arange(40_000, dtype=np.float32), np.float32(rope.frequencies))
+    waves = [wave(np.float64(angles)) * rope.amplitude for wave in (np.cos, np.sin)]
+    np.testing.assert_array_equal(table, np.stack(waves, 1).astype(np.float32), strict=True)
