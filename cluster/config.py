@@ -45,6 +45,14 @@ _GROUP_OPTIONS = (
     "kv_cache_tokens",
     "gpu_memory_utilization",
 )
+_KEYS_OF_ONE_METHOD = {
+    "model": "draft_model",
+    "revision": "draft_model",
+    "max_step_tokens": "draft_model",
+    "relative_cost": "draft_model",
+    "prompt_lookup_min": "ngram",
+    "prompt_lookup_max": "ngram",
+}
 
 
 def iso_date(value: object) -> str:
@@ -64,13 +72,29 @@ def check_label(field: str, label: object) -> None:
         raise InvalidParameterError(field, f"{problem}, got {reprlib.repr(label)}")
 
 
-class SpeculativeConfig(Options):
-    """Prompt lookup: guess that what followed the last few tokens before will follow again."""
+def _path_as_text(value: object) -> object:
+    return str(value) if isinstance(value, Path) else value
 
-    method: Literal["ngram"] = "ngram"
+
+class SpeculativeConfig(Options):
+    """Where drafts come from: a lookup in the row's own tokens, or a smaller model."""
+
+    method: Literal["ngram", "draft_model"] = "ngram"
     num_speculative_tokens: Integer = Field(8, ge=1, le=64)
     prompt_lookup_min: Integer = Field(3, ge=1, le=64)
     prompt_lookup_max: Integer = Field(5, ge=1, le=64)
+    model: Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)] | None = None
+    revision: str | None = None
+    max_step_tokens: Integer | None = Field(None, ge=2, le=65_536)
+    relative_cost: Real | None = Field(None, ge=0, le=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _infer_method(cls, values: Any) -> Any:
+        """As in vLLM, a model needs no method beside it."""
+        if isinstance(values, dict) and values.get("model") is not None:
+            return {"method": "draft_model", **values}
+        return values
 
     @model_validator(mode="before")
     @classmethod
@@ -92,6 +116,15 @@ class SpeculativeConfig(Options):
     def _check_bounds(self) -> Self:
         if self.prompt_lookup_min > self.prompt_lookup_max:
             raise InvalidParameterError("prompt_lookup_min", "is more than prompt_lookup_max")
+        return self
+
+    @model_validator(mode="after")
+    def _check_keys_of_method(self) -> Self:
+        if self.method == "draft_model" and self.model is None:
+            raise InvalidParameterError("model", "is needed for the method draft_model")
+        for key, method in _KEYS_OF_ONE_METHOD.items():
+            if method != self.method and getattr(self, key) != type(self).model_fields[key].default:
+                raise InvalidParameterError(key, f"applies only to the method {method}")
         return self
 
 
@@ -195,7 +228,7 @@ class PoolConfig(Options):
     )
     metrics_host: str = Field("127.0.0.1", description="The address that the metrics listen on.")
     speculative_config: Annotated[SpeculativeConfig, NAMED] | None = Field(
-        None, description="Turns on prompt-lookup speculation; {} takes its defaults."
+        None, description="Turns on speculation: {} for prompt lookup, or with a draft model."
     )
     max_loras: Integer | None = Field(
         None, ge=0, le=MAX_LORAS, description="Adapters at once; by default those of lora_modules."
@@ -251,6 +284,19 @@ class PoolConfig(Options):
             raise unknown_name(key, (*_GROUP_OPTIONS, "name"))
         return self.model_copy(update={**own, "replica_groups": None})
 
+    def _check_draft_model(self) -> None:
+        if not (self.speculative_config and self.speculative_config.model):
+            return
+        if self.pipeline_parallel_size > 1:
+            problem = "a draft model cannot run with pipeline_parallel_size above 1"
+            raise InvalidParameterError("speculative_config", problem)
+        per_shard = self.devices_per_shard or 1
+        backends = matching_backends(self.backend, self.device, devices_per_shard=per_shard)
+        if not any(backend.runs_draft_models for backend in backends):
+            problem = f"backend {backends[0].name} on device {self.device} runs no draft model"
+            advice = "use backend native on cpu, or the method ngram"
+            raise InvalidParameterError("speculative_config", f"{problem}; {advice}")
+
     @field_validator("backend")
     @classmethod
     def _resolve_alias(cls, name: str) -> str:
@@ -284,4 +330,5 @@ class PoolConfig(Options):
         matching_backends(self.backend, self.device, dtype=self.dtype, devices_per_shard=per_shard)
         if self.tensor_parallel_size % per_shard:
             raise InvalidParameterError("devices_per_shard", "should divide tensor_parallel_size")
+        self._check_draft_model()
         return self

@@ -21,7 +21,7 @@ from samplepool.sampling.results import Failure
 # From 1 ms to 40 minutes.
 _BUCKETS = [step * 10**power / 1000 for power in range(6) for step in (1, 1.5, 2.5, 4, 6)]
 _BUCKETS += [1000, 1500, 2400]
-_PHASES = ("schedule", "forward", "sample", "exchange")
+_PHASES = ("schedule", "draft", "forward", "sample", "exchange")
 _REFUSALS = ("queue_full", "invalid_request", "unauthorized", "too_large", "draining")
 _FAILURES = (
     "worker_died",

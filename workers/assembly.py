@@ -36,7 +36,7 @@ def assemble(
     backend: Backend,
     make_sampler: Callable[[], Sampler],
     make_meter: Callable[[], StepMeter],
-    runner_class: type[Runner] = Runner,
+    runner_class: Callable[..., Runner] = Runner,
 ) -> Runner | StageRunner:
     """Put a runner around a loaded back end. Only the last stage of a pipeline gets a sampler.
 

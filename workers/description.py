@@ -35,6 +35,7 @@ class BackendDescription:
     drives_many_devices: ClassVar[bool] = False  # Whether `devices_per_shard` may exceed 1.
     shares_memory: ClassVar[bool] = False  # Whether shards on one node exchange data that way.
     has_adapters: ClassVar[bool] = True
+    runs_draft_models: ClassVar[bool] = False  # Whether it loads `ShardSpec.draft`.
     reports_experts: ClassVar[bool] = True  # Whether it has `Backend.routed_experts`.
     has_own_models: ClassVar[bool] = False  # If so, `auto` offers it the models that we lack.
 

@@ -21,6 +21,16 @@ _SPARE_LOGITS = 128
 MASK_PENDING = Failure("the grammar's mask is not ready")
 
 
+@dataclass(frozen=True, kw_only=True)
+class DraftSpec:
+    """The fields of `ShardSpec` in which a draft model differs from the model that it serves."""
+
+    model: str
+    revision: str | None = None
+    folder: str
+    max_model_len: int
+
+
 class ReservedMemory(NamedTuple):
     """What a second model on the shard takes, and the first must leave room for."""
 
@@ -40,6 +50,7 @@ class ShardSpec:
     weights: "SpooledWeights | None" = None  # After an update, these take the folder's place.
     vocabulary: Vocabulary | None = None
     plugins: bytes | None = None  # The pool's own `Plugins`, pickled.
+    draft: DraftSpec | None = None
 
     device: str = "cpu"
     backend: str = "native"
@@ -80,6 +91,7 @@ class ShardInfo:
     num_states: int = 0  # Recurrent ones, if it has such layers. State 0 is never used.
     vocabulary: range  # The token ids whose logits this shard computes.
     weight_bytes: int
+    draft_weight_bytes: int = 0
     unread: frozenset[str] = frozenset()  # The checkpoint's tensors that it left to other stages.
     warnings: tuple[str, ...] = ()  # For the pool to log, since its user sees no worker's log.
 
@@ -124,6 +136,13 @@ class StateMark(NamedTuple):
     state: int
 
 
+class DraftOrder(NamedTuple):
+    """The rows for which the shards' draft model should propose tokens, before a step runs."""
+
+    most: Mapping[int, int]  # By row, how many drafts it has room for.
+    least_odds: float  # A row gets no more once it is less likely than this that all are kept.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Step:
     """The changes since the last step. Every mapping is keyed by row."""
@@ -141,6 +160,7 @@ class Step:
     # How many tokens a row runs. A row that is not listed runs one.
     chunks: Mapping[int, int] = field(default_factory=dict)
     drafts: Mapping[int, Sequence[int]] = field(default_factory=dict)  # They run after the chunk.
+    draft_order: DraftOrder | None = None
     # Shards compile these in the background, and the rows join once all shards have done so.
     new_grammars: Mapping[int, "StructuredOutputsParams"] = field(default_factory=dict)
     dropped_grammars: Sequence[int] = ()  # Rows that have ended, and need theirs no more.
@@ -176,6 +196,7 @@ class StepResult:
     _: KW_ONLY
     tokens: Mapping[int, Sequence[int]] = field(default_factory=dict)
     errors: Mapping[int, Failure] = field(default_factory=dict)
+    drafted: Mapping[int, int] = field(default_factory=dict)  # For each row of a `DraftOrder`.
     details: Mapping[int, Sequence[TokenDetails]] = field(default_factory=dict)
     prompt_logprobs: Mapping[int, Sequence[Logprobs]] = field(default_factory=dict)
     routed_experts: Mapping[int, RoutedExperts] = field(default_factory=dict)  # Of this stage.

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from samplepool.cluster.driver.draft_policy import DraftModelLimits
 from samplepool.cluster.driver.speculation import PromptLookup
 from samplepool.workers.messages import ShardInfo, ShardSpec
 
@@ -18,7 +19,7 @@ class SchedulerLimits:
     num_window_blocks: int = 0
     num_states: int = 0
     prefix_caching: bool = False
-    speculation: PromptLookup | None = None
+    speculation: PromptLookup | DraftModelLimits | None = None
     stages: int = 1
 
     @classmethod
@@ -28,7 +29,7 @@ class SchedulerLimits:
         infos: Sequence[ShardInfo],
         *,
         prefix_caching: bool = False,
-        speculation: PromptLookup | None = None,
+        speculation: PromptLookup | DraftModelLimits | None = None,
     ) -> "SchedulerLimits":
         """Each pool has the size of the smallest, among the shards of all stages that have one."""
         windowed = [info for info in infos if info.window]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from samplepool.cluster.driver.kv_cache import Allocation
 from samplepool.cluster.driver.rows import Row
-from samplepool.workers.messages import Join, StateMark
+from samplepool.workers.messages import DraftOrder, Join, StateMark
 
 if TYPE_CHECKING:
     from samplepool.sampling.structured import StructuredOutputsParams
@@ -30,6 +30,7 @@ class StepPlan:
     new_states: dict[int, list[StateMark]] = field(default_factory=dict)
     joined: list[Join] = field(default_factory=list)
     drafts: dict[int, list[int]] = field(default_factory=dict)
+    draft_order: DraftOrder | None = None
     is_starved: bool = False  # A running row had to be left out, so no waiting one may start.
 
     @property
@@ -52,8 +53,11 @@ class StepPlan:
 
     def add_drafts(self, row: Row, drafts: list[int], gained: Allocation) -> None:
         self.drafts[row.id] = drafts
-        self.tokens_left -= len(drafts)
-        self.logits_left -= len(drafts)
+        self.reserve_drafts(row, len(drafts), gained)
+
+    def reserve_drafts(self, row: Row, count: int, gained: Allocation) -> None:
+        self.tokens_left -= count
+        self.logits_left -= count
         self.add_allocation(row, gained)
 
     def add_allocation(self, row: Row, gained: Allocation) -> None:
@@ -91,3 +95,4 @@ class StepInFlight(NamedTuple):
     decoding: list[Row]
     others: list[RowInFlight]
     tokens: int
+    has_model_drafts: bool

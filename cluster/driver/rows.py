@@ -49,6 +49,11 @@ class Row:
         return len(self.tokens) + self.tokens_in_flight
 
     @property
+    def room_for_drafts(self) -> int:
+        """A step draws one more token than it has drafts."""
+        return self.final_length - self.length - 1
+
+    @property
     def sits_out(self) -> bool:
         """Whether it waits in the batch, for a late mask or to hear whether its last one was."""
         return self.is_stalled or (self.tokens_in_flight > 0 and self.length == self.final_length)
@@ -93,7 +98,7 @@ class Row:
         return False
 
     def propose_drafts(self) -> list[int]:
-        room = self.final_length - self.length - 1
+        room = self.room_for_drafts
         if self.replays and room > 0:
             first = len(self.tokens) - self.prompt_length
             return list(self.admit.given_token_ids[first : first + room])

@@ -6,17 +6,19 @@ of a pipeline cannot do that, so there a row waits for its token, and the rows t
 """
 
 from collections import OrderedDict, deque
+from collections.abc import Set
 from dataclasses import replace
 from itertools import islice
 
 from samplepool._integers import ceil_div
+from samplepool.cluster.driver.draft_policy import DraftModelLimits, DraftPolicy
 from samplepool.cluster.driver.kv_cache import Allocation, KVCacheManager
 from samplepool.cluster.driver.limits import SchedulerLimits
 from samplepool.cluster.driver.plan import PendingChanges, RowInFlight, StepInFlight, StepPlan
 from samplepool.cluster.driver.rows import Row
-from samplepool.cluster.driver.speculation import Drafter
+from samplepool.cluster.driver.speculation import Drafter, PromptLookup
 from samplepool.cluster.messages import Admit, Load, Progress
-from samplepool.workers.messages import MASK_PENDING, Join, Step, StepResult
+from samplepool.workers.messages import MASK_PENDING, DraftOrder, Join, Step, StepResult
 
 
 class Scheduler:
@@ -27,6 +29,11 @@ class Scheduler:
         self._limits = limits
         self._is_pipeline = limits.stages > 1
         self._kv_cache = KVCacheManager(limits)
+        speculation = limits.speculation
+        self._lookup = speculation if isinstance(speculation, PromptLookup) else None
+        self._draft_policy = (
+            DraftPolicy(speculation) if isinstance(speculation, DraftModelLimits) else None
+        )
         self._rows: dict[int, Row] = {}  # All that are unfinished.
         self._compiling: dict[int, Row] = {}  # They start to wait once their grammar is ready.
         self._waiting: OrderedDict[int, Row] = OrderedDict()
@@ -70,8 +77,7 @@ class Scheduler:
         )
 
     def add(self, admit: Admit) -> None:
-        speculation = self._limits.speculation
-        row = Row(admit, Drafter(speculation) if speculation else None)
+        row = Row(admit, Drafter(self._lookup) if self._lookup else None)
         self._rows[row.id] = row
         if row.replays:
             self._replaying.add(row.id)
@@ -88,6 +94,8 @@ class Scheduler:
         self._waiting.pop(row_id, None)
         self._compiling.pop(row_id, None)
         self._replaying.discard(row_id)
+        if self._draft_policy:
+            self._draft_policy.forget(row_id)
         if row_id in self._changes.new_grammars:  # The shards have not heard of it yet.
             del self._changes.new_grammars[row_id]
         elif row.admit.request.params.structured_outputs:
@@ -105,9 +113,10 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """The next step, or None if nothing can run before one in flight returns."""
-        if self._must_wait_for_drafts():
+        drafting = self._rows_for_draft_model()
+        if self._must_wait_for_drafts(drafting):
             return None
-        plan = self._plan_decodes()
+        plan = self._plan_decodes(drafting)
         self._plan_other_running_rows(plan)
         self._plan_waiting_rows(plan)
         # With nothing else to do, an empty step still asks the shards which grammars are ready.
@@ -117,6 +126,7 @@ class Scheduler:
         if not (plan.decoding or plan.chunks or polls_grammars):
             return None
         self._plan_drafts(plan)
+        self._order_model_drafts(plan, drafting)
         return self._launch(plan)
 
     def update(self, result: StepResult) -> list[Progress]:
@@ -138,10 +148,19 @@ class Scheduler:
 
     @property
     def _has_drafts(self) -> bool:
-        return bool(self._limits.speculation or self._replaying)
+        return bool(self._lookup or self._replaying)
 
-    def _must_wait_for_drafts(self) -> bool:
+    def _rows_for_draft_model(self) -> Set[int]:
+        if not self._draft_policy:
+            return frozenset()
+        return self._draft_policy.choose_rows(self._running.values(), self._next_step_number)
+
+    def _must_wait_for_drafts(self, drafting: Set[int]) -> bool:
         """Drafts continue a row's very last token, so steps that have them go one at a time."""
+        if any(self._running[row_id].steps_in_flight for row_id in drafting):
+            return True
+        if self._in_flight and self._in_flight[-1].has_model_drafts:
+            return True
         if not (self._has_drafts and self._in_flight) or self._is_pipeline:
             return False
         return any(
@@ -149,7 +168,7 @@ class Scheduler:
             for row in self._running.values()
         )
 
-    def _plan_decodes(self) -> StepPlan:
+    def _plan_decodes(self, drafting: Set[int]) -> StepPlan:
         """Begin with the rows that need one more token and nothing else. See `StepPlan`."""
         limits = self._limits
         block_size = limits.block_size
@@ -166,6 +185,7 @@ class Scheduler:
                 row.prompt_length <= row.scheduled == length - 1 < row.final_length - 2
                 and length % block_size > 1  # It neither fills a block nor starts one.
                 and not row.drafter
+                and row.id not in drafting
                 and len(row.tokens) >= row.given_length
                 and not row.is_stalled
                 and not (is_pipeline and row.tokens_in_flight)
@@ -234,6 +254,23 @@ class Scheduler:
                 row.drafts_in_flight = len(drafts)
                 plan.add_drafts(row, drafts, gained)
 
+    def _order_model_drafts(self, plan: StepPlan, drafting: Set[int]) -> None:
+        """Make room for the drafts that the shards will propose. They too preempt nobody."""
+        if not (drafting and self._draft_policy):
+            return
+        planned = [self._running[row_id] for row_id in plan.chunks if row_id in drafting]
+        rows = [row for row in planned if row.scheduled + plan.chunks[row.id] == row.length]
+        step_tokens = self._limits.max_tokens - plan.tokens_left
+        budget = min(plan.tokens_left, plan.logits_left)
+        most = {}
+        for row in rows:
+            count = min(self._draft_policy.share(row, len(rows), step_tokens), budget // len(rows))
+            if count > 0 and (gained := self._kv_cache.extend_for_drafts(row, count)):
+                most[row.id] = row.drafts_in_flight = count
+                plan.reserve_drafts(row, count, gained)
+        if most:
+            plan.draft_order = DraftOrder(most, self._draft_policy.least_odds(len(most)))
+
     def _launch(self, plan: StepPlan) -> Step:
         """Write the plan as a message, and count its work as in flight."""
         # Shards run one token of any row that is not listed, so those that sit out get a 0.
@@ -248,6 +285,7 @@ class Scheduler:
             new_states=plan.new_states,
             chunks={row_id: count for row_id, count in chunks.items() if count != 1},
             drafts=plan.drafts,
+            draft_order=plan.draft_order,
             new_grammars=self._changes.new_grammars,
             dropped_grammars=self._changes.dropped_grammars,
             retried=self._changes.retried,
@@ -264,7 +302,13 @@ class Scheduler:
         others = [self._launch_row(row_id, count) for row_id, count in plan.chunks.items()]
         tokens = len(plan.decoding) + sum(plan.chunks.values())
         self._in_flight.append(
-            StepInFlight(number=step.number, decoding=plan.decoding, others=others, tokens=tokens)
+            StepInFlight(
+                number=step.number,
+                decoding=plan.decoding,
+                others=others,
+                tokens=tokens,
+                has_model_drafts=plan.draft_order is not None,
+            )
         )
         return step
 
@@ -365,6 +409,10 @@ class Scheduler:
             # If the mask was for a draft, the row goes on from the tokens before that.
             row.is_stalled = not new_tokens and row.id in self._running
         accepted = max(len(new_tokens) - 1, 0)  # All but the last new token were drafts.
+        if self._draft_policy and (drafted := result.drafted.get(row.id)):
+            self._draft_policy.learn(row.id, drafted, accepted, result.number)
+            self._drafted += drafted
+            self._accepted += accepted
         kept = 0
         if part.samples:
             row.tokens_in_flight -= 1

@@ -16,6 +16,7 @@ from samplepool.cluster.model.backend_choice import (
     choose_backend,
     describe_unapplied_options,
 )
+from samplepool.cluster.model.draft import describe_draft
 from samplepool.cluster.model.generation import (
     GenerationSettings,
     read_generation_config,
@@ -25,7 +26,6 @@ from samplepool.cluster.model.identity import tokenizer_digest
 from samplepool.cluster.model.plugins import load_plugins
 from samplepool.cluster.model.served import FINGERPRINT_DIGITS
 from samplepool.cluster.model.tokenizer import load_tokenizer
-from samplepool.cluster.model.unused_files import describe_unused_files
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.noise import NOISE_VERSION
 from samplepool.sampling.vocabulary import Vocabulary
@@ -41,6 +41,7 @@ from samplepool.workers.weights.checkpoint import (
 from samplepool.workers.weights.digests import digest_files, reading_unchanged
 from samplepool.workers.weights.model_tensors import ModelTensors
 from samplepool.workers.weights.source import FolderSource
+from samplepool.workers.weights.unused_files import describe_unused_files
 
 logger = logging.getLogger("samplepool")
 
@@ -84,6 +85,8 @@ class ModelDescription:
         # It is taken now, since the files may be overwritten while the pool runs.
         self.tokenizer_digest = tokenizer_digest(self.tokenizer)
 
+        self._draft = describe_draft(config, self._model_config, self.tokenizer, self.max_model_len)
+
         generation = GenerationSettings()
         # Jobs that were stored on vLLM have fingerprints that leave text_config's settings out.
         settings = with_text_settings(self._model_config) if is_ours else self._model_config
@@ -123,6 +126,7 @@ class ModelDescription:
             file_digests=self._file_digests,
             vocabulary=self.vocabulary.without_encoder(),
             plugins=self._pickled_plugins,
+            draft=self._draft,
             device=config.device,
             backend=config.backend,
             dtype=config.dtype,

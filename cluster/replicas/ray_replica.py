@@ -13,8 +13,9 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from samplepool.cluster.config import PoolConfig
+from samplepool.cluster.config import PoolConfig, SpeculativeConfig
 from samplepool.cluster.driver.actor import DriverActor
+from samplepool.cluster.driver.draft_policy import USUAL_STEP_TOKENS, DraftModelLimits
 from samplepool.cluster.driver.limits import SchedulerLimits
 from samplepool.cluster.driver.shard_calls import name_shards
 from samplepool.cluster.driver.speculation import PromptLookup
@@ -327,13 +328,33 @@ def _actor_class(plain_class: type) -> Any:
 def _scheduler_limits(
     config: PoolConfig, spec: ShardSpec, infos: list[ShardInfo]
 ) -> SchedulerLimits:
-    speculation = None
-    if (asked := config.speculative_config) is not None:
-        speculation = PromptLookup(
+    return SchedulerLimits.of_shards(
+        spec,
+        infos,
+        prefix_caching=config.enable_prefix_caching,
+        speculation=_speculation(config.speculative_config, spec, infos),
+    )
+
+
+def _speculation(
+    asked: SpeculativeConfig | None, spec: ShardSpec, infos: list[ShardInfo]
+) -> PromptLookup | DraftModelLimits | None:
+    if asked is None:
+        return None
+    if spec.draft is None:
+        return PromptLookup(
             max_drafts=asked.num_speculative_tokens,
             shortest_match=asked.prompt_lookup_min,
             longest_match=asked.prompt_lookup_max,
         )
-    return SchedulerLimits.of_shards(
-        spec, infos, prefix_caching=config.enable_prefix_caching, speculation=speculation
+    cost = asked.relative_cost
+    if cost is None:  # A step of few tokens takes as long as reading the weights.
+        draft_bytes = sum(info.draft_weight_bytes for info in infos)
+        cost = draft_bytes / sum(info.weight_bytes for info in infos)
+    usual_step_tokens = max(USUAL_STEP_TOKENS, 1 + asked.num_speculative_tokens)
+    return DraftModelLimits(
+        max_drafts=asked.num_speculative_tokens,
+        max_step_tokens=asked.max_step_tokens or usual_step_tokens,
+        max_length=spec.draft.max_model_len,
+        cost=cost,
     )

@@ -18,6 +18,7 @@ class NativeCpu(BackendDescription):
     shard_module = "samplepool.workers.cpu.shard"
     checked_as: ClassVar[Mapping[str, str]] = {"cpu": "cpu"}
     shares_memory = True
+    runs_draft_models = True
 
     def check_dtype(self, dtype: str) -> None:
         if dtype not in ("auto", "float32"):

@@ -31,17 +31,19 @@ class ShardRow:
     states: RowStates | None = None  # If the shard has recurrent layers.
     draw_index: int | None = None  # Where its next token is in a draw that is still on the device.
 
+    def tokens(self, start: int, stop: int) -> list[int]:
+        """A slice of its history."""
+        prompt = self.history.prompt
+        past_prompt = slice(max(start - len(prompt), 0), max(stop - len(prompt), 0))
+        return [*prompt[start:stop], *self.history.output[past_prompt]]
+
     def take(self, count: int) -> list[int]:
         """Up to `count` tokens that are not cached yet, which from here on count as cached.
 
         A row that has failed got no new token, and so has none to give. For a token that is still
         on the device, see `FlatBatch.drawn`.
         """
-        prompt = self.history.prompt
-        start = self.computed
-        stop = start + count
-        past_prompt = slice(max(start - len(prompt), 0), max(stop - len(prompt), 0))
-        tokens = [*prompt[start:stop], *self.history.output[past_prompt]]
+        tokens = self.tokens(self.computed, self.computed + count)
         if count and not tokens and self.draw_index is not None:
             tokens = [~self.draw_index]
         self.computed += len(tokens)

@@ -1,6 +1,7 @@
 """A shard's bookkeeping: apply a step's changes, run the model, sample, feed the tokens back."""
 
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -131,7 +132,12 @@ class Runner(BaseRunner):
         for row in step.retried:
             self._stalled.pop(row, None)
         self._grammars.apply(step)
-        return self._table.apply(step, self._add_to_batch)
+        self._table.apply(step, self._add_to_batch)
+        return self._table.lay_out(step, self._drafts(step))
+
+    def _drafts(self, step: Step) -> Mapping[int, Sequence[int]]:
+        """By row. The step's changes have been applied."""
+        return step.drafts
 
     def _ready_grammars(self, idle: bool) -> dict[int, Failure | None]:
         """See `StepResult.compiled_grammars`. An `idle` shard waits briefly for news."""
@@ -153,8 +159,12 @@ class Runner(BaseRunner):
         return RowTokens(history.prompt, history.output, alternatives)
 
     def _snapshot(self, step: Step, sampled_rows: list[SampledRow]) -> Snapshot:
-        drafts = [sampled.drafts for sampled in sampled_rows] if step.drafts else None
+        has_drafts = step.drafts or step.draft_order
+        drafts = [sampled.drafts for sampled in sampled_rows] if has_drafts else None
         snapshot = self._batch.snapshot([sampled.batch_index for sampled in sampled_rows], drafts)
+        return self._with_mask_scheduler(snapshot)
+
+    def _with_mask_scheduler(self, snapshot: Snapshot) -> Snapshot:
         if snapshot.needs & MASK and any(row.grammar for row in snapshot.histories):
             return replace(snapshot, mask_source=self._masks.masks)
         return snapshot

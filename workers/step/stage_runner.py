@@ -12,7 +12,8 @@ class StageRunner(BaseRunner):
         self._begin(step)
         for row, tokens in step.drawn.items():
             self._table.rows[row].accept(tokens)
-        _, flat = self._table.apply(step, _tokens_of)
+        self._table.apply(step, _tokens_of)
+        _, flat = self._table.lay_out(step, step.drafts)
         expert_spans = self._expert_spans(step, flat)
         outgoing = self._backend.execute(flat, hidden).copy()
         self._meter.end_phase("forward")

@@ -9,12 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from local_shards import LocalShards
 
+from samplepool.cluster.driver.draft_policy import DraftModelLimits
 from samplepool.cluster.driver.limits import SchedulerLimits
 from samplepool.cluster.driver.loop import Driver
 from samplepool.cluster.driver.scheduler import Scheduler
 from samplepool.cluster.driver.speculation import PromptLookup
 from samplepool.cluster.messages import Admit
 from samplepool.sampling import SamplingParams, SamplingRequest
+from samplepool.workers.messages import DraftSpec
 
 CONTROLS = [
     {"temperature": 0},
@@ -43,10 +45,15 @@ def requests():
 REQUESTS = requests()
 
 
-def open_driver(folder, rows=1, tokens=256, blocks=8, caching=False, drafts=0, ahead=1, **layout):
+def open_driver(
+    folder, rows=1, tokens=256, blocks=8, caching=False, drafts=0, ahead=1, fill=None, **layout
+):
+    """With a `draft` model, `fill` is how far drafts may fill a step."""
     limits = {"max_num_seqs": rows, "max_num_batched_tokens": tokens}
     shards = LocalShards(folder, kv_cache_tokens=32 * blocks, **limits, **layout)
-    stages, lookup = shards.spec.stages, PromptLookup(drafts, 1, 3) if drafts else None
+    stages, speculation = shards.spec.stages, PromptLookup(drafts, 1, 3) if drafts else None
+    if draft := shards.spec.draft:
+        speculation = DraftModelLimits(drafts, fill, draft.max_model_len, cost=0)
     limits = SchedulerLimits(
         max_rows=rows,
         max_tokens=tokens,
@@ -54,7 +61,7 @@ def open_driver(folder, rows=1, tokens=256, blocks=8, caching=False, drafts=0, a
         block_size=32,
         num_blocks=blocks + 1,
         prefix_caching=caching,
-        speculation=lookup,
+        speculation=speculation,
         stages=stages,
     )
     return Driver(Scheduler(limits), shards, ahead + stages - 1)
@@ -112,6 +119,43 @@ def test_tokens_and_logprobs_keep_their_bits_under_any_settings(tiny_model, name
     expected = plain(tiny_model(name))
     assert results == {x.row: expected[x.row] for rows in arrivals.values() for x in rows}
     assert loads[-1].compilations == 0
+
+
+def draft_spec(folder, length=256):
+    return DraftSpec(model=str(folder), folder=str(folder), max_model_len=length)
+
+
+@pytest.mark.slow
+@settings(max_examples=8)
+@given(
+    draft=st.sampled_from(["deep", "deep-gpt2", "llama"]),
+    length=st.sampled_from([70, 256]),
+    seed=st.integers(0, 2**32),
+    fill=st.sampled_from([8, 40, 1000]),
+    **SETTINGS | {"stages": st.just(1), "drafts": st.sampled_from([1, 3, 8])},
+)
+def test_they_keep_their_bits_with_any_draft_model(tiny_model, draft, length, seed, **drawn):
+    arrivals = arriving(seed, min(2 * drawn["rows"], drawn["blocks"], 40), steps=20)
+    draft = draft_spec(tiny_model(draft), length)
+    results, loads = run(open_driver(tiny_model("deep"), draft=draft, **drawn), arrivals)
+    expected = plain(tiny_model("deep"))
+    assert results == {x.row: expected[x.row] for rows in arrivals.values() for x in rows}
+    assert loads[-1].compilations == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fill", "shards", "blocks"), [(8, 1, 200), (1000, 2, 9)])
+def test_a_model_that_drafts_for_itself_is_never_wrong(tiny_model, fill, shards, blocks):
+    """So the draft model has the right noise and filters, and no stale key in any block."""
+    folder = tiny_model("deep")
+    options = {"rows": 12, "tokens": 50, "caching": True, "drafts": 5, "ahead": 2, "fill": fill}
+    driver = open_driver(folder, blocks=blocks, shards=shards, draft=draft_spec(folder), **options)
+    for seed in range(3):
+        results, loads = run(driver, arriving(seed, 16, steps=60))
+        assert results.items() <= plain(folder).items()
+    assert loads[-1].accepted == loads[-1].drafted > 100
+    assert loads[-1].prefix_hits > 0
+    assert (loads[-1].preemptions > 0) == (blocks == 9)
 
 
 @pytest.mark.slow
