@@ -65,6 +65,10 @@ def iso_date(value: object) -> str:
     raise ValueError("should be a date as YYYY-MM-DD, with no time")
 
 
+def _path_as_text(value: object) -> object:
+    return str(value) if isinstance(value, Path) else value
+
+
 def check_label(field: str, label: object) -> None:
     """A version or an adapter's name. It appears in results, logs and metrics."""
     if not (isinstance(label, str) and 0 < len(label) <= MAX_LABEL_LENGTH and label.isprintable()):
@@ -176,6 +180,15 @@ class PoolConfig(Options):
     )
     chat_date: Annotated[str, BeforeValidator(iso_date)] | None = Field(
         None, description="The date that a chat template sees, as YYYY-MM-DD; by default today's."
+    )
+    chat_template: Annotated[str, BeforeValidator(_path_as_text)] | None = Field(
+        None, description="A Jinja file to use in place of the model's chat template."
+    )
+    tool_call_parser: str | None = Field(
+        None, description="The format of tool calls, such as hermes; by default the model's own."
+    )
+    reasoning_parser: str | None = Field(
+        None, description="Give every chat's reasoning apart: auto, or a format such as qwen3."
     )
     name: str = Field(
         "default", min_length=1, description="What Pool.connect, status and the metrics call it."

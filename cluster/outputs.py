@@ -30,13 +30,41 @@ class SamplingMask:
 
 
 @dataclass(frozen=True)
+class FunctionCall:
+    name: str
+    arguments: str  # A JSON object, as text.
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """In OpenAI's shape, so it can go back into a conversation as it is."""
+
+    index: int  # Among the choice's calls.
+    id: str
+    function: FunctionCall
+    type: str = "function"
+
+    @property
+    def name(self) -> str:
+        return self.function.name
+
+    @property
+    def arguments(self) -> str:
+        return self.function.arguments
+
+    def as_dict(self) -> dict[str, Any]:
+        function = {"name": self.name, "arguments": self.arguments}
+        return {"id": self.id, "type": self.type, "function": function}
+
+
+@dataclass(frozen=True)
 class CompletionOutput:
     """One choice. In a stream, all but `cumulative_logprob` hold only what is new."""
 
     index: int
     text: str
     token_ids: list[int]
-    finish_reason: str | None  # stop, length, abort or error
+    finish_reason: str | None  # stop, tool_calls, length, abort or error
     stop_reason: str | int | None  # The stop string or id; None for the model's own end token.
     logprobs: list[TokenLogprobs] | None = None
     cumulative_logprob: float | None = None
@@ -47,6 +75,21 @@ class CompletionOutput:
     # [token, layer, k], of the prompt and all output but its last token. In a stream: all of them,
     # once the choice has ended.
     routed_experts: "NDArray[np.integer] | None" = field(default=None, compare=False)
+    # A chat's `text` has neither of these two. In a stream each call comes whole, in one chunk.
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    num_reasoning_tokens: int | None = None  # So far. None if reasoning is not given apart.
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's message, as a chat's answer has it and the next request takes it."""
+        content = self.text or (None if self.tool_calls else "")
+        message: dict[str, Any] = {"role": "assistant", "content": content}
+        if self.reasoning is not None:
+            message["reasoning"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [call.as_dict() for call in self.tool_calls]
+        return message
 
 
 @dataclass(frozen=True)

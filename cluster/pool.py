@@ -11,6 +11,7 @@ from contextlib import aclosing
 from typing import Any, Self
 
 from samplepool.cluster import limits, waiting
+from samplepool.cluster.answers.tools import AnswerOptions
 from samplepool.cluster.client import PoolClient, Unchecked
 from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.local_client import LocalClient
@@ -28,6 +29,7 @@ from samplepool.sampling.params import SamplingParams
 Prompts = Prompt | Iterable[Prompt]
 Params = SamplingParams | Iterable[SamplingParams | None] | None
 Ids = Iterable[str] | None
+ToolChoice = str | Mapping[str, Any] | None
 
 _BATCHES_AHEAD = 8  # Results leave in order, so this many must be under way to keep batches full.
 _ADMISSIONS_A_TRIP = 1024  # To a connected pool, unless the prompts are to be read lazily.
@@ -99,11 +101,25 @@ class Pool:
         messages: Conversation | Sequence[Conversation],
         params: Params = None,
         *,
+        tools: Sequence[Any] | None = None,
+        tool_choice: ToolChoice = None,
+        parallel_tool_calls: bool = True,
+        separate_reasoning: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         request_ids: Ids = None,
     ) -> list[RequestOutput]:
-        """A result for one conversation, or for each of several, through the chat template."""
-        chats = _chats(messages, chat_template_kwargs)
+        """A result for one conversation, or for each of several, through the chat template.
+
+        `tools` are Python functions, or have OpenAI's shape, as `tool_choice` does. An output then
+        has `tool_calls`, and its `message` goes into the next turn. docs/tools.md has the rules.
+        """
+        options = AnswerOptions(
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            separate_reasoning=separate_reasoning,
+        )
+        chats = _chats(messages, chat_template_kwargs, options)
         requests = list(self._admit_each(chats, params, request_ids, is_chat=True))
         return waiting.run_all(self._client, requests)
 
@@ -116,6 +132,28 @@ class Pool:
         """
         return self._stream(self._admit_stream(prompt, params, request_id))
 
+    def stream_chat(
+        self,
+        messages: Conversation,
+        params: SamplingParams | None = None,
+        *,
+        tools: Sequence[Any] | None = None,
+        tool_choice: ToolChoice = None,
+        parallel_tool_calls: bool = True,
+        separate_reasoning: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        request_id: str | None = None,
+    ) -> Generator[RequestOutput]:
+        """`stream` for one conversation. Chunks also have the new reasoning and tool calls."""
+        options = AnswerOptions(
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            separate_reasoning=separate_reasoning,
+        )
+        chat = Chat(messages, chat_template_kwargs or {}, options=options)
+        return self._stream(self._admit_stream(chat, params, request_id))
+
     async def generate_async(
         self, prompts: Prompts, params: Params = None, *, request_ids: Ids = None
     ) -> list[RequestOutput]:
@@ -127,11 +165,21 @@ class Pool:
         messages: Conversation | Sequence[Conversation],
         params: Params = None,
         *,
+        tools: Sequence[Any] | None = None,
+        tool_choice: ToolChoice = None,
+        parallel_tool_calls: bool = True,
+        separate_reasoning: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         request_ids: Ids = None,
     ) -> list[RequestOutput]:
         """`chat` for asyncio. Cancelling it aborts its requests."""
-        chats = _chats(messages, chat_template_kwargs)
+        options = AnswerOptions(
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            separate_reasoning=separate_reasoning,
+        )
+        chats = _chats(messages, chat_template_kwargs, options)
         return await self._run_async(self._admit_each(chats, params, request_ids, is_chat=True))
 
     async def stream_async(
@@ -139,6 +187,31 @@ class Pool:
     ) -> AsyncGenerator[RequestOutput]:
         """`stream` for asyncio."""
         request = await asyncio.to_thread(self._admit_stream, prompt, params, request_id)
+        async with aclosing(waiting.stream_async(self._client, request)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    async def stream_chat_async(
+        self,
+        messages: Conversation,
+        params: SamplingParams | None = None,
+        *,
+        tools: Sequence[Any] | None = None,
+        tool_choice: ToolChoice = None,
+        parallel_tool_calls: bool = True,
+        separate_reasoning: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        request_id: str | None = None,
+    ) -> AsyncGenerator[RequestOutput]:
+        """`stream_chat` for asyncio."""
+        options = AnswerOptions(
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            separate_reasoning=separate_reasoning,
+        )
+        chat = Chat(messages, chat_template_kwargs or {}, options=options)
+        request = await asyncio.to_thread(self._admit_stream, chat, params, request_id)
         async with aclosing(waiting.stream_async(self._client, request)) as chunks:
             async for chunk in chunks:
                 yield chunk
@@ -309,10 +382,10 @@ class Pool:
             yield outcome
 
     def _admit_stream(
-        self, prompt: Prompt, params: SamplingParams | None, request_id: str | None
+        self, prompt: Prompt | Chat, params: SamplingParams | None, request_id: str | None
     ) -> RequestState:
         request = self._client.admit(prompt, params, request_id)
-        check_result_size(request, is_chat=False, is_streamed=True)
+        check_result_size(request, is_chat=isinstance(prompt, Chat), is_streamed=True)
         return request
 
     def _stream(self, request: RequestState) -> Generator[RequestOutput]:
@@ -358,9 +431,11 @@ def _paired(items: Iterable[Any], values: object, name: str) -> Iterator[tuple[A
         yield item, value
 
 
-def _chats(messages: Any, variables: Mapping[str, Any] | None) -> list[Chat]:
+def _chats(
+    messages: Any, variables: Mapping[str, Any] | None, options: AnswerOptions
+) -> list[Chat]:
     is_several = isinstance(messages, list | tuple) and all(
         isinstance(item, list | tuple) for item in messages
     )
     conversations = messages if is_several else [messages]
-    return [Chat(conversation, variables or {}) for conversation in conversations]
+    return [Chat(conversation, variables or {}, options=options) for conversation in conversations]

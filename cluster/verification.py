@@ -112,6 +112,9 @@ class _Check:
                 return self._failure(agreed, reason, checked)
             if self._text_differs():
                 return self._failure(None, "its text is not that of its tokens", checked)
+            if self.replay and _parts(self._output) != _parts(self.replay.outputs[0]):
+                reason = "its reasoning or its tool calls are not those of its tokens"
+                return self._failure(None, reason, checked)
         return Verification(ok=True, checked_tokens=checked)
 
     def _explain_token(self, index: int) -> str:
@@ -132,7 +135,7 @@ class _Check:
     def _explain_end(self) -> str | None:
         """An output that says it was cut short may end anywhere."""
         result = self._result
-        claimed = self._output.finish_reason
+        claimed = _as_stop(self._output.finish_reason)
         if claimed in ("abort", "error"):
             return None
         if claimed not in ("stop", "length"):
@@ -143,7 +146,7 @@ class _Check:
         length = len(self._output.token_ids)
         if length > limit:
             return f"it has {length} tokens, and its request allows {limit}"
-        has_stopped = self.replay and self.replay.outputs[0].finish_reason == "stop"
+        has_stopped = self.replay and _as_stop(self.replay.outputs[0].finish_reason) == "stop"
         if has_stopped and claimed == "length":
             return "it says that it reached its limit, where this pool stops"
         if not has_stopped and (claimed == "stop" or length < limit):
@@ -163,6 +166,14 @@ class _Check:
             reason=reason,
             checked_tokens=checked,
         )
+
+
+def _as_stop(finish_reason: str | None) -> str | None:
+    return "stop" if finish_reason == "tool_calls" else finish_reason
+
+
+def _parts(output: CompletionOutput) -> tuple[object, ...]:
+    return output.reasoning, output.tool_calls
 
 
 def _drawn_by(output: CompletionOutput, version: str | None) -> range:

@@ -110,6 +110,9 @@ class SamplingBatch:
         """Append a row. This is the one way to join a batch, with or without earlier output."""
         if not 0 <= request.choice < 2**32:
             raise InvalidParameterError("choice", "should be 0 to 2**32 - 1")
+        # A pool makes it a part of the grammar, so a shard's own requests need not have the field.
+        if getattr(request.params, "thinking_token_budget", None) is not None:
+            raise InvalidParameterError("thinking_token_budget", "needs a pool")
         # A request's choices join one after another, and a long allow-list is slow to prepare.
         if self._prepared is None or self._prepared[0] is not request.params:
             controls = Controls(request.params, self._vocabulary, self._plugins)

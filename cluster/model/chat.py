@@ -8,6 +8,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from samplepool.cluster.answers import prompting
+from samplepool.cluster.answers.call_formats import CallFormat
 from samplepool.cluster.config import iso_date
 from samplepool.cluster.model import chat_dates, chat_losses
 from samplepool.cluster.model.chat_forms import TemplateForms
@@ -60,23 +62,33 @@ class ChatTemplate:
         return program.variables
 
     def render(
-        self, messages: Conversation, variables: Mapping[str, Any], date: str | None = None
+        self,
+        messages: Conversation,
+        variables: Mapping[str, Any],
+        date: str | None = None,
+        calls: CallFormat | None = None,
     ) -> str:
         """A conversation as the model's chat template writes it.
 
         The template sees the variable `chat_date`, or else `date`, the pool's date, or today's.
+        With `calls`, the tools, calls and results that it has no place for are written as text.
         Raises InvalidParameterError if the template refuses the chat or drops one of its messages.
         Anything else that does not reach the prompt is named in the log, the first time.
         """
         check_sizes(messages, variables)
         warnings: list[str] = []
-        prompt = self._render(messages, variables, date or self.date, warnings.append)
+        prompt = self._render(messages, variables, date or self.date, calls, warnings.append)
         for warning in list(dict.fromkeys(warnings))[:_WARNINGS_PER_CHAT]:
             self._log_once(warning)
         return prompt
 
     def _render(
-        self, given: Conversation, given_variables: Mapping[str, Any], date: str | None, warn: Warn
+        self,
+        given: Conversation,
+        given_variables: Mapping[str, Any],
+        date: str | None,
+        calls: CallFormat | None,
+        warn: Warn,
     ) -> str:
         stand_in = functools.partial(_stand_in, warn)
         copier = PlainCopier("messages", stand_in)
@@ -89,6 +101,10 @@ class ChatTemplate:
             warn("never reads add_generation_prompt")
         continued_field = _take_switches(variables)
         _remove_arguments(variables, warn)
+        if calls and variables.get("tools"):
+            variables["tools"] = [_adapted(tool, forms) for tool in variables["tools"]]
+        if calls and calls.syntax:
+            read = _with_tools_as_text(read, variables, forms, calls)
         messages = [
             forms.adapt(message, is_first=index == 0, copier=copier, warn=warn)
             for index, message in enumerate(forms.merge_instructions(read))
@@ -157,17 +173,23 @@ def with_plain_options(variables: Mapping[str, Any]) -> dict[str, Any]:
         except ValueError as error:
             raise InvalidParameterError(_VARIABLES, f"chat_date {error}") from None
     if isinstance(plain.get("tools"), list | tuple):
-        plain["tools"] = [_schema(x) if callable(x) else x for x in plain["tools"]]
+        plain["tools"] = described_tools(plain["tools"], _VARIABLES)
     return plain
 
 
-def _schema(function: Any) -> Any:
+def described_tools(tools: Sequence[Any], field: str) -> list[Any]:
+    """A Python function is described by its signature and docstring, as in transformers."""
+    return [_schema(tool, field) if callable(tool) else tool for tool in tools]
+
+
+def _schema(function: Any, field: str) -> Any:
     from transformers.utils.chat_template_utils import get_json_schema
 
     try:
         return get_json_schema(function)
     except Exception as error:  # Its own errors derive from plain Exception.
-        raise InvalidParameterError(_VARIABLES, f"tools: {str(error)[:300]}") from None
+        where = "" if field == "tools" else "tools: "
+        raise InvalidParameterError(field, where + str(error)[:300]) from None
 
 
 def _stand_in(warn: Warn, value: object) -> str:
@@ -220,6 +242,23 @@ def _remove_arguments(variables: dict[str, Any], warn: Warn) -> None:
         items = variables.get(name) or []
         if not isinstance(items, list | tuple) or not all(isinstance(x, dict) for x in items):
             raise InvalidParameterError(_VARIABLES, f"{name} should be a list of objects")
+
+
+def _adapted(tool: dict[str, Any], forms: TemplateForms) -> dict[str, Any]:
+    return forms.adapt_tool(tool) if isinstance(tool.get("function"), dict) else tool
+
+
+def _with_tools_as_text(
+    messages: list[Message], variables: dict[str, Any], forms: TemplateForms, calls: CallFormat
+) -> list[Message]:
+    if not forms.writes_calls:
+        messages = prompting.with_calls_as_text(messages, calls)
+    if not forms.writes_results:
+        messages = prompting.with_results_as_user(messages)
+    if variables.get("tools") and not forms.writes_tools:
+        tools = variables.pop("tools")
+        messages = prompting.with_tools_described(messages, tools, calls, forms.writes_system)
+    return messages
 
 
 def _warn_of_unread(

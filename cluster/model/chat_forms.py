@@ -33,6 +33,7 @@ _CALL_ID = "abcDEF123"  # Mistral's templates insist on nine letters and digits.
 _PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "A"}}}
 _FUNCTION = {"name": "weather", "description": "A", "parameters": _PARAMETERS}
 _TOOLS = [{"type": "function", "function": _FUNCTION}]
+_BLANKS = {"description": "", "parameters": {"type": "object", "properties": {}}}
 _DAY = date(2025, 1, 1)
 
 
@@ -81,6 +82,48 @@ class TemplateForms:
             return message | (self._calls.for_null if was_null else self._calls.for_empty)
         message["content"] = self._adapt_content(message.get("content", ""), role, is_first)
         return message
+
+    @functools.cached_property
+    def writes_tools(self) -> bool:
+        variables = {"tools": _TOOLS, "add_generation_prompt": True}
+        with suppress(TemplateFailedError):
+            return "weather" in self._program.run([self._turn("user", True)], variables, _DAY)
+        return "tools" in self._program.variables
+
+    def adapt_tool(self, tool: dict[str, Any]) -> dict[str, Any]:
+        """OpenAI's API lets a function do without fields that some templates cannot."""
+        function = tool["function"]
+        missing = {name: _BLANKS[name] for name in self._needs if function.get(name) is None}
+        return tool | {"function": function | missing}
+
+    @functools.cached_property
+    def _needs(self) -> list[str]:
+        def takes(function: dict[str, Any]) -> bool:
+            tools = [{"type": "function", "function": function}]
+            variables = {"tools": tools, "add_generation_prompt": True}
+            with suppress(TemplateFailedError):
+                return bool(self._program.run([self._turn("user", True)], variables, _DAY))
+            return False
+
+        def takes_without(name: str) -> bool:
+            others = {key: value for key, value in _FUNCTION.items() if key != name}
+            return takes(others) and takes(others | {name: None})
+
+        return [name for name in _BLANKS if not takes_without(name)]
+
+    @property
+    def writes_calls(self) -> bool:
+        return self._calls.takes_text or self._calls.takes_mapping
+
+    @property
+    def writes_results(self) -> bool:
+        """Many templates write any role as it stands, though their model never saw this one."""
+        is_known = self.writes_calls or "tool" in self._program.words
+        return is_known and self._writes("tool", is_first=False)
+
+    @property
+    def writes_system(self) -> bool:
+        return self._writes("system", is_first=True)
 
     def _role_for(self, role: str, is_first: bool) -> str:
         if role == "developer":

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from samplepool.cluster.answers.formats import Parsers
 from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.errors import naming_group
 from samplepool.cluster.model.backend_choice import (
@@ -25,7 +26,7 @@ from samplepool.cluster.model.generation import (
 from samplepool.cluster.model.identity import tokenizer_digest
 from samplepool.cluster.model.plugins import load_plugins
 from samplepool.cluster.model.served import FINGERPRINT_DIGITS
-from samplepool.cluster.model.tokenizer import load_tokenizer
+from samplepool.cluster.model.tokenizer import load_tokenizer, read_chat_template
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.noise import NOISE_VERSION
 from samplepool.sampling.vocabulary import Vocabulary
@@ -60,6 +61,12 @@ class ModelDescription:
         if config.revision is not None and is_local(name):
             raise InvalidParameterError("revision", "applies to a hub model, not to a folder")
 
+        parsers = Parsers(config.tool_call_parser, config.reasoning_parser)
+        parsers.check()
+        template = (
+            None if config.chat_template is None else read_chat_template(config.chat_template)
+        )
+
         # The config comes first, so that a model is refused before its weights are downloaded.
         folder = locate_settings(name, config.revision)
         self._model_config = read_config(folder)
@@ -80,7 +87,11 @@ class ModelDescription:
         if config.tokenizer is not None:
             tokenizer_folder = locate_settings(config.tokenizer, None, "tokenizer")
         self.tokenizer = load_tokenizer(
-            tokenizer_folder, required=config.tokenizer is not None, chat_date=config.chat_date
+            tokenizer_folder,
+            required=config.tokenizer is not None or template is not None,
+            chat_date=config.chat_date,
+            parsers=parsers,
+            chat_template=template,
         )
         # It is taken now, since the files may be overwritten while the pool runs.
         self.tokenizer_digest = tokenizer_digest(self.tokenizer)

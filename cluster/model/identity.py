@@ -28,7 +28,7 @@ _TOKENIZER_FILES = (
 @dataclass(frozen=True, kw_only=True)
 class ModelIdentity:
     fingerprints: list[str]  # One for each device kind, sorted.
-    tokenizer: str | None  # A digest of its files and its chat template.
+    tokenizer: str | None  # A digest of its files, its chat template and the pool's parsers.
     sampling_defaults: dict[str, Any]  # With the tokens that the model's files ban.
     logits_processors: dict[str, str]  # By name, a digest of each one's source.
     observers: dict[str, str]
@@ -71,6 +71,8 @@ def tokenizer_digest(tokenizer: Tokenizer | None) -> str | None:
     for name in _TOKENIZER_FILES:
         path = Path(pretrained.name_or_path, name)
         digest.update(hashlib.sha256(path.read_bytes() if path.exists() else b"").digest())
+    if any(tokenizer.parsers):  # A pool without them keeps the digest that its stored jobs have.
+        digest.update(json.dumps(tokenizer.parsers).encode())
     return f"sha256:{digest.hexdigest()}"
 
 

@@ -2,7 +2,8 @@
 
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Any
 
 REPLACEMENT = "\ufffd"  # What bytes that are no character read as.
@@ -116,6 +117,18 @@ class Pieces(dict[int, TokenPiece]):
     def _precedence(self, token_id: int) -> tuple[bool, bool, int]:
         """The order in which the tokenizer itself would use them: added first, and bytes last."""
         return self[token_id].is_byte, token_id not in self._added, token_id
+
+
+class PiecesShowing(Pieces):
+    """Other pieces, but that some special tokens stay in every text."""
+
+    def __init__(self, pieces: Pieces, shown: Collection[int]) -> None:
+        vars(self).update(vars(pieces))  # It takes a while to work these out.
+        self._shown = shown
+
+    def _make_piece(self, token_id: int) -> TokenPiece:
+        piece = super()._make_piece(token_id)
+        return replace(piece, is_special=False) if token_id in self._shown else piece
 
 
 def name_by_id(token_id: int) -> str:

@@ -1,11 +1,17 @@
 """The forms that a prompt can take, and how each becomes token ids."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
+from samplepool.cluster.answers.tools import AnswerOptions, calls_asked_for
 from samplepool.cluster.errors import PromptTooLongError
-from samplepool.cluster.model.chat import Conversation, check_sizes, with_plain_options
+from samplepool.cluster.model.chat import (
+    Conversation,
+    check_sizes,
+    described_tools,
+    with_plain_options,
+)
 from samplepool.cluster.model.chat_limits import PlainCopier
 from samplepool.cluster.model.tokenizer import Tokenizer
 from samplepool.sampling.errors import InvalidParameterError
@@ -18,6 +24,17 @@ class Chat:
     variables: Mapping[str, Any] = field(default_factory=dict)  # For the chat template.
     add_special_tokens: bool = False  # A chat template writes its own.
     date: str | None = None  # A job's. It takes the place of the pool's `chat_date`.
+    options: AnswerOptions = field(default_factory=AnswerOptions)
+
+    def plain_options(self) -> AnswerOptions:
+        """Its options, with the tools as a list of plain data."""
+        tools = self.options.tools
+        if tools is None:
+            return self.options
+        if not isinstance(tools, list | tuple):
+            raise InvalidParameterError("tools", "should be a list")
+        copier = PlainCopier("tools", _unchanged)
+        return replace(self.options, tools=copier.copy(described_tools(tools, "tools")))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pool in another process gets plain data, since it may lack the caller's classes."""
@@ -25,7 +42,7 @@ class Chat:
         messages = PlainCopier("messages", _unchanged).copy(self.messages)
         options = with_plain_options(self.variables)
         variables = PlainCopier("chat_template_kwargs", _unchanged).copy(options)
-        return Chat, (messages, variables, self.add_special_tokens, self.date)
+        return Chat, (messages, variables, self.add_special_tokens, self.date, self.plain_options())
 
 
 @dataclass(frozen=True)
@@ -80,9 +97,9 @@ def encode_prompt(
     if isinstance(prompt, Mapping) and list(prompt) == ["prompt"]:
         prompt = prompt["prompt"]
     if isinstance(prompt, Chat):
-        template = require_tokenizer(tokenizer, "messages").chat
+        tokenizer = require_tokenizer(tokenizer, "messages")
         _refuse_too_many_messages(prompt.messages, max_tokens)
-        text = template.render(prompt.messages, prompt.variables, prompt.date)
+        text = _render(prompt, tokenizer)
         prompt = Text(text, prompt.add_special_tokens)
     elif isinstance(prompt, str):
         prompt = Text(prompt)
@@ -102,6 +119,20 @@ def require_tokenizer(tokenizer: Tokenizer | None, needed_by: str) -> Tokenizer:
     if tokenizer is None:
         raise InvalidParameterError(needed_by, "needs a tokenizer, and the model has none")
     return tokenizer
+
+
+def _render(chat: Chat, tokenizer: Tokenizer) -> str:
+    options = chat.plain_options()
+    may_call = bool(calls_asked_for(options).tools)
+    calls = tokenizer.formats.require_calls() if may_call else None
+    if tokenizer.parsers.tool_call_parser:
+        calls = tokenizer.formats.calls
+    variables = chat.variables
+    if options.tools and isinstance(variables, Mapping):  # The template refuses anything else.
+        if "tools" in variables:
+            raise InvalidParameterError("tools", "cannot go with tools in chat_template_kwargs")
+        variables = {**variables, "tools": options.tools}
+    return tokenizer.chat.render(chat.messages, variables, chat.date, calls)
 
 
 def _refuse_too_many_messages(messages: object, max_tokens: int) -> None:

@@ -1,12 +1,15 @@
 """Text to token ids and back, by way of transformers' tokenizers."""
 
+import codecs
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from samplepool.cluster.answers.formats import Parsers, find_formats
 from samplepool.cluster.errors import PromptTooLongError
 from samplepool.cluster.model.chat import ChatTemplate
-from samplepool.cluster.model.pieces import Pieces
+from samplepool.cluster.model.chat_program import TemplateFailedError, TemplateProgram
+from samplepool.cluster.model.pieces import Pieces, PiecesShowing
 from samplepool.cluster.model.token_count import has_more_tokens
 from samplepool.cluster.model.tokenizer_files import load_pretrained
 from samplepool.sampling.errors import InvalidParameterError
@@ -14,13 +17,19 @@ from samplepool.sampling.errors import InvalidParameterError
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _USUAL_BYTES_PER_TOKEN = 6  # Few texts have more, so few that fit are tokenized twice.
 _MANY_TOKENS = 1024  # Worth the cost of letting go of the GIL.
+_MODELS_OWN = Parsers()
+_MAX_TEMPLATE_BYTES = 1 << 20
 
 
 class Tokenizer:
     """Wraps a fast tokenizer of transformers. Any thread may use it."""
 
-    def __init__(self, pretrained: Any, chat_date: str | None = None) -> None:
+    def __init__(
+        self, pretrained: Any, chat_date: str | None = None, parsers: Parsers = _MODELS_OWN
+    ) -> None:
         self.pretrained = pretrained
+        self.parsers = parsers
+        self.formats = find_formats(pretrained, parsers)
         self.chat = ChatTemplate(pretrained, chat_date)
         self._backend = pretrained.backend_tokenizer
         # transformers sets these three at each call. A pickle loses the last.
@@ -31,9 +40,10 @@ class Tokenizer:
         self.limit: int = max(self._backend.get_vocab().values()) + 1
         self.eos_token_id: int | None = pretrained.eos_token_id
         self.pieces = Pieces(self._backend)
+        self.pieces_with_markers = PiecesShowing(self.pieces, self.formats.special_ids)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tokenizer, (self.pretrained, self.chat.date)  # The rest is made again.
+        return Tokenizer, (self.pretrained, self.chat.date, self.parsers)  # The rest is made again.
 
     def encode(self, text: str, max_tokens: int, add_special_tokens: bool = True) -> list[int]:
         """Text that has far more than `max_tokens` is refused without being tokenized in full."""
@@ -76,14 +86,52 @@ class Tokenizer:
         return str(self._backend.decode(token_ids, skip_special_tokens))
 
 
-def load_tokenizer(folder: Path, required: bool, chat_date: str | None = None) -> Tokenizer | None:
-    """None for a folder without one. Such a model takes and gives token ids only."""
+def load_tokenizer(
+    folder: Path,
+    required: bool,
+    chat_date: str | None = None,
+    parsers: Parsers = _MODELS_OWN,
+    chat_template: str | None = None,
+) -> Tokenizer | None:
+    """None for a folder without one. Such a model takes and gives token ids only.
+
+    `chat_template` is the text of one that takes the place of the folder's.
+    """
     if not any((folder / name).exists() for name in _FILES):
         if required:
             raise InvalidParameterError("tokenizer", f"{folder} has none of {', '.join(_FILES)}")
         return None
     try:
-        return Tokenizer(load_pretrained(folder), chat_date)
+        pretrained = load_pretrained(folder)
+        if chat_template is not None:
+            pretrained.chat_template = chat_template
+        return Tokenizer(pretrained, chat_date, parsers)
     except Exception as error:  # The tokenizers library raises plain Exception.
         reason = " ".join(str(error).split())[:300]
         raise InvalidParameterError("tokenizer", f"cannot load {folder}: {reason}") from error
+
+
+def read_chat_template(path: str) -> str:
+    """The text of a user's file. Raises InvalidParameterError unless it is a chat template."""
+
+    def refuse(problem: str) -> InvalidParameterError:
+        return InvalidParameterError("chat_template", f"{path[:200]!r} {problem}")
+
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            raw = file.read(_MAX_TEMPLATE_BYTES + 1)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise refuse(f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
+    if len(raw) > _MAX_TEMPLATE_BYTES:
+        raise refuse(f"is over {_MAX_TEMPLATE_BYTES} bytes")
+    try:
+        is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        source = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
+        program = TemplateProgram(source, {})
+    except UnicodeDecodeError:
+        raise refuse("has bytes that are not UTF-8") from None
+    except TemplateFailedError as error:
+        raise refuse(f"is not a Jinja template: {str(error)[:300]}") from None
+    if "messages" not in program.variables:
+        raise refuse("never reads `messages`, so it is not a chat template")
+    return source

@@ -6,6 +6,7 @@ Each is applied, or cannot change the output, or is refused by name.
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from samplepool.cluster.answers.tools import AnswerOptions
 from samplepool.sampling.errors import InvalidParameterError
 
 # They cannot change the tokens or the text.
@@ -20,7 +21,6 @@ WITHOUT_EFFECT = (
     "prompt_cache_options",
     "prompt_cache_retention",
     "prediction",  # A guess at the output, which only makes it come sooner.
-    "parallel_tool_calls",
     # And vLLM's.
     "session_id",
     "stream_interval",
@@ -37,6 +37,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "moderation": (),
     "verbosity": ("medium",),
     "web_search_options": (),
+    "answer_format": (),  # A chat fills it in.
     # And vLLM's.
     "use_beam_search": (False,),
     "length_penalty": (1,),
@@ -45,8 +46,6 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "cache_salt": (),
     "chat_template": (),
     "request_id": (),
-    "include_reasoning": (True,),
-    "thinking_token_budget": (-1,),
     "watermarking": (False,),
     "repetition_detection": (),
     "logprob_token_ids": ([],),
@@ -72,6 +71,7 @@ _ADVICE = {
     "guided_grammar": "use structured_outputs.grammar",
 }
 _REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_ANSWER_SWITCHES = ("parallel_tool_calls", "separate_reasoning", "include_reasoning")
 _SCHEMA_LABELS = {"name", "description", "strict"}
 # It stands for a top_p of 0. In any vocabulary, the best token alone has more of the mass.
 _BEST_TOKEN_ONLY = 1e-9
@@ -129,6 +129,22 @@ def structure_of(response_format: object) -> dict[str, Any] | None:
     raise InvalidParameterError("response_format", problem)
 
 
+def take_answer_options(fields: dict[str, Any], is_chat: bool) -> AnswerOptions:
+    """Remove the fields about calls and reasoning. Tools that may not be called stay behind."""
+    options = {name: fields.pop(name) for name in _ANSWER_SWITCHES if name in fields}
+    if fields.get("tool_choice") != "none":
+        options["tools"] = _take_objects(fields, "tools") or None
+        options["tool_choice"] = fields.pop("tool_choice", None)
+    taken = AnswerOptions(**options)
+    if not is_chat:
+        if taken.tools or taken.tool_choice not in (None, "auto"):
+            raise InvalidParameterError("tools" if taken.tools else "tool_choice", "needs messages")
+        if taken.separate_reasoning or not taken.include_reasoning:
+            name = "separate_reasoning" if taken.separate_reasoning else "include_reasoning"
+            raise InvalidParameterError(name, "needs messages")
+    return taken
+
+
 def take_template_fields(fields: dict[str, Any], is_chat: bool) -> dict[str, Any]:
     """Remove the fields that a chat template may write into the prompt, and return them."""
     functions = _take_tools(fields, "functions", "function_call")
@@ -168,13 +184,13 @@ def template_variables(template_fields: Mapping[str, Any], read: Collection[str]
 
 
 def _take_tools(fields: dict[str, Any], name: str, choice_name: str) -> list[Any]:
-    """No answer has tool calls, so tools are taken only from a request that wants none."""
+    """Those that are only shown to the model. No answer has the outdated `function_call`."""
     choice = fields.pop(choice_name, "auto")
     if choice not in ("none", "auto"):
-        raise InvalidParameterError(choice_name, "not supported, other than none or auto")
+        raise InvalidParameterError(choice_name, "not supported; use tools and tool_choice")
     tools = _take_objects(fields, name)
     if tools and choice != "none":
-        raise InvalidParameterError(name, f"not supported, unless {choice_name} is none")
+        raise InvalidParameterError(name, f"not supported, unless {choice_name} is none; use tools")
     return tools
 
 

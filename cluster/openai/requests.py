@@ -10,6 +10,7 @@ from samplepool.cluster.client import PoolClient
 from samplepool.cluster.model.prompts import AnyPrompt, Chat, Text
 from samplepool.cluster.openai.fields import (
     drop_idle_fields,
+    take_answer_options,
     take_template_fields,
     template_variables,
     translate_sampling_fields,
@@ -127,9 +128,12 @@ def read_request(body: Mapping[str, Any], defaults: Mapping[str, Any]) -> OpenAI
         raise InvalidParameterError("stream", "not supported in a job")
     return_token_ids = take_switch(fields, "return_token_ids")
     return_tokens_as_token_ids = take_switch(fields, "return_tokens_as_token_ids")
+    options = take_answer_options(fields, is_chat)
     template_fields = take_template_fields(fields, is_chat)
     translate_sampling_fields(fields, is_chat)
     prompt = take_prompt(fields)
+    if isinstance(prompt, Chat):
+        prompt = replace(prompt, options=options)
     fields = {**defaults, **fields}
     echo = _take_echo(fields, is_chat)
     return OpenAIRequest(

@@ -4,7 +4,7 @@ import base64
 import dataclasses
 import io
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -63,6 +63,7 @@ def response_body(
         "choices": choices,
         "usage": usage(len(result.prompt_token_ids), completion_tokens),
     }
+    body["usage"] |= reasoning_usage(output.num_reasoning_tokens for output in result.outputs)
     if result.prompt_logprobs is not None:
         scores = prompt_scores(result.prompt_logprobs)
         holders = [body] if is_chat else choices  # As in vLLM's server.
@@ -115,7 +116,26 @@ def _chat_choice(
     result: RequestOutput, output: CompletionOutput, names: TokenNames
 ) -> dict[str, Any]:
     logprobs = chat_logprobs(output, result.params.logprobs or 0, names)
-    return choice_of(output, logprobs, message={"role": "assistant", "content": output.text})
+    return choice_of(output, logprobs, message=output.message)
+
+
+def chat_delta(output: CompletionOutput) -> dict[str, Any]:
+    delta: dict[str, Any] = {}
+    if output.reasoning:
+        delta["reasoning"] = output.reasoning
+    if output.text or not (output.reasoning or output.tool_calls):
+        delta["content"] = output.text
+    if output.tool_calls:
+        delta["tool_calls"] = [
+            {"index": call.index, **call.as_dict()} for call in output.tool_calls
+        ]
+    return delta
+
+
+def reasoning_usage(counts: Iterable[int | None]) -> dict[str, Any]:
+    """What a usage gains if the choices, whose counts these are, have their reasoning apart."""
+    known = [count for count in counts if count is not None]
+    return {"completion_tokens_details": {"reasoning_tokens": sum(known)}} if known else {}
 
 
 def chat_logprobs(

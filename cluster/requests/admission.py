@@ -17,12 +17,14 @@ from samplepool.cluster.model.fingerprints import Fingerprints
 from samplepool.cluster.model.generation import with_defaults
 from samplepool.cluster.model.prompts import (
     AnyPrompt,
+    Chat,
     encode_prompt,
     is_continued,
     require_tokenizer,
     with_output,
 )
 from samplepool.cluster.model.served import Provenance, Served, WeightVersion
+from samplepool.cluster.requests.answer_plan import answer_spec, format_of_chat
 from samplepool.cluster.requests.given import check_given
 from samplepool.cluster.requests.grammar_validator import GrammarValidator, grammar_library
 from samplepool.cluster.requests.routed_experts import RoutingShape, routing_shape
@@ -134,15 +136,22 @@ class Admission:
             params = SamplingParams.coerce(given_params)
         shard_params = self._params_for_shards(params, cancelled)
         weights = self._served().require(params.lora)
-        fingerprints = self._allowed_fingerprints(params, weights)
         if brought := with_output(prompt):
             prompt = brought.prompt
         encoded = encode_prompt(prompt, model.tokenizer, model.vocab_size, self._max_model_len)
         max_tokens = self._max_tokens(params, len(encoded.token_ids))
+        if isinstance(prompt, Chat):
+            assert model.tokenizer
+            answer_format = format_of_chat(prompt, encoded.text or "", params, model.tokenizer)
+            if answer_format != params.answer_format:
+                params = params._replace(answer_format=answer_format)
+        shard_params = self._with_answer_spec(params, shard_params, encoded.token_ids, cancelled)
+        has_grammar = shard_params.structured_outputs is not None
+        fingerprints = self._allowed_fingerprints(params, weights, has_grammar)
         given = None
         if brought:
             room = self._max_model_len - len(encoded.token_ids)
-            given = check_given(brought, params, model.vocab_size, room)
+            given = check_given(brought, shard_params, model.vocab_size, room)
 
         seed = self._assign_seed(request_id) if params.seed is None else params.seed
         filled_in = {"seed": seed}
@@ -209,16 +218,40 @@ class Admission:
             bad_words=(),
             bad_words_token_ids=controls.bad_words,
             structured_outputs=grammar,
+            thinking_token_budget=None,
+            answer_format=None,
             logits_processors=tuple(map(PluginCall._plain, params.logits_processors)),
             observers=tuple(map(PluginCall._plain, params.observers)),
         )
         self._last_checked.remember(params, checked)
         return checked
 
-    def _allowed_fingerprints(self, params: SamplingParams, weights: Provenance) -> dict[str, str]:
+    def _with_answer_spec(
+        self,
+        params: SamplingParams,
+        shard_params: SamplingParams,
+        prompt_token_ids: list[int],
+        cancelled: threading.Event | None,
+    ) -> SamplingParams:
+        """To a shard, calls and a budget for reasoning are parts of one grammar."""
+        own = shard_params.structured_outputs
+        spec = answer_spec(params, own, prompt_token_ids, self._model.tokenizer)
+        if spec is own or spec is None:
+            return shard_params
+        try:
+            self._grammars.check(spec, params.n, cancelled)
+        except InvalidParameterError as error:
+            has_tools = params.answer_format and params.answer_format.tools
+            field = error.field if own else "thinking_token_budget"
+            raise InvalidParameterError("tools" if has_tools else field, error.problem) from None
+        return shard_params._replace(structured_outputs=spec)
+
+    def _allowed_fingerprints(
+        self, params: SamplingParams, weights: Provenance, has_grammar: bool
+    ) -> dict[str, str]:
         """The fingerprint that the result would have on each device kind that it may run on."""
         # The library's release decides what a grammar allows.
-        suffix = f"-{grammar_library()}" if params.structured_outputs else ""
+        suffix = f"-{grammar_library()}" if has_grammar else ""
         allowed = self._fingerprints.matching(params.device_kind, weights)
         if params.return_routed_experts:
             allowed = self._fingerprints.reporting_experts(allowed)

@@ -1,8 +1,10 @@
 """A request's state. It lives in the pool, and is all that is needed to go on somewhere else."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from samplepool.cluster.answers.reader import AnswerReader
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.limits import expected_memory, values_in_bytes
 from samplepool.cluster.messages import Admit, Progress
@@ -70,6 +72,9 @@ class RequestState:
         if self.tokenizer:
             continued = self.prompt_token_ids if self.continues_prompt else ()
             self.prompt_end = prompt_end(self.tokenizer.pieces, continued, self.params)
+        self.prompt_digest = b""  # For the ids of tool calls.
+        if self.params.answer_format and self.params.answer_format.tools:
+            self.prompt_digest = hashlib.sha256(repr(self.prompt_token_ids).encode()).digest()
         self.num_cached_tokens = 0
         self.held_values = 0  # Logprobs and the like, which wait for the request's end.
         self.has_begun = False  # Whether a replica has been given any of its choices.
@@ -197,9 +202,11 @@ class Choice:
         # Once it has started, and if the model has a tokenizer, it has one of these two.
         self._detokenizer: Detokenizer | None = None
         self._stopper: StoppingDetokenizer | None = None
+        self._reader: AnswerReader | None = None  # It takes the text, if the answer has parts.
         self.made_by: Provenance | None = None  # The weights of its latest progress.
         self._weight_versions: list[tuple[int, str | None]] = []
         given = request.given
+        self._is_scored = bool(given and given.purpose == "score")
         self._expected = given.token_ids if given and given.purpose == "verify" else ()
         if given:
             self.extend(given.token_ids[: given.in_history])
@@ -285,13 +292,15 @@ class Choice:
 
     def finish(self, reason: str, stop_reason: str | int | None = None) -> None:
         if self._detokenizer:
-            self._unreported_text.append(self._detokenizer.flush())
+            self._add_text(self._detokenizer.flush(), tokens=0)
         elif self._stopper:
-            self._unreported_text.append(self._stopper.flush(self._may_stop()))
+            self._add_text(self._stopper.flush(self._may_stop()), tokens=0)
             # The flushed text may have completed a stop string.
             if self._stopper.matched and reason != "error":
                 reason = "stop"
                 stop_reason = self._stopper.matched
+        if self._reader:
+            self._reader.finish()
         self.finish_reason = reason
         self.stop_reason = stop_reason
 
@@ -316,7 +325,22 @@ class Choice:
         )
         self._unreported_text = []
         self._reported_tokens = len(self.token_ids)
-        return output
+        return self._with_parts(output, self._reader) if self._reader else output
+
+    def _with_parts(self, output: CompletionOutput, reader: AnswerReader) -> CompletionOutput:
+        has_called = self.finish_reason == "stop" and reader.call_count
+        return replace(
+            output,
+            **reader.take()._asdict(),
+            num_reasoning_tokens=reader.reasoning_tokens,
+            finish_reason="tool_calls" if has_called else self.finish_reason,
+        )
+
+    def _add_text(self, text: str, tokens: int = 1) -> None:
+        if self._reader:
+            self._reader.add(text, tokens)
+        else:
+            self._unreported_text.append(text)
 
     def _start_text(self) -> None:
         request = self.request
@@ -325,10 +349,15 @@ class Choice:
             return
         params = request.params
         after = request.prompt_end
+        pieces = tokenizer.pieces
+        if params.answer_format:
+            identity = b"%b %d %d" % (request.prompt_digest, request.seed % 2**64, self.index)
+            self._reader = AnswerReader(tokenizer.formats, params.answer_format, identity)
+            pieces = tokenizer.pieces_with_markers
         if request.stops:
-            self._stopper = StoppingDetokenizer(tokenizer.pieces, params, request.stops, after)
+            self._stopper = StoppingDetokenizer(pieces, params, request.stops, after)
         else:
-            self._detokenizer = Detokenizer(tokenizer.pieces, params.skip_special_tokens, after)
+            self._detokenizer = Detokenizer(pieces, params.skip_special_tokens, after)
 
     def _may_stop(self) -> bool:
         return len(self.token_ids) > self.request.params.min_tokens
@@ -339,13 +368,15 @@ class Choice:
         self.token_ids.append(token_id)
         is_end_token = token_id in request.end_token_ids
         has_stopped = is_end_token
-        if not is_end_token or params.include_stop_str_in_output:
+        reader = self._reader
+        shows_end = params.include_stop_str_in_output and not (reader and reader.is_in_call)
+        if not is_end_token or shows_end:
             if self._detokenizer:
-                self._unreported_text.append(self._detokenizer.add(token_id))
+                self._add_text(self._detokenizer.add(token_id))
             elif self._stopper:
-                self._unreported_text.append(self._stopper.add(token_id, self._may_stop()))
+                self._add_text(self._stopper.add(token_id, self._may_stop()))
                 has_stopped = is_end_token or self._stopper.matched is not None
-        if has_stopped:
+        if has_stopped or (reader and reader.has_one_call_too_many and not self._is_scored):
             self.finish("stop", token_id if token_id in params.stop_token_ids else None)
         elif len(self.token_ids) == request.max_tokens:
             self.finish("length")

@@ -4,7 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from samplepool.cluster.model.tokenizer import Tokenizer
-from samplepool.cluster.openai.shapes import provenance, response_body, served_usage
+from samplepool.cluster.openai.shapes import (
+    provenance,
+    reasoning_usage,
+    response_body,
+    served_usage,
+)
 from samplepool.cluster.outputs import RequestOutput
 from samplepool.cluster.server.calls import CompletionCall
 
@@ -50,6 +55,7 @@ def whole_answer(
         del body["seed"]
     cached_tokens = sum(result.num_cached_tokens for result in results)
     usage = served_usage(call.prompt_tokens, completion_tokens, cached_tokens)
+    usage |= reasoning_usage(output.num_reasoning_tokens for output in results[0].outputs)
     return body | {"choices": choices, "usage": usage}
 
 

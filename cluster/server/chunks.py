@@ -51,7 +51,8 @@ class ChunkEncoder:
         self._prompts: dict[int, RequestOutput] = {}
         self._layouts: dict[int, CompletionLayout] = {}
         self._newest: dict[int, RequestOutput] = {}  # Also by number. It names the weights.
-        # These three are by index.
+        # These four are by index.
+        self._reasoning_tokens: dict[int, int | None] = {}
         self._pending: dict[int, list[CompletionOutput]] = defaultdict(list)
         self._offsets: dict[int, TextOffsets | None] = {}  # A choice is here once it has begun.
         self._awaiting_offsets: dict[int, CompletionOutput] = {}
@@ -149,7 +150,8 @@ class ChunkEncoder:
     def _choice(self, index: int, output: CompletionOutput) -> dict[str, Any]:
         if self._is_chat:
             logprobs = shapes.chat_logprobs(output, self._params.logprobs or 0, self._names)
-            choice = shapes.choice_of(output, logprobs, delta={"content": output.text})
+            choice = shapes.choice_of(output, logprobs, delta=shapes.chat_delta(output))
+            self._reasoning_tokens[index] = output.num_reasoning_tokens
         elif output.logprobs is None:
             choice = shapes.choice_of(output, None, text=output.text)
         else:
@@ -176,9 +178,10 @@ class ChunkEncoder:
         return output, offsets
 
     def _usage(self) -> dict[str, Any]:
-        return shapes.served_usage(
+        usage = shapes.served_usage(
             self._prompt_tokens, self._completion_tokens, self._cached_tokens
         )
+        return usage | shapes.reasoning_usage(self._reasoning_tokens.values())
 
     def _event(self, chunk: dict[str, Any], is_large: bool) -> bytes:
         # The head lacks its closing brace, and the chunk loses its opening one.

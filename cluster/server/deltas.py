@@ -29,6 +29,8 @@ def join_deltas(deltas: Sequence[CompletionOutput]) -> CompletionOutput:
     return replace(
         last,
         text="".join(delta.text for delta in deltas),
+        reasoning="".join(delta.reasoning or "" for delta in deltas) or None,
+        tool_calls=_flat(delta.tool_calls for delta in deltas),
         token_ids=_flat(delta.token_ids for delta in deltas),
         logprobs=logprobs,
         sampling_mask=mask,

@@ -1,9 +1,11 @@
 """/tokenize and /detokenize, in vLLM's shapes."""
 
+from dataclasses import replace
 from typing import Any
 
+from samplepool.cluster.answers.tools import AnswerOptions
 from samplepool.cluster.client import PoolClient
-from samplepool.cluster.model.prompts import encode_prompt, require_tokenizer
+from samplepool.cluster.model.prompts import Chat, encode_prompt, require_tokenizer
 from samplepool.cluster.openai.requests import refuse_remaining, take_prompt, take_switch
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.vocabulary import checked_ids
@@ -16,6 +18,8 @@ def tokenize(pool: PoolClient, body: dict[str, Any]) -> dict[str, Any]:
     body.pop("lora", None)  # An adapter has its base model's tokenizer.
     with_token_strs = take_switch(body, "return_token_strs")
     prompt = take_prompt(body)
+    if isinstance(prompt, Chat) and "tools" in body:
+        prompt = replace(prompt, options=AnswerOptions(tools=body.pop("tools")))
     refuse_remaining(body, known=("add_special_tokens", "return_token_strs"))
     if isinstance(prompt, dict):
         raise InvalidParameterError("prompt", "should be text")

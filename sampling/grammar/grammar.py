@@ -14,7 +14,10 @@ import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 
 from samplepool.sampling.errors import InvalidParameterError
+from samplepool.sampling.grammar.answers import AnswerSpec
+from samplepool.sampling.grammar.calls import answer_to_lark
 from samplepool.sampling.grammar.lark import brief, to_lark
+from samplepool.sampling.grammar.reasoning import Phase, ReasoningGate, TokenBytes
 from samplepool.sampling.grammar.tokens import find_text_tokens
 from samplepool.sampling.primitives import Bitmask
 from samplepool.sampling.results import GrammarFailure
@@ -47,16 +50,21 @@ class SlowMasks:
 class Grammar:
     """A compiled grammar, which any number of rows can follow.
 
+    With a `gate`, it applies only to what follows the reasoning.
+
     Raises:
         InvalidParameterError: If it does not compile, or no token can start it.
     """
 
-    def __init__(self, tokenizer: LLTokenizer, lark: str) -> None:
+    def __init__(
+        self, tokenizer: LLTokenizer, lark: str, gate: ReasoningGate | None = None
+    ) -> None:
         self.mask_bytes = tokenizer.vocab_size // 8
         # If set, reading a token lets go of the GIL, at the price of a trip to another thread.
         self.is_slow = False
         self._tokenizer = tokenizer
         self._lark = lark
+        self._gate = gate
         self._by_request: WeakValueDictionary[Hashable, SlowMasks] = WeakValueDictionary()
         self._end_token_ids = frozenset(tokenizer.eos_tokens)
         for fuel in (_SHARED_FUEL, _OWN_FUEL):
@@ -91,7 +99,12 @@ class Grammar:
 
     def mask_after(self, token_ids: Sequence[int]) -> Bitmask | GrammarFailure:
         """The mask after replaying `token_ids` from the start, for the reference sampler."""
-        return self.mask_of(self.feed(self.own(), token_ids))
+        gate = self._gate
+        if gate is None:
+            return self.mask_of(self.feed(self.own(), token_ids))
+        phase = gate.advance(gate.start, token_ids)
+        answer = token_ids[phase.answer_from :]
+        return gate.mask(phase, lambda: self.mask_of(self.feed(self.own(), answer)))
 
     def mask_of(self, matcher: LLMatcher) -> Bitmask | GrammarFailure:
         mask = np.frombuffer(matcher.compute_bitmask(), np.uint8, self.mask_bytes)
@@ -99,7 +112,10 @@ class Grammar:
 
     def follow(self, request: Hashable) -> "GrammarState":
         """A new row's state. Rows that give an equal `request` share a budget for slow masks."""
-        return GrammarState(self, self._by_request.setdefault(request, SlowMasks()))
+        slow_masks = self._by_request.setdefault(request, SlowMasks())
+        if self._gate:
+            return GatedState(self, slow_masks, self._gate)
+        return GrammarState(self, slow_masks)
 
     @functools.cached_property
     def _spare(self) -> LLMatcher:
@@ -128,6 +144,8 @@ class Grammars:
         except ValueError as error:
             problem = f"cannot work with this tokenizer: {brief(str(error))}"
             raise InvalidParameterError("structured_outputs", problem) from None
+        tokens = [self._tokenizer.decode_bytes([token]) for token in range(mask_bits)]
+        self._token_bytes = TokenBytes(tokens, end_token_ids)
         self._in_use: WeakValueDictionary[str, Grammar] = WeakValueDictionary()
         self._recent: deque[Grammar] = deque(maxlen=_KEPT_UNUSED)
 
@@ -142,11 +160,19 @@ class Grammars:
 
     def build(self, spec: "StructuredOutputsParams") -> Grammar:
         """Compile `spec` without the cache."""
-        lark = to_lark(spec)
+        gate = None
+        if isinstance(spec, AnswerSpec):
+            lark = answer_to_lark(spec)
+            may_name_tokens = bool(spec.marker_ids or (spec.content and spec.content.grammar))
+            if spec.reasoning:
+                gate = ReasoningGate(spec.reasoning, self._token_bytes, spec.constrains_answer)
+        else:
+            lark = to_lark(spec)
+            may_name_tokens = bool(spec.grammar)
         # `start: /.*/ </think> answer` relies on the regex not to match the token that it names.
-        if spec.grammar and self._text_tokens and self._text_tokens.are_named_in(lark):
-            return Grammar(self._tokenizer, lark)
-        return Grammar(self._text_tokenizer, lark)
+        if may_name_tokens and self._text_tokens and self._text_tokens.are_named_in(lark):
+            return Grammar(self._tokenizer, lark, gate)
+        return Grammar(self._text_tokenizer, lark, gate)
 
 
 class _Drafted(NamedTuple):
@@ -161,13 +187,17 @@ class _Drafted(NamedTuple):
 
 
 class GrammarState:
-    """One row's place in its grammar. It moves only when asked for a mask."""
+    """One row's place in its grammar. It moves only when asked for a mask.
 
-    def __init__(self, grammar: Grammar, of_request: SlowMasks) -> None:
+    The grammar reads the output from the token `start` on.
+    """
+
+    def __init__(self, grammar: Grammar, of_request: SlowMasks, start: int = 0) -> None:
+        self.start = start
         self.grammar = grammar
         self.timed = False  # Set when its masks may be slow: they are then timed one by one.
         self._matcher: LLMatcher | None = None
-        self._consumed = 0
+        self._consumed = start
         self._drafted: _Drafted | None = None  # The last position that was asked for after drafts.
         self._slow_seconds = 0.0
         self._of_request = of_request
@@ -190,7 +220,7 @@ class GrammarState:
 
     def _after_output(self, output: Sequence[int], length: int) -> LLMatcher:
         if length < self._consumed:  # A snapshot from before the last mask needs a replay.
-            return self.grammar.feed(self.grammar.shared(), output[:length])
+            return self.grammar.feed(self.grammar.shared(), output[self.start : length])
         self._matcher = self._matcher or self.grammar.shared()
         matcher = self.grammar.feed(self._matcher, output[self._consumed : length])
         self._consumed = length
@@ -210,7 +240,7 @@ class GrammarState:
         mask = self.grammar.mask_of(matcher)
         if _ran_out(matcher):
             self._matcher = self.grammar.own()
-            self._consumed = 0
+            self._consumed = self.start
             self._drafted = None
             mask = self.grammar.mask_of(self.at(output, length, drafts))
         seconds = time.thread_time() - started
@@ -219,6 +249,49 @@ class GrammarState:
             self._slow_seconds += seconds
             self._of_request.seconds += seconds
         return mask
+
+
+class GatedState(GrammarState):
+    """One row's place in its reasoning, and after that in its grammar."""
+
+    def __init__(self, grammar: Grammar, of_request: SlowMasks, gate: ReasoningGate) -> None:
+        super().__init__(grammar, of_request)
+        self.timed = True  # Its masks are not simply a matcher's, so they are made one by one.
+        self._gate = gate
+        self._phase = gate.start  # After the output that is confirmed.
+        self._drafted_phase: tuple[int, Sequence[int], Phase] | None = None
+        self._answer = GrammarState(grammar, of_request)
+
+    def timed_mask(
+        self, output: Sequence[int], length: int, drafts: Sequence[int]
+    ) -> Bitmask | GrammarFailure:
+        phase = self._phase_at(output, length, drafts)
+        start = phase.answer_from
+
+        def answer_mask() -> Bitmask | GrammarFailure:
+            if self._answer.start != start:
+                self._answer = GrammarState(self.grammar, self._of_request, start)
+            own_drafts = drafts[max(start - length, 0) :]
+            return self._answer.timed_mask(output, max(length, start), own_drafts)
+
+        return self._gate.mask(phase, answer_mask)
+
+    def _phase_at(self, output: Sequence[int], length: int, drafts: Sequence[int]) -> Phase:
+        gate = self._gate
+        if length < self._phase.length:  # A snapshot from before the last mask needs a replay.
+            self._phase = gate.start
+        if self._phase.stage != "answer":
+            self._phase = gate.advance(self._phase, output[self._phase.length : length])
+        phase = self._phase
+        unread = drafts
+        if self._drafted_phase:
+            last_length, last_drafts, last_phase = self._drafted_phase
+            if last_length == length and drafts[: len(last_drafts)] == last_drafts:
+                phase = last_phase
+                unread = drafts[len(last_drafts) :]
+        phase = gate.advance(phase, unread)
+        self._drafted_phase = (length, drafts, phase)
+        return phase
 
 
 # A row's state, with the output, length and drafts that `GrammarState.at` takes.

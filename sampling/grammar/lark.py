@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from samplepool.sampling.errors import InvalidParameterError
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 
 # Left to itself, llguidance allows only the tokenizer's usual spelling of text that is forced.
 # That clashes with allow-lists and bad words, and costs a second a step on a long forced run.
-_ANY_SPELLING = '\n%llguidance {"no_forcing": true}\n'
+ANY_SPELLING = '\n%llguidance {"no_forcing": true}\n'
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,64}"  # Bounded, since models get stuck in runs of it.
 _LARK_START = re.compile(r"(?m)^[ \t]*[?!]?start[ \t]*:(?!:=)")
 
@@ -26,7 +27,7 @@ def to_lark(spec: "StructuredOutputsParams") -> str:
         _check_regex(spec.regex)
         rules = f"start: /{regex_to_lark(spec.regex, '')}/" if spec.regex else 'start: ""'
     elif spec.choice is not None:
-        rules = f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, spec.choice))}"
+        rules = f"start: CHOICE\nCHOICE: {' | '.join(map(literal, spec.choice))}"
     elif spec.grammar is not None:
         try:
             rules = spec.grammar if _LARK_START.search(spec.grammar) else any_to_lark(spec.grammar)
@@ -35,11 +36,15 @@ def to_lark(spec: "StructuredOutputsParams") -> str:
             raise InvalidParameterError("structured_outputs", problem) from None
     else:
         schema = {"type": "object"} if spec.json is None else spec.json
-        schema = rewritten(schema, spec.disable_additional_properties)
-        schema = tightened(schema, spec.disable_additional_properties)
-        # This replaces any `x-guidance` options in the schema: some let invalid output through.
-        rules = f"start: %json {json.dumps({**schema, 'x-guidance': _spacing(spec)})}"
-    return rules + _ANY_SPELLING
+        rules = f"start: {json_rule(schema, _spacing(spec), spec.disable_additional_properties)}"
+    return rules + ANY_SPELLING
+
+
+def json_rule(schema: dict[str, Any], spacing: Mapping[str, Any], close_objects: bool) -> str:
+    """The body of a rule. For `close_objects`, see `schemas.tightened`."""
+    schema = tightened(rewritten(schema, close_objects), close_objects)
+    # This replaces any `x-guidance` options in the schema: some let invalid output through.
+    return f"%json {json.dumps({**schema, 'x-guidance': spacing})}"
 
 
 def brief(message: str) -> str:
@@ -64,5 +69,5 @@ def _spacing(spec: "StructuredOutputsParams") -> dict[str, Any]:
     return {"whitespace_pattern": spec.whitespace_pattern or _WHITESPACE}
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -138,7 +138,7 @@ def test_a_bad_line_becomes_an_error_line_and_the_job_goes_on(pool, tmp_path):
         b'{"prompt": "a", "structured_outputs": {"regex": "("}}': "unclosed group",
         b'{"prompt": "a", "logits_processors": ["os:system"]}': "not registered",
         b'{"messages": [{"role": "user", "content": "a"}], "echo": true}': "echo",
-        b'{"prompt": "a", "tools": [{}]}': "tools: not supported",
+        b'{"prompt": "a", "tools": [{}]}': "tools: needs messages",
         b'{"prompt": ["a", "b"]}': "one text",
         b'{"messages": []}': "messages",
         b'{"url": "/v1/embeddings", "body": {}}': "url",

@@ -142,8 +142,8 @@ def test_vllms_own_params_are_accepted_as_far_as_we_can_apply_them(vllm):
     ours = SamplingParams(**fields, structured_outputs={"choice": ["a", "b"]})
     assert SamplingParams.coerce(theirs) == ours
     assert SamplingParams.coerce(vllm.SamplingParams()) == SamplingParams()
-    with pytest.raises(InvalidParameterError, match="thinking_token_budget"):
-        SamplingParams.coerce(vllm.SamplingParams(thinking_token_budget=2))
+    budget = {"thinking_token_budget": 2}
+    assert SamplingParams.coerce(vllm.SamplingParams(**budget)) == SamplingParams(**budget)
     tags = vllm.sampling_params.StructuredOutputsParams(structural_tag="{}")
     with pytest.raises(InvalidParameterError, match="structured_outputs: structural_tag"):
         SamplingParams.coerce(vllm.SamplingParams(structured_outputs=tags))

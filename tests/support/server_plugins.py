@@ -9,9 +9,10 @@ def slow(logits, rows):
 
 
 def hold(logits, rows):
-    """Stops the whole batch at a row's third token, until a file exists."""
+    """Stops the whole batch after `at` of a row's tokens, or two, until a file exists."""
     for row in rows:
-        while len(row.output_token_ids) == 2 and not os.path.exists(row.args["until"]):
+        is_there = len(row.output_token_ids) == row.args.get("at", 2)
+        while is_there and not os.path.exists(row.args["until"]):
             time.sleep(0.01)
 
 

@@ -107,4 +107,8 @@ def _grammar_key(body: Mapping[str, Any]) -> int | None:
     if structure is None and "response_format" in body:
         with contextlib.suppress(InvalidParameterError):  # Admission reports it.
             structure = structure_of(body["response_format"])
-    return None if structure is None else hash(json.dumps(structure))
+    # Tools and a budget for reasoning may become a grammar too.
+    parts = [structure, body.get("tools") or None, body.get("thinking_token_budget")]
+    if all(part is None for part in parts):
+        return None
+    return hash(json.dumps([*parts, body.get("tool_choice")]))

@@ -77,8 +77,8 @@ REFUSED = {
     "moderation": [{"model": "omni-moderation-latest"}],
     "reasoning_effort": ["minimal", "high"],
     "suffix": ["a"],
-    "tool_choice": ["required", {"type": "function", "function": {"name": "look_up"}}],
-    "tools": [TOOLS],
+    "tool_choice": ["required", {"type": "function", "function": {"name": "look_up"}}],  # No tools.
+    "tools": [TOOLS],  # This model has no format for calls.
     "top_logprobs": [2],
     "verbosity": ["low", "high"],
     "web_search_options": [{}],

@@ -20,6 +20,7 @@ def schema(content):
     return {"type": "json_schema", "json_schema": {"name": "x", "schema": content}}
 
 
+TOOL = {"type": "function", "function": {"name": "look_up"}}
 MISTAKES = [
     ({"temperature": -1}, "temperature", "greater than"),
     ({"top_p": float("nan")}, "top_p", "finite"),
@@ -51,9 +52,10 @@ MISTAKES = [
     ({"messages": []}, "messages", "at least one"),
     ({"messages": [{"role": "user", "content": "a" * 2048}]}, "messages", "max_model_len"),
     ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages", "'image_url' is not"),
-    ({"messages": HELLO, "tools": [{"type": "function"}]}, "tools", "not supported"),
+    ({"messages": HELLO, "tools": [{"type": "function"}]}, "tools", "each should be"),
+    ({"messages": HELLO, "tools": [TOOL]}, "tools", "tool_call_parser"),
     ({"messages": HELLO, "chat_template_kwargs": VARIABLES}, "chat_template_kwargs", "1024"),
-    ({"messages": HELLO, "tool_choice": "required"}, "tool_choice", "not supported"),
+    ({"messages": HELLO, "tool_choice": "required"}, "tool_choice", "at least one tool"),
     ({"messages": HELLO, "chat_template": "{{ 1 }}"}, "chat_template", "not supported"),
     ({"messages": HELLO, "max_completion_tokens": -1}, "max_completion_tokens", "greater"),
     ({"messages": HELLO, "logprobs": True, "top_logprobs": 257}, "top_logprobs", "256"),

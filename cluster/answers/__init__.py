@@ -1,0 +1,1 @@
+"""How a model writes reasoning and tool calls, and how the pool reads them."""
