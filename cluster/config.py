@@ -65,10 +65,6 @@ def iso_date(value: object) -> str:
     raise ValueError("should be a date as YYYY-MM-DD, with no time")
 
 
-def _path_as_text(value: object) -> object:
-    return str(value) if isinstance(value, Path) else value
-
-
 def check_label(field: str, label: object) -> None:
     """A version or an adapter's name. It appears in results, logs and metrics."""
     if not (isinstance(label, str) and 0 < len(label) <= MAX_LABEL_LENGTH and label.isprintable()):

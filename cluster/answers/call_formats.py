@@ -87,7 +87,7 @@ def _name_then_json(pattern: str, text: str, _: Parameters) -> list[ParsedCall]:
 
 def _json_calls(text: str, separators: str) -> list[ParsedCall]:
     """Objects that each have a name and arguments."""
-    calls = []
+    calls: list[ParsedCall] = []
     position = arguments.skip_space(text, 0)
     while position < len(text) or not calls:
         members, end = arguments.json_members(text, position)

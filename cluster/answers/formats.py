@@ -29,7 +29,8 @@ class Parsers(NamedTuple):
     reasoning_parser: str | None = None
 
     def check(self) -> None:
-        for option, known in zip(self._fields, (CALL_FORMATS, REASONING_FORMATS), strict=True):
+        formats = (list(CALL_FORMATS), list(REASONING_FORMATS))
+        for option, known in zip(self._fields, formats, strict=True):
             names = ("auto", "none", *known)
             if getattr(self, option) not in (None, *names):
                 raise InvalidParameterError(option, f"should be one of {', '.join(names)}")

@@ -43,7 +43,7 @@ def calls_asked_for(options: AnswerOptions) -> AnswerFormat:
             "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(allowed)},
         }:
             calls = "allowed" if mode == "auto" else mode
-            names = [_function_of(tool, "tool_choice").get("name") for tool in allowed]
+            names = [_function_of(tool, "tool_choice").get("name", "") for tool in allowed]
         case _:
             raise InvalidParameterError("tool_choice", _CHOICES)
     if not (names and tools):
@@ -63,7 +63,7 @@ def _read_tools(given: Sequence[Any]) -> dict[str, CallableTool]:
         function = _function_of(item, "tools")
         try:
             tool = CallableTool(
-                name=function.get("name"),
+                name=function.get("name", ""),
                 parameters=function.get("parameters"),
                 strict=function.get("strict") or False,
             )

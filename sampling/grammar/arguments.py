@@ -203,7 +203,8 @@ class XmlArguments(_Arguments):
 
 def _xml_spellings(schema: Schema) -> list[str]:
     """Of a schema that has few values. Some templates write Python's names for the constants."""
-    values = {"boolean": [True, False], "null": [None]}.get(str(schema.get("type")), [])
+    by_type: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
+    values = by_type.get(str(schema.get("type")), [])
     spellings = []
     for value in [schema["const"]] if "const" in schema else values:
         spellings.append(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
