@@ -11,7 +11,12 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.validation import NAMED, Integer, Options, Real, at_most, unknown_name
-from samplepool.workers.registry import backend_names, canonical_name, matching_backends
+from samplepool.workers.registry import (
+    backend_names,
+    canonical_name,
+    matching_backends,
+    narrowing_backend,
+)
 
 MAX_REPLICAS = 1024
 MAX_GROUPS = 16
@@ -22,6 +27,9 @@ _CHOICES = {
     "device": ("auto", "cpu", "cuda", "tpu"),
     "backend": ("auto", *backend_names()),
     "dtype": ("auto", "float32", "bfloat16", "float16"),
+    "compute_dtype": ("auto", "float32", "bfloat16"),
+    "kv_cache_dtype": ("auto", "bfloat16"),
+    "quantization": ("int8", "int4"),
     "generation_config": ("auto", "none"),
 }
 _RAYS_OWN_RESOURCES = frozenset(["CPU", "memory", "object_store_memory", "bundle"])
@@ -30,6 +38,9 @@ _GROUP_OPTIONS = (
     "device",
     "backend",
     "dtype",
+    "compute_dtype",
+    "kv_cache_dtype",
+    "quantization",
     "data_parallel_size",
     "min_replicas",
     "tensor_parallel_size",
@@ -147,6 +158,15 @@ class PoolConfig(Options):
     )
     dtype: str = Field(
         "auto", description="float32, bfloat16 or float16; auto is float32 on a CPU, else bfloat16."
+    )
+    compute_dtype: str = Field(
+        "auto", description="On CPUs, bfloat16 rounds the inputs of products; auto is float32."
+    )
+    kv_cache_dtype: str = Field(
+        "auto", description="On CPUs, bfloat16 halves the KV cache; auto follows dtype."
+    )
+    quantization: str | None = Field(
+        None, description="On CPUs, int8 or int4: quantize the weights as they load."
     )
     replica_groups: Annotated[tuple[dict[str, Any], ...], at_most(MAX_GROUPS)] | None = Field(
         None, description="Replicas on different devices: for each group, the options that differ."
@@ -267,6 +287,12 @@ class PoolConfig(Options):
         """The actors of one stage."""
         return self.tensor_parallel_size // (self.devices_per_shard or 1)
 
+    @property
+    def narrowing_option(self) -> str | None:
+        """The name of one that is set, among the options for a CPU's arithmetic."""
+        names = ("quantization", "compute_dtype", "kv_cache_dtype")
+        return next((name for name in names if getattr(self, name) not in ("auto", None)), None)
+
     def groups(self) -> dict[str, Self]:
         """Each group's options, by its name. That is its number unless it gives one."""
         if self.replica_groups is None:
@@ -314,7 +340,7 @@ class PoolConfig(Options):
     @model_validator(mode="after")
     def _refuse_unsupported(self) -> Self:
         for name, choices in _CHOICES.items():
-            if (value := getattr(self, name)) not in choices:
+            if (value := getattr(self, name)) not in (*choices, None):
                 problem = f"{value[:100]!r} is unknown; choose {' or '.join(choices)}"
                 raise InvalidParameterError(name, problem)
         for name in self.lora_modules or ():
@@ -337,6 +363,8 @@ class PoolConfig(Options):
         per_shard = self.devices_per_shard or 1
         # It raises if no back end can take these together.
         matching_backends(self.backend, self.device, dtype=self.dtype, devices_per_shard=per_shard)
+        if option := self.narrowing_option:
+            narrowing_backend(option, self.backend, self.device)
         if self.tensor_parallel_size % per_shard:
             raise InvalidParameterError("devices_per_shard", "should divide tensor_parallel_size")
         self._check_draft_model()

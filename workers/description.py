@@ -34,6 +34,8 @@ class BackendDescription:
 
     drives_many_devices: ClassVar[bool] = False  # Whether `devices_per_shard` may exceed 1.
     shares_memory: ClassVar[bool] = False  # Whether shards on one node exchange data that way.
+    # Whether it takes `compute_dtype`, `kv_cache_dtype` and `quantization`.
+    has_narrow_arithmetic: ClassVar[bool] = False
     has_adapters: ClassVar[bool] = True
     runs_draft_models: ClassVar[bool] = False  # Whether it loads `ShardSpec.draft`.
     reports_experts: ClassVar[bool] = True  # Whether it has `Backend.routed_experts`.

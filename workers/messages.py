@@ -55,6 +55,9 @@ class ShardSpec:
     device: str = "cpu"
     backend: str = "native"
     dtype: str = "auto"
+    compute_dtype: str = "auto"
+    kv_cache_dtype: str = "auto"
+    quantization: str | None = None
     stages: int = 1  # Each stage has a range of the layers.
     shards: int = 1  # In each stage.
     devices: int = 1  # How many each shard drives, as a JAX mesh.

@@ -51,6 +51,15 @@ def matching_backends(
     return found
 
 
+def narrowing_backend(option: str, name: str, device: str) -> BackendDescription:
+    """The one among `matching_backends` that takes such an option, or InvalidParameterError."""
+    able = next(backend for backend in BACKENDS if backend.has_narrow_arithmetic)
+    if able not in matching_backends(name, device):
+        problem = f"needs backend {able.name} on {' or '.join(able.extras)}; elsewhere use dtype"
+        raise InvalidParameterError(option, problem)
+    return able
+
+
 def find_backend(name: str, device: str) -> BackendDescription:
     """The back end of that name on that device. The name `auto` gives the device's usual one."""
     return matching_backends(name, device)[0]

@@ -13,7 +13,7 @@ from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.description import BackendDescription, is_quantized
 from samplepool.workers.models import Outline, architecture_for
 from samplepool.workers.models.split import Split
-from samplepool.workers.registry import matching_backends
+from samplepool.workers.registry import matching_backends, narrowing_backend
 
 # It picks one of the cluster's devices for a group, and is told why some cannot run the model.
 DevicePicker = Callable[[PoolConfig, Mapping[str, str]], str]
@@ -37,6 +37,8 @@ def choose_backend(
     model_config: Mapping[str, Any], config: PoolConfig, pick_device: DevicePicker | None = None
 ) -> BackendChoice:
     """It settles the device too, if the back end depends on it. With no picker that is the CPU."""
+    if option := config.narrowing_option:
+        return _choose_narrowing(model_config, config, option)
     if config.device != "auto" or not _differs_by_device(model_config, config):
         return _choose(model_config, config)
     choices = {}
@@ -97,6 +99,22 @@ def _choose(model_config: Mapping[str, Any], config: PoolConfig) -> BackendChoic
         )
         return choice._replace(warnings=(warning,))
     return choice
+
+
+def _choose_narrowing(
+    model_config: Mapping[str, Any], config: PoolConfig, option: str
+) -> BackendChoice:
+    """Only one back end has such options, so there is nothing to fall back on."""
+    backend = narrowing_backend(option, config.backend, config.device)
+    would_widen = is_quantized(model_config) and not config.quantization
+    if would_widen and config.compute_dtype == "bfloat16":
+        problem = (
+            "bfloat16 would unpack this quantized checkpoint; set quantization too, or neither"
+        )
+        raise InvalidParameterError("compute_dtype", problem)
+    (device,) = backend.extras
+    config = config.model_copy(update={"backend": backend.name, "device": device})
+    return BackendChoice(config, _outline(backend, model_config, config))
 
 
 def _outline(

@@ -34,8 +34,9 @@ def _lower_offset(context: Llvm, builder: Llvm, signature: Llvm, values: Llvm) -
     return builder.gep(values[0], [values[1]])
 
 
-type_callable(operator.add)(lambda _: _type_offset)
-lower_builtin(operator.add, types.CPointer, types.Integer)(_lower_offset)
+for _function in (operator.add, operator.iadd):
+    type_callable(_function)(lambda _: _type_offset)
+    lower_builtin(_function, types.CPointer, types.Integer)(_lower_offset)
 
 
 def vector_at(builder: Llvm, base: Llvm, lane: Llvm) -> Llvm:

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from samplepool._integers import round_up
 from samplepool.sampling.cpu.simd import LANES
 from samplepool.workers.cpu.arena import Arena, Chunks
-from samplepool.workers.cpu.kernels.formats import PANEL
 from samplepool.workers.cpu.kernels.instructions import EMBED, LINEAR, MEMBER
+from samplepool.workers.cpu.kernels.matrices.formats import PANEL
 from samplepool.workers.cpu.packing import interleave, pad_rows, stack
 from samplepool.workers.cpu.weights import CpuWeightStore, PackedMatrix, PlacedWeight, place_weight
 from samplepool.workers.weights.adapter import Adapter, LowRank

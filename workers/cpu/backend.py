@@ -9,11 +9,13 @@ from samplepool.sampling.cpu.team import Team
 from samplepool.sampling.results import Tensor
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.cpu.adapters import CpuAdapterStore
+from samplepool.workers.cpu.arithmetic import device_kind
 from samplepool.workers.cpu.capacity import size_pools
 from samplepool.workers.cpu.exchange import SocketGather
-from samplepool.workers.cpu.kernels.attention import BLOCK_SIZE, SPAN
+from samplepool.workers.cpu.kernels.attention import SPAN
 from samplepool.workers.cpu.kernels.instructions import CpuInputs
 from samplepool.workers.cpu.kernels.interpreter import run
+from samplepool.workers.cpu.kernels.kv_cache import BLOCK_SIZE
 from samplepool.workers.cpu.program import ProgramBuilder
 from samplepool.workers.cpu.recorder import CpuRecorder
 from samplepool.workers.cpu.shared_memory import SharedMemory
@@ -23,8 +25,6 @@ from samplepool.workers.models.architecture import Architecture
 from samplepool.workers.transport.sockets import SocketCollective
 from samplepool.workers.weights.source import WeightSource
 
-# Raise the number with any change to the kernels' bits. A test pins them to this name.
-DEVICE_KIND = "cpu-float32-kernels1"
 _NO_STATES = np.zeros((0, 2), np.int32)
 _NO_RUNS = np.zeros(1, np.int64)
 
@@ -70,7 +70,7 @@ class CpuBackend:
         self._arrivals = memory.arrivals if memory else np.zeros(0, np.int64)
         self._rank = model.split.rank
         self.info = ShardInfo(
-            device_kind=DEVICE_KIND,
+            device_kind=device_kind(spec),
             block_size=BLOCK_SIZE,
             **cache._asdict(),
             vocabulary=model.vocabulary,

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from samplepool._integers import round_up
 from samplepool.sampling.cpu.simd import LANES
 from samplepool.workers.cpu.kernels.lora import LORA_ROWS
-from samplepool.workers.cpu.kernels.tile import TILE_ROWS
+from samplepool.workers.cpu.kernels.matrices.tile import TILE_ROWS
 
 Allocator = Callable[[int], NDArray[np.uint8]]
 

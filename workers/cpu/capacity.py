@@ -1,5 +1,7 @@
 """How large a KV cache this machine, or this container, has memory for."""
 
+from collections.abc import Iterable
+
 from samplepool.workers.capacity import (
     CacheCosts,
     CacheSize,
@@ -7,8 +9,9 @@ from samplepool.workers.capacity import (
     pooled_window,
     size_cache,
 )
-from samplepool.workers.cpu.kernels.attention import BLOCK_SIZE, head_bytes
+from samplepool.workers.cpu.arithmetic import cache_itemsize
 from samplepool.workers.cpu.kernels.delta import convolution_bytes, matrix_bytes
+from samplepool.workers.cpu.kernels.kv_cache import BLOCK_SIZE, head_bytes
 from samplepool.workers.host_memory import free_memory
 from samplepool.workers.messages import ShardSpec
 from samplepool.workers.models.ops import AttentionLayer, DeltaLayer
@@ -24,7 +27,8 @@ def size_pools(spec: ShardSpec, stage: OpsLog, weight_bytes: int) -> CacheSize:
     """
     caches = stage.caches.values()
     window = pooled_window(spec, (cache.window for cache in caches))
-    windowed = sum(_block_bytes(cache) for cache in caches if window and cache.window == window)
+    in_window = (cache for cache in caches if window and cache.window == window)
+    windowed = _block_bytes(spec, in_window)
     costs = CacheCosts(
         block_size=BLOCK_SIZE,
         block_bytes=bytes_per_block(spec, stage) - windowed + spec.reserved.block_bytes,
@@ -37,7 +41,7 @@ def size_pools(spec: ShardSpec, stage: OpsLog, weight_bytes: int) -> CacheSize:
 
 def bytes_per_block(spec: ShardSpec, stage: OpsLog) -> int:
     """What a block's keys and values take on one shard, in all of the stage's layers."""
-    return sum(map(_block_bytes, stage.caches.values()))
+    return _block_bytes(spec, stage.caches.values())
 
 
 def blocks_in_memory(spec: ShardSpec, block_size: int, block_bytes: int, weight_bytes: int) -> int:
@@ -50,8 +54,9 @@ def _room(spec: ShardSpec, weight_bytes: int) -> int:
     return max(free_memory() - weight_bytes - spec.reserved.weight_bytes, 0) // spec.shards
 
 
-def _block_bytes(cache: AttentionLayer) -> int:
-    return cache.kv_heads * sum(head_bytes(cache.head_dim, cache.value_dim))
+def _block_bytes(spec: ShardSpec, caches: Iterable[AttentionLayer]) -> int:
+    itemsize = cache_itemsize(spec)
+    return sum(x.kv_heads * sum(head_bytes(x.head_dim, x.value_dim, itemsize)) for x in caches)
 
 
 def _state_bytes(layer: DeltaLayer) -> int:

@@ -19,11 +19,12 @@ class NativeCpu(BackendDescription):
     checked_as: ClassVar[Mapping[str, str]] = {"cpu": "cpu"}
     shares_memory = True
     runs_draft_models = True
+    has_narrow_arithmetic = True
 
     def check_dtype(self, dtype: str) -> None:
         if dtype not in ("auto", "float32"):
             problem = f"samplepool's CPU kernels compute in float32, and not in {dtype}"
-            raise InvalidParameterError("dtype", f"{problem}; other back ends have 16 bits")
+            raise InvalidParameterError("dtype", f"{problem}; compute_dtype has them use 16 bits")
 
     def samplers_to_check(self, spec: ShardSpec) -> dict[str, Sampler]:
         from samplepool.sampling.cpu.sampler import CpuSampler

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from samplepool._integers import round_up
 from samplepool.sampling.cpu.simd import LANES
+from samplepool.workers.cpu.arithmetic import layer_product
 from samplepool.workers.cpu.buffers import Buffer, CpuValue
 from samplepool.workers.cpu.kernels import instructions as code
 from samplepool.workers.cpu.kernels.routing import sorting_bytes
@@ -87,6 +88,7 @@ class GroupRecorder:
             program.record(
                 code.MEMBER,
                 x=_part(x, head, depth),
+                inputs=_part(x, head, depth),
                 out=_part(out, head, width),
                 low=_part(low, head, ranks) if low else None,
                 width=width,
@@ -106,13 +108,15 @@ class GroupRecorder:
         gated = len(members[0]) == 2
         width = len(members[0][0].weight.rows)
         ranks = round_up(len(members[0]) * program.spec.max_lora_rank, LANES)
+        product = layer_product(program.spec)
+        inputs = program.narrow(x, product)
         low = self._project_down(ranks, x.buffer.rows_per_token, sorting)
         out = program.output(width, rows_per_token=x.buffer.rows_per_token)
         program.record(code.GROUP, width=width, gated=gated, **sorting)
         for layers in members:
-            program.declare_layers(layers, gated)
-            shape = {"width": width, "depth": x.width, "gated": gated}
-            program.record(code.MEMBER, x=x, out=out, low=low, **shape, **activation)
+            program.declare_layers(layers, gated, product)
+            outputs = {"out": out, "width": width, "gated": gated}
+            program.record(code.MEMBER, low=low, **inputs, **outputs, **activation)
         return out
 
     def _project_down(

@@ -1,4 +1,4 @@
-"""Lay weights out for kernels/tile.py, with no change to their values."""
+"""Lay weights out for kernels/matrices/tile.py, with no change to their values."""
 
 import math
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from samplepool._integers import ceil_div
 from samplepool.sampling.cpu.simd import LANES
 from samplepool.workers.cpu.arena import Arena
-from samplepool.workers.cpu.kernels.compaction import choose_bases, compact
-from samplepool.workers.cpu.kernels.formats import (
+from samplepool.workers.cpu.kernels.matrices.compaction import choose_bases, compact
+from samplepool.workers.cpu.kernels.matrices.formats import (
     BFLOAT16,
     COMPACT,
     FLOAT16,
@@ -24,7 +24,7 @@ from samplepool.workers.cpu.kernels.formats import (
     VECTOR_BYTES,
     VECTORS,
 )
-from samplepool.workers.cpu.kernels.transposition import transpose_panels
+from samplepool.workers.cpu.kernels.matrices.transposition import PAIRS, transpose_panels
 
 _WEIGHT_TYPES = {"float32": FLOAT32, "bfloat16": BFLOAT16, "float16": FLOAT16}
 _MOST_RARE = 0.15  # A rare quad is stored twice, so at a quarter COMPACT would save nothing.
@@ -34,16 +34,16 @@ class Packed(NamedTuple):
     """Where a packed matrix is. These are the fields of an instruction that reads it."""
 
     weights: int  # The address of the first plane.
-    weight_type: int  # A format of kernels/formats.py.
+    weight_type: int  # A format of kernels/matrices/formats.py.
     plane_bytes: int
     bases: int  # The address of the panels' least exponents, which only COMPACT uses.
     rare: int = 0  # The address of COMPACT's plain copies of its rare quads.
 
 
-def pack(matrix: NDArray[Any], arena: Arena) -> Packed:
-    """Copy a matrix of [outputs, depth] into the arena, in a format of kernels/formats.py."""
+def pack(matrix: NDArray[Any], arena: Arena, in_pairs: bool = False) -> Packed:
+    """Copy a matrix of [outputs, depth] into the arena, in the format that suits it."""
     weight_type = _WEIGHT_TYPES[matrix.dtype.name]
-    quads = _quads(matrix)
+    quads = _quads(matrix, in_pairs)
     bases = np.zeros(len(quads), np.uint32)
     if weight_type == BFLOAT16:
         bases, rare_share = choose_bases(quads)
@@ -94,10 +94,11 @@ def _deal(quads: NDArray[np.uint32], planes: NDArray[np.uint32]) -> None:
         plane[: len(own_vectors)] = own_vectors
 
 
-def _quads(matrix: NDArray[Any]) -> NDArray[np.uint32]:
+def _quads(matrix: NDArray[Any], in_pairs: bool) -> NDArray[np.uint32]:
     """[panels, quads, vectors, 16] words.
 
     In bfloat16, outputs c and c + 16 share a word, so a shift and a mask widen a line.
+    With `in_pairs` two inputs do, as kernels/matrices/bfloat16.py describes.
     """
     matrix = pad_rows(matrix, PANEL)
     count = ceil_div(matrix.shape[1], QUAD)
@@ -105,7 +106,7 @@ def _quads(matrix: NDArray[Any]) -> NDArray[np.uint32]:
         # The inputs there are 0, and a product of -0 is the one that changes no sum's bits.
         matrix = np.pad(matrix, [(0, 0), (0, missing)], constant_values=-0.0)
     weight_type = _WEIGHT_TYPES[matrix.dtype.name]
-    panels = _transposed(matrix, weight_type)
+    panels = _transposed(matrix, PAIRS if in_pairs else weight_type)
     shape = len(panels), matrix.shape[1] // QUAD, VECTORS[weight_type], LANES
     return np.ascontiguousarray(panels.reshape(shape)[:, :count])
 

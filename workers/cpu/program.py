@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samplepool.workers.cpu.arena import Arena
+from samplepool.workers.cpu.arithmetic import Product
 from samplepool.workers.cpu.buffers import Allocator, Buffer, CpuValue, place
 from samplepool.workers.cpu.exchange import Gather
 from samplepool.workers.cpu.kernels import instructions as code
@@ -68,11 +69,22 @@ class ProgramBuilder:
         """The instruction that is recorded next reads this weight."""
         self._weights.declare(stored, len(self._instructions))
 
-    def declare_layers(self, layers: Sequence[Linear], gated: bool) -> None:
+    def declare_layers(self, layers: Sequence[Linear], gated: bool, product: Product) -> None:
         """Likewise, it runs these linear layers as one."""
-        self.declare(PackedMatrix(tuple(layer.weight for layer in layers), gated))
+        self.declare(PackedMatrix(tuple(layer.weight for layer in layers), gated, product=product))
         if biases := tuple(layer.bias for layer in layers if layer.bias):
             self.declare(PackedBias(biases, gated))
+
+    def narrow(self, x: CpuValue, product: Product) -> dict[str, Any]:
+        """Prepare x for such a product, and return the fields of an instruction that makes it."""
+        inputs = x
+        if product.arithmetic != code.EXACT:
+            rows = x.buffer.rows_per_token
+            sampled = x.buffer.sampled
+            inputs = self.output(product.input_words(x.width), sampled, rows)
+            shape = {"depth": x.width, "top_k": rows, "sampled": sampled}
+            self.record(code.NARROW, x=x, out=inputs, arithmetic=product.arithmetic, **shape)
+        return {"x": x, "inputs": inputs, "depth": x.width, **product._asdict()}
 
     def output(self, width: int, sampled: bool = False, rows_per_token: int = 1) -> CpuValue:
         """A tensor for the instruction that is recorded next to write."""

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from samplepool._integers import ceil_div, round_up
 from samplepool.workers.cpu.arena import Arena
-from samplepool.workers.cpu.kernels import dequantization, formats
-from samplepool.workers.cpu.kernels.formats import PANEL, QUAD, SEGMENTED, Segment
+from samplepool.workers.cpu.kernels.matrices import dequantization, formats
+from samplepool.workers.cpu.kernels.matrices.formats import PANEL, QUAD, SEGMENTED, Segment
 from samplepool.workers.cpu.packing import Packed, interleave, pack, pack_codes, pad_rows, stack
 from samplepool.workers.weights.quantized import CODE_BITS, Matrix, Quantized, as_floats
 

@@ -9,13 +9,23 @@ import numpy as np
 from samplepool._integers import round_up
 from samplepool.sampling.cpu.simd import LANES
 from samplepool.workers.capacity import CacheSize
+from samplepool.workers.cpu.arithmetic import (
+    EXACT_PRODUCT,
+    Product,
+    attention_arithmetic,
+    cache_itemsize,
+    layer_product,
+    table_product,
+)
 from samplepool.workers.cpu.buffers import CpuValue
 from samplepool.workers.cpu.groups import GroupRecorder
 from samplepool.workers.cpu.kernels import instructions as code
-from samplepool.workers.cpu.kernels.attention import head_bytes, scratch_floats
+from samplepool.workers.cpu.kernels.attention import score_floats, scratch_floats
 from samplepool.workers.cpu.kernels.delta import convolution_bytes, matrix_bytes
+from samplepool.workers.cpu.kernels.kv_cache import head_bytes
 from samplepool.workers.cpu.kernels.linear import LINEAR_SCRATCH
 from samplepool.workers.cpu.kernels.routing import ROUTE_SCRATCH
+from samplepool.workers.cpu.kernels.split_attention import score_rows
 from samplepool.workers.cpu.program import ProgramBuilder, activation_fields
 from samplepool.workers.cpu.weights import PackedMatrix, PlainFloats
 from samplepool.workers.models.ops import (
@@ -41,16 +51,17 @@ class CpuRecorder:
         self._cache = cache
         self._rope_tables: dict[Rope, int] = {}
         self._caches: dict[int, dict[str, int]] = {}  # By layer: the fields that describe it.
+        self._scores: dict[int, int] = {}  # By their rows: where split attention has its scores.
 
     def embed(self, tokens: Weight, positions: Weight | None = None) -> CpuValue:
         program = self._program
         _, width = tokens.read_shape
-        program.declare(PackedMatrix((tokens,)))
+        product = table_product(self._spec)
+        program.declare(PackedMatrix((tokens,), product=product))
         if positions:
             program.declare(PlainFloats(positions, "bias"))
-        rows = program.emit(
-            code.EMBED, width, depth=width, first_id=tokens.rows.start, stop_id=tokens.rows.stop
-        )
+        own_ids = {"first_id": tokens.rows.start, "stop_id": tokens.rows.stop}
+        rows = program.emit(code.EMBED, width, depth=width, **own_ids, **product._asdict())
         whole = program.gather(rows, range(width), width)
         # A shard supplies the whole rows of its own tokens, and not some columns of every row.
         program.gathers[-1] = program.gathers[-1]._replace(part=tokens.rows, by_token=True)
@@ -145,20 +156,30 @@ class CpuRecorder:
         cache = self._caches[attention.layer]
         self._need_scratch(scratch_floats(attention.head_dim, self._spec.max_model_len))
         first_heads = np.searchsorted(attention.kv_head_of, range(attention.kv_heads + 1))
-        if attention.sinks:
-            program.declare(PlainFloats(attention.sinks, "bias"))
-        return program.emit(
-            code.ATTEND,
-            len(attention.kv_head_of) * cache["value_dim"],
-            x=queries,
-            first_heads=program.constants.keep(first_heads.astype(np.int64)),
-            scalar=attention.scale,
-            window=attention.window or self._spec.max_model_len,
+        heads = int(np.diff(first_heads).max(initial=1))
+        fields = {
+            "x": queries,
+            "first_heads": program.constants.keep(first_heads.astype(np.int64)),
+            "members": heads,
+            "scalar": attention.scale,
+            "window": attention.window or self._spec.max_model_len,
+            "arithmetic": attention_arithmetic(self._spec),
+            **self._shared_scores(heads),
             **cache,
-        )
+        }
+        sinks = PlainFloats(attention.sinks, "bias") if attention.sinks else None
+        program.record(code.SCORE, **fields)
+        if sinks:
+            program.declare(sinks)
+        program.record(code.SOFTMAX, **fields)
+        if sinks:
+            program.declare(sinks)
+        return program.emit(code.ATTEND, len(attention.kv_head_of) * cache["value_dim"], **fields)
 
     def route(self, x: CpuValue, router: Router) -> CpuValue:
-        logits = self.linear(x, router.logits)
+        # It is small, and a rounded score could send a token to another expert.
+        width = len(router.logits.weight.rows)
+        logits = self._linear(x, [router.logits], width, None, product=EXACT_PRODUCT)
         self._need_scratch(ROUTE_SCRATCH * logits.width)
         return self.groups.route(logits, router)
 
@@ -248,32 +269,45 @@ class CpuRecorder:
         width: int,
         activation: Activation | None,
         gated: bool = False,
+        product: Product | None = None,
         **fields: Any,
     ) -> CpuValue:
         program = self._program
         assert x.width == x.buffer.width  # Its last quad reads the zeros that pad a row.
+        if product is None:
+            product = (table_product if x.buffer.sampled else layer_product)(self._spec)
+        fields |= program.narrow(x, product)
         if self._spec.max_loras:
             ranks = round_up(len(layers) * self._spec.max_lora_rank, LANES)
             sampled = x.buffer.sampled
             fields["low"] = program.output(ranks, sampled)
             program.record(code.LORA_DOWN, x=x, low=fields["low"], depth=x.width, sampled=sampled)
-        program.declare_layers(layers, gated)
+        program.declare_layers(layers, gated, product)
         fields |= activation_fields(activation)
-        return program.emit(code.LINEAR, width, x=x, depth=x.width, gated=gated, **fields)
+        return program.emit(code.LINEAR, width, gated=gated, **fields)
 
     def _allocate_cache(self, attention: AttentionLayer) -> dict[str, int]:
         size = self._cache
         in_window_pool = size.window is not None and attention.window == size.window
         heads = (size.num_window_blocks if in_window_pool else size.num_blocks) * attention.kv_heads
-        key_bytes, value_bytes = head_bytes(attention.head_dim, attention.value_dim)
+        itemsize = cache_itemsize(self._spec)
+        key_bytes, value_bytes = head_bytes(attention.head_dim, attention.value_dim, itemsize)
         return {
             "keys": self._program.memory.allocate(heads * key_bytes).ctypes.data,
             "values": self._program.memory.allocate(heads * value_bytes).ctypes.data,
+            "paired_cache": itemsize == 2,
             "in_window_pool": in_window_pool,
             "kv_heads": attention.kv_heads,
             "depth": attention.head_dim,
             "value_dim": attention.value_dim or attention.head_dim,
         }
+
+    def _shared_scores(self, heads: int) -> dict[str, int]:
+        rows = score_rows(heads, self._spec.threads)
+        stride = score_floats(self._spec.max_model_len)
+        if rows not in self._scores:
+            self._scores[rows] = self._program.memory.allocate(4 * rows * stride).ctypes.data
+        return {"scores": self._scores[rows], "scores_stride": stride}
 
     def _need_scratch(self, floats: int) -> None:
         self.scratch_floats = max(self.scratch_floats, round_up(floats, LANES))

@@ -11,11 +11,13 @@ from samplepool.sampling.cpu.simd import LANES
 from samplepool.sampling.cpu.team import Team
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.cpu.backend import replay
-from samplepool.workers.cpu.kernels.compaction import compact
-from samplepool.workers.cpu.kernels.formats import QUAD
 from samplepool.workers.cpu.kernels.instructions import INSTRUCTION
+from samplepool.workers.cpu.kernels.matrices.bfloat16 import round_in_place
+from samplepool.workers.cpu.kernels.matrices.compaction import compact
+from samplepool.workers.cpu.kernels.matrices.formats import QUAD
+from samplepool.workers.cpu.kernels.matrices.quantization import quantize_panels
+from samplepool.workers.cpu.kernels.matrices.transposition import transpose_panels
 from samplepool.workers.cpu.kernels.sync import COUNTER_STRIDE, barrier
-from samplepool.workers.cpu.kernels.transposition import transpose_panels
 
 
 def compile_model_kernels() -> None:
@@ -26,6 +28,9 @@ def compile_model_kernels() -> None:
     planes = np.zeros((1, 1, LANES), np.uint32)
     compact(no_quads, np.zeros(0, np.uint32), planes, np.zeros((0, 0), np.bool_))
     transpose_panels(np.zeros((0, 0), np.uint32), 0, np.zeros((0, 0), np.uint32))
+    round_in_place(np.zeros(0, np.float32))
+    no_panels = np.zeros((0, 0, 0, LANES), np.int32)
+    quantize_panels(np.zeros((0, 0), np.float32), 8, no_panels, np.zeros(0, np.float32))
     empty = np.zeros(0, np.int32)
     batch = FlatBatch(
         token_ids=empty,

@@ -1,8 +1,8 @@
 """A shard's weights on the CPU, packed for the kernels.
 
-How a matrix is packed depends on its values and its dtype (see kernels/formats.py), and so do its
-size. So new weights are packed beside the old ones. Switching to them only writes their addresses
-and formats into the instructions that read them.
+How a matrix is packed depends on its values and its dtype, and so does its size. So new weights
+are packed beside the old ones. Switching to them only writes their addresses and formats into the
+instructions that read them.
 """
 
 from collections import defaultdict
@@ -14,8 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samplepool.workers.cpu.arena import Arena, Chunks
-from samplepool.workers.cpu.kernels.formats import PANEL
-from samplepool.workers.cpu.kernels.instructions import INSTRUCTION
+from samplepool.workers.cpu.arithmetic import EXACT_PRODUCT, Product
+from samplepool.workers.cpu.kernels.instructions import INSTRUCTION, INTEGERS, ROUNDED
+from samplepool.workers.cpu.kernels.matrices.formats import PANEL
+from samplepool.workers.cpu.narrow_packing import pack_integers, pack_rounded
 from samplepool.workers.cpu.packing import interleave, pack, pad_rows, stack
 from samplepool.workers.cpu.quantized_packing import pack_parts
 from samplepool.workers.models.architecture import Architecture
@@ -32,8 +34,14 @@ class PackedMatrix:
     parts: tuple[Weight, ...]
     gated: bool = False
     backward: bool = False  # The product is with its transpose.
+    product: Product = EXACT_PRODUCT
 
     def place(self, source: WeightReader, arena: Arena) -> dict[str, int]:
+        if self.product.arithmetic == INTEGERS:
+            bits = self.product.weight_bits
+            return {"weights": pack_integers(source, self.parts, self.gated, bits, arena)}
+        if self.product.arithmetic == ROUNDED:
+            return pack_rounded(source, self.parts, self.gated, arena)._asdict()
         if self.backward:
             return pack(_read_joined(source, self.parts, self.gated).T, arena)._asdict()
         matrices = [read_matrix(source, part) for part in self.parts]

@@ -13,8 +13,7 @@ from hypothesis import strategies as st
 from local_shards import LocalShards
 from safetensors.torch import load_file, save_file
 
-from samplepool.workers.cpu.backend import DEVICE_KIND
-
+DEVICE_KIND = "cpu-float32-kernels1"
 TOKENS = np.random.default_rng(0).integers(211, size=150).tolist()
 PINNED = {
     "cpu-float32-kernels1": {

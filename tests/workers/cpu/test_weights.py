@@ -10,8 +10,8 @@ from ml_dtypes import bfloat16
 from samplepool.sampling.cpu.jit import compiled_kernels
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.cpu.arena import Arena, Chunks
-from samplepool.workers.cpu.kernels.formats import BFLOAT16, COMPACT, FLOAT16, FLOAT32
 from samplepool.workers.cpu.kernels.instructions import LINEAR
+from samplepool.workers.cpu.kernels.matrices.formats import BFLOAT16, COMPACT, FLOAT16, FLOAT32
 
 TOKENS = range(40)
 

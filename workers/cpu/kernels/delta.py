@@ -21,9 +21,9 @@ from samplepool.sampling.cpu.memory import (
 )
 from samplepool.sampling.cpu.simd import LANES, Vector, fma, splat, sum_lanes, where
 from samplepool.workers.cpu.kernels.activations import activate, exp, sigmoid
-from samplepool.workers.cpu.kernels.formats import PANEL
 from samplepool.workers.cpu.kernels.instructions import SILU, CpuInputs, Instruction, Variants
 from samplepool.workers.cpu.kernels.integers import ceil_div
+from samplepool.workers.cpu.kernels.matrices.formats import PANEL
 from samplepool.workers.cpu.kernels.rowwise import row_of
 
 _EPSILON = 1e-6

@@ -10,6 +10,9 @@ POINTWISE, SOFTCAP, JOIN_HEADS = range(9, 12)
 ROUTE, SORT, DISPATCH, COMBINE = range(12, 16)  # See routing.py.
 GROUP_LORA_DOWN, GROUP, MEMBER = range(16, 19)  # See grouped.py.
 CONVOLVE, GATES, DELTA = range(19, 22)  # See delta.py.
+NARROW = 22  # It rounds or quantizes a linear layer's inputs.
+SCORE, SOFTMAX = range(23, 25)  # See split_attention.py.
+EXACT, ROUNDED, INTEGERS = range(3)  # An instruction's `arithmetic`. See matrices/.
 NO_ACTIVATION, SILU, GELU_TANH, GELU, SIGMOID, CLAMPED_SWIGLU = range(6)
 
 Instruction = Any  # One record of INSTRUCTION.
@@ -24,6 +27,9 @@ INSTRUCTION = np.dtype(
         # Addresses of float32 tensors, each with the distance between its rows.
         ("x", np.int64),
         ("x_stride", np.int64),
+        ("inputs", np.int64),  # LINEAR: x, or what NARROW has made of it.
+        ("inputs_stride", np.int64),
+        ("arithmetic", np.int64),
         ("y", np.int64),  # A residual to add, or 0. CACHE: the values, beside the keys in x.
         ("y_stride", np.int64),
         ("times", np.int64),  # POINTWISE: a factor, or 0. COMBINE: the experts' weights.
@@ -40,6 +46,7 @@ INSTRUCTION = np.dtype(
         ("plane_bytes", np.int64),
         ("bases", np.int64),
         ("rare", np.int64),
+        ("weight_bits", np.int64),  # With INTEGERS, in place of those four.
         ("bias", np.int64),  # Or 0. EMBED: the table of positions. ATTEND: the sinks.
         ("activation", np.int64),
         ("gated", np.bool_),
@@ -51,8 +58,11 @@ INSTRUCTION = np.dtype(
         ("rotated", np.int64),  # ROPE: how many of a head's columns turn.
         ("first_id", np.int64),  # EMBED: this shard's tokens.
         ("stop_id", np.int64),
-        ("keys", np.int64),  # One layer's cache; see attention.py. Or its states; see delta.py.
+        ("keys", np.int64),  # One layer's cache; see kv_cache.py. Or its states; see delta.py.
         ("values", np.int64),
+        ("paired_cache", np.bool_),  # They are bfloat16.
+        ("scores", np.int64),  # See split_attention.py.
+        ("scores_stride", np.int64),
         ("kv_heads", np.int64),
         # [kv_heads + 1] where each one's query heads start. DELTA: each value head's key head.
         ("first_heads", np.int64),

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from samplepool.sampling.cpu.jit import inline, kernel
 from samplepool.sampling.cpu.memory import Pointer, data, fetch_add
-from samplepool.workers.cpu.kernels.attention import BLOCK_SIZE, attend, block_table, cache
+from samplepool.workers.cpu.kernels.attention import attend
 from samplepool.workers.cpu.kernels.delta import convolution_tasks, convolve, delta, gates
 from samplepool.workers.cpu.kernels.grouped import group_tasks, run_member
 from samplepool.workers.cpu.kernels.instructions import (
@@ -25,21 +25,26 @@ from samplepool.workers.cpu.kernels.instructions import (
     JOIN_HEADS,
     LINEAR,
     LORA_DOWN,
+    NARROW,
     NORM,
     POINTWISE,
     ROPE,
     ROUTE,
+    SCORE,
     SOFTCAP,
+    SOFTMAX,
     SORT,
     CpuInputs,
     Instruction,
 )
 from samplepool.workers.cpu.kernels.integers import ceil_div
+from samplepool.workers.cpu.kernels.kv_cache import BLOCK_SIZE, block_table, cache
 from samplepool.workers.cpu.kernels.linear import linear, linear_tasks
 from samplepool.workers.cpu.kernels.lora import DOWN_ROWS, project_down
 from samplepool.workers.cpu.kernels.pointwise import join_heads, pointwise, softcap
 from samplepool.workers.cpu.kernels.routing import combine, dispatch, route, sort
-from samplepool.workers.cpu.kernels.rowwise import copy, embed, norm, rope, row_of
+from samplepool.workers.cpu.kernels.rowwise import copy, embed, narrow, norm, rope, row_of
+from samplepool.workers.cpu.kernels.split_attention import attend_part, is_split, split_tasks
 from samplepool.workers.cpu.kernels.sync import barrier, wait_for
 
 
@@ -66,7 +71,7 @@ def run(
         adapters = data(work.sampled_adapters if op.sampled else work.adapters)
         rows = len(work.sampled) if op.sampled else len(work.token_ids)
         tasks = _count_tasks(op, work, rows, threads)
-        while True:
+        while tasks:
             task = fetch_add(data(claimed) + index)
             if task >= tasks:
                 break
@@ -79,6 +84,8 @@ def run(
                 run_member(program, index, work, task, scratch)
             elif op.kind == SORT:
                 sort(op, rows, adapters)
+            elif op.kind in (SCORE, SOFTMAX, ATTEND) and is_split(op, work):
+                attend_part(op, work, task, scratch)
             elif op.kind == ATTEND:
                 attend(op, work, task, scratch)
             elif op.kind == CONVOLVE:
@@ -103,7 +110,11 @@ def _count_tasks(op: Instruction, work: CpuInputs, rows: int, threads: int) -> i
         return linear_tasks(op, rows, threads)
     if op.kind == LORA_DOWN:
         return ceil_div(rows, DOWN_ROWS) if work.has_adapters else 0
+    if op.kind in (SCORE, SOFTMAX):
+        return split_tasks(op, work) if is_split(op, work) else 0
     if op.kind == ATTEND:
+        if is_split(op, work):
+            return split_tasks(op, work)
         return int(op.kv_heads) * (len(work.spans) - 1)
     if op.kind == CONVOLVE:
         return convolution_tasks(op, work)
@@ -122,6 +133,8 @@ def _run_row(op: Instruction, work: CpuInputs, row: int, scratch: Pointer) -> No
     position = work.positions[row]
     if op.kind == NORM:
         norm(op, row)
+    elif op.kind == NARROW:
+        narrow(op, row)
     elif op.kind == ROPE:
         rope(op, row, position)
     elif op.kind == CACHE:

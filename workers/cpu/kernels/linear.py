@@ -6,23 +6,28 @@ from samplepool.sampling.cpu.jit import inline, routine
 from samplepool.sampling.cpu.memory import Pointer, load, load_first, pointer, store_first
 from samplepool.sampling.cpu.simd import LANES, Vector
 from samplepool.workers.cpu.kernels.activations import activate, clamped_swiglu
-from samplepool.workers.cpu.kernels.formats import PANEL
 from samplepool.workers.cpu.kernels.instructions import (
     CLAMPED_SWIGLU,
+    INTEGERS,
     NO_ACTIVATION,
     Instruction,
     Variants,
 )
 from samplepool.workers.cpu.kernels.integers import ceil_div
 from samplepool.workers.cpu.kernels.lora import add_up, prefetch_up, run_end
-from samplepool.workers.cpu.kernels.rowwise import row_of
-from samplepool.workers.cpu.kernels.tile import (
+from samplepool.workers.cpu.kernels.matrices.formats import PANEL
+from samplepool.workers.cpu.kernels.matrices.integer_tile import multiply_integers
+from samplepool.workers.cpu.kernels.matrices.tile import (
+    FLOATS_BY_FLOATS,
+    PAIRS_BY_PAIRS,
     SLAB,
     STORED_ROWS,
     TILE_ROWS,
     multiply,
     multiply_stored,
+    takes_pairs,
 )
+from samplepool.workers.cpu.kernels.rowwise import row_of
 
 _INPUT_BYTES = 512 << 10  # A task's rows of x stay in the second-level cache while panels pass.
 _MOST_TILES = 256 // TILE_ROWS + 1
@@ -34,7 +39,7 @@ _TASKS_PER_THREAD = 2
 def block_rows(op: Instruction, rows: int) -> int:
     """How many of so many rows are multiplied at a time."""
     tiles = ceil_div(rows, TILE_ROWS)
-    fitting = min(max(_INPUT_BYTES // (4 * op.depth * TILE_ROWS), 4), _MOST_TILES)
+    fitting = min(max(_INPUT_BYTES // (4 * op.inputs_stride * TILE_ROWS), 4), _MOST_TILES)
     return ceil_div(tiles, ceil_div(tiles, fitting)) * TILE_ROWS
 
 
@@ -137,15 +142,21 @@ def _multiply_panel(
 
     The other tiles read that copy, so each weight is decoded once for the whole task.
     """
-    x = row_of(op.x, op.x_stride, first_row)
-    for start in range(0, op.depth, SLAB):
-        stop = min(start + SLAB, op.depth)
-        multiply_stored(op, min(height, STORED_ROWS), x + start, panel, start, stop, sums, widened)
+    stride = op.inputs_stride
+    x = row_of(op.inputs, stride, first_row)
+    if op.arithmetic == INTEGERS:
+        multiply_integers(op, height, x, panel, sums)
+        return
+    operands = np.int64(PAIRS_BY_PAIRS if takes_pairs(op) else FLOATS_BY_FLOATS)
+    slab = 2 * SLAB if takes_pairs(op) else SLAB
+    for start in range(0, op.depth, slab):
+        stop = min(start + slab, op.depth)
+        multiply_stored(op, min(height, STORED_ROWS), x, panel, start, stop, sums, widened)
         for row in range(STORED_ROWS, height, TILE_ROWS):
-            inputs = x + (row * op.x_stride + start)
-            tile = min(height - row, TILE_ROWS)
-            own = sums + row * PANEL
-            multiply(tile, inputs, op.x_stride, widened, stop - start, own, start > 0, widened)
+            tile = min(height - row, TILE_ROWS), x + row * stride, stride
+            own = sums + row * PANEL, np.int64(PANEL), start > 0
+            multiply(operands, *tile, widened, stop - start, *own, widened)
+        x += SLAB
 
 
 @inline

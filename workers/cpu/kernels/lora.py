@@ -10,8 +10,8 @@ import numpy as np
 from samplepool.sampling.cpu.jit import inline, routine
 from samplepool.sampling.cpu.memory import Pointer, load, pointer, prefetch, store
 from samplepool.sampling.cpu.simd import LANES, Vector, fma, splat
-from samplepool.workers.cpu.kernels.formats import PANEL
 from samplepool.workers.cpu.kernels.instructions import Instruction, Variants
+from samplepool.workers.cpu.kernels.matrices.formats import PANEL
 from samplepool.workers.cpu.kernels.rowwise import row_of
 
 DOWN_ROWS = 8  # In one task of LORA_DOWN.

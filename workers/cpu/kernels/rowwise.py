@@ -1,13 +1,25 @@
-"""The kernels that treat each token by itself: embedding, norm, RoPE and selection."""
+"""The kernels that treat each token by itself: embedding, norm, RoPE and narrowing."""
 
 import numpy as np
 
 from samplepool.sampling.cpu.jit import inline, routine
 from samplepool.sampling.cpu.memory import Pointer, load_first, pointer, store_first
-from samplepool.sampling.cpu.simd import LANES, fma, lane_numbers, splat, sum_lanes, where
-from samplepool.workers.cpu.kernels.formats import PANEL
-from samplepool.workers.cpu.kernels.instructions import Instruction
-from samplepool.workers.cpu.kernels.tile import SLAB, multiply_stored
+from samplepool.sampling.cpu.simd import (
+    LANES,
+    fma,
+    lane,
+    lane_numbers,
+    splat,
+    sum_lanes,
+    view,
+    where,
+)
+from samplepool.workers.cpu.kernels.instructions import INTEGERS, Instruction
+from samplepool.workers.cpu.kernels.matrices.bfloat16 import round_row
+from samplepool.workers.cpu.kernels.matrices.formats import PANEL
+from samplepool.workers.cpu.kernels.matrices.integer_tile import dequantize_output
+from samplepool.workers.cpu.kernels.matrices.quantization import quantize_row
+from samplepool.workers.cpu.kernels.matrices.tile import SLAB, multiply_stored, takes_pairs
 
 
 @inline
@@ -26,19 +38,45 @@ def embed(op: Instruction, row: int, token_id: int, position: int, widened: Poin
     """Copy the token's row of the table, if this shard has it, and add that of its position.
 
     The table is packed as a linear layer's matrix is, so a tied output layer needs no second copy.
-    A product with no rows only decodes the panel, into `widened`.
     """
     if not op.first_id <= token_id < op.stop_id:
         return
-    panel, output = divmod(token_id - op.first_id, PANEL)
     out = row_of(op.out, op.out_stride, row)
+    if op.arithmetic == INTEGERS:
+        dequantize_output(op, token_id - op.first_id, out, widened)
+    else:
+        _widen_output(op, token_id - op.first_id, out, widened)
     added = row_of(op.bias, op.width, position)
+    for column in range(op.width if op.bias else 0):
+        out[column] += added[column]
+
+
+@inline
+def _widen_output(op: Instruction, index: int, out: Pointer, widened: Pointer) -> None:
+    """A product with no rows only decodes the panel, into `widened`."""
+    panel, output = divmod(index, PANEL)
     for start in range(0, op.width, SLAB):
         stop = min(start + SLAB, op.width)
         multiply_stored(op, np.int64(0), widened, panel, start, stop, widened, widened)
-        for column in range(start, stop):
-            weight = widened[(column - start) * PANEL + output]
-            out[column] = weight + added[column] if op.bias else weight
+        for column in range(stop - start):
+            if takes_pairs(op):
+                pair = view(splat(widened[column // 2 * PANEL + output]), np.uint32)
+                half = pair << 16 if column % 2 else pair >> 16 << 16
+                out[start + column] = lane(view(half, np.float32), 0)
+            else:
+                out[start + column] = widened[column * PANEL + output]
+
+
+@routine
+def narrow(op: Instruction, token: int) -> None:
+    """Round or quantize a token's `op.top_k` rows of inputs."""
+    for row in range(token * op.top_k, (token + 1) * op.top_k):
+        x = row_of(op.x, op.x_stride, row)
+        out = row_of(op.out, op.out_stride, row)
+        if op.arithmetic == INTEGERS:
+            quantize_row(x, out, op.depth)
+        else:
+            round_row(x, out, op.depth)
 
 
 @routine

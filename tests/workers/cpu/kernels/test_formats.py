@@ -15,9 +15,9 @@ from samplepool.sampling.cpu.team import Team
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.cpu.arena import Arena
 from samplepool.workers.cpu.backend import replay
-from samplepool.workers.cpu.kernels import formats
 from samplepool.workers.cpu.kernels.instructions import EMBED, INSTRUCTION
 from samplepool.workers.cpu.kernels.linear import LINEAR_SCRATCH
+from samplepool.workers.cpu.kernels.matrices import formats
 from samplepool.workers.cpu.packing import pack
 
 

@@ -8,14 +8,15 @@ from numpy.typing import NDArray
 from samplepool.sampling.cpu.jit import kernel
 from samplepool.sampling.cpu.memory import data, load, store, vector_at
 from samplepool.sampling.cpu.simd import LANES, Llvm, Typed, lanes_of, primitive
-from samplepool.workers.cpu.kernels.formats import FLOAT16, FLOAT32, PANEL
+from samplepool.workers.cpu.kernels.matrices.formats import FLOAT16, FLOAT32, PANEL
 
+PAIRS = -1  # In place of a format: bfloat16 whose words keep their two inputs.
 _LOW_HALF = 0xFFFF
 _HIGH_HALF = 0xFFFF0000
 
 
 @primitive
-def _transpose(*kinds: Llvm) -> Typed:
+def transpose_square(*kinds: Llvm) -> Typed:
     """(source, stride, target): 16 x 16 words go to every other vector from `target` on."""
 
     def emit(_: Llvm, builder: Llvm, source: Llvm, stride: Llvm, target: Llvm) -> None:
@@ -53,10 +54,14 @@ def transpose_panels(
         for start in range(0, width, LANES):
             source = data(words[panel * PANEL]) + start
             target = data(panels[panel]) + start * PANEL
-            _transpose(source, stride, target)
-            _transpose(source + second, stride, target + LANES)
+            transpose_square(source, stride, target)
+            transpose_square(source + second, stride, target + LANES)
             for at in range(0, 0 if weight_type == FLOAT32 else LANES * PANEL, PANEL):
                 low = load(target + at)
                 high = load(target + (at + LANES))
+                if weight_type == PAIRS:
+                    store(target + at, (low << 16) | (low >> 16))
+                    store(target + (at + LANES), (high << 16) | (high >> 16))
+                    continue
                 store(target + at, (low & _LOW_HALF) | (high << 16))
                 store(target + (at + LANES), (low >> 16) | (high & _HIGH_HALF))

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from samplepool.sampling.cpu.jit import inline, kernel
 from samplepool.sampling.cpu.memory import Pointer, data, load, store
 from samplepool.sampling.cpu.simd import ALL_LANES, LANES, Vector, lane, set_lanes
-from samplepool.workers.cpu.kernels.formats import BOTH, ESCAPE, GAPS, LOW, QUAD, SIGN
+from samplepool.workers.cpu.kernels.matrices.formats import BOTH, ESCAPE, GAPS, LOW, QUAD, SIGN
 
 Words = NDArray[np.uint32]
 

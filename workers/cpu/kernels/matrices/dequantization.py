@@ -15,7 +15,7 @@ from numba.core import cgutils
 
 from samplepool.sampling.cpu.memory import emit_prefetch, vector_at
 from samplepool.sampling.cpu.simd import FLOATS, LANES, Llvm, Typed, lanes_of, primitive
-from samplepool.workers.cpu.kernels.formats import (
+from samplepool.workers.cpu.kernels.matrices.formats import (
     FLOAT16,
     FP4,
     FP8,

@@ -1,11 +1,10 @@
-"""The one inner loop behind every matrix product, attention's included.
+"""The inner loop behind every product of floats, attention's included.
 
 Each output is one chain of fused multiply-adds in the order of the inputs. The tile's height
 changes how many chains run side by side and never a chain itself: that is batch invariance.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import product
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from llvmlite import ir
@@ -15,12 +14,19 @@ from numba.core import cgutils
 from samplepool.sampling.cpu.jit import has_avx512, inline, routine
 from samplepool.sampling.cpu.memory import Pointer, emit_prefetch, pointer, vector_at
 from samplepool.sampling.cpu.simd import LANES, Llvm, Typed, broadcast, emit_fma, primitive, splat
-from samplepool.workers.cpu.kernels.dequantization import (
+from samplepool.workers.cpu.kernels.instructions import ROUNDED, Instruction
+from samplepool.workers.cpu.kernels.integers import ceil_div
+from samplepool.workers.cpu.kernels.matrices.bfloat16 import emit_pair_products, emit_unpaired
+from samplepool.workers.cpu.kernels.matrices.dequantization import (
     emit_dequantized,
     load_scales,
     load_zero_points,
 )
-from samplepool.workers.cpu.kernels.formats import (
+from samplepool.workers.cpu.kernels.matrices.emission import RowCursors, emit_choice
+from samplepool.workers.cpu.kernels.matrices.features import AVX512_BF16
+from samplepool.workers.cpu.kernels.matrices.formats import (
+    BFLOAT16,
+    COMPACT,
     FORMATS,
     FP8,
     PANEL,
@@ -33,18 +39,20 @@ from samplepool.workers.cpu.kernels.formats import (
     emit_widened,
     segment_at,
 )
-from samplepool.workers.cpu.kernels.instructions import Instruction
-from samplepool.workers.cpu.kernels.integers import ceil_div
 
 LINE_BYTES = 4 * PANEL  # in float32
 # The tallest tile's sums fill the vector registers. A tile rounds its rows up to one of these.
-_HEIGHTS = (1, 4, 8, 12) if has_avx512() else (1, 2, 4, 6)
+_HEIGHTS = (1, 2, 4, 6, 8, 12) if has_avx512() else (1, 2, 4, 6)
 TILE_ROWS = _HEIGHTS[-1]
 # With 16 registers, a tile of more rows than this does one half of the panel and then the other.
 _WHOLE_PANEL_ROWS = TILE_ROWS if has_avx512() else 2
 STORED_ROWS = 8 if has_avx512() else 2  # Reading stored weights takes some of the registers.
 _STORED_HEIGHTS = 0, *(height for height in _HEIGHTS if height <= STORED_ROWS)
 SLAB = 256  # Lines that are widened at a time, which about fills the first-level cache.
+
+# What a tile multiplies. A panel of pairs (see bfloat16.py) has one line of words for two inputs.
+FLOATS_BY_FLOATS, FLOATS_BY_PAIRS, PAIRS_BY_PAIRS = range(3)
+_OPERANDS = range(3 if AVX512_BF16 else 2)
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INT64 = ir.IntType(64)
@@ -54,90 +62,86 @@ class _Sums:
     """Emits the code for a tile's running sums, which stay in registers until `finish`."""
 
     def __init__(
-        self, builder: Llvm, height: int, arguments: Sequence[Llvm], halves: Sequence[int] = (0, 1)
+        self,
+        builder: Llvm,
+        height: int,
+        arguments: Sequence[Llvm],
+        halves: Sequence[int] = (0, 1),
+        takes_pairs: bool = False,
     ) -> None:
-        x, self._stride, sums, resume = arguments
+        x, stride, sums, sums_stride, resume = arguments
         self._builder = builder
         self._height = height
-        # A cursor serves three rows, which x86 can address from it with no arithmetic.
-        firsts = (builder.mul(self._stride, _INT64(row)) for row in range(0, height, 3))
-        self._cursors = [cgutils.alloca_once_value(builder, builder.gep(x, [at])) for at in firsts]
-        indices = (2 * row + half for row in range(height) for half in halves)
-        self._addresses = [_vector(builder, sums, _INT64(0), index) for index in indices]
+        self._takes_pairs = takes_pairs
+        self._rows = RowCursors(builder, x, stride, height)
+        self._addresses = [
+            _vector(builder, builder.gep(sums, [builder.mul(sums_stride, _INT64(row))]), half)
+            for row in range(height)
+            for half in halves
+        ]
         self._running = [cgutils.alloca_once(builder, _FLOATS) for _ in self._addresses]
-        for total, address in zip(self._running, self._addresses, strict=True):
-            initial = builder.select(resume, builder.load(address, align=1), _FLOATS(None))
-            builder.store(initial, total)
+        with builder.if_else(resume) as (resuming, starting):
+            with resuming:
+                for total, address in zip(self._running, self._addresses, strict=True):
+                    builder.store(builder.load(address, align=1), total)
+            with starting:
+                for total in self._running:
+                    builder.store(_FLOATS(None), total)
 
     def add(self, line: Sequence[Llvm], column: int) -> None:
-        """Add one line of weights, times each row's input at `column` of the current quad."""
+        """Add one line of weights, times each row's word at `column` of the current quad."""
         builder = self._builder
+        multiply_add = emit_pair_products if self._takes_pairs else emit_fma
         for row in range(self._height):
-            offset = builder.add(builder.mul(self._stride, _INT64(row % 3)), _INT64(column))
-            address = builder.gep(builder.load(self._cursors[row // 3]), [offset])
-            factor = broadcast(builder, builder.load(address))
+            factor = self._rows.spread(row, column)
             for total, half in zip(self._running[len(line) * row :], line, strict=False):
-                builder.store(emit_fma(builder, factor, half, builder.load(total)), total)
+                builder.store(multiply_add(builder, factor, half, builder.load(total)), total)
 
     def advance(self) -> None:
-        """Move on to the next quad of inputs.
-
-        The empty assembly hides the cursors from LLVM, which would derive them all from one.
-        """
-        builder = self._builder
-        for cursor in self._cursors:
-            moved = builder.gep(builder.load(cursor), [_INT64(QUAD)])
-            same = ir.FunctionType(moved.type, [moved.type])
-            builder.store(builder.asm(same, "", "=r,0", [moved], side_effect=False), cursor)
+        """Move on to the next quad of inputs."""
+        self._rows.advance(QUAD // 2 if self._takes_pairs else QUAD)
 
     def finish(self) -> None:
         for total, address in zip(self._running, self._addresses, strict=True):
             self._builder.store(self._builder.load(total), address, align=1)
 
 
-def _vector(builder: Llvm, panel: Llvm, quad: Llvm, index: int) -> Llvm:
-    offset = builder.add(builder.mul(quad, _INT64(QUAD * PANEL)), _INT64(index * LANES))
-    return vector_at(builder, builder.gep(panel, [offset]), ir.FloatType())
+def _vector(builder: Llvm, first: Llvm, index: int) -> Llvm:
+    return vector_at(builder, builder.gep(first, [_INT64(index * LANES)]), ir.FloatType())
 
 
-def _emit_choice(
-    builder: Llvm, rows: Llvm, heights: Sequence[int], kind: Llvm, kinds: Sequence[int]
-) -> Iterator[tuple[int, int]]:
-    """Yields each (height, kind) with the builder inside the branch that is taken for it."""
-    done = builder.append_basic_block()
-    for one, height in product(kinds, heights):
-        matches = builder.icmp_unsigned("==", kind, kind.type(one))
-        fits = builder.icmp_signed("<=", rows, _INT64(height))
-        with builder.if_then(builder.and_(matches, fits)):
-            yield height, one
-            builder.branch(done)
-    builder.branch(done)
-    builder.position_at_end(done)
+def _quad_at(builder: Llvm, panel: Llvm, quad: Llvm, lines: int) -> Llvm:
+    return builder.gep(panel, [builder.mul(quad, _INT64(lines * PANEL))])
 
 
-def _emit_float_tile(
-    builder: Llvm, height: int, prefetches: bool, arguments: Sequence[Llvm]
-) -> None:
-    *operands, panel, quads, ahead = arguments
+def _emit_tile(builder: Llvm, height: int, operands: int, arguments: Sequence[Llvm]) -> None:
+    *rest, panel, quads, ahead = arguments
+    lines = QUAD if operands == FLOATS_BY_FLOATS else QUAD // 2
     for halves in [(0, 1)] if height <= _WHOLE_PANEL_ROWS else [(0,), (1,)]:
-        sums = _Sums(builder, height, operands, halves)
+        sums = _Sums(builder, height, rest, halves, takes_pairs=operands == PAIRS_BY_PAIRS)
         with cgutils.for_range(builder, quads) as loop:
-            for index in range(QUAD):
+            quad = _quad_at(builder, panel, loop.index, lines)
+            later = _quad_at(builder, ahead, loop.index, lines)
+            for index in range(lines):
                 vectors = [2 * index + half for half in halves]
-                for vector in vectors if prefetches else ():
-                    emit_prefetch(builder, _vector(builder, ahead, loop.index, vector))
-                line = (_vector(builder, panel, loop.index, vector) for vector in vectors)
-                sums.add([builder.load(half, align=1) for half in line], index)
+                for vector in vectors:
+                    emit_prefetch(builder, _vector(builder, later, vector))
+                line = [builder.load(_vector(builder, quad, vector), align=1) for vector in vectors]
+                if operands != FLOATS_BY_PAIRS:
+                    sums.add(line, index)
+                    continue
+                unpaired = zip(*(emit_unpaired(builder, pairs) for pairs in line), strict=True)
+                for column, floats in enumerate(unpaired, 2 * index):
+                    sums.add(floats, column)
             sums.advance()
         sums.finish()
 
 
 @primitive
-def _float_tiles(*kinds: Llvm) -> Typed:
-    def emit(_: Llvm, builder: Llvm, rows: Llvm, *arguments: Llvm) -> None:
-        differ = builder.icmp_unsigned("!=", arguments[-3], arguments[-1])  # panel and ahead
-        for height, prefetches in _emit_choice(builder, rows, _HEIGHTS, differ, (0, 1)):
-            _emit_float_tile(builder, height, bool(prefetches), arguments)
+def _tiles(*kinds: Llvm) -> Typed:
+    def emit(_: Llvm, builder: Llvm, rows: Llvm, operands: Llvm, *arguments: Llvm) -> None:
+        for height, kind in emit_choice(builder, rows, _HEIGHTS, operands, _OPERANDS):
+            _emit_tile(builder, height, kind, arguments)
 
     return types.void, emit
 
@@ -148,21 +152,25 @@ def _emit_stored_tile(
     weight_type: int,
     arguments: Sequence[Llvm],
     widen: Callable[[int, list[Llvm]], Iterable[list[Llvm]]],
+    takes_pairs: bool = False,
 ) -> None:
-    """`widen` takes the format and a stored quad, and gives each line as two vectors of float32."""
-    *operands, planes, plane_bytes, rare, base, first_quad, quads, widened = arguments
+    """`widen` takes the format and a stored quad, and gives each line as two vectors."""
+    x, stride, sums_at, resume, planes, plane_bytes, rare, base, first_quad, quads, widened = (
+        arguments
+    )
     source = PanelAddress(
         planes=planes, plane_bytes=plane_bytes, rare=rare, base=broadcast(builder, base)
     )
-    sums = _Sums(builder, height, operands)
+    operands = x, stride, sums_at, _INT64(PANEL), resume
+    sums = _Sums(builder, height, operands, takes_pairs=takes_pairs)
     with cgutils.for_range(builder, quads) as loop:
         quad = emit_quad(builder, weight_type, source, builder.add(first_quad, loop.index))
+        target = _quad_at(builder, widened, loop.index, QUAD // 2 if takes_pairs else QUAD)
         for index, halves in enumerate(widen(weight_type, quad)):
             sums.add(halves, index)
             if height in (0, STORED_ROWS):  # Only then does the caller read the widened lines.
                 for half, values in enumerate(halves):
-                    target = _vector(builder, widened, loop.index, 2 * index + half)
-                    builder.store(values, target, align=1)
+                    builder.store(values, _vector(builder, target, 2 * index + half), align=1)
         sums.advance()
     sums.finish()
 
@@ -173,8 +181,24 @@ def _stored_tiles(*kinds: Llvm) -> Typed:
         def widen(weight_type: int, quad: list[Llvm]) -> Iterable[list[Llvm]]:
             return (emit_widened(builder, weight_type, line) for line in quad)
 
-        for height, kind in _emit_choice(builder, rows, _STORED_HEIGHTS, stored_as, FORMATS):
+        for height, kind in emit_choice(builder, rows, _STORED_HEIGHTS, stored_as, FORMATS):
             _emit_stored_tile(builder, height, kind, arguments, widen)
+
+    return types.void, emit
+
+
+@primitive
+def _paired_tiles(*kinds: Llvm) -> Typed:
+    """As `_stored_tiles`, for a CPU that multiplies pairs. The widened lines stay pairs."""
+
+    def emit(_: Llvm, builder: Llvm, rows: Llvm, stored_as: Llvm, *arguments: Llvm) -> None:
+        def as_lines(_: int, quad: list[Llvm]) -> Iterable[list[Llvm]]:
+            vectors = [builder.bitcast(pairs, _FLOATS) for pairs in quad]
+            return vectors[:2], vectors[2:]
+
+        formats = (BFLOAT16, COMPACT) if AVX512_BF16 else ()
+        for height, kind in emit_choice(builder, rows, _STORED_HEIGHTS, stored_as, formats):
+            _emit_stored_tile(builder, height, kind, arguments, as_lines, takes_pairs=True)
 
     return types.void, emit
 
@@ -197,7 +221,7 @@ def _quantized_tiles(*kinds: Llvm) -> Typed:
         def widen(weight_type: int, quad: list[Llvm]) -> Iterable[list[Llvm]]:
             return emit_dequantized(builder, weight_type, quad, *pairs)
 
-        choices = _emit_choice(builder, rows, _STORED_HEIGHTS, stored_as, QUANTIZED_FORMATS)
+        choices = emit_choice(builder, rows, _STORED_HEIGHTS, stored_as, QUANTIZED_FORMATS)
         for height, kind in choices:
             _emit_stored_tile(builder, height, kind, rest, widen)
 
@@ -206,12 +230,14 @@ def _quantized_tiles(*kinds: Llvm) -> Typed:
 
 @routine
 def multiply(
+    operands: int,
     rows: int,
     x: Pointer,
     stride: int,
     panel: Pointer,
     depth: int,
     sums: Pointer,
+    sums_stride: int | np.int64,
     resume: bool | np.bool_,
     ahead: Pointer,
 ) -> None:
@@ -221,7 +247,14 @@ def multiply(
     is another panel, it prefetches that, so that memory keeps moving while the arithmetic runs.
     Pass constants as NumPy scalars: Numba compiles another copy for each literal.
     """
-    _float_tiles(rows, x, stride, sums, resume, panel, ceil_div(depth, QUAD), ahead)
+    outputs = sums, np.int64(sums_stride), resume
+    _tiles(rows, operands, x, stride, *outputs, panel, ceil_div(depth, QUAD), ahead)
+
+
+@inline
+def takes_pairs(op: Instruction) -> bool:
+    """Whether a linear layer's inputs and weights are both pairs."""
+    return AVX512_BF16 and bool(op.arithmetic == ROUNDED)
 
 
 @routine
@@ -238,7 +271,7 @@ def multiply_stored(
     """`multiply`, with lines `start` to `stop` of one of the instruction's packed panels.
 
     It takes up to STORED_ROWS rows. With that many or none, it also leaves those lines in
-    `widened`, as float32.
+    `widened`, as float32 or as pairs.
     """
     weight_type = op.weight_type
     planes = op.weights, op.plane_bytes, op.rare
@@ -255,8 +288,11 @@ def multiply_stored(
     base = pointer(bases, np.int32)[panel]
     first_quad = panel * ceil_div(op.depth, QUAD) + start // QUAD
     quads = ceil_div(stop - start, QUAD)
-    operands = x, op.x_stride, sums, start > 0
-    _stored_tiles(rows, weight_type, *operands, *planes, base, first_quad, quads, widened)
+    arguments = x, op.inputs_stride, sums, start > 0, *planes, base, first_quad, quads, widened
+    if takes_pairs(op):
+        _paired_tiles(rows, weight_type, *arguments)
+    else:
+        _stored_tiles(rows, weight_type, *arguments)
 
 
 @inline
@@ -296,7 +332,7 @@ def _multiply_quantized(
         if segment.zero_points:
             points = pointer(segment.zero_points, np.int8) + at
             offsets = middle + load_zero_points(points), middle + load_zero_points(points + LANES)
-        operands = x + (line - start), op.x_stride, sums, line > 0
+        operands = x + (line - start), op.inputs_stride, sums, line > 0
         quads = panel * ceil_div(op.depth, QUAD) + line // QUAD, ceil_div(end - line, QUAD)
         target = widened + (line - start) * PANEL
         _quantized_tiles(

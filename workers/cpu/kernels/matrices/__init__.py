@@ -1,0 +1,1 @@
+"""How matrices lie in memory, and the inner loops that multiply by them."""
