@@ -7,17 +7,25 @@ import argparse
 import statistics
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
 
-from engines import MODEL, MOE, RUNS, Engine, speeds
+from engines import LARGE, MODEL, MOE, RUNS, Engine, speeds
 
 from samplepool.cluster.bench.workloads import WORKLOADS, Workload
 
-# Times vLLM's speed, and times the fastest peer's.
-TARGETS = {"single": (2, 1.5), "mixed-32": (2.5, 1.5), "long-prompt": (1.4, 1.4)}
-if MODEL == MOE:
-    TARGETS = {"single": (1.3, 1.3), "mixed-32": (1.3, 1.3)}
+if MODEL == LARGE:
+    _shorter = replace(WORKLOADS["long-prompt"], num_prompts=2, input_len=1024, output_len=64)
+    WORKLOADS = WORKLOADS | {"long-prompt": _shorter}
+# For each of our settings: its peers, and how many times the fastest one's speed is the target.
+_SIXTEEN_BITS = ["vllm:bfloat16", "llama.cpp:f16-flash", "llama.cpp:bf16-flash"]
+TARGETS = {
+    "float32": (["vllm:float32"], 1.1),
+    "kv16": (_SIXTEEN_BITS, 1.3 if MODEL == MOE else 1.5),
+    "bfloat16": (_SIXTEEN_BITS, 1.3 if MODEL == MOE else 1.5),
+    "int8": (["llama.cpp:q8_0-flash"], 1.2),
+    "int4": (["llama.cpp:q4_0-flash"], 1.2),
+}
 LEVEL = 0.97  # Times another checkout's speed. Two equal ones differ by about this much.
-PEERS = ["vllm:float32", "vllm:bfloat16", "llama.cpp:f16-flash", "transformers:float32"]
 ALL_CONTROLS = {
     **{"temperature": 0.8, "top_k": 50, "top_p": 0.9, "min_p": 0.02, "min_tokens": 16},
     **{"repetition_penalty": 1.1, "presence_penalty": 0.3, "frequency_penalty": 0.2},
@@ -30,30 +38,25 @@ def verdict(what, figure, least):
     return figure >= least
 
 
-def workloads(arguments, cleanup):
-    names = ["samplepool:1", *arguments.peers]
-    engines, met = [cleanup.enter_context(Engine(name)) for name in names], []
-    for name in arguments.workloads:
-        ours, *theirs = found = speeds([(engine, WORKLOADS[name]) for engine in engines])
-        print(
-            name, *(f"{engine} {x:.1f}" for engine, x in zip(names, found, strict=True)), sep=" | "
-        )
-        met += compare(name, ours, dict(zip(arguments.peers, theirs, strict=True)))
+def workloads(arguments, _):
+    return all([compare(setting, arguments) for setting in arguments.settings])
+
+
+def compare(setting, arguments):
+    """Whether one of our settings meets its target on every workload."""
+    peers, target = TARGETS[setting]
+    names = [f"samplepool:{setting}", *(arguments.peers or peers)]
+    if all(name.startswith("checkout:") for name in names[1:]):
+        target = LEVEL
+    met = []
+    with ExitStack() as cleanup:
+        engines = [cleanup.enter_context(Engine(name)) for name in names]
+        for name in arguments.workloads:
+            ours, *theirs = found = speeds([(engine, WORKLOADS[name]) for engine in engines])
+            figures = (f"{engine} {x:.2f}" for engine, x in zip(names, found, strict=True))
+            print(name, *figures, sep=" | ")
+            met.append(verdict(f"{name}, times the fastest peer", ours / max(theirs), target))
     return all(met)
-
-
-def compare(workload, ours, peers):
-    """Whether each target is met. `peers` has their speeds by name."""
-    checkouts = {name: speed for name, speed in peers.items() if name.startswith("checkout:")}
-    others = [speed for name, speed in peers.items() if name not in checkouts]
-    vllm = [speed for name, speed in peers.items() if name.startswith("vllm:")]
-    times_vllm, times_fastest = TARGETS[workload]
-    for name, speed in checkouts.items():
-        yield verdict(f"{workload}, times {name}", ours / speed, LEVEL)
-    if vllm:
-        yield verdict(f"{workload}, times vLLM", ours / max(vllm), times_vllm)
-    if others:
-        yield verdict(f"{workload}, times the fastest peer", ours / max(others), times_fastest)
 
 
 def controls(_, cleanup):
@@ -91,8 +94,10 @@ def main():
     parts = {part.__name__: part for part in (workloads, controls, shards, start)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", choices=parts, nargs="+", default=list(parts))
-    parser.add_argument("--workloads", choices=TARGETS, nargs="+", default=list(TARGETS))
-    parser.add_argument("--peers", nargs="+", default=PEERS)
+    parser.add_argument("--workloads", choices=WORKLOADS, nargs="+", default=list(WORKLOADS))
+    settings = [name for name in TARGETS if name != "kv16"]
+    parser.add_argument("--settings", choices=TARGETS, nargs="+", default=settings)
+    parser.add_argument("--peers", nargs="+", help="in place of each setting's own")
     arguments, met = parser.parse_args(), []
     for name in arguments.parts:
         with ExitStack() as cleanup:

@@ -1,8 +1,9 @@
 """The engines that the side-by-side scripts compare, each in a process of its own.
 
-A name is FAMILY:SETTING, such as samplepool:2 (shards), vllm:float32, transformers:float32 or
-llama.cpp:f16-flash (weights, and flash or plain attention). checkout:FOLDER is another checkout of
-samplepool, such as the last release, on one shard. The variable MODEL chooses the model.
+A name is FAMILY:SETTING, such as samplepool:int8 (one of ARITHMETICS, or a number of shards),
+vllm:float32, transformers:float32 or llama.cpp:q8_0-flash (weights, and flash or plain attention).
+checkout:FOLDER is another checkout of samplepool, such as the last release, on one shard. The
+variable MODEL chooses the model.
 """
 
 import json
@@ -12,20 +13,29 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import psutil
 
 from samplepool.cluster.bench.workloads import Workload
 
+LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 MODEL = os.environ.get("MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
-VOCAB = 49_152  # Prompts are drawn from so many ids, which both of those models have.
+VOCAB = 49_152  # Prompts are drawn from so many ids, which all of those models have.
 MAX_MODEL_LEN = 2048
 PEERS = Path(os.environ.get("PEERS", Path(__file__).parent.parent / ".venv-peers"))
 CORES = len(os.sched_getaffinity(0))
-RUNS = 5
+RUNS = 3 if MODEL == LARGE else 5
+_SIXTEEN_BITS = {"compute_dtype": "bfloat16", "kv_cache_dtype": "bfloat16"}
+ARITHMETICS = {
+    "float32": {},
+    "kv16": {"kv_cache_dtype": "bfloat16"},
+    "bfloat16": _SIXTEEN_BITS,
+    "int8": {"quantization": "int8", **_SIXTEEN_BITS},
+    "int4": {"quantization": "int4", **_SIXTEEN_BITS},
+}
 _OPTIONS = {"max_model_len": MAX_MODEL_LEN, "enable_prefix_caching": False}
 
 
@@ -38,17 +48,18 @@ def _like_vllm(model, make_params):
     return generate
 
 
-def open_samplepool(shards):
+def open_samplepool(setting):
     from samplepool import Pool, SamplingParams
 
-    return _like_vllm(Pool(MODEL, tensor_parallel_size=int(shards), **_OPTIONS), SamplingParams)
+    options = {"tensor_parallel_size": int(setting)} if setting.isdigit() else ARITHMETICS[setting]
+    return _like_vllm(Pool(MODEL, **options, **_OPTIONS), SamplingParams)
 
 
 def open_checkout(folder):
     import samplepool
 
     assert Path(samplepool.__file__).parents[1] == Path(folder).resolve()
-    return open_samplepool(1)
+    return open_samplepool("1")
 
 
 def open_vllm(setting):
@@ -85,14 +96,20 @@ def open_transformers(dtype):
     return generate
 
 
+def load_gguf(weights):
+    import llama_cpp as llama
+
+    llama.llama_backend_init()
+    path = os.fsencode(PEERS / f"{Path(MODEL).name}-{weights}.gguf")
+    return llama.llama_model_load_from_file(path, llama.llama_model_default_params())
+
+
 def open_llama_cpp(setting):
     """As in its own llama-batched-bench, it computes the logits and samples nothing."""
     import llama_cpp as llama
 
     weights, attention = setting.split("-")
-    llama.llama_backend_init()
-    path = os.fsencode(PEERS / f"{Path(MODEL).name}-{weights}.gguf")
-    model = llama.llama_model_load_from_file(path, llama.llama_model_default_params())
+    model = load_gguf(weights)
     batch, contexts = llama.llama_batch_init(MAX_MODEL_LEN, 0, 1), {}
 
     def context_for(rows, length):
@@ -192,8 +209,11 @@ class Engine(ExitStack):
 
 def speeds(contenders):
     """Each (engine, workload)'s median tokens a second, over interleaved runs after a warm-up."""
-    rounds = [[engine.seconds(work) for engine, work in contenders] for _ in range(RUNS + 1)]
-    medians = map(statistics.median, zip(*rounds[1:], strict=True))
+    for engine, work in contenders:
+        # A whole run of a large model takes minutes. One prompt and a few tokens warm it as well.
+        engine.seconds(work if RUNS > 3 else replace(work, num_prompts=1, output_len=4))
+    rounds = [[engine.seconds(work) for engine, work in contenders] for _ in range(RUNS)]
+    medians = map(statistics.median, zip(*rounds, strict=True))
     tokens = (work.num_prompts * work.output_len for _, work in contenders)
     return [count / seconds for count, seconds in zip(tokens, medians, strict=True)]
 

@@ -97,6 +97,7 @@ class ShardInfo:
     draft_weight_bytes: int = 0
     unread: frozenset[str] = frozenset()  # The checkpoint's tensors that it left to other stages.
     warnings: tuple[str, ...] = ()  # For the pool to log, since its user sees no worker's log.
+    advice: str | None = None  # Likewise, but it is logged only as information.
 
 
 @dataclass(frozen=True, kw_only=True)

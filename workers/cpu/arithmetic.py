@@ -5,6 +5,7 @@ from typing import NamedTuple
 from samplepool._integers import ceil_div, round_up
 from samplepool.workers.cpu.kernels.instructions import EXACT, INTEGERS, ROUNDED
 from samplepool.workers.cpu.kernels.matrices.bfloat16 import ROUNDED_PER_WORD
+from samplepool.workers.cpu.kernels.matrices.features import AVX512_BF16
 from samplepool.workers.cpu.kernels.matrices.formats import PANEL
 from samplepool.workers.cpu.kernels.matrices.integer_format import GROUP, GROUP_WORDS
 from samplepool.workers.messages import ShardSpec
@@ -53,3 +54,14 @@ def device_kind(spec: ShardSpec) -> str:
     floats = "bfloat16" if spec.compute_dtype == "bfloat16" else "float32"
     cache = "kv16" if spec.kv_cache_dtype == "bfloat16" else None
     return "-".join(filter(None, ["cpu", floats, spec.quantization, cache, _VERSION]))
+
+
+def speed_advice(spec: ShardSpec) -> str:
+    """Which options are the fastest on this CPU. Without its instructions, bfloat16 only costs."""
+    options = "kv_cache_dtype=bfloat16"
+    if AVX512_BF16:
+        options = f"compute_dtype=bfloat16 and {options}"
+    return (
+        f"The kernels are {device_kind(spec)}. With 16-bit weights, this CPU is fastest with "
+        f"{options}. Adding quantization=int8 or int4 is faster still. Each changes the tokens."
+    )

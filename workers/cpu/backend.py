@@ -9,8 +9,8 @@ from samplepool.sampling.cpu.team import Team
 from samplepool.sampling.results import Tensor
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.cpu.adapters import CpuAdapterStore
-from samplepool.workers.cpu.arithmetic import device_kind
-from samplepool.workers.cpu.capacity import size_pools
+from samplepool.workers.cpu.arithmetic import device_kind, speed_advice
+from samplepool.workers.cpu.capacity import loaded_bytes, size_pools
 from samplepool.workers.cpu.exchange import SocketGather
 from samplepool.workers.cpu.kernels.attention import SPAN
 from samplepool.workers.cpu.kernels.instructions import CpuInputs
@@ -47,8 +47,8 @@ class CpuBackend:
     ) -> None:
         memory = peers if isinstance(peers, SharedMemory) else None
         # Shards that share memory are on one node, which has to hold the weights of them all.
-        bytes_on_node = source.nbytes // spec.stages // (1 if memory else spec.shards)
-        cache = size_pools(spec, model.log(layers), bytes_on_node)
+        own_bytes = loaded_bytes(spec, model, source) // spec.stages
+        cache = size_pools(spec, model.log(layers), own_bytes * (spec.shards if memory else 1))
 
         self.weights = CpuWeightStore(model, spec.stages, spec.threads)
         self._builder = ProgramBuilder(spec, self.weights, shares_memory=memory is not None)
@@ -76,6 +76,7 @@ class CpuBackend:
             vocabulary=model.vocabulary,
             weight_bytes=self.weights.nbytes,
             unread=self.weights.unread(source),
+            advice=speed_advice(spec),
         )
 
     def release_cache(self) -> None:

@@ -1,5 +1,6 @@
 """How large a KV cache this machine, or this container, has memory for."""
 
+import math
 from collections.abc import Iterable
 
 from samplepool.workers.capacity import (
@@ -9,15 +10,30 @@ from samplepool.workers.capacity import (
     pooled_window,
     size_cache,
 )
-from samplepool.workers.cpu.arithmetic import cache_itemsize
+from samplepool.workers.cpu.arithmetic import cache_itemsize, layer_product, table_product
 from samplepool.workers.cpu.kernels.delta import convolution_bytes, matrix_bytes
 from samplepool.workers.cpu.kernels.kv_cache import BLOCK_SIZE, head_bytes
+from samplepool.workers.cpu.kernels.matrices.integer_format import GROUP, SCALE_BITS
 from samplepool.workers.host_memory import free_memory
 from samplepool.workers.messages import ShardSpec
+from samplepool.workers.models.architecture import Architecture
 from samplepool.workers.models.ops import AttentionLayer, DeltaLayer
 from samplepool.workers.models.ops_log import OpsLog
+from samplepool.workers.weights.source import WeightSource
 
 _CACHE_SHARE = 0.25  # Of the free memory, for all of a pool's shards on the node.
+
+
+def loaded_bytes(spec: ShardSpec, model: Architecture, source: WeightSource) -> int:
+    """About what one shard's weights will take in memory, in all stages."""
+    if not spec.quantization:
+        return source.nbytes // spec.shards
+    bits = 0.0
+    for weight in set(model.log().weights):
+        is_table = weight.shape[0] == model.shape.vocab_size
+        product = (table_product if is_table else layer_product)(spec)
+        bits += math.prod(weight.read_shape) * (product.weight_bits + SCALE_BITS / GROUP)
+    return int(bits / 8)
 
 
 def size_pools(spec: ShardSpec, stage: OpsLog, weight_bytes: int) -> CacheSize:

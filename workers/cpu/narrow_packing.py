@@ -6,7 +6,6 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
-from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
 from samplepool._integers import ceil_div, round_up
@@ -19,7 +18,7 @@ from samplepool.workers.cpu.kernels.matrices.integer_format import GROUP, group_
 from samplepool.workers.cpu.kernels.matrices.quantization import QUANTIZER_SCRATCH, quantize_panels
 from samplepool.workers.cpu.packing import Packed, interleave, pack, pad_rows, stack
 from samplepool.workers.models.weight import Weight
-from samplepool.workers.weights.source import WeightReader
+from samplepool.workers.weights.source import WeightReader, numpy_dtype
 
 _PIECE_WEIGHTS = 1 << 20  # Only so many are float32 at a time.
 
@@ -28,7 +27,8 @@ def pack_rounded(
     source: WeightReader, parts: Sequence[Weight], gated: bool, arena: Arena
 ) -> Packed:
     """As `pack`, for the parts' rows one after another, or if `gated` in turn."""
-    matrix = np.empty((_count_panels(parts, gated) * PANEL, parts[0].read_shape[1]), bfloat16)
+    shape = _count_panels(parts, gated) * PANEL, parts[0].read_shape[1]
+    matrix = np.empty(shape, numpy_dtype("BF16"))
     for first_row, piece in _pieces(source, parts, gated):
         round_in_place(piece.reshape(-1))
         matrix[first_row : first_row + len(piece)] = piece

@@ -10,7 +10,7 @@ from samplepool.sampling.cpu.team import Team
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.assembly import assemble
 from samplepool.workers.cpu.backend import CpuBackend
-from samplepool.workers.cpu.capacity import bytes_per_block
+from samplepool.workers.cpu.capacity import bytes_per_block, loaded_bytes
 from samplepool.workers.cpu.shared_memory import SharedMemory
 from samplepool.workers.cpu.warm_up import compile_model_kernels, compile_sampler_kernels
 from samplepool.workers.messages import DraftSpec, ReservedMemory, ShardInfo, ShardSpec
@@ -68,9 +68,9 @@ class _DraftFiles:
                 raise InvalidParameterError("model", "its config has changed since the pool began")
 
     def memory(self, peers: SharedMemory | SocketCollective | None) -> ReservedMemory:
-        nodes = 1 if isinstance(peers, SharedMemory) else self._spec.shards
+        on_node = self._spec.shards if isinstance(peers, SharedMemory) else 1
         return ReservedMemory(
-            weight_bytes=self._source.nbytes // nodes,
+            weight_bytes=loaded_bytes(self._spec, self._model, self._source) * on_node,
             block_bytes=bytes_per_block(self._spec, self._model.log()),
         )
 

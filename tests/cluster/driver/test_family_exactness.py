@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from arithmetics import ARITHMETICS, DEFAULT_KIND, NARROW
 from families import FAMILIES
 from models import oracle_logits
 from safetensors.torch import load_file, save_file
@@ -43,9 +44,10 @@ PROMPTS, PARAMS = requests()
 
 
 @functools.cache
-def plain(folder):
+def plain(folder, kind=DEFAULT_KIND):
     """One choice at a time, with each prompt in one piece and no prefix cache."""
-    with ThreadedPool(folder, max_num_seqs=1, enable_prefix_caching=False) as pool:
+    options = {"max_num_seqs": 1, "enable_prefix_caching": False, **ARITHMETICS[kind]}
+    with ThreadedPool(folder, **options) as pool:
         return pool.generate(PROMPTS, PARAMS)
 
 
@@ -74,9 +76,27 @@ def random_options(name, rng):
 @pytest.mark.parametrize("seed", [0, *(pytest.param(x, marks=pytest.mark.long) for x in (1, 2, 3))])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_no_setting_neighbour_or_kill_changes_a_bit(tiny_model, name, seed):
+    assert_keeps_its_bits(tiny_model, name, seed, DEFAULT_KIND)
+
+
+def narrow_cases():
+    """Each arithmetic has one family, and in the long tests all of them."""
+    for index, name in enumerate(FAMILIES):
+        for at, kind in enumerate(NARROW):
+            marks = () if index == 2 * at else pytest.mark.long
+            yield pytest.param(name, kind, marks=marks)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "kind"), list(narrow_cases()))
+def test_narrow_arithmetic_keeps_its_bits_too(tiny_model, name, kind):
+    assert_keeps_its_bits(tiny_model, name, 0, kind)
+
+
+def assert_keeps_its_bits(tiny_model, name, seed, kind):
     rng = np.random.default_rng([seed, *name.encode()])
-    expected = plain(tiny_model(name))
-    with ThreadedPool(tiny_model(name), **random_options(name, rng)) as pool:
+    expected = plain(tiny_model(name), kind)
+    with ThreadedPool(tiny_model(name), **random_options(name, rng), **ARITHMETICS[kind]) as pool:
         before_nth_step(pool, rng.integers(15, 40), lambda replica: replica.close())
         assert bits(pool.generate(PROMPTS, PARAMS)) == bits(expected)
         assert len(pool.lives) == 2

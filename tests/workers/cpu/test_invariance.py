@@ -1,4 +1,5 @@
 import hashlib
+import json
 import os
 import platform
 import shutil
@@ -7,13 +8,13 @@ import sys
 
 import numpy as np
 import pytest
+from arithmetics import ARITHMETICS, DEFAULT_KIND, NARROW
 from families import FAMILIES
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from local_shards import LocalShards
 from safetensors.torch import load_file, save_file
 
-DEVICE_KIND = "cpu-float32-kernels1"
 TOKENS = np.random.default_rng(0).integers(211, size=150).tolist()
 PINNED = {
     "cpu-float32-kernels1": {
@@ -34,10 +35,13 @@ PINNED = {
         "qwen3_5_text": "9ea522048806ba95",
         "qwen3_5_moe_text": "4800d05e3e66dffa",
         "deepseek_v3": "275d3b95475a79df",
-    }
+    },
 }
 
 
+@pytest.mark.parametrize(
+    "kind", [DEFAULT_KIND, *(pytest.param(kind, marks=pytest.mark.slow) for kind in NARROW)]
+)
 @settings(max_examples=30)
 @given(
     name=st.sampled_from(["llama", "mistral", "qwen2", "qwen3", "gpt2"]),
@@ -47,14 +51,15 @@ PINNED = {
     seed=st.integers(0, 2**32),
 )
 def test_logits_keep_their_bits_whatever_the_chunks_neighbours_threads_and_shards(
-    tiny_model, name, shards, threads, over_tcp, seed
+    tiny_model, kind, name, shards, threads, over_tcp, seed
 ):
     rng, folder = np.random.default_rng(seed), tiny_model(name)
     texts = [rng.integers(211, size=rng.integers(1, 200)).tolist() for _ in range(6)]
-    plain = LocalShards(folder)
+    plain = LocalShards(folder, **ARITHMETICS[kind])
     expected = [plain.prefill(text) for text in texts]
 
-    model, done = LocalShards(folder, shards, threads, over_tcp), [0] * len(texts)
+    model = LocalShards(folder, shards, threads, over_tcp, **ARITHMETICS[kind])
+    done = [0] * len(texts)
     tables = rng.permutation(48).reshape(6, 8) + 1
     while going := [slot for slot in rng.permutation(6) if done[slot] < len(texts[slot])]:
         sizes = rng.choice([1, 1, 2, 5, 13, 40], rng.integers(1, len(going) + 1))
@@ -68,43 +73,81 @@ def test_logits_keep_their_bits_whatever_the_chunks_neighbours_threads_and_shard
             done[slot] += len(ids)
 
 
+@pytest.mark.parametrize("kind", ARITHMETICS)
+@pytest.mark.parametrize(
+    ("name", "shards", "threads"),
+    [("llama-biased", 1, 2), ("qwen3", 2, 3), ("deepseek_v3", 1, 4), ("gemma3_text", 1, 5)],
+)
+def test_one_long_row_has_the_same_bits_when_threads_share_its_heads(
+    tiny_model, kind, name, shards, threads
+):
+    expected = LocalShards(tiny_model(name), **ARITHMETICS[kind]).prefill(TOKENS)
+    model = LocalShards(tiny_model(name), shards, threads, **ARITHMETICS[kind])
+    model.prefill(TOKENS[:126])
+    for position in (126, 127, 128, 129):  # Attention is split from 128 on.
+        logits = model.logits([(0, position, [TOKENS[position]])], [range(1, 9)])
+        np.testing.assert_array_equal(logits[0], expected[position])
+
+
+@pytest.mark.parametrize("kind", ARITHMETICS)
 @pytest.mark.parametrize("first_chunk", range(1, 8))
-def test_nan_reaches_exactly_the_tokens_that_attend_to_it(first_chunk, tiny_model, tmp_path):
+def test_nan_reaches_exactly_the_tokens_that_attend_to_it(kind, first_chunk, tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model("mistral"), tmp_path / "model")
     weights = load_file(folder / "model.safetensors")
     weights["model.embed_tokens.weight"][200] = float("nan")
     save_file(weights, folder / "model.safetensors")
-    text, model, table = [5] * 32 + [200] + [7] * 120, LocalShards(folder), [range(1, 9)]
+    text = [5] * 32 + [200] + [7] * 120
+    model = LocalShards(folder, **ARITHMETICS[kind])
+    table = [range(1, 9)]
     chunks = [(0, 0, text[:first_chunk]), (0, first_chunk, text[first_chunk:])]
     logits = np.vstack([model.logits([chunk], table) for chunk in chunks])
     # Each of two layers sees 40 tokens back.
     assert np.isnan(logits).any(1).nonzero()[0].tolist() == list(range(32, 32 + 81))
 
 
-def digest(folder):
-    return hashlib.sha256(LocalShards(folder).prefill(TOKENS).tobytes()).hexdigest()[:16]
+def digest(folder, kind):
+    model = LocalShards(folder, **ARITHMETICS[kind])
+    assert model.runners[0].info.device_kind == kind
+    return hashlib.sha256(model.prefill(TOKENS).tobytes()).hexdigest()[:16]
 
 
-@pytest.mark.parametrize("name", PINNED[DEVICE_KIND] | FAMILIES)
-def test_the_bits_change_only_with_the_device_kind(name, tiny_model):
-    assert digest(tiny_model(name)) == PINNED[DEVICE_KIND][name]
+CASES = [(DEFAULT_KIND, name) for name in PINNED[DEFAULT_KIND] | FAMILIES]
+CASES += [(kind, name) for kind in NARROW for name in ("mistral", "gpt_oss", "deepseek_v3")]
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="AVX2 is an x86 instruction set")
-def test_avx2_gives_the_same_bits(tiny_model):
-    script = f"""
-import hashlib, sys
+@pytest.mark.parametrize(("kind", "name"), CASES)
+def test_the_bits_change_only_with_the_device_kind(kind, name, tiny_model):
+    assert digest(tiny_model(name), kind) == PINNED[kind][name]
+
+
+PRINT_DIGESTS = f"""
+import hashlib, json, sys
 from local_shards import LocalShards
 from samplepool.sampling.cpu.jit import has_avx512
 assert not has_avx512()
-for folder in sys.argv[1:]:
-    print(hashlib.sha256(LocalShards(folder).prefill({TOKENS}).tobytes()).hexdigest()[:16])
+for folder, options in json.loads(sys.argv[1]):
+    logits = LocalShards(folder, **options).prefill({TOKENS})
+    print(hashlib.sha256(logits.tobytes()).hexdigest()[:16])
 """
-    haswell = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 instruction sets")
+@pytest.mark.parametrize(
+    "features",
+    [
+        pytest.param("+avx2,+fma,+f16c", id="AVX2"),
+        # With no AVX2, the products of bytes are plain arithmetic, as on other architectures.
+        pytest.param("+avx,-avx2,+fma,+f16c", id="plain", marks=pytest.mark.long),
+    ],
+)
+def test_older_instructions_give_the_same_bits(features, tiny_model):
+    cases = [*CASES, *((kind, "deep") for kind in ARITHMETICS)]
+    models = [(str(tiny_model(name)), ARITHMETICS[kind]) for kind, name in cases]
+    haswell = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": features}
     printed = subprocess.check_output(
-        [sys.executable, "-c", script, *map(tiny_model, [*PINNED[DEVICE_KIND], "deep"])],
+        [sys.executable, "-c", PRINT_DIGESTS, json.dumps(models)],
         env={**os.environ, **haswell, "PYTHONPATH": os.pathsep.join(sys.path)},
         text=True,
     )
-    assert printed.split() == [*PINNED[DEVICE_KIND].values(), digest(tiny_model("deep"))]
+    assert printed.split() == [digest(tiny_model(name), kind) for kind, name in cases]

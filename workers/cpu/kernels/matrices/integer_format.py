@@ -35,6 +35,7 @@ GROUP_LINES = GROUP // 4
 SCALE_WORD = GROUP_LINES  # In a group of inputs.
 START_WORD = GROUP_LINES + 1
 GROUP_WORDS = GROUP_LINES + 2
+SCALE_BITS = 16  # For a group of weights.
 LARGEST_CODE = 127
 # Fitted by Lloyd's algorithm to groups of 64 normal values, which rotated weights resemble. A scale
 # may be negative, so the longer tail lies on whichever side a group needs it.
