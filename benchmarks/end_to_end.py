@@ -39,7 +39,8 @@ def verdict(what, figure, least):
 
 
 def workloads(arguments, _):
-    return all([compare(setting, arguments) for setting in arguments.settings])
+    met = [compare(setting, arguments) for setting in arguments.settings]
+    return all(met)
 
 
 def compare(setting, arguments):

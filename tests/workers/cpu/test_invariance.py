@@ -36,6 +36,41 @@ PINNED = {
         "qwen3_5_moe_text": "4800d05e3e66dffa",
         "deepseek_v3": "275d3b95475a79df",
     },
+    "cpu-float32-kv16-kernels1": {
+        "mistral": "28ce397369271ed4",
+        "gpt_oss": "ee42f0f016b95d14",
+        "deepseek_v3": "35c4aef0ef0e00b0",
+    },
+    "cpu-bfloat16-kernels1": {
+        "mistral": "5c48a5c15a15b600",
+        "gpt_oss": "b6a5d5a5e9632348",
+        "deepseek_v3": "5e0956bd9420b48c",
+    },
+    "cpu-bfloat16-kv16-kernels1": {
+        "mistral": "b4ed70beb10c5309",
+        "gpt_oss": "be94f8936095c8cc",
+        "deepseek_v3": "d71bb3b5a23ea95f",
+    },
+    "cpu-float32-int8-kernels1": {
+        "mistral": "eca1bf47c379b3b8",
+        "gpt_oss": "8788e0df33fa07af",
+        "deepseek_v3": "cfee056abeb617db",
+    },
+    "cpu-bfloat16-int8-kv16-kernels1": {
+        "mistral": "a55d3294e185c743",
+        "gpt_oss": "e3344c607c7db15f",
+        "deepseek_v3": "37afaf7034be714b",
+    },
+    "cpu-float32-int4-kernels1": {
+        "mistral": "a1b72d2acdfefd0b",
+        "gpt_oss": "0eb9117b31cbfcb1",
+        "deepseek_v3": "1e03849030645d10",
+    },
+    "cpu-bfloat16-int4-kv16-kernels1": {
+        "mistral": "b29ee93a8cae6246",
+        "gpt_oss": "fdb71f9b436a45dd",
+        "deepseek_v3": "db970e6d3bbd4a5b",
+    },
 }
 
 

@@ -9,3 +9,4 @@ AVX512 = "+avx512bw" in _FEATURES
 AVX512_BF16 = "+avx512bf16" in _FEATURES
 AVX512_VNNI = "+avx512vnni" in _FEATURES
 VNNI = AVX512_VNNI or "+avxvnni" in _FEATURES
+IS_AMD = "+sse4a" in _FEATURES  # No other maker's CPUs have it.

@@ -1,8 +1,8 @@
 """How weights lie in memory. At a small batch, a step takes as long as reading them does.
 
 A matrix is cut into panels of 32 outputs. A panel has a line of 32 weights for each input, four
-lines make a quad, and a quad is a few vectors of 64 bytes. Consecutive vectors go in turn to a
-dozen or so arrays, called planes, because a core reads that many streams a third faster than one.
+lines make a quad, and a quad is a few vectors of 64 bytes. Consecutive vectors go in turn to
+several arrays, called planes, because a core reads several streams faster than one.
 
 Most bfloat16 weights of a panel have one of 16 exponents. COMPACT stores those in 12 bits, with no
 loss, as distances from the panel's base. Three lines keep their sign and low 11 bits in place, and
@@ -21,6 +21,7 @@ from numba.core import cgutils
 
 from samplepool.sampling.cpu.memory import emit_prefetch
 from samplepool.sampling.cpu.simd import LANES, Llvm, Typed, call, lanes_of, primitive
+from samplepool.workers.cpu.kernels.matrices.features import IS_AMD
 
 PANEL = 2 * LANES  # Outputs.
 QUAD = 4  # Lines.
@@ -29,7 +30,9 @@ FORMATS = FLOAT32, BFLOAT16, FLOAT16, COMPACT = range(4)
 QUANTIZED_FORMATS = FP8, FP4, INT8, INT4 = range(4, 8)
 SEGMENTED = 8
 VECTORS = (8, 4, 4, 3, 2, 1, 2, 1)  # In a quad, by format.
-PLANES = (8, 8, 8, 12, 8, 8, 8, 8)  # By format.
+# By format. A Xeon reads a dozen streams a third faster than one. Zen 4 reads three half as fast
+# again as a dozen, if they are prefetched further ahead and only into the second-level cache.
+PLANES = (8, 4, 4, 3, 4, 4, 4, 4) if IS_AMD else (8, 8, 8, 12, 8, 8, 8, 8)
 ESCAPE = 0xFFFFFFFF
 
 # A word holds the weights of outputs c and c + 16, so these masks have two like halves.
@@ -39,7 +42,7 @@ LOW = 0x07FF * BOTH
 # For each vector: the fourth line's bits that it has, and how far they are rotated to the left.
 GAPS = ((0x8007 * BOTH, 28), (0x0078 * BOTH, 8), (0x0780 * BOTH, 4))
 
-_AHEAD = 8 * VECTOR_BYTES  # How far to prefetch in each plane.
+_AHEAD = (32 if IS_AMD else 8) * VECTOR_BYTES  # How far to prefetch in each plane.
 _INT32 = ir.IntType(32)
 _INT64 = ir.IntType(64)
 _WORDS = ir.VectorType(_INT32, LANES)
@@ -159,4 +162,4 @@ def _load(builder: Llvm, address: Llvm, kind: Llvm, offset: int = 0) -> Llvm:
 
 def _prefetch(builder: Llvm, address: Llvm, offset: int) -> None:
     at = builder.inttoptr(builder.add(address, _INT64(offset)), cgutils.voidptr_t)
-    emit_prefetch(builder, at, nearest=True)
+    emit_prefetch(builder, at, nearest=not IS_AMD)

@@ -60,7 +60,11 @@ _HEIGHTS = (1, 2, 4, 6, 8, 12) if AVX512_VNNI else (1, 2, 4)
 _ROWS = _HEIGHTS[-1]
 # With 16 registers, a tile of more rows than this does one half of the panel and then the other.
 _WHOLE_PANEL_ROWS = _ROWS if AVX512_VNNI else 1
-_AHEAD = 32 * VECTOR_BYTES  # How far a tile that is alone on its panel prefetches.
+# How far a tile that is alone on its panel prefetches. One of a few rows waits for memory anyway,
+# and is slower if it runs ahead of the CPU's own prefetcher.
+_FEW_ROWS = 4
+_NEAR = 16 * VECTOR_BYTES
+_FAR = 96 * VECTOR_BYTES
 _UNROLLED = 2  # Lines.
 
 _INT32 = ir.IntType(32)
@@ -155,7 +159,9 @@ def multiply_integers(op: Instruction, rows: int, x: Pointer, panel: int, sums: 
     weights = op.weights + panel * vectors * VECTOR_BYTES
     # Several tiles share the prefetching of the next panel, so that memory never rests.
     step = ceil_div(VECTOR_BYTES, ceil_div(rows, _ROWS))
-    ahead = weights + (_AHEAD if rows <= _ROWS else vectors * VECTOR_BYTES)
+    ahead = weights + vectors * VECTOR_BYTES
+    if rows <= _ROWS:
+        ahead = weights + (_NEAR if rows <= _FEW_ROWS else _FAR)
     for row in range(0, rows, _ROWS):
         operands = x + row * op.inputs_stride, op.inputs_stride, sums + row * PANEL, groups
         _tiles(min(rows - row, _ROWS), op.weight_bits, *operands, weights, ahead, step)
