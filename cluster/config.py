@@ -59,6 +59,7 @@ _GROUP_OPTIONS = (
 _KEYS_OF_ONE_METHOD = {
     "model": "draft_model",
     "revision": "draft_model",
+    "quantization": "draft_model",
     "max_step_tokens": "draft_model",
     "relative_cost": "draft_model",
     "prompt_lookup_min": "ngram",
@@ -96,6 +97,7 @@ class SpeculativeConfig(Options):
     prompt_lookup_max: Integer = Field(5, ge=1, le=64)
     model: Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)] | None = None
     revision: str | None = None
+    quantization: Literal["int8", "int4"] | None = None
     max_step_tokens: Integer | None = Field(None, ge=2, le=65_536)
     relative_cost: Real | None = Field(None, ge=0, le=1)
 

@@ -29,6 +29,7 @@ class DraftSpec:
     revision: str | None = None
     folder: str
     max_model_len: int
+    quantization: str | None = None  # None follows the target's.
 
 
 class ReservedMemory(NamedTuple):

@@ -56,7 +56,13 @@ def describe_draft(
         folder = locate_weights(name, revision)
     if length < max_model_len:
         logger.warning("The draft model reads up to %d tokens. Longer rows get no drafts.", length)
-    return DraftSpec(model=name, revision=revision, folder=str(folder), max_model_len=length)
+    return DraftSpec(
+        model=name,
+        revision=revision,
+        folder=str(folder),
+        max_model_len=length,
+        quantization=asked.quantization,
+    )
 
 
 def _architecture(config: Mapping[str, Any], shards: int = 1) -> Architecture:

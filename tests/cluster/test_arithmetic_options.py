@@ -8,7 +8,7 @@ from families import FAMILIES
 from local_shards import LocalShards
 from models import oracle_logits
 from threaded_pool import ThreadedPool
-from trainers import bits, retrained, save_like, trained_adapter
+from trainers import bits, load, retrained, save_like, trained_adapter
 
 from samplepool import InvalidParameterError, SamplingParams
 from samplepool.cluster.config import PoolConfig
@@ -27,18 +27,21 @@ def typical_error(found, expected):
     return np.median(np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1))
 
 
-def most_error(kind):
-    """Random weights pass on far more of an error than trained ones do."""
-    return {None: 0.03, "int8": 0.1, "int4": 0.7}[ARITHMETICS[kind].get("quantization")]
+# Times the error of transformers in bfloat16, which tells how much of one a model passes on.
+MOST_ERROR = {None: 1, "int8": 4, "int4": 40}
 
 
 @pytest.mark.parametrize("name", ["llama-biased", "gpt2", *FAMILIES])
 def test_each_setting_stays_near_transformers_and_has_bits_of_its_own(name, tiny_model):
     expected = oracle_logits(tiny_model(name), TOKENS).numpy()
+    with torch.no_grad():
+        peer = load(tiny_model(name), torch.bfloat16)(torch.tensor([TOKENS])).logits[0]
+    unit = typical_error(peer.float().numpy(), expected)
     seen = set()
     for kind, options in ARITHMETICS.items():
+        most = unit * MOST_ERROR[options.get("quantization")]
         logits = LocalShards(tiny_model(name), **options).prefill(TOKENS)
-        assert typical_error(logits, expected) < most_error(kind), kind
+        assert typical_error(logits, expected) < most, kind
         seen.add(logits.tobytes())
     assert len(seen) == len(ARITHMETICS)
 
@@ -112,9 +115,9 @@ def test_the_cache_is_sized_beside_the_weights_as_they_will_be(quantization, tin
 )
 def test_what_cannot_run_is_refused_by_name(options, problem):
     with pytest.raises(InvalidParameterError, match=problem):
-        PoolConfig(model="any", **options)
+        PoolConfig(**options)
 
 
 def test_a_model_that_only_vllm_runs_is_refused_and_not_run_in_another_arithmetic():
     with pytest.raises(InvalidParameterError, match="falcon"):
-        choose_backend({"model_type": "falcon"}, PoolConfig(model="any", quantization="int8"))
+        choose_backend({"model_type": "falcon"}, PoolConfig(quantization="int8"))

@@ -79,6 +79,18 @@ def test_drafts_follow_every_control_and_leave_plugins_to_the_target(model):
         assert outcome(pool, [COUNTING]) == outcome(plain, [COUNTING])
 
 
+@pytest.mark.parametrize("options", [{}, {"quantization": "int8", "kv_cache_dtype": "bfloat16"}])
+def test_a_quantized_draft_model_is_smaller_and_changes_no_token(model, options):
+    with (
+        ThreadedPool(model, **options) as plain,
+        ThreadedPool(model, **drafting(model, quantization="int4"), **options) as pool,
+    ):
+        assert outcome(pool, CONTROLS[:1]) == outcome(plain, CONTROLS[:1])
+        assert counts(pool)[1] > 5
+        info = pool.living[0].local.runners[0].info
+        assert info.draft_weight_bytes < 0.8 * info.weight_bytes
+
+
 def test_late_masks_only_cut_drafts_short(model, monkeypatch):
     controls = [REGEX | {"temperature": 0.01}, REGEX | {"n": 2}, {}]
     with ThreadedPool(model) as plain:

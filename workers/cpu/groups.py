@@ -14,7 +14,7 @@ from samplepool.workers.cpu.kernels import instructions as code
 from samplepool.workers.cpu.kernels.routing import sorting_bytes
 from samplepool.workers.cpu.program import ProgramBuilder, activation_fields
 from samplepool.workers.cpu.weights import PackedMatrix, PlainFloats
-from samplepool.workers.models.ops import Experts, Router
+from samplepool.workers.models.ops import ExpertRouter, Experts
 from samplepool.workers.models.weight import Linear, Weight
 
 
@@ -28,7 +28,7 @@ class GroupRecorder:
         by_layer = [ids[:tokens] for ids in self._ids.values()]
         return np.stack(by_layer, 1) if by_layer else np.zeros((tokens, 0, 0), np.int32)
 
-    def route(self, logits: CpuValue, router: Router) -> CpuValue:
+    def route(self, logits: CpuValue, router: ExpertRouter) -> CpuValue:
         program = self._program
         tokens = program.spec.max_num_batched_tokens
         ids = program.memory.allocate(4 * tokens * router.top_k).view(np.int32)

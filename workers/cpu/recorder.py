@@ -32,9 +32,9 @@ from samplepool.workers.models.ops import (
     Activation,
     AttentionLayer,
     DeltaLayer,
+    ExpertRouter,
     Experts,
     Norm,
-    Router,
 )
 from samplepool.workers.models.rope import Rope
 from samplepool.workers.models.weight import Linear, Weight
@@ -176,7 +176,7 @@ class CpuRecorder:
             program.declare(sinks)
         return program.emit(code.ATTEND, len(attention.kv_head_of) * cache["value_dim"], **fields)
 
-    def route(self, x: CpuValue, router: Router) -> CpuValue:
+    def route(self, x: CpuValue, router: ExpertRouter) -> CpuValue:
         # It is small, and a rounded score could send a token to another expert.
         width = len(router.logits.weight.rows)
         logits = self._linear(x, [router.logits], width, None, product=EXACT_PRODUCT)

@@ -54,6 +54,7 @@ class _DraftFiles:
     """The draft model before it is loaded. It is split as the target is, and has its options."""
 
     def __init__(self, target: ShardSpec, draft: DraftSpec, split: Split) -> None:
+        draft = replace(draft, quantization=draft.quantization or target.quantization)
         self._spec = replace(
             target,
             **asdict(draft),

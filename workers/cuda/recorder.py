@@ -27,9 +27,9 @@ from samplepool.workers.models.ops import (
     AttentionLayer,
     ClampedSwiglu,
     DeltaLayer,
+    ExpertRouter,
     Experts,
     Norm,
-    Router,
 )
 from samplepool.workers.models.rope import Rope
 from samplepool.workers.models.weight import Linear, Weight
@@ -66,7 +66,7 @@ class CudaRecorder:
         self._rope_tables: dict[Rope, torch.Tensor] = {}
         self._scratch: dict[Hashable, AttentionScratch] = {}
         self._embedded: dict[Hashable, CudaValue] = {}
-        self._routers: dict[CudaValue, Router] = {}
+        self._routers: dict[CudaValue, ExpertRouter] = {}
         self._arrivals = target.zeros(target.processors, dtype=torch.int32)
 
     @property
@@ -165,7 +165,7 @@ class CudaRecorder:
 
         return self._program.add(run, queries._replace(rope_table=None), keys, values)
 
-    def route(self, x: CudaValue, router: Router) -> CudaValue:
+    def route(self, x: CudaValue, router: ExpertRouter) -> CudaValue:
         segments = router_segments(depth=router.logits.weight.read_shape[1])
         score = self._matrix([router.logits], segments=segments, dtype=torch.float32)
         choose = ExpertChoice(self._target, router)

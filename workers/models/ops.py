@@ -47,7 +47,7 @@ class AttentionLayer:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Router:
+class ExpertRouter:
     """Picks each token's `top_k` experts and their weights, in float32 and on every shard.
 
     The scores are the softmax or the sigmoid of `logits`. The experts with the highest scores win,
@@ -152,7 +152,7 @@ class Ops(Protocol[T]):
     ) -> T:
         """Cache the keys and values, then attend. If they are None, an earlier layer has."""
 
-    def route(self, x: T, router: Router) -> T:
+    def route(self, x: T, router: ExpertRouter) -> T:
         """Each token's experts and their weights, in a form that only `experts` reads."""
 
     def experts(self, x: T, routes: T, experts: Experts, residual: T | None = None) -> T:

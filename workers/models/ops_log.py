@@ -8,9 +8,9 @@ from samplepool.workers.models.ops import (
     Activation,
     AttentionLayer,
     DeltaLayer,
+    ExpertRouter,
     Experts,
     Norm,
-    Router,
 )
 from samplepool.workers.models.rope import Rope
 from samplepool.workers.models.weight import Linear, Weight
@@ -25,7 +25,7 @@ class OpsLog:
         self.calls: list[object] = []  # They are equal for layers that differ only in weights.
         self.caches: dict[int, AttentionLayer] = {}  # By layer: each KV cache that is used.
         self.states: list[DeltaLayer] = []
-        self.routers: list[Router] = []
+        self.routers: list[ExpertRouter] = []
         self.ropes: list[Rope] = []
         self.column_ranges: list[range] = []
 
@@ -78,7 +78,7 @@ class OpsLog:
         call = replace(attention, layer=cache, sinks=None), keys is None
         return self._note(call, attention.sinks)
 
-    def route(self, x: Any, router: Router) -> Any:
+    def route(self, x: Any, router: ExpertRouter) -> Any:
         self.routers.append(router)
         choice = router.top_k, router.scoring, router.groups, router.top_groups
         call = "route", *choice, router.renormalizes, router.scale

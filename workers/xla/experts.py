@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from samplepool.workers.models.ops import Router
+from samplepool.workers.models.ops import ExpertRouter
 from samplepool.workers.xla.split import padded
 from samplepool.workers.xla.sums import in_order
 
@@ -26,13 +26,13 @@ class XlaRoutes(NamedTuple):
 
 def choose(
     logits: Array,
-    router: Router,
+    router: ExpertRouter,
     *,
     gains: Array | None,
     choice_bias: Array | None,
     sums: Callable[[Array], Array],
 ) -> XlaRoutes:
-    """See `Router`. `sums` adds along the last axis, and keeps it."""
+    """See `ExpertRouter`. `sums` adds along the last axis, and keeps it."""
     if router.scoring == "softmax":
         scores = jnp.exp(logits - logits.max(-1, keepdims=True))
         merits = logits
@@ -51,7 +51,7 @@ def choose(
     return XlaRoutes(ids, weights if gains is None else weights * gains.at[ids].get(mode="clip"))
 
 
-def _within_best_groups(merits: Array, router: Router) -> Array:
+def _within_best_groups(merits: Array, router: ExpertRouter) -> Array:
     groups = merits.reshape(len(merits), router.groups, -1)
     best_two = lax.top_k(groups, 2)[0]
     best = lax.top_k(best_two[..., 0] + best_two[..., 1], router.top_groups)[1]

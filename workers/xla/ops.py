@@ -13,9 +13,9 @@ from samplepool.workers.models.ops import (
     AttentionLayer,
     ClampedSwiglu,
     DeltaLayer,
+    ExpertRouter,
     Experts,
     Norm,
-    Router,
 )
 from samplepool.workers.models.rope import Rope
 from samplepool.workers.models.weight import Linear, Weight
@@ -181,7 +181,7 @@ class XlaOps:
             mixed = portable.attend(cells, cache, batch, attention, sinks)
         return layout.grid.to_heads(mixed[..., :value_dim]).reshape(len(queries), -1)
 
-    def route(self, x: Array, router: Router) -> Any:
+    def route(self, x: Array, router: ExpertRouter) -> Any:
         with jax.default_matmul_precision("highest"):  # Or a TPU would multiply as bfloat16.
             logits = self.linear(x, router.logits)
         routes = choose(

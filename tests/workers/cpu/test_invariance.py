@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 import pytest
-from arithmetics import ARITHMETICS, DEFAULT_KIND, NARROW
+from arithmetics import ARITHMETICS, DEFAULT_KIND, FASTEST, NARROW
 from families import FAMILIES
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -75,7 +75,14 @@ PINNED = {
 
 
 @pytest.mark.parametrize(
-    "kind", [DEFAULT_KIND, *(pytest.param(kind, marks=pytest.mark.slow) for kind in NARROW)]
+    "kind",
+    [
+        DEFAULT_KIND,
+        *(
+            pytest.param(x, marks=pytest.mark.slow if x in FASTEST else pytest.mark.long)
+            for x in NARROW
+        ),
+    ],
 )
 @settings(max_examples=30)
 @given(

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from samplepool.workers.models.ops import Router
+from samplepool.workers.models.ops import ExpertRouter
 from samplepool.workers.models.weight import linear
 from samplepool.workers.xla.experts import ExpertTiles, choose
 from samplepool.workers.xla.sums import row_sums
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize("options", [{}, {"scoring": "sigmoid", "groups": 3, "top_groups": 2}])
 def test_among_equals_the_lower_id_wins_and_nan_still_picks_experts(options):
-    router = Router(logits=linear("gate", (6, 1), range(6)), top_k=3, **options)
+    router = ExpertRouter(logits=linear("gate", (6, 1), range(6)), top_k=3, **options)
     logits = np.array([[0] * 6, [0, 0, 1, 1, 1, 2], [np.nan] * 6], np.float32)
     routed = jax.jit(lambda x: choose(x, router, gains=None, choice_bias=None, sums=row_sums))
     tied, partly_tied, undefined = routed(logits).ids.tolist()

@@ -73,7 +73,7 @@ INSTRUCTION = np.dtype(
         ("top_k", np.int64),
         ("ids", np.int64),  # [tokens, top_k] int32: the experts that ROUTE has chosen.
         ("sorting", np.int64),  # Or 0. See `routing.Sorting`.
-        ("groups", np.int64),  # The rest of ROUTE's `models.ops.Router`.
+        ("groups", np.int64),  # The rest of ROUTE's `models.ops.ExpertRouter`.
         ("top_groups", np.int64),
         ("renormalizes", np.bool_),
         ("low", np.int64),  # What LORA_DOWN writes, and its linear layer then reads.

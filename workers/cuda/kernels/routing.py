@@ -18,7 +18,7 @@ from samplepool._integers import ceil_div
 from samplepool.workers.cuda.kernels.numerics import arrives_last, narrow, widen
 from samplepool.workers.cuda.kernels.tiles import Tile, choose_expert_tile, elementwise_tile
 from samplepool.workers.cuda.target import Target
-from samplepool.workers.models.ops import Router
+from samplepool.workers.models.ops import ExpertRouter
 
 _TOKENS = 16
 _COUNTER_STRIDE = tl.constexpr(32)  # Atomics on one line of the cache would take turns.
@@ -39,7 +39,7 @@ class Routes(NamedTuple):
 class ExpertChoice:
     """Launches `choose_experts` for one router. It never waits for the GPU."""
 
-    def __init__(self, target: Target, router: Router) -> None:
+    def __init__(self, target: Target, router: ExpertRouter) -> None:
         assert router.scoring == "softmax"
         self._target = target
         self._router = router

@@ -16,9 +16,9 @@ from samplepool.workers.models.decoder import Decoder
 from samplepool.workers.models.experts import read_experts
 from samplepool.workers.models.ops import (
     AttentionLayer,
+    ExpertRouter,
     Norm,
     Ops,
-    Router,
     T,
 )
 from samplepool.workers.models.rope import Rope, read_rope, rope_options
@@ -175,7 +175,7 @@ class DeepseekV3(Decoder):
         if index < self._dense_layers:
             return super()._feed_forward(ops, x, index, residual)
         name = self._name(index, "mlp")
-        router = Router(
+        router = ExpertRouter(
             logits=self._experts.logits(f"{name}.gate"),
             top_k=self._experts.top_k,
             scoring="sigmoid",

@@ -13,9 +13,9 @@ from samplepool.workers.models.decoder import HeadLayout
 from samplepool.workers.models.experts import read_experts
 from samplepool.workers.models.families.gemma3 import Gemma
 from samplepool.workers.models.ops import (
+    ExpertRouter,
     Norm,
     Ops,
-    Router,
     T,
 )
 from samplepool.workers.models.rope import Rope, read_rope
@@ -190,7 +190,7 @@ class Gemma4(Gemma):
             return dense
         name = self._name(index, "router")
         hidden = self.shape.hidden
-        router = Router(
+        router = ExpertRouter(
             logits=self._experts.logits(f"{name}.proj"),
             top_k=self._experts.top_k,
             gains=whole(f"{name}.per_expert_scale", self._experts.count),

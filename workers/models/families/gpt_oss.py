@@ -10,8 +10,8 @@ from samplepool.workers.models.experts import read_experts
 from samplepool.workers.models.ops import (
     AttentionLayer,
     ClampedSwiglu,
+    ExpertRouter,
     Ops,
-    Router,
     T,
 )
 from samplepool.workers.models.rope import Rope, read_rope
@@ -68,7 +68,7 @@ class GptOss(Decoder):
 
     def _feed_forward(self, ops: Ops[T], x: T, index: int, residual: T | None = None) -> T:
         logits = self._experts.logits(self._name(index, "mlp.router"), bias=True)
-        routes = ops.route(x, Router(logits=logits, top_k=self._experts.top_k))
+        routes = ops.route(x, ExpertRouter(logits=logits, top_k=self._experts.top_k))
         name = self._name(index, "mlp.experts")
         experts = self._experts.stacked(
             f"{name}.gate_up_proj", f"{name}.down_proj", as_gpt_oss=True

@@ -5,7 +5,7 @@ from typing import ClassVar
 from samplepool.workers.models.architecture import Shape
 from samplepool.workers.models.decoder import Decoder
 from samplepool.workers.models.experts import read_experts
-from samplepool.workers.models.ops import Ops, Router, T
+from samplepool.workers.models.ops import ExpertRouter, Ops, T
 
 
 class GraniteMoe(Decoder):
@@ -50,7 +50,7 @@ class GraniteMoe(Decoder):
             experts = self._experts.stacked(
                 f"{name}.input_linear.weight", f"{name}.output_linear.weight"
             )
-        routes = ops.route(x, Router(logits=logits, top_k=self._experts.top_k))
+        routes = ops.route(x, ExpertRouter(logits=logits, top_k=self._experts.top_k))
         return ops.experts(x, routes, experts, residual)
 
     def _scale_logits(self, ops: Ops[T], logits: T) -> T:

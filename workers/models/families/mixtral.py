@@ -7,8 +7,8 @@ from samplepool.workers.models.architecture import Shape
 from samplepool.workers.models.decoder import Decoder
 from samplepool.workers.models.experts import read_experts
 from samplepool.workers.models.ops import (
+    ExpertRouter,
     Ops,
-    Router,
     T,
 )
 
@@ -44,5 +44,7 @@ class Mixtral(Decoder):
         else:
             name = self._name(index, "block_sparse_moe")
             experts = self._experts.separate(f"{name}.experts", gate="w1", up="w3", down="w2")
-        router = Router(logits=self._experts.logits(f"{name}.gate"), top_k=self._experts.top_k)
+        router = ExpertRouter(
+            logits=self._experts.logits(f"{name}.gate"), top_k=self._experts.top_k
+        )
         return ops.experts(x, ops.route(x, router), experts, residual)

@@ -5,7 +5,7 @@ from typing import ClassVar
 from samplepool.workers.models.architecture import Shape
 from samplepool.workers.models.decoder import Decoder
 from samplepool.workers.models.experts import read_experts
-from samplepool.workers.models.ops import DeltaLayer, Norm, Ops, Router, T
+from samplepool.workers.models.ops import DeltaLayer, ExpertRouter, Norm, Ops, T
 from samplepool.workers.models.split import head_columns
 from samplepool.workers.models.weight import Stripe, Weight, linear, whole
 
@@ -136,7 +136,9 @@ class Qwen35Moe(Qwen35):
 
     def _feed_forward(self, ops: Ops[T], x: T, index: int, residual: T | None = None) -> T:
         name = self._name(index, "mlp")
-        router = Router(logits=self._experts.logits(f"{name}.gate"), top_k=self._experts.top_k)
+        router = ExpertRouter(
+            logits=self._experts.logits(f"{name}.gate"), top_k=self._experts.top_k
+        )
         experts = self._experts.stored(f"{name}.experts", self.names)
         routed = ops.experts(x, ops.route(x, router), experts, residual)
         shared = self._mlp(ops, x, f"{name}.shared_expert", self.shape.intermediate)

@@ -7,8 +7,8 @@ from samplepool.workers.models.architecture import Shape
 from samplepool.workers.models.decoder import Decoder
 from samplepool.workers.models.experts import read_experts
 from samplepool.workers.models.ops import (
+    ExpertRouter,
     Ops,
-    Router,
     T,
 )
 
@@ -49,7 +49,7 @@ class Qwen3Moe(Decoder):
     def _feed_forward(self, ops: Ops[T], x: T, index: int, residual: T | None = None) -> T:
         if index not in self._sparse:
             return super()._feed_forward(ops, x, index, residual)
-        router = Router(
+        router = ExpertRouter(
             logits=self._experts.logits(self._name(index, "mlp.gate")),
             top_k=self._experts.top_k,
             renormalizes=self._renormalizes,

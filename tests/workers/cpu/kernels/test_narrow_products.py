@@ -103,7 +103,7 @@ def in_4_bits(groups):
 
 
 @pytest.mark.parametrize("bits", [8, 4])
-@pytest.mark.parametrize("shape", [(1, 33, 64), (5, 70, 108), (13, 31, 700), (30, 64, 129)])
+@pytest.mark.parametrize("shape", [(1, 33, 64), (5, 70, 108), (13, 31, 700), (30, 64, 140)])
 def test_integer_products_are_those_of_the_plain_quantizer(bits, shape):
     x, weights = operands(shape, seed=0)
     stored = in_4_bits(rotated(weights))

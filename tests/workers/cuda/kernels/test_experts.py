@@ -9,7 +9,7 @@ from cuda_shards import assert_same_bits, long_without_gpu
 from samplepool.workers.cuda.kernels.experts import ExpertMatrices
 from samplepool.workers.cuda.kernels.routing import ExpertChoice
 from samplepool.workers.cuda.target import find_target
-from samplepool.workers.models.ops import Router
+from samplepool.workers.models.ops import ExpertRouter
 from samplepool.workers.models.weight import linear
 
 NAN, INF = float("nan"), float("inf")
@@ -17,7 +17,7 @@ NAN, INF = float("nan"), float("inf")
 
 def choice(target, experts, top_k):
     """A function from logits, and which tokens are real, to their routes."""
-    router = Router(logits=linear("router", (experts, 1), range(experts)), top_k=top_k)
+    router = ExpertRouter(logits=linear("router", (experts, 1), range(experts)), top_k=top_k)
     choose = ExpertChoice(target, router)
 
     def route(logits, is_real=None):
