@@ -1,25 +1,35 @@
-"""How near a Pool's steps come to what this machine's memory and arithmetic can do."""
+"""How near a Pool's steps come to what this machine's memory and arithmetic can do.
 
-import statistics
+Its arguments are the arithmetics to try. The variable MODEL chooses the model, a Llama.
+"""
+
+import json
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import numba
 import numpy as np
-from engines import CORES, MODEL, RUNS, VOCAB
+from engines import ARITHMETICS, CORES, MODEL, RUNS, VOCAB
+from llvmlite import ir
+from numba.core import cgutils
 
 from samplepool import Pool, SamplingParams
 from samplepool.sampling.cpu.jit import kernel
 from samplepool.sampling.cpu.memory import data, load
-from samplepool.sampling.cpu.simd import LANES, fma, splat, sum_lanes
+from samplepool.sampling.cpu.simd import FLOATS, LANES, emit_fma, primitive, splat, sum_lanes
+from samplepool.workers.cpu.arena import Arena
+from samplepool.workers.cpu.kernels.matrices.bfloat16 import emit_pair_products
+from samplepool.workers.cpu.kernels.matrices.byte_products import emit_byte_products
+from samplepool.workers.cpu.kernels.matrices.features import AVX512, AVX512_BF16
+from samplepool.workers.weights.checkpoint import locate_weights
 
-WEIGHTS = 134_479_872  # Those that take part in matrix products.
-ATTENTION_FLOPS = 4 * 576 * 30  # For each key.
-STREAMS = 12
-CHAINS = 12  # In `multiply_add`.
-ROUNDS = 20_000_000
-PROMPT = 8
+STREAMS = 1, 2, 4, 12  # The best number depends on the CPU.
+CHAINS = 16 if AVX512 else 6  # As many sums as stay in registers.
+ROUNDS = 10_000_000
 STEPS = 24
-ROWS = 256  # In the batch that is bound by arithmetic.
+PROMPT = 512
 
 
 @kernel
@@ -32,64 +42,100 @@ def read(words):
     return sum_lanes(total)
 
 
-@kernel
-def multiply_add(x):
-    """Twelve independent chains, which keep the FMA units busy.
-
-    They are twelve variables because a kernel would keep an array in memory, and not in registers.
-    """
-    a, b, c, d = splat(x), splat(x) + 1, splat(x) + 2, splat(x) + 3
-    e, f, g, h, i, j, k, m = a + 4, b + 4, c + 4, d + 4, a + 8, b + 8, c + 8, d + 8
-    for _ in range(ROUNDS):
-        a, b, c, d = fma(a, x, x), fma(b, x, x), fma(c, x, x), fma(d, x, x)
-        e, f, g, h = fma(e, x, x), fma(f, x, x), fma(g, x, x), fma(h, x, x)
-        i, j, k, m = fma(i, x, x), fma(j, x, x), fma(k, x, x), fma(m, x, x)
-    return sum_lanes(a + b + c + d + e + f + g + h + i + j + k + m)
+def emit_integer_products(builder, first, second, sums):
+    words = ir.VectorType(ir.IntType(32), LANES)
+    operands = (builder.bitcast(vector, words) for vector in (sums, first, second))
+    return builder.bitcast(emit_byte_products(builder, *operands), sums.type)
 
 
-def best_seconds(threads, function, arguments):
+def multiply_add_with(emit_products):
+    """A function that keeps the CPU's multipliers busy with independent chains of such products."""
+
+    @primitive
+    def chains(*kinds):
+        def emit(_, builder, x):
+            starts = (builder.fadd(x, x.type([at] * LANES)) for at in range(CHAINS))
+            sums = [cgutils.alloca_once_value(builder, start) for start in starts]
+            with cgutils.for_range(builder, ir.IntType(64)(ROUNDS)):
+                for own in sums:
+                    so_far = builder.load(own)
+                    builder.store(emit_products(builder, so_far, x, so_far), own)
+            for own in sums:
+                x = builder.fadd(x, builder.load(own))
+            return x
+
+        return FLOATS, emit
+
+    return numba.njit(nogil=True)(lambda x: sum_lanes(chains(splat(x))))
+
+
+def instruction_of(options):
+    """What such a pool multiplies with, and how many products that makes in each lane."""
+    if "quantization" in options:
+        return emit_integer_products, 4
+    if "compute_dtype" in options and AVX512_BF16:
+        return emit_pair_products, 2
+    return emit_fma, 1
+
+
+def best_seconds(function, arguments):
     times = []
-    for _ in range(8):
-        started = time.perf_counter()
-        list(threads.map(function, arguments))
-        times.append(time.perf_counter() - started)
+    with ThreadPoolExecutor(CORES) as threads:
+        for _ in range(5):
+            started = time.perf_counter()
+            list(threads.map(function, arguments))
+            times.append(time.perf_counter() - started)
     return min(times)
 
 
-def step_seconds(pool, rows):
-    """The time between tokens, in the pool's own process, while all the rows decode."""
-    prompts = np.random.default_rng().integers(VOCAB, size=(rows, PROMPT)).tolist()
-    params = SamplingParams(temperature=0, max_tokens=STEPS + 1, ignore_eos=True)
-    results = pool.generate([{"prompt_token_ids": ids} for ids in prompts], params)
-    decoding = [result.metrics.latency - result.metrics.time_to_first_token for result in results]
-    return statistics.median(decoding) / STEPS
+def bandwidth(memory):
+    def in_streams(count):
+        length = (len(memory) // CORES // count // LANES - 1 | 1) * LANES
+        return memory[: CORES * count * length].reshape(CORES, count, length)
+
+    return max(own.nbytes / best_seconds(read, own) for own in map(in_streams, STREAMS))
 
 
-def measure(pool, threads, memory, stored):
-    """Bytes a second that the machine and the pool read, and then the same for FLOP a second."""
-    peak_flops = CORES * ROUNDS * CHAINS * 2 * LANES
-    step_flops = ROWS * (2 * WEIGHTS + ATTENTION_FLOPS * (PROMPT + STEPS / 2))
+def run(pool, prompt_length, max_tokens):
+    ids = np.random.default_rng().integers(VOCAB, size=prompt_length).tolist()
+    params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
+    return pool.generate({"prompt_token_ids": ids}, params)[0].metrics
+
+
+def prefill_operations():
+    config = json.loads(Path(locate_weights(MODEL, None), "config.json").read_text())
+    width = config["hidden_size"]
+    keys = width // config["num_attention_heads"] * config["num_key_value_heads"]
+    for_token = width * (2 * width + 2 * keys + 3 * config["intermediate_size"] + PROMPT)
+    return 2 * PROMPT * config["num_hidden_layers"] * for_token
+
+
+def measure(pool, memory, multiply_add, products):
+    """Bytes a second that the pool and the machine read, and then the same for operations."""
+    decode = run(pool, 8, STEPS + 1)
+    peak_operations = CORES * ROUNDS * CHAINS * LANES * products * 2
     return (
-        memory.nbytes / best_seconds(threads, read, memory),
-        stored / step_seconds(pool, 1),
-        peak_flops / best_seconds(threads, multiply_add, [np.float32(0.5)] * CORES),
-        step_flops / step_seconds(pool, ROWS),
+        memory.nbytes * STEPS / (decode.latency - decode.time_to_first_token),
+        bandwidth(memory),
+        prefill_operations() / run(pool, PROMPT, 1).time_to_first_token,
+        peak_operations / best_seconds(multiply_add, [np.float32(0)] * CORES),
     )
 
 
 def main():
-    with Pool(MODEL, max_num_batched_tokens=4096) as pool, ThreadPoolExecutor(CORES) as threads:
-        stored = pool.status().shards[0].weight_bytes
-        length = stored // 4 // CORES // STREAMS // LANES | 1
-        memory = np.ones((CORES, STREAMS, length * LANES), np.float32)
-        measure(pool, threads, memory, stored)  # To warm up.
-        runs = [measure(pool, threads, memory, stored) for _ in range(RUNS)]
-    can_read, reads, can_add, adds = (
-        statistics.median(rates) / 1e9 for rates in zip(*runs, strict=True)
-    )
-    print(f"1 row: {stored / 1e6:.0f} MB of weights in {stored / reads / 1e6:.2f} ms a step")
-    print(f"  {reads:.1f} of {can_read:.1f} GB/s: {reads / can_read:.0%}")
-    print(f"{ROWS} rows: {adds:.0f} of {can_add:.0f} GFLOP/s: {adds / can_add:.0%}")
+    print("| Setting | One row reads, GB/s | Of | Share | A prefill does, GOP/s | Of | Share |")
+    print("|---" * 7 + "|")
+    for name in sys.argv[1:] or ["float32"]:
+        emit_products, products = instruction_of(ARITHMETICS[name])
+        multiply_add = multiply_add_with(emit_products)
+        with Pool(MODEL, **ARITHMETICS[name]) as pool:
+            arena = Arena()  # It has huge pages, as the weights do.
+            memory = arena.allocate(pool.status().shards[0].weight_bytes // 4 * 4).view(np.float32)
+            memory[:] = 1
+            runs = [measure(pool, memory, multiply_add, products) for _ in range(RUNS)]
+        reads, can_read, does, can_do = np.median(runs, 0) / 1e9
+        print(f"| {name} | {reads:.1f} | {can_read:.1f} | {reads / can_read:.0%} ", end="")
+        print(f"| {does:.0f} | {can_do:.0f} | {does / can_do:.0%} |", flush=True)
 
 
 if __name__ == "__main__":
