@@ -64,10 +64,12 @@ class LocalHead:
         return address
 
     def stop(self) -> None:
+        """A head that nobody has joined is killed, so an early error does not wait for its boot."""
         try:
+            seconds = _STOP_SECONDS if self.known_address else 0
             with contextlib.suppress(subprocess.TimeoutExpired):
                 # Closing the pipe is not enough, since a forked child may hold it open too.
-                self._process.communicate(b"\n", timeout=_STOP_SECONDS)
+                self._process.communicate(b"\n", timeout=seconds)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
