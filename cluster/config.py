@@ -206,7 +206,7 @@ class PoolConfig(Options):
         None, description="The format of tool calls, such as hermes; by default the model's own."
     )
     reasoning_parser: str | None = Field(
-        None, description="Give every chat's reasoning apart: auto, or a format such as qwen3."
+        None, description="The format of reasoning, such as qwen3; by default the model's own."
     )
     name: str = Field(
         "default", min_length=1, description="What Pool.connect, status and the metrics call it."

@@ -11,8 +11,8 @@ from pydantic import (
     model_validator,
 )
 
-from samplepool.sampling.answer_format import AnswerFormat
 from samplepool.sampling.errors import InvalidParameterError
+from samplepool.sampling.grammar.answer_format import AnswerFormat
 from samplepool.sampling.structured import StructuredOutputsParams
 from samplepool.sampling.validation import (
     FAIL_FAST,

@@ -124,6 +124,10 @@ def _parse_mistral(text: str, tools: Parameters) -> list[ParsedCall]:
     return _name_then_json(pattern, body, tools)
 
 
+def _parse_granite(text: str, _: Parameters) -> list[ParsedCall]:
+    return _json_calls(_split(r"<[^>]*>\s*\[(.*)\]", text)[1], ",")
+
+
 def _parse_xml(text: str, tools: Parameters) -> list[ParsedCall]:
     pattern = rf"<tool_call>\s*<function={_NAME}>(?P<arguments>.*)</function>\s*(</tool_call>)?"
     match = _split(pattern, text)
@@ -207,6 +211,21 @@ _MISTRAL_AS_LIST = replace(
     ),
 )
 
+GRANITE = CallFormat(
+    name="granite",
+    syntax=CallSyntax(
+        opening="<|tool_call|>",
+        lead="[",
+        call='{"name": "{name}", "arguments": {arguments}}',
+        separator=", ",
+        closing="]",
+        markers=("<|tool_call|>",),
+    ),
+    opener=rf"(?:<\|tool_call\|>|<tool_call>){_SPACE}\[",  # Granite 3.1 also writes the second.
+    closer=None,
+    parse=_parse_granite,
+)
+
 GEMMA = CallFormat(
     name="gemma4",
     syntax=CallSyntax(
@@ -286,13 +305,14 @@ DEEPSEEK_V31 = replace(
 # By vLLM's names for them.
 CALL_FORMATS = {
     form.name: form
-    for form in (HERMES, QWEN_XML, LLAMA, MISTRAL, GEMMA, HARMONY, DEEPSEEK_V3, DEEPSEEK_V31)
-} | {"qwen3_coder": QWEN_XML}
+    for form in (HERMES, QWEN_XML, LLAMA, MISTRAL, GRANITE, GEMMA, HARMONY, DEEPSEEK_V3)
+} | {DEEPSEEK_V31.name: DEEPSEEK_V31, "qwen3_coder": QWEN_XML}
 
 # What a chat template has in it if it writes calls in a format. The first that fits counts.
 _SIGNS: list[tuple[tuple[str, ...], CallFormat | None]] = [
     (("<|channel|>", "<|call|>"), HARMONY),
     (("<|tool_call>", "call:"), GEMMA),
+    (("<|tool_call|>", "<|start_of_role|>"), GRANITE),
     (("<tool_call>", "<function=", "<parameter="), QWEN_XML),
     (("<tool_call>", "<arg_key>"), None),  # GLM's tags, around something else.
     (("<tool_call>",), HERMES),

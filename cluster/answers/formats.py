@@ -13,7 +13,6 @@ from samplepool.cluster.answers.call_formats import (
 from samplepool.cluster.answers.declared import declared_calls, declared_reasoning
 from samplepool.cluster.answers.reasoning_formats import (
     REASONING_FORMATS,
-    THINK,
     ReasoningFormat,
     reasoning_in,
 )
@@ -40,9 +39,6 @@ class Parsers(NamedTuple):
 class AnswerFormats:
     calls: CallFormat | None
     reasoning: ReasoningFormat | None
-    # Whether a chat that does not say gets its reasoning apart. <think> tags stay in the text of
-    # such a chat, where programs that were written before the pool could separate them look.
-    separates_reasoning: bool
     added_tokens: dict[str, int]  # Those that are markers.
     special_ids: frozenset[int]  # Those of them that a text would leave out.
 
@@ -81,7 +77,6 @@ def find_formats(pretrained: Any, parsers: Parsers) -> AnswerFormats:
     return AnswerFormats(
         calls=calls,
         reasoning=reasoning,
-        separates_reasoning=parsers.reasoning_parser is not None or reasoning != THINK,
         added_tokens={token.content: token_id for token_id, token in sorted(tokens.items())},
         special_ids=frozenset(token_id for token_id, token in tokens.items() if token.special),
     )

@@ -16,7 +16,7 @@ import regex
 from samplepool.cluster.answers.call_formats import CallFormat, ParsedCall, Quotes
 from samplepool.cluster.answers.formats import AnswerFormats
 from samplepool.cluster.outputs import FunctionCall, ToolCall
-from samplepool.sampling.answer_format import AnswerFormat
+from samplepool.sampling.grammar.answer_format import AnswerFormat
 
 _LINE_BREAKS = "\r\n"
 _LONGEST_MARKER = 128  # Within a call, this much of the text is searched again with the next token.

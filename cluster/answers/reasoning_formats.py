@@ -14,6 +14,11 @@ class ReasoningFormat:
     content_opening: str = ""  # What comes before an answer's text.
     markup: str | None = None  # A pattern for what is neither reasoning nor text.
 
+    @property
+    def is_tagged(self) -> bool:
+        """Whether two tags enclose it, in what is otherwise plain text."""
+        return self.markers == (self.opening, self.closing)
+
     def place_after(self, prompt: str, continued_characters: int | None) -> Place:
         """Where a prompt leaves off. Only a message that is continued can hold an open marker."""
         if prompt.rstrip().endswith(self.opening):

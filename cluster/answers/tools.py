@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from samplepool.sampling.answer_format import MAX_TOOLS, AnswerFormat, CallableTool
 from samplepool.sampling.errors import InvalidParameterError
+from samplepool.sampling.grammar.answer_format import MAX_TOOLS, AnswerFormat, CallableTool
 
 _CHOICES = "should be auto, none, required, a function, or allowed_tools"
 
@@ -20,6 +20,7 @@ class AnswerOptions:
     parallel_tool_calls: bool = True
     separate_reasoning: bool | None = None
     include_reasoning: bool = True
+    separates_by_default: bool = True  # False in a job that began with reasoning in its texts.
 
 
 def calls_asked_for(options: AnswerOptions) -> AnswerFormat:

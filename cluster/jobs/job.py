@@ -15,6 +15,7 @@ from samplepool.cluster.jobs.input_file import InputFile, InputSpec
 from samplepool.cluster.jobs.job_date import add_missing_date, date_for_new_job, refuse_other_date
 from samplepool.cluster.jobs.job_folder import JobFolder
 from samplepool.cluster.jobs.manifest import (
+    REASONING,
     JobSettings,
     Manifest,
     pool_settings,
@@ -133,6 +134,8 @@ class Job:
         """The stored manifest if the pool matches it, or a new one for a job that is new."""
         current = pool_settings(pool)
         if stored := self._folder.manifest:
+            if not stored.separates_reasoning:
+                current.pop(REASONING, None)
             self._refuse_newly_applied(stored.pool_settings, current)
             self._refuse_changed(stored.pool_settings, current)
             self._refuse_other_grammar_library([*chain(*stored.fingerprints.values())])
@@ -182,6 +185,7 @@ class Job:
             defaults=self._defaults,
             seed=manifest.seed,
             chat_date=self._folder.chat_date,
+            separates_reasoning=manifest.separates_reasoning,
             models=models,
         )
         try:

@@ -15,6 +15,7 @@ from samplepool.sampling.params import SamplingParams
 FORMAT = "samplepool-job"
 VERSION = 2  # It added chat_date.
 _ADAPTER = "lora_modules."  # It starts the name of each adapter's setting.
+REASONING = "reasoning"  # A job that began without this setting has reasoning in its texts.
 _VLLM_KIND = re.compile(r"-vllm\d")  # Its device kinds have the version of vLLM.
 
 JobSettings = dict[str, Any]
@@ -36,6 +37,10 @@ class Manifest:
     @property
     def began_on_vllm(self) -> bool:
         return all(map(_VLLM_KIND.search, self.fingerprints[None]))
+
+    @property
+    def separates_reasoning(self) -> bool:
+        return REASONING in self.pool_settings
 
     @property
     def fingerprints(self) -> dict[str | None, list[str]]:
@@ -144,6 +149,8 @@ def pool_settings(pool: PoolClient) -> JobSettings:
     }
     for name, fingerprints in sorted(identity.adapters.items()):
         settings[f"{_ADAPTER}{name}"] = " and ".join(fingerprints)
+    if pool.tokenizer and pool.tokenizer.formats.reasoning:
+        settings[REASONING] = "apart"
     if identity.logits_processors:
         settings["register_logits_processors"] = identity.logits_processors
     if identity.observers:

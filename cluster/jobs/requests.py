@@ -62,10 +62,17 @@ def admit_entries(
     defaults: Mapping[str, Any],
     seed: int,
     chat_date: str | None = None,
+    separates_reasoning: bool = True,
     models: Models = _NO_ADAPTERS,
 ) -> Generator[tuple[RequestOrigin, RequestState | Exception]]:
     requests = read_entries(
-        entries, done=done, defaults=defaults, seed=seed, chat_date=chat_date, models=models
+        entries,
+        done=done,
+        defaults=defaults,
+        seed=seed,
+        chat_date=chat_date,
+        separates_reasoning=separates_reasoning,
+        models=models,
     )
     with closing(requests):
         for origin, request in requests:
@@ -79,6 +86,7 @@ def read_entries(
     defaults: Mapping[str, Any],
     seed: int | None,
     chat_date: str | None,
+    separates_reasoning: bool,
     models: Models,
 ) -> Generator[tuple[RequestOrigin, OpenAIRequest | Exception]]:
     """Entries that are done yield nothing, but are read, since a later one may repeat their id.
@@ -103,7 +111,7 @@ def read_entries(
             if is_repeat:  # The two would share a seed, and could not be told apart.
                 yield origin, InvalidParameterError("custom_id", "an earlier line has the same one")
             else:
-                yield _read(origin, fields, defaults, seed, chat_date, models)
+                yield _read(origin, fields, defaults, seed, chat_date, separates_reasoning, models)
 
 
 def admit(
@@ -127,6 +135,7 @@ def _read(
     defaults: Mapping[str, Any],
     job_seed: int | None,
     chat_date: str | None,
+    separates_reasoning: bool,
     models: Models,
 ) -> tuple[RequestOrigin, OpenAIRequest | Exception]:
     try:
@@ -136,7 +145,8 @@ def _read(
     except Exception as error:
         return origin, _own_error(origin, error)
     if isinstance(request.prompt, Chat):
-        request = replace(request, prompt=replace(request.prompt, date=chat_date))
+        options = replace(request.prompt.options, separates_by_default=separates_reasoning)
+        request = replace(request, prompt=replace(request.prompt, date=chat_date, options=options))
     origin = replace(
         origin,
         is_chat=request.is_chat,

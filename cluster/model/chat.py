@@ -67,17 +67,20 @@ class ChatTemplate:
         variables: Mapping[str, Any],
         date: str | None = None,
         calls: CallFormat | None = None,
+        may_call: bool = False,
     ) -> str:
         """A conversation as the model's chat template writes it.
 
         The template sees the variable `chat_date`, or else `date`, the pool's date, or today's.
-        With `calls`, the tools, calls and results that it has no place for are written as text.
+        With `calls`, the calls and results that it has no place for are written as text, and so
+        are the tools if the model `may_call` them.
         Raises InvalidParameterError if the template refuses the chat or drops one of its messages.
         Anything else that does not reach the prompt is named in the log, the first time.
         """
         check_sizes(messages, variables)
         warnings: list[str] = []
-        prompt = self._render(messages, variables, date or self.date, calls, warnings.append)
+        date = date or self.date
+        prompt = self._render(messages, variables, date, calls, may_call, warnings.append)
         for warning in list(dict.fromkeys(warnings))[:_WARNINGS_PER_CHAT]:
             self._log_once(warning)
         return prompt
@@ -88,6 +91,7 @@ class ChatTemplate:
         given_variables: Mapping[str, Any],
         date: str | None,
         calls: CallFormat | None,
+        may_call: bool,
         warn: Warn,
     ) -> str:
         stand_in = functools.partial(_stand_in, warn)
@@ -101,10 +105,13 @@ class ChatTemplate:
             warn("never reads add_generation_prompt")
         continued_field = _take_switches(variables)
         _remove_arguments(variables, warn)
-        if calls and variables.get("tools"):
+        if variables.get("tools"):
             variables["tools"] = [_adapted(tool, forms) for tool in variables["tools"]]
         if calls and calls.syntax:
-            read = _with_tools_as_text(read, variables, forms, calls)
+            read = _with_history_as_text(read, forms, calls)
+            if may_call and not forms.writes_tools:
+                tools = variables.pop("tools")
+                read = prompting.with_tools_described(read, tools, calls, forms.writes_system)
         messages = [
             forms.adapt(message, is_first=index == 0, copier=copier, warn=warn)
             for index, message in enumerate(forms.merge_instructions(read))
@@ -248,16 +255,13 @@ def _adapted(tool: dict[str, Any], forms: TemplateForms) -> dict[str, Any]:
     return forms.adapt_tool(tool) if isinstance(tool.get("function"), dict) else tool
 
 
-def _with_tools_as_text(
-    messages: list[Message], variables: dict[str, Any], forms: TemplateForms, calls: CallFormat
+def _with_history_as_text(
+    messages: list[Message], forms: TemplateForms, calls: CallFormat
 ) -> list[Message]:
     if not forms.writes_calls:
         messages = prompting.with_calls_as_text(messages, calls)
     if not forms.writes_results:
         messages = prompting.with_results_as_user(messages)
-    if variables.get("tools") and not forms.writes_tools:
-        tools = variables.pop("tools")
-        messages = prompting.with_tools_described(messages, tools, calls, forms.writes_system)
     return messages
 
 

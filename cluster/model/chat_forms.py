@@ -52,6 +52,7 @@ class TemplateForms:
         self._program = program
         self._takes = functools.cache(self._try_content)
         self._mistaken_for = functools.cache(self._try_role)
+        self._needs = functools.cache(self._try_without)
         self._writes_both = functools.cache(self._try_opening)
 
     def merge_instructions(self, messages: list[Message]) -> list[Message]:
@@ -93,11 +94,16 @@ class TemplateForms:
     def adapt_tool(self, tool: dict[str, Any]) -> dict[str, Any]:
         """OpenAI's API lets a function do without fields that some templates cannot."""
         function = tool["function"]
-        missing = {name: _BLANKS[name] for name in self._needs if function.get(name) is None}
+        missing = {
+            name: blank
+            for name, blank in _BLANKS.items()
+            if function.get(name) is None and self._needs(name, name in function)
+        }
         return tool | {"function": function | missing}
 
-    @functools.cached_property
-    def _needs(self) -> list[str]:
+    def _try_without(self, name: str, is_null: bool) -> bool:
+        """Whether the template fails for want of this field of a function."""
+
         def takes(function: dict[str, Any]) -> bool:
             tools = [{"type": "function", "function": function}]
             variables = {"tools": tools, "add_generation_prompt": True}
@@ -105,11 +111,8 @@ class TemplateForms:
                 return bool(self._program.run([self._turn("user", True)], variables, _DAY))
             return False
 
-        def takes_without(name: str) -> bool:
-            others = {key: value for key, value in _FUNCTION.items() if key != name}
-            return takes(others) and takes(others | {name: None})
-
-        return [name for name in _BLANKS if not takes_without(name)]
+        others = {key: value for key, value in _FUNCTION.items() if key != name}
+        return takes(_FUNCTION) and not takes(others | ({name: None} if is_null else {}))
 
     @property
     def writes_calls(self) -> bool:

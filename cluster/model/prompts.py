@@ -132,7 +132,7 @@ def _render(chat: Chat, tokenizer: Tokenizer) -> str:
         if "tools" in variables:
             raise InvalidParameterError("tools", "cannot go with tools in chat_template_kwargs")
         variables = {**variables, "tools": options.tools}
-    return tokenizer.chat.render(chat.messages, variables, chat.date, calls)
+    return tokenizer.chat.render(chat.messages, variables, chat.date, calls, may_call)
 
 
 def _refuse_too_many_messages(messages: object, max_tokens: int) -> None:

@@ -18,7 +18,7 @@ _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _USUAL_BYTES_PER_TOKEN = 6  # Few texts have more, so few that fit are tokenized twice.
 _MANY_TOKENS = 1024  # Worth the cost of letting go of the GIL.
 _MODELS_OWN = Parsers()
-_MAX_TEMPLATE_BYTES = 1 << 20
+MAX_TEMPLATE_BYTES = 1 << 20
 
 
 class Tokenizer:
@@ -119,11 +119,11 @@ def read_chat_template(path: str) -> str:
 
     try:
         with Path(path).expanduser().open("rb") as file:
-            raw = file.read(_MAX_TEMPLATE_BYTES + 1)
+            raw = file.read(MAX_TEMPLATE_BYTES + 1)
     except (OSError, ValueError, RuntimeError) as error:
         raise refuse(f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
-    if len(raw) > _MAX_TEMPLATE_BYTES:
-        raise refuse(f"is over {_MAX_TEMPLATE_BYTES} bytes")
+    if len(raw) > MAX_TEMPLATE_BYTES:
+        raise refuse(f"is over {MAX_TEMPLATE_BYTES} bytes")
     try:
         is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         source = raw.decode("utf-16" if is_utf16 else "utf-8-sig")

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from samplepool.cluster.answers.formats import AnswerFormats
 from samplepool.cluster.answers.reasoning_formats import Place
-from samplepool.cluster.answers.tools import calls_asked_for
+from samplepool.cluster.answers.tools import AnswerOptions, calls_asked_for
 from samplepool.cluster.model.prompts import Chat, is_continued, require_tokenizer
 from samplepool.cluster.model.tokenizer import Tokenizer
-from samplepool.sampling.answer_format import AnswerFormat
 from samplepool.sampling.errors import InvalidParameterError
+from samplepool.sampling.grammar.answer_format import AnswerFormat
 from samplepool.sampling.grammar.answers import AnswerSpec, CallRules, ReasoningRules
 from samplepool.sampling.params import SamplingParams
 from samplepool.sampling.structured import MAX_GRAMMAR_CHARACTERS, StructuredOutputsParams
@@ -24,15 +24,26 @@ def format_of_chat(
     formats = tokenizer.formats
     options = chat.plain_options()
     asked = calls_asked_for(options)
-    separates = options.separate_reasoning
-    if separates is None:
-        has_budget = params.thinking_token_budget is not None
-        hides = not options.include_reasoning
-        separates = formats.separates_reasoning or bool(asked.tools) or has_budget or hides
-    if not (separates and formats.reasoning):
+    if not (formats.reasoning and _separates(options, asked, params, tokenizer)):
         return asked if asked.tools else None
     place = formats.reasoning.place_after(prompt, _continued_characters(chat))
     return asked._replace(reasoning=place, include_reasoning=options.include_reasoning)
+
+
+def _separates(
+    options: AnswerOptions, asked: AnswerFormat, params: SamplingParams, tokenizer: Tokenizer
+) -> bool:
+    if options.separate_reasoning is not None:
+        return options.separate_reasoning
+    has_budget = params.thinking_token_budget is not None
+    hides = not options.include_reasoning
+    if asked.tools or has_budget or hides or tokenizer.parsers.reasoning_parser:
+        return True
+    # To let reasoning come before this schema would change the tokens of a stored seed.
+    form = tokenizer.formats.reasoning
+    if params.structured_outputs and form and form.is_tagged:
+        return False
+    return options.separates_by_default
 
 
 def answer_spec(

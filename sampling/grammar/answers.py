@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from samplepool.sampling.answer_format import CallableTool
+from samplepool.sampling.grammar.answer_format import CallableTool
 from samplepool.sampling.structured import StructuredOutputsParams
 
 GEMMA_QUOTE = '<|"|>'

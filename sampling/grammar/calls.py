@@ -2,8 +2,8 @@
 
 import re
 
-from samplepool.sampling.answer_format import CallableTool
 from samplepool.sampling.errors import InvalidParameterError
+from samplepool.sampling.grammar.answer_format import CallableTool
 from samplepool.sampling.grammar.answers import AnswerSpec, CallRules
 from samplepool.sampling.grammar.arguments import GemmaArguments, XmlArguments
 from samplepool.sampling.grammar.lark import ANY_SPELLING, json_rule, literal, to_lark

@@ -1,17 +1,20 @@
 """An agent's run of several turns, with reasoning and calls, is the same however it is served."""
 
 import asyncio
+import functools
 import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import jsonschema
 import pytest
-from job_runs import responses, run_job, write_lines
+from job_runs import responses, run_job, saved_numbers, write_lines
 from live_server import PLUGIN_FILE
-from tool_models import FAMILIES, QUESTION, SMALL_ANSWER, SMALL_TOOLS, write_model
+from models import GRANITE
+from tool_models import FAMILIES, QUESTION, SMALL_ANSWER, SMALL_TOOLS, calls_of, write_model
 
 from samplepool import Pool, SamplingParams
+from samplepool.cluster.jobs import job as job_module
 from samplepool.cluster.jobs.input_file import InputSpec
 from samplepool.cluster.jobs.verify.verifier import Verifier
 from samplepool.cluster.pool import client_of
@@ -33,6 +36,7 @@ def pool(tmp_path_factory):
     # Its prompts open the reasoning, which a model with random weights would seldom do.
     folder = write_model(tmp_path_factory.mktemp("agent"), FAMILIES["qwen3.5"])
     options = {"tensor_parallel_size": 2, "speculative_config": {}, "kv_cache_tokens": 32768}
+    options |= {"name": "agent", "max_num_seqs": 4}
     with Pool(folder, logits_processors={"hold": f"{PLUGIN_FILE}:hold"}, **options) as pool:
         yield pool
 
@@ -78,17 +82,18 @@ def test_each_turn_reasons_and_then_has_what_it_was_asked_for(alone):
 
 
 def test_a_run_is_the_same_in_a_crowd(pool, alone):
-    seeds = [2, 1, 3, 4, 1]
+    seeds = [2, 1, 3, 1]
     with ThreadPoolExecutor(len(seeds)) as threads:
         runs = list(threads.map(lambda seed: run_agent(whole(pool), seed), seeds))
     assert [run == alone for run in runs] == [seed == 1 for seed in seeds]
 
 
-def test_a_run_is_the_same_streamed_from_asyncio(pool, alone):
+def test_a_run_is_the_same_streamed_to_asyncio_in_a_connected_client(alone):
     async def ask(*given, **options):
-        return joined([chunk async for chunk in pool.stream_chat_async(*given, **options)])
+        return joined([chunk async for chunk in client.stream_chat_async(*given, **options)])
 
-    assert run_agent(lambda *given, **options: asyncio.run(ask(*given, **options)), 1) == alone
+    with Pool.connect("agent") as client:
+        assert run_agent(lambda *given, **options: asyncio.run(ask(*given, **options)), 1) == alone
 
 
 def test_a_run_is_the_same_when_a_shard_dies_in_the_reasoning_and_in_a_call(pool, alone, tmp_path):
@@ -145,3 +150,52 @@ def test_a_job_has_the_same_calls_and_is_verified(pool, alone, tmp_path):
     target.write_text(target.read_text().replace(alone[0].tool_calls[0].id, "call_forged"))
     [finding] = findings()
     assert "tool_calls[0].id" in finding.reason
+
+
+def test_a_job_that_the_release_began_keeps_reasoning_in_its_texts(pool, tmp_path, monkeypatch):
+    source = write_lines(tmp_path / "in.jsonl", [{"messages": QUESTION, "seed": 1}] * 40)
+    flags = {"max_tokens": 4}
+
+    def messages(target):
+        run_job(pool, source, target, flags)
+        with Verifier(InputSpec(str(source)), str(target), {}, None) as verifier:
+            assert not any(verifier.run(client_of(pool)))
+        lines = responses(target.read_bytes())
+        return [line["response"]["body"]["choices"][0]["message"] for line in lines]
+
+    def interrupt(progress):
+        if progress.done:
+            raise KeyboardInterrupt
+
+    as_released = job_module.pool_settings(client_of(pool))
+    del as_released["reasoning"]
+    with monkeypatch.context() as patch:
+        patch.setattr(job_module, "pool_settings", lambda _: as_released)
+        patch.setattr(job_module, "_REPORT_SECONDS", 0)
+        with pytest.raises(KeyboardInterrupt):
+            run_job(pool, source, tmp_path / "old", flags, on_progress=interrupt)
+    assert 0 < len(saved_numbers(tmp_path / "old")) < 40
+
+    new = messages(tmp_path / "new")[0]
+    assert new["content"] == ""
+    assert messages(tmp_path / "old") == [{"role": "assistant", "content": new["reasoning"]}] * 40
+
+
+@pytest.mark.long
+def test_a_model_that_was_trained_for_tools_calls_one_unforced_and_uses_its_result():
+    def get_weather(city: str):
+        """Get the current weather in a city.
+
+        Args:
+            city: The city's name.
+        """
+
+    messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
+    params = SamplingParams(temperature=0, max_tokens=50)
+    with Pool(GRANITE, max_model_len=1024, chat_date="2025-06-01") as pool:
+        ask = functools.partial(whole(pool), tools=[get_weather])
+        free = ask(messages, params)
+        forced = ask(messages, params, tool_choice="required")
+        assert calls_of(free) == calls_of(forced) == [("get_weather", {"city": "Oslo"})], free.text
+        result = {"role": "tool", "tool_call_id": free.tool_calls[0].id, "content": "17 degrees"}
+        assert "17" in ask([*messages, free.message, result], params).text

@@ -38,6 +38,11 @@ _MISTRAL_LIST = """{% if m.tool_calls %}[TOOL_CALLS] [{% for c in m.tool_calls %
 _MISTRAL_IDS = """{% for c in m.tool_calls or [] %}[TOOL_CALLS]{{ c.function.name }}\
 [CALL_ID]{{ c.id }}[ARGS]{{ c.function.arguments | tojson }}{% endfor %}"""
 
+# Like the real one, it leaves the writing of calls to the pool.
+_GRANITE = """{{ 'Write <|tool_call|> and a list.' + tools | tojson if tools }}\
+{% for m in messages %}<|start_of_role|>{{ m.role }}<|end_of_role|>{{ m.content }}{{ eos_token }}\
+{% endfor %}{{ '<|start_of_role|>assistant<|end_of_role|>' if add_generation_prompt }}"""
+
 
 class Family(NamedTuple):
     template: str  # The name of one of TRL's, or the text.
@@ -76,6 +81,7 @@ FAMILIES = {
     "mistral as list": Family(
         _MISTRAL_TURNS.replace("CALLS{", _MISTRAL_LIST + "{"), ("</s>",), _MISTRAL
     ),
+    "granite": Family(_GRANITE, ("<|end_of_text|>",), ("<|tool_call|>",)),
     "gemma4": Family(
         "gemma4",
         ends=("<turn|>", "<|tool_response>"),

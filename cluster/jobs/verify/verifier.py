@@ -111,6 +111,7 @@ class Verifier:
             defaults=self._defaults,
             seed=self._seed,
             chat_date=self._date_for(pool),
+            separates_reasoning=not self._manifest or self._manifest.separates_reasoning,
             models=models,
         )
         with closing(requests):

@@ -159,22 +159,31 @@ def test_an_id_follows_from_the_prompt_and_the_seed():
     assert (len(short), short.isalnum()) == (9, True)
 
 
-def test_think_tags_stay_in_the_text_of_a_chat_that_the_release_took():
-    text = "<think>\nHm.\n</think>\n\nYes."
-    model = model_of("qwen3")
-    for released in ({}, {"tools": TOOLS, "tool_choice": "none"}):
-        output = model.read(text, **released)
-        assert (output.text, output.reasoning, output.num_reasoning_tokens) == (text, None, None)
-    request = model.admit(params={"structured_outputs": {"json_object": True}})
-    assert request.shard_params.structured_outputs == request.params.structured_outputs
+THOUGHT = "<think>\nHm.\n</think>\n\nYes."
 
-    by_option = Model(FAMILIES["qwen3"], reasoning_parser="auto")
-    for output in (model.read(text, separate_reasoning=True), by_option.read(text)):
-        assert (output.text, output.reasoning) == ("Yes.", "Hm.")
-        assert output.num_reasoning_tokens == len(model.encode("\nHm.\n"))
-    hidden = model.read(text, include_reasoning=False)
+
+def test_reasoning_is_apart_unless_the_request_or_the_pool_says_otherwise():
+    model = model_of("qwen3")
+    output = model.read(THOUGHT)
+    assert (output.text, output.reasoning) == ("Yes.", "Hm.")
+    assert output.num_reasoning_tokens == len(model.encode("\nHm.\n"))
+    assert model.admit().shard_params.structured_outputs is None  # So its tokens are as they were.
+    hidden = model.read(THOUGHT, include_reasoning=False)
     assert (hidden.text, hidden.reasoning) == ("Yes.", None)
-    assert by_option.read(text, separate_reasoning=False).text == text
+
+    by_option = Model(FAMILIES["qwen3"], reasoning_parser="none")
+    for output in (model.read(THOUGHT, separate_reasoning=False), by_option.read(THOUGHT)):
+        assert (output.text, output.reasoning, output.num_reasoning_tokens) == (THOUGHT, None, None)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "mistral"])
+def test_a_schema_that_the_release_took_keeps_its_grammar_until_reasoning_is_asked_for(name):
+    params = {"structured_outputs": {"json_object": True}}
+    request = model_of(name).admit(params=params)
+    assert request.shard_params.structured_outputs == request.params.structured_outputs
+    assert model_of(name).read("{}", params=params).text == "{}"
+    request = Model(FAMILIES[name], reasoning_parser="auto").admit(params=params)
+    assert request.shard_params.structured_outputs.reasoning
 
 
 @pytest.mark.parametrize(
