@@ -4,17 +4,20 @@ import io
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from samplepool.cluster.errors import PromptTooLongError
 from samplepool.cluster.limits import MAX_OUTPUT_LINE_BYTES
 from samplepool.cluster.model.tokenizer import Tokenizer
 from samplepool.cluster.openai.requests import CHAT, COMPLETIONS
-from samplepool.cluster.openai.shapes import response_body
+from samplepool.cluster.openai.responses.output import ResponseShapes
+from samplepool.cluster.openai.responses.request import RESPONSES, ResponseOptions, as_chat
+from samplepool.cluster.openai.shapes import TokenNames, response_body
 from samplepool.cluster.outputs import RequestOutput
 from samplepool.sampling.errors import InvalidParameterError
 
+_NEEDED_BY_URL = {COMPLETIONS: "prompt", CHAT: "messages", RESPONSES: "input"}
 _NUMBER = re.compile(rb'\{"id": "batch_req_(\d+)"')
 _FINGERPRINT = re.compile(rb'"system_fingerprint": "([^"]*)"')
 # Legal inside a JSON string, but some readers split lines at them.
@@ -31,6 +34,7 @@ class RequestOrigin:
     is_chat: bool = False
     echo: bool = False
     return_tokens_as_token_ids: bool = False
+    response_options: ResponseOptions | None = None  # For a request to /v1/responses.
 
 
 def take_custom_id(fields: dict[str, Any], number: int) -> str:
@@ -40,22 +44,22 @@ def take_custom_id(fields: dict[str, Any], number: int) -> str:
     return str(number if custom_id is None else custom_id)
 
 
-def body_of(fields: dict[str, Any]) -> Mapping[str, Any]:
-    """In the short form, the entry itself is the request's body."""
+def body_of(fields: dict[str, Any]) -> tuple[Mapping[str, Any], ResponseOptions | None]:
+    """In the short form, the entry itself is the request's body. A response's becomes a chat's."""
     if "body" not in fields and "url" not in fields:
-        return fields
+        return fields, None
     if unknown := fields.keys() - {"method", "url", "body"}:
         raise InvalidParameterError(min(unknown), "unknown name beside body")
     if fields.get("method", "POST") != "POST":
         raise InvalidParameterError("method", "should be POST")
     url = fields.get("url")
     body = fields.get("body")
-    if url not in (COMPLETIONS, CHAT):
-        raise InvalidParameterError("url", f"should be {COMPLETIONS} or {CHAT}")
-    needed = "messages" if url == CHAT else "prompt"
+    if not isinstance(url, str) or url not in _NEEDED_BY_URL:
+        raise InvalidParameterError("url", f"should be {COMPLETIONS}, {CHAT} or {RESPONSES}")
+    needed = _NEEDED_BY_URL[url]
     if not isinstance(body, dict) or body.get(needed) is None:
         raise InvalidParameterError("body", f"should be an object with {needed}")
-    return body
+    return as_chat(body) if url == RESPONSES else (body, None)
 
 
 def result_line(
@@ -63,6 +67,8 @@ def result_line(
 ) -> bytes:
     if result.error:
         return _error_line(origin, 500, result.error.code, result.error.message)
+    if origin.response_options:
+        return _response_line(origin, origin.response_options, model, result, tokenizer)
     body = response_body(
         result,
         tokenizer,
@@ -81,8 +87,7 @@ def result_line(
         line.write(b", " if index else b"")
         line.write(_encode(choice))
         if line.tell() > MAX_OUTPUT_LINE_BYTES:
-            problem = f"its answer is over {MAX_OUTPUT_LINE_BYTES} bytes; ask for fewer logprobs"
-            return _error_line(origin, 500, "too_large", problem)
+            return _too_large_line(origin)
     line.write(tail)
     return line.getvalue()
 
@@ -93,6 +98,8 @@ def refusal_line(origin: RequestOrigin, error: Exception) -> bytes:
         return _error_line(origin, 500, "internal_error", repr(error)[:500])
     if error.field == "line":  # The entry as a whole is at fault.
         return _error_line(origin, 400, "invalid_request", error.problem)
+    if origin.response_options:
+        error = origin.response_options.as_written(error)
     code = error.code if isinstance(error, PromptTooLongError) else "invalid_request"
     return _error_line(origin, 400, code, str(error), error.field)
 
@@ -112,6 +119,34 @@ def error_of(line: bytes) -> str | None:
 def fingerprint_of(line: bytes) -> str | None:
     match = _FINGERPRINT.search(line)
     return match and match[1].decode()
+
+
+def _response_line(
+    origin: RequestOrigin,
+    options: ResponseOptions,
+    model: str,
+    result: RequestOutput,
+    tokenizer: Tokenizer | None,
+) -> bytes:
+    shapes = ResponseShapes(
+        request_id=str(origin.number),
+        model=result.params.lora or model,
+        arrival_time=result.metrics.arrival_time,
+        seed=result.seed,
+        prompt_token_ids=result.prompt_token_ids,
+        params=result.params,
+        options=options,
+        names=TokenNames(tokenizer, origin.return_tokens_as_token_ids),
+    )
+    # A job's output is the same however it was run.
+    body = shapes.whole(replace(result, num_cached_tokens=0))
+    line = _encode_line(origin, 200, body, error=None)
+    return line if len(line) <= MAX_OUTPUT_LINE_BYTES else _too_large_line(origin)
+
+
+def _too_large_line(origin: RequestOrigin) -> bytes:
+    problem = f"its answer is over {MAX_OUTPUT_LINE_BYTES} bytes; ask for fewer logprobs"
+    return _error_line(origin, 500, "too_large", problem)
 
 
 def _error_line(

@@ -139,7 +139,9 @@ def _read(
     models: Models,
 ) -> tuple[RequestOrigin, OpenAIRequest | Exception]:
     try:
-        request = read_request(models.with_lora(job_lines.body_of(fields)), defaults)
+        body, response_options = job_lines.body_of(fields)
+        origin = replace(origin, response_options=response_options)
+        request = read_request(models.with_lora(body), defaults)
         models.require_adapter(request.fields.get("lora"))
         request = _with_seed(request, job_seed, origin.custom_id)
     except Exception as error:

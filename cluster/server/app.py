@@ -11,15 +11,21 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from samplepool.cluster.openai.requests import CHAT, COMPLETIONS
+from samplepool.cluster.openai.responses.input_items import NOTHING_STORED
+from samplepool.cluster.openai.responses.request import RESPONSES
 from samplepool.cluster.server import tokens
 from samplepool.cluster.server.admin.actions import Admin
 from samplepool.cluster.server.admin.routes import add_admin_routes
 from samplepool.cluster.server.bodies import encode, too_large
+from samplepool.cluster.server.calls import CompletionCall
 from samplepool.cluster.server.completions import CompletionResponse
 from samplepool.cluster.server.context import context_of
 from samplepool.cluster.server.errors import RETRY_SOON, ApiError
 from samplepool.cluster.server.middleware import RequestMiddleware
+from samplepool.cluster.server.responses import ResponsesReply
 from samplepool.cluster.server.service import Service
+
+_STORED_STATE = (f"{RESPONSES}/", "/v1/conversations")
 
 
 def make_app(
@@ -39,12 +45,11 @@ def make_app(
 def _add_api(app: FastAPI, service: Service) -> None:
     created = int(time.time())
 
-    async def complete(request: Request, is_chat: bool) -> Response:
+    async def complete(request: Request, parser: Callable[..., CompletionCall]) -> Response:
         context = context_of(request.scope)
         cancelled = threading.Event()
         parse = partial(
-            service.parser.parse,
-            is_chat=is_chat,
+            parser,
             given_id=context.given_id,
             arrived=context.arrived,
             cancelled=cancelled,
@@ -55,7 +60,8 @@ def _add_api(app: FastAPI, service: Service) -> None:
             cancelled.set()
             raise
         service.uploads.release(context)
-        return CompletionResponse(service, context, call)
+        reply = ResponsesReply if call.response_options else CompletionResponse
+        return reply(service, context, call)
 
     async def answer_with(raw: bytes, work: Callable[[dict[str, Any]], object]) -> Response:
         answer = await service.run_on_body(raw, work)
@@ -76,11 +82,20 @@ def _add_api(app: FastAPI, service: Service) -> None:
 
     @app.post(COMPLETIONS)
     async def completions(request: Request) -> Response:
-        return await complete(request, is_chat=False)
+        return await complete(request, partial(service.parser.parse, is_chat=False))
 
     @app.post(CHAT)
     async def chat_completions(request: Request) -> Response:
-        return await complete(request, is_chat=True)
+        return await complete(request, partial(service.parser.parse, is_chat=True))
+
+    @app.post(RESPONSES)
+    async def responses(request: Request) -> Response:
+        return await complete(request, service.parser.parse_response)
+
+    @app.post(f"{RESPONSES}/input_tokens")
+    async def input_tokens(request: Request) -> Response:
+        work = partial(tokens.count_input_tokens, service.pool)
+        return await answer_with(_body_to_tokenize(request), work)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -95,11 +110,7 @@ def _add_api(app: FastAPI, service: Service) -> None:
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        raw = context_of(request.scope).take_body()
-        if len(raw) > tokens.MAX_TOKENIZED_BYTES:
-            raise too_large(tokens.MAX_TOKENIZED_BYTES)
-        work = partial(tokens.tokenize, service.pool)
-        return await answer_with(raw, work)
+        return await answer_with(_body_to_tokenize(request), partial(tokens.tokenize, service.pool))
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
@@ -129,6 +140,13 @@ def _add_probes(app: FastAPI, service: Service) -> None:
         return Response(page, headers={"Content-Type": content_type})
 
 
+def _body_to_tokenize(request: Request) -> bytes:
+    raw = context_of(request.scope).take_body()
+    if len(raw) > tokens.MAX_TOKENIZED_BYTES:
+        raise too_large(tokens.MAX_TOKENIZED_BYTES)
+    return raw
+
+
 def _json(content: bytes) -> Response:
     return Response(content, media_type="application/json")
 
@@ -137,5 +155,8 @@ async def _no_such_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     code = "not_found" if error.status_code == 404 else "method_not_allowed"
     problem = f"there is no route for {request.method} {request.scope['path'][:200]}"
+    route = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+    if route.startswith(_STORED_STATE):
+        problem += f"; {NOTHING_STORED}"
     headers = dict(error.headers or {})
     raise ApiError(error.status_code, code, problem, refusal="invalid_request", headers=headers)

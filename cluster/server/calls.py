@@ -1,8 +1,8 @@
-"""A call to either completion route: its prompts, and how to answer it."""
+"""A call for a completion or a response: its prompts, and how to answer it."""
 
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from samplepool.cluster import limits
@@ -17,6 +17,7 @@ from samplepool.cluster.openai.requests import (
     take_prompt,
     take_switch,
 )
+from samplepool.cluster.openai.responses.request import ResponseOptions, as_chat
 from samplepool.cluster.requests.state import RequestState
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
@@ -37,6 +38,12 @@ class CompletionCall:
     stream: bool
     include_usage: bool
     continuous_usage: bool
+    response_options: ResponseOptions | None = None  # For a call to /v1/responses.
+
+    @property
+    def holds_answer(self) -> bool:
+        """Whether the server keeps it until it is whole. A response's last event repeats it all."""
+        return not self.stream or self.response_options is not None
 
     @property
     def params(self) -> SamplingParams:
@@ -53,7 +60,8 @@ class CompletionCall:
 
     @property
     def prompt_values(self) -> int:
-        return self.request.prompt_values(self.params, self.prompt_tokens)
+        repeated = self.response_options.repeated_values if self.response_options else 0
+        return repeated + self.request.prompt_values(self.params, self.prompt_tokens)
 
     @property
     def expert_values(self) -> int:
@@ -62,7 +70,7 @@ class CompletionCall:
     @property
     def expected_values(self) -> int:
         """How many values the server expects to hold at once, until the answer has been sent."""
-        if self.stream:
+        if not self.holds_answer:
             return self.prompt_values + self.expert_values
         lengths = (state.max_tokens for state in self.states)
         outputs = sum(limits.expected_output_values(self.params, length) for length in lengths)
@@ -83,6 +91,7 @@ class CallParser:
         given_id: str | None,
         arrived: float,
         cancelled: threading.Event,
+        response_options: ResponseOptions | None = None,
     ) -> CompletionCall:
         """Raises InvalidParameterError, which names the field as the client wrote it.
 
@@ -90,7 +99,10 @@ class CallParser:
         Once `cancelled` is set, it may end early with AdmissionCancelledError.
         """
         try:
-            return self._parse(dict(body), is_chat, given_id, arrived, cancelled)
+            call = self._parse(dict(body), is_chat, given_id, arrived, cancelled)
+            call = replace(call, response_options=response_options)
+            _check_answer_size(call)
+            return call
         except PromptTooLongError as error:
             # These are OpenAI's words, by which libraries such as LiteLLM know the error.
             limit = f"This model's maximum context length is {self.pool.info.max_model_len} tokens"
@@ -99,6 +111,16 @@ class CallParser:
         except InvalidParameterError as error:
             field = _name_as_written(error.field, body)
             raise InvalidParameterError(field, error.problem) from None
+
+    def parse_response(
+        self, body: dict[str, Any], given_id: str | None, arrived: float, cancelled: threading.Event
+    ) -> CompletionCall:
+        """The same for a body of /v1/responses, which runs as a chat."""
+        chat, options = as_chat(body)
+        try:
+            return self.parse(chat, True, given_id, arrived, cancelled, options)
+        except InvalidParameterError as error:
+            raise options.as_written(error) from None
 
     def _parse(
         self,
@@ -132,15 +154,13 @@ class CallParser:
             state.streaming = stream
             return state
 
-        call = CompletionCall(
+        return CompletionCall(
             request=request,
             states=_admit_each(admit, len(prompts)),
             stream=stream,
             include_usage=include_usage,
             continuous_usage=continuous_usage,
         )
-        _check_answer_size(call)
-        return call
 
 
 def count_choices(body: Mapping[str, Any]) -> int:
@@ -223,10 +243,10 @@ def _check_answer_size(call: CompletionCall) -> None:
     """Strangers share a server, so it counts on every choice reaching `max_tokens`."""
     call.request.check_prompt_values(call.params, call.prompt_tokens)
     limits.check_expert_values(call.expert_values)
-    if not call.stream:
+    if call.holds_answer:
         tokens = call.params.n * sum(state.max_tokens for state in call.states)
         values = call.prompt_values + tokens * call.values_per_token
-        limits.check_answer_values(values, can_stream=True)
+        limits.check_answer_values(values, can_stream=call.response_options is None)
 
 
 def _name_as_written(field: str, body: Mapping[str, Any]) -> str:

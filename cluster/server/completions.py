@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from functools import partial
+from typing import Any, Protocol
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
@@ -25,6 +26,16 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Or nginx would collect the chunks.
 ]
+
+
+class StreamEncoder(Protocol):
+    @property
+    def all_begun(self) -> bool:
+        """Whether it has written all that a stream's start says about the prompts."""
+
+    def events(self, results: Sequence[NumberedResult], is_large: bool) -> bytes: ...
+
+    def ending(self) -> bytes: ...
 
 
 class CompletionResponse(Response):
@@ -79,24 +90,29 @@ class CompletionResponse(Response):
             _raise_failure(new_results)
 
         def encode_answer(is_large: bool) -> bytes:
-            body = whole_answer(
-                request_id=self._context.request_id,
-                model=self._model,
-                call=self._call,
-                results=[results[number] for number in sorted(results)],
-                tokenizer=self._tokenizer,
-            )
+            body = self._whole_body([results[number] for number in sorted(results)])
             return encode(body, is_large)
 
         values = self._call.prompt_values + self._count_values(list(results.items()))
         content = await self._service.run_encoder(values, encode_answer)
         return Response(content, media_type="application/json")
 
+    def _whole_body(self, results: Sequence[RequestOutput]) -> dict[str, Any]:
+        return whole_answer(
+            request_id=self._context.request_id,
+            model=self._model,
+            call=self._call,
+            results=results,
+            tokenizer=self._tokenizer,
+        )
+
+    def _start_stream(self) -> StreamEncoder:
+        return ChunkEncoder(self._context.request_id, self._model, self._call, self._tokenizer)
+
     async def _stream(self, send: Send) -> None:
         queue = self._queue
         service = self._service
-        request_id = self._context.request_id
-        encoder = ChunkEncoder(request_id, self._model, self._call, self._tokenizer)
+        encoder = self._start_stream()
         prompt_values = self._call.prompt_values
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         while queue.unfinished:

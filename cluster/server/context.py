@@ -1,8 +1,11 @@
 """What the middleware and the routes both know of one HTTP request."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from starlette.types import Scope
+
+from samplepool.cluster.server.errors import ApiError
 
 _SCOPE_KEY = "samplepool.context"
 
@@ -16,6 +19,8 @@ class RequestContext:
     status: int = 0  # It is 0 until the response has started.
     complete: bool = False  # Whether the response has ended.
     log_note: str = ""
+    # How a stream ends after an error, if not as a completion's does.
+    error_events: Callable[[ApiError], bytes] | None = None
 
     def attach_to(self, scope: Scope) -> None:
         scope[_SCOPE_KEY] = self

@@ -33,6 +33,10 @@ def _error_response(error: ApiError) -> Response:
     return Response(encode(error.body()), error.status, error.headers, "application/json")
 
 
+def _error_chunk(error: ApiError) -> bytes:
+    return b"data: %b\n\n%b" % (encode(error.body()), DONE)
+
+
 class RequestMiddleware:
     """Gives a request its id, checks its key, reads its body, answers its errors and logs it.
 
@@ -146,7 +150,7 @@ class RequestMiddleware:
         if not context.status:
             await _error_response(error)(scope, receive, send)
         elif not context.complete:  # A stream has sent its status already.
-            events = b"data: %b\n\n%b" % (encode(error.body()), DONE)
+            events = (context.error_events or _error_chunk)(error)
             await send({"type": "http.response.body", "body": events})
 
 

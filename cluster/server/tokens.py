@@ -1,4 +1,4 @@
-"""/tokenize and /detokenize, in vLLM's shapes."""
+"""/tokenize and /detokenize, in vLLM's shapes, and OpenAI's count of a response's input."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,7 +6,13 @@ from typing import Any
 from samplepool.cluster.answers.tools import AnswerOptions
 from samplepool.cluster.client import PoolClient
 from samplepool.cluster.model.prompts import Chat, encode_prompt, require_tokenizer
-from samplepool.cluster.openai.requests import refuse_remaining, take_prompt, take_switch
+from samplepool.cluster.openai.requests import (
+    read_request,
+    refuse_remaining,
+    take_prompt,
+    take_switch,
+)
+from samplepool.cluster.openai.responses.request import as_chat
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.vocabulary import checked_ids
 
@@ -34,6 +40,19 @@ def tokenize(pool: PoolClient, body: dict[str, Any]) -> dict[str, Any]:
         "tokens": tokens,
         "token_strs": token_strs,
     }
+
+
+def count_input_tokens(pool: PoolClient, body: dict[str, Any]) -> dict[str, Any]:
+    """The `usage.input_tokens` of this request for a response, even if that is too many to run."""
+    chat, options = as_chat(body)
+    try:
+        request = read_request(chat, defaults={})
+        request.params(pool)  # It refuses unknown fields.
+        prompt = request.prompt_for(pool)
+        _, tokens = encode_prompt(prompt, pool.tokenizer, pool.info.vocab_size, MAX_TOKENIZED_BYTES)
+    except InvalidParameterError as error:
+        raise options.as_written(error) from None
+    return {"object": "response.input_tokens", "input_tokens": len(tokens)}
 
 
 def detokenize(pool: PoolClient, body: dict[str, Any]) -> dict[str, Any]:

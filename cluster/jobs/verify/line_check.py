@@ -19,7 +19,7 @@ from samplepool.cluster.outputs import RequestOutput
 from samplepool.cluster.requests.state import RequestState
 
 # These say when it ran and what its weights were called. The fingerprint says what they were.
-_LABELS = ("created", "model", "weight_version", "lora_version")
+_LABELS = ("created", "created_at", "model", "weight_version", "lora_version")
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = 100
 
@@ -120,7 +120,9 @@ class LineCheck:
             own = result.system_fingerprint
             return f"; its fingerprint is {_BRIEF.repr(fingerprint)}, and this pool's is {own!r}"
         match self._line.body:
-            case {"usage": {"prompt_tokens": int(count)}} if count != len(result.prompt_token_ids):
+            case {"usage": {"prompt_tokens": int(count)} | {"input_tokens": int(count)}} if (
+                count != len(result.prompt_token_ids)
+            ):
                 own_count = len(result.prompt_token_ids)
                 return f"; its prompt had {count} tokens, and the input's has {own_count}"
         return ""
@@ -161,7 +163,7 @@ def _shorten(path: str) -> str:
 
 def _token_ids(body: dict[str, Any]) -> list[list[int]]:
     """Of each choice, or of none if any lacks them."""
-    choices = body.get("choices")
+    choices = [body] if body.get("object") == "response" else body.get("choices")
     found = []
     for choice in choices if isinstance(choices, list) else ():
         match choice:

@@ -90,7 +90,8 @@ class OutputFile:
             misplaced = f"it is out of order: request {number} follows request {self._last_number}"
         self._last_number = number
         self._insert(line_number, number, fields, text, misplaced)
-        created = OutputLine(line_number, fields, None).body.get("created")
+        body = OutputLine(line_number, fields, None).body
+        created = body.get("created", body.get("created_at"))
         if type(created) is int and 0 < created < 2**33:
             self.first_created = min(created, self.first_created or created)
 

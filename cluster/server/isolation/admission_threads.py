@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from samplepool.cluster.limits import LARGE_BODY_BYTES, MAX_BODY_FIELDS, SMALL_BODY_BYTES
 from samplepool.cluster.openai.fields import structure_of
+from samplepool.cluster.openai.responses.request import chat_format
 from samplepool.cluster.server.bodies import parse_body
 from samplepool.cluster.server.calls import count_choices
 from samplepool.cluster.server.executors import BoundedExecutor, Result
@@ -104,9 +105,12 @@ def _fields_of(raw: bytes) -> dict[str, Any]:
 def _grammar_key(body: Mapping[str, Any]) -> int | None:
     """None if the body has no grammar. A collision only gives a request the wrong threads."""
     structure = body.get("structured_outputs")
-    if structure is None and "response_format" in body:
+    response_format = body.get("response_format")
+    if isinstance(text := body.get("text"), dict):  # Where /v1/responses has it.
+        response_format = chat_format(text.get("format"))
+    if structure is None and response_format is not None:
         with contextlib.suppress(InvalidParameterError):  # Admission reports it.
-            structure = structure_of(body["response_format"])
+            structure = structure_of(response_format)
     # Tools and a budget for reasoning may become a grammar too.
     parts = [structure, body.get("tools") or None, body.get("thinking_token_budget")]
     if all(part is None for part in parts):
