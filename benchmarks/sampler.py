@@ -1,21 +1,29 @@
-"""The CPU sampler against vLLM's Sampler, on the same logits in the same process.
+"""The CPU sampler against one read of the logits and against vLLM's Sampler, in one process.
 
-docs/performance.md has the commands. It exits with 1 if a top-p case without logprobs is under the
-target.
+docs/performance.md has the commands; `--alone` leaves vLLM out, and takes seconds. It exits with 1
+if a case misses a target.
 """
 
 import argparse
 import sys
 
 import torch
-import vllm
 from sampler_cases import CASES, INPUTS, compare, is_filtered, random_history, seeded_batch
-from vllm.platforms import current_platform
-from vllm.utils import torch_utils
 
 from samplepool.sampling import create_sampler
 
-TARGET = 30
+LEAST_SPEEDUP = 30  # Over vLLM, for the top-p cases without logprobs.
+# The most time that a case may take, in reads of the logits.
+MOST_READS = {
+    "greedy": 4,
+    "temperature": 4,
+    "top-k 8, top-p 0.5": 4,
+    "top-p 0.95": 4,
+    "top-k 50, top-p 0.9, penalties": 4,
+    "top-p 0.95, processed logprob": 8,
+}
+# With fewer rows, a read is shorter than one call of Python, and is no yardstick.
+LEAST_ROWS = 32
 
 
 def our_step(fields, prompts, outputs):
@@ -75,35 +83,67 @@ def refilling(logits):
     return fresh
 
 
+def one_read(logits):
+    return logits.amax(1)
+
+
+def load_vllm():
+    import vllm
+    from vllm.platforms import current_platform
+    from vllm.utils import torch_utils
+
+    torch_utils.PIN_MEMORY = False
+    current_platform.import_kernels()
+    print(f"vLLM {vllm.__version__} on {type(current_platform).__name__}")
+
+
+def measure(kind, rows, cases, makers):
+    """Print a line of the table for each case, and yield the targets that are missed."""
+    logits = refilling(INPUTS[kind](rows))
+    history = random_history(rows)
+    for name in cases:
+        fields = {"temperature": 0.8, **CASES[name]}
+        steps = [make(fields, *history) for make in makers]
+        read, ours, *peers = compare([one_read, *steps], logits)
+        figures = [f"{read:.2f}", f"{ours:.2f}", f"{ours / read:.1f}"]
+        where = f"{name}, on {rows} rows of {kind} logits"
+        if rows >= LEAST_ROWS and name in MOST_READS and ours / read > MOST_READS[name]:
+            yield f"{where}: {ours / read:.1f} reads, and the target is {MOST_READS[name]}"
+        for theirs in peers:
+            figures += [f"{theirs:.1f}", f"{theirs / ours:.0f}"]
+            if is_filtered(fields) and theirs / ours < LEAST_SPEEDUP:
+                yield f"{where}: {theirs / ours:.0f} times vLLM, and the target is {LEAST_SPEEDUP}"
+        print(f"| {kind} | {rows} | {name} | {' | '.join(figures)} |", flush=True)
+
+
 @torch.inference_mode()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 32, 256])
     parser.add_argument("--logits", choices=INPUTS, nargs="+", default=list(INPUTS))
+    parser.add_argument("--cases", default="", help="only the cases whose name has this text")
+    parser.add_argument("--alone", action="store_true", help="do not run vLLM")
     arguments = parser.parse_args()
-    torch_utils.PIN_MEMORY = False
-    current_platform.import_kernels()
+    cases = [name for name in CASES if arguments.cases in name]
+    if not cases:
+        parser.error(f"no case has {arguments.cases!r} in its name")
     torch.manual_seed(0)
 
-    print(f"vLLM {vllm.__version__} on {type(current_platform).__name__}, times in ms")
-    print("| logits | rows | case | one read | samplepool | vLLM | ratio |\n" + "|---" * 7 + "|")
-    worst = float("inf")
+    makers = [our_step]
+    columns = ["logits", "rows", "case", "one read, ms", "samplepool, ms", "reads"]
+    if not arguments.alone:
+        load_vllm()
+        makers.append(vllm_step)
+        columns += ["vLLM, ms", "ratio"]
+    print(f"| {' | '.join(columns)} |\n" + "|---" * len(columns) + "|")
+    missed = []
     for kind in arguments.logits:
         for rows in arguments.rows:
-            logits = refilling(INPUTS[kind](rows))
-            history = random_history(rows)
-            for name, fields in CASES.items():
-                steps = [make({"temperature": 0.8, **fields}, *history) for make in MAKERS]
-                read, ours, theirs = compare([lambda logits: logits.amax(1), *steps], logits)
-                figures = f"{read:.2f} | {ours:.2f} | {theirs:.1f} | {theirs / ours:.0f}"
-                print(f"| {kind} | {rows} | {name} | {figures} |", flush=True)
-                if is_filtered(fields):
-                    worst = min(worst, theirs / ours)
-    print(f"The worst top-p case is {worst:.0f} times vLLM's speed; the target is {TARGET}.")
-    sys.exit(worst < TARGET)
+            missed += measure(kind, rows, cases, makers)
+    for miss in missed:
+        print(f"Missed: {miss}.")
+    sys.exit(bool(missed))
 
-
-MAKERS = (our_step, vllm_step)
 
 if __name__ == "__main__":
     main()

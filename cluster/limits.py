@@ -30,6 +30,9 @@ MAX_OUTPUT_LINE_BYTES = 900 << 20  # A job sorts its lines in SQLite, which take
 MAX_CALL_CHOICES = 4096
 MAX_CALL_PROMPT_TOKENS = 2**21
 
+# Of a prompt before `truncate_prompt_tokens` cuts it, unless twice max_model_len is more.
+MAX_UNTRUNCATED_TOKENS = 2**18
+
 MIN_REPETITION_PENALTY = 1e-30  # Logits are divided by it, in float32.
 
 MAX_ANSWER_VALUES = 2**23  # A request that asks for more is refused before it starts.
@@ -49,7 +52,7 @@ MAX_UNSENT_VALUES = 2**21
 IDS_PER_VALUE = 8
 _VALUES_PER_CHOICE = 8
 _BYTES_PER_VALUE = 160
-_EXPECTED_NUCLEUS_IDS = 64  # In the mask of a draw that top-p, min-p or a grammar has narrowed.
+_EXPECTED_NUCLEUS_IDS = 64  # In the mask of a draw that a filter or a grammar has narrowed.
 
 
 def check_params(params: SamplingParams) -> None:
@@ -77,7 +80,9 @@ def most_values_per_token(params: SamplingParams) -> int:
 def expected_output_values(params: SamplingParams, max_tokens: int) -> int:
     """How many values a request's choices are expected to have about their tokens."""
     mask_ids = _most_mask_ids(params)
-    if params.top_p < 1 or params.min_p or params.structured_outputs or not params.temperature:
+    has_share = params.top_p < 1 or params.typical_p < 1
+    has_threshold = params.min_p or params.top_n_sigma or params.epsilon_cutoff or params.eta_cutoff
+    if has_share or has_threshold or params.structured_outputs or not params.temperature:
         mask_ids = min(mask_ids, _EXPECTED_NUCLEUS_IDS)
     return _expected_tokens(params, max_tokens) * _values_per_token(params, mask_ids)
 
@@ -137,8 +142,8 @@ def _most_mask_ids(params: SamplingParams) -> int:
 
 def _values_per_token(params: SamplingParams, mask_ids: int) -> int:
     values = len(params.observers)
-    if params.logprobs is not None:
-        values += params.logprobs + 1
+    if params.num_logprobs is not None:
+        values += params.num_logprobs + 1
     if params.return_sampling_mask:
         values += mask_ids // IDS_PER_VALUE + 1
     return values

@@ -91,7 +91,7 @@ class Metrics:
         self._step = self._family(Histogram, "step_time_seconds", "A step's time.", "phase")
         # A series that first appears at 1 shows Prometheus no increase.
         for counter, reasons in {
-            self._success: ("stop", "length", "abort"),
+            self._success: ("stop", "length", "repetition", "abort"),
             self._refused: _REFUSALS,
             self._failed: _FAILURES,
         }.items():

@@ -64,7 +64,7 @@ class CompletionOutput:
     index: int
     text: str
     token_ids: list[int]
-    finish_reason: str | None  # stop, tool_calls, length, abort or error
+    finish_reason: str | None  # stop, tool_calls, length, repetition, abort or error
     stop_reason: str | int | None  # The stop string or id; None for the model's own end token.
     logprobs: list[TokenLogprobs] | None = None
     cumulative_logprob: float | None = None

@@ -16,6 +16,7 @@ _BATCH = 1024
 # What a check has no use for. None of it changes a token.
 _NO_REPORTS: dict[str, Any] = {
     "logprobs": None,
+    "logprob_token_ids": (),
     "prompt_logprobs": None,
     "return_sampling_mask": False,
     "return_routed_experts": False,
@@ -138,7 +139,7 @@ class _Check:
         claimed = _as_stop(self._output.finish_reason)
         if claimed in ("abort", "error"):
             return None
-        if claimed not in ("stop", "length"):
+        if claimed not in ("stop", "length", "repetition"):
             return f"no output ends with {reprlib.repr(claimed)}"
         limit = self._info.max_model_len - len(result.prompt_token_ids)
         if result.params.max_tokens is not None:
@@ -146,10 +147,13 @@ class _Check:
         length = len(self._output.token_ids)
         if length > limit:
             return f"it has {length} tokens, and its request allows {limit}"
-        has_stopped = self.replay and _as_stop(self.replay.outputs[0].finish_reason) == "stop"
+        own = _as_stop(self.replay.outputs[0].finish_reason) if self.replay else None
+        has_stopped = own in ("stop", "repetition")
         if has_stopped and claimed == "length":
             return "it says that it reached its limit, where this pool stops"
-        if not has_stopped and (claimed == "stop" or length < limit):
+        if has_stopped and claimed != own:
+            return f"it ends with {claimed!r}, and this pool with {own!r}"
+        if not has_stopped and (claimed != "length" or length < limit):
             return f"it ends after {length} tokens, where this pool does not"
         return None
 

@@ -28,7 +28,7 @@ _PLUGIN_FIELDS = ("logits_processors", "observers")
 _REGISTRIES = {f"register_{name}": name for name in _PLUGIN_FIELDS}
 _FLAG_TYPES = {"integer": int, "number": float, "boolean": bool}  # Any other JSON type is text.
 _REPEATED = {
-    **dict.fromkeys(("stop_token_ids", "allowed_token_ids"), list[int]),
+    **dict.fromkeys(("stop_token_ids", "allowed_token_ids", "logprob_token_ids"), list[int]),
     "placement_group_bundles": list[int],
     "lora_modules": list[str],
     **dict.fromkeys(("stop", "bad_words", *_PLUGIN_FIELDS, *_REGISTRIES), list[str]),
@@ -36,6 +36,7 @@ _REPEATED = {
 _JSON = (
     "logit_bias",
     "bad_words_token_ids",
+    "repetition_detection",
     "structured_outputs",
     "speculative_config",
     "resources_per_shard",

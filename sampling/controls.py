@@ -35,6 +35,7 @@ class Controls:
         self.bias_ids = np.array(checked_ids("logit_bias", bias, size), np.int32)
         self.bias_values = np.array(list(bias.values()), np.float32)
         stops = checked_ids("stop_token_ids", params.stop_token_ids, size)
+        checked_ids("logprob_token_ids", params.logprob_token_ids, size)
         self.end_token_ids = [*vocabulary.end_token_ids, *stops]
 
         for word in params.bad_words_token_ids:
@@ -71,6 +72,7 @@ class Controls:
         recent: tuple[int, ...],
         too_early: bool,
         grammar_mask: Bitmask | None,
+        repeats: Sequence[int] = (),
     ) -> Bitmask | None:
         """The tokens that a row may draw next, or None if that is all of them.
 
@@ -79,8 +81,10 @@ class Controls:
             recent: The last `longest_prefix` tokens of the row's output.
             too_early: Whether the row has fewer than `min_tokens`, and so may not end.
             grammar_mask: What the row's grammar allows, if it has one.
+            repeats: The ids that would repeat an n-gram.
         """
         banned = self._banned_after(prompt, recent)
+        banned += repeats
         if grammar_mask is None and not banned:
             return self.early_mask if too_early else self.mask
         mask = self.vocabulary.known_tokens if self.mask is None else self.mask

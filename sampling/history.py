@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from samplepool.sampling.controls import Controls
+from samplepool.sampling.ngrams import NgramBans
 from samplepool.sampling.noise import random_seed
 
 if TYPE_CHECKING:
@@ -55,3 +57,7 @@ class History:
     output: list[int]
     forced: tuple[int, ...]
     grammar: "GrammarState | None"
+
+    @cached_property
+    def ngram_bans(self) -> NgramBans:
+        return NgramBans(self.request.params.no_repeat_ngram_size, self.prompt)

@@ -13,6 +13,7 @@ from pydantic import (
 
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.grammar.answer_format import AnswerFormat
+from samplepool.sampling.results import MAX_NAMED_TOKENS
 from samplepool.sampling.structured import StructuredOutputsParams
 from samplepool.sampling.validation import (
     FAIL_FAST,
@@ -34,6 +35,9 @@ MAX_LISTED_TOKENS = 2**18
 MAX_BAD_WORDS = 4096
 MAX_BAD_WORD_LENGTH = 128  # In characters, or in ids.
 MAX_LOGPROBS = 256
+MAX_NGRAM_SIZE = 256
+MAX_PATTERN_SIZE = 4096
+MAX_PATTERN_COUNT = 2**31
 MAX_PLUGINS = 16
 MAX_ARGUMENT_CHARACTERS = 2**16
 
@@ -79,6 +83,26 @@ PluginCalls = Annotated[
 ]
 
 
+class RepetitionDetectionParams(Options):
+    """Ends an output whose last tokens are one pattern, `min_count` times in a row.
+
+    A pattern has `min_pattern_size` to `max_pattern_size` tokens. A maximum of 0 turns this off.
+    """
+
+    max_pattern_size: Integer = Field(default=0, ge=0, le=MAX_PATTERN_SIZE)
+    min_pattern_size: Integer = Field(default=0, ge=0, le=MAX_PATTERN_SIZE)
+    min_count: Integer = Field(default=0, ge=0, le=MAX_PATTERN_COUNT)
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.min_pattern_size > self.max_pattern_size:
+            problem = f"is more than max_pattern_size ({self.max_pattern_size})"
+            raise InvalidParameterError("min_pattern_size", problem)
+        if self.max_pattern_size and self.min_count < 2:
+            raise InvalidParameterError("min_count", "should be at least 2")
+        return self
+
+
 class SamplingParams(Options):
     """How to sample one request. Names and defaults are vLLM's; see docs/sampling.md.
 
@@ -99,6 +123,32 @@ class SamplingParams(Options):
         ge=0,
         le=1,
         description="Drop tokens below this share of the best one's probability.",
+    )
+    top_n_sigma: Real = Field(
+        default=0.0,
+        ge=0,
+        description="Keep logits within this many standard deviations of the best; 0 keeps all.",
+    )
+    typical_p: Real = Field(
+        default=1.0,
+        gt=0,
+        le=1,
+        description="Keep the tokens whose surprise is nearest the entropy, up to this mass.",
+    )
+    epsilon_cutoff: Real = Field(
+        default=0.0, ge=0, lt=1, description="Drop tokens below this probability."
+    )
+    eta_cutoff: Real = Field(
+        default=0.0,
+        ge=0,
+        lt=1,
+        description="As epsilon_cutoff, but lower when the entropy is high.",
+    )
+    no_repeat_ngram_size: Integer = Field(
+        default=0,
+        ge=0,
+        le=MAX_NGRAM_SIZE,
+        description="Ban a token that would repeat a run of this many tokens; 0 bans none.",
     )
     repetition_penalty: Real = Field(
         default=1.0, gt=0, description="Scales down tokens seen in the prompt or the output."
@@ -122,6 +172,15 @@ class SamplingParams(Options):
     )
     stop_token_ids: Ids = Field(
         default=(), max_length=MAX_STOP_TOKEN_IDS, description="A token id that ends the output."
+    )
+    repetition_detection: Annotated[RepetitionDetectionParams, NAMED] | None = Field(
+        default=None, description="Ends a loop: max_pattern_size, min_pattern_size and min_count."
+    )
+    truncate_prompt_tokens: Integer | None = Field(
+        default=None, ge=-1, description="Keep this many tokens of the prompt; -1 keeps what fits."
+    )
+    truncation_side: Literal["left", "right"] | None = Field(
+        default=None, description="Which end of the prompt is cut: left, the default, or right."
     )
     ignore_eos: bool = Field(default=False, description="Go on past the model's end tokens.")
     include_stop_str_in_output: bool = Field(
@@ -147,6 +206,9 @@ class SamplingParams(Options):
         ge=0,
         le=MAX_LOGPROBS,
         description="Give logprobs, with this many alternatives.",
+    )
+    logprob_token_ids: Annotated[Ids, at_most(MAX_NAMED_TOKENS)] = Field(
+        default=(), description="A token id to give logprobs for, in place of the likeliest."
     )
     prompt_logprobs: Integer | None = Field(
         default=None, ge=0, le=MAX_LOGPROBS, description="The same for the prompt's tokens."
@@ -204,6 +266,7 @@ class SamplingParams(Options):
         "stop_token_ids",
         "bad_words",
         "bad_words_token_ids",
+        "logprob_token_ids",
         "logits_processors",
         "observers",
         mode="before",
@@ -215,6 +278,11 @@ class SamplingParams(Options):
         return (value,) if isinstance(value, str | dict) else value
 
     @field_validator(
+        "top_n_sigma",
+        "typical_p",
+        "epsilon_cutoff",
+        "eta_cutoff",
+        "no_repeat_ngram_size",
         "min_tokens",
         "logprobs_mode",
         "return_sampling_mask",
@@ -227,7 +295,7 @@ class SamplingParams(Options):
     def _none_is_the_default(cls, value: object, info: ValidationInfo) -> object:
         return cls.model_fields[str(info.field_name)].default if value is None else value
 
-    @field_validator("structured_outputs", mode="before")
+    @field_validator("structured_outputs", "repetition_detection", mode="before")
     @classmethod
     def _from_vllm(cls, value: object) -> object:
         if not type(value).__module__.startswith("vllm"):
@@ -242,6 +310,27 @@ class SamplingParams(Options):
     @classmethod
     def _no_budget_is_none(cls, budget: int | None) -> int | None:
         return None if budget == -1 else budget  # As in vLLM.
+
+    @field_validator("repetition_detection")
+    @classmethod
+    def _no_pattern_is_none(
+        cls, detection: RepetitionDetectionParams | None
+    ) -> RepetitionDetectionParams | None:
+        if detection is None or not detection.max_pattern_size:
+            return None
+        return RepetitionDetectionParams._plain(detection)
+
+    @field_validator("truncate_prompt_tokens")
+    @classmethod
+    def _check_truncation(cls, kept: int | None) -> int | None:
+        if kept == 0:
+            raise ValueError("should be at least 1, or -1")
+        return kept
+
+    @field_validator("logprob_token_ids")
+    @classmethod
+    def _each_once(cls, token_ids: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(dict.fromkeys(token_ids))
 
     @field_validator("logit_bias")
     @classmethod
@@ -261,6 +350,11 @@ class SamplingParams(Options):
             problem = f"{self.min_tokens} is more than max_tokens ({self.max_tokens})"
             raise InvalidParameterError("min_tokens", problem)
         return self
+
+    @property
+    def num_logprobs(self) -> int | None:
+        """How many other tokens come with each token's logprob. None means no logprobs."""
+        return len(self.logprob_token_ids) or self.logprobs
 
     @classmethod
     def coerce(cls, params: object) -> Self:

@@ -5,6 +5,9 @@ ranking  A row's tokens by falling logit, with the lower id first on a tie.
 peak     The first token of the ranking.
 cutoff   A prefix of the ranking. Top-k, top-p and min-p each keep one.
 nucleus  The prefix that top-p keeps.
+band     The tokens whose logit is within a radius of a center. Typical-p keeps one.
+adaptive Said of top-n-sigma, typical-p, epsilon and eta, whose thresholds follow a statistic of
+         the row.
 score    (logit - the peak's logit) / temperature, which is at most 0.
 mass     exp(score) * UNIT_MASS as an integer. Sums of integers have no order, so they do
          not depend on how the vocabulary is split.
@@ -22,6 +25,8 @@ Bitmask = NDArray[np.uint8]  # A set bit allows a token. Id 0 is the lowest bit 
 
 ANY_ID = 2**24 - 1  # Above every token id. As a cutoff's `last_id` it keeps all ties.
 UNIT_MASS = 2.0**40  # The peak's mass.
+# For top-n-sigma, gaps to the peak are rounded to steps of which the largest has up to 2**20.
+SPREAD_BITS = 20
 # A sampler can apply top-p by drawing again until the winner lies inside the nucleus. Below this
 # top-p that takes more work than finding where the nucleus ends.
 TINY_NUCLEUS = 0.05

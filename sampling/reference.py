@@ -53,13 +53,23 @@ class Distribution(NamedTuple):
     def weights(self) -> NDArray[np.float64]:
         return np.exp(self.scores().astype(np.float64))
 
-    def logprobs(self, token: int, count: int) -> Logprobs:
+    def surprises(self) -> NDArray[np.float64]:
+        """-log(probability) of each of `ranked`."""
+        scores = self.scores()[self.ranked].astype(np.float64)
+        return np.asarray(np.log(self.weights().sum()) - scores)
+
+    def entropy(self) -> float:
+        surprises = self.surprises()
+        return float(np.nansum(np.exp(-surprises) * surprises))
+
+    def logprobs(self, token: int, count: int, named: Sequence[int] = ()) -> Logprobs:
         values = (self.scores() - np.log(self.weights().sum())).astype(np.float32)
-        tokens = [token, *self.ranked[:count].tolist()]
+        tokens = [token, *(named or self.ranked[:count].tolist())]
         counted = self.logits[self.ranked]
         ranks = [int((counted >= self.logits[token_id]).sum()) for token_id in tokens]
-        if token not in self.ranked:  # A scored or forced token may have no probability.
-            ranks[0] = len(self.logits)
+        for place, token_id in enumerate(tokens):
+            if token_id not in self.ranked:  # A scored, forced or named token may be impossible.
+                ranks[place] = len(self.logits)
         logprobs = values[tokens].tolist()
         return Logprobs(
             logprob=logprobs[0],
@@ -90,10 +100,12 @@ class ReferenceSampler(Sampler):
                     token = history.forced[position]
                 else:
                     token = draw(kept.scores(), history.request, position)
-                if params.logprobs is not None:
+                if params.num_logprobs is not None:
                     modes = {"temperature_logprobs": whole, "processed_logprobs": kept}
                     measured = modes.get(params.logprobs_mode) or softmax(logits[row])
-                    logprobs[row] = measured.logprobs(token, params.logprobs)
+                    logprobs[row] = measured.logprobs(
+                        token, params.num_logprobs, params.logprob_token_ids
+                    )
             except RowError as error:
                 errors[row] = error.failure
                 continue
@@ -196,6 +208,12 @@ def allowed_tokens(history: History, output: tuple[int, ...]) -> NDArray[np.bool
     for *prefix, last in vocabulary.bad_words_ids:
         if not prefix or [*history.prompt, *output][-len(prefix) :] == prefix:
             allowed[last] = False
+    if size := params.no_repeat_ngram_size:
+        tokens = [*history.prompt, *output]
+        for start in range(len(tokens) - size + 1):
+            *prefix, last = tokens[start : start + size]
+            if tokens[len(tokens) - len(prefix) :] == prefix:
+                allowed[last] = False
     if history.grammar:
         bits = history.grammar.grammar.mask_after(output)
         if isinstance(bits, Failure):
@@ -219,7 +237,7 @@ def softmax(logits: RowLogits) -> Distribution:
 
 
 def truncate(logits: RowLogits, params: "SamplingParams") -> tuple[Distribution, Distribution]:
-    """The distribution after the temperature, and the one after top-k, top-p and min-p too."""
+    """The distribution after the temperature, and the one after all the filters too."""
     whole = softmax(logits)
     temperature = params.temperature
     if params.convention == "vllm" and temperature > 0:
@@ -249,7 +267,35 @@ def truncate(logits: RowLogits, params: "SamplingParams") -> tuple[Distribution,
         "vllm": (min_p, top_k, top_p),
         "sglang": (top_p, top_k, min_p),
     }[params.convention]
-    return whole, whole._replace(ranked=third(second(first(whole.ranked))))
+    ranked = third(second(first(top_n_sigma(whole, params.top_n_sigma))))
+    kept = typical(whole._replace(ranked=ranked), params.typical_p)
+    kept = likely_enough(kept, params.epsilon_cutoff)
+    eta = params.eta_cutoff
+    return whole, likely_enough(kept, min(eta, np.sqrt(eta) * np.exp(-kept.entropy())))
+
+
+def top_n_sigma(whole: Distribution, deviations: float) -> Ids:
+    logits = whole.logits[whole.ranked].astype(np.float64)
+    if not deviations:
+        return whole.ranked
+    return np.extract(logits - logits[0] >= -deviations * logits.std(), whole.ranked)
+
+
+def typical(kept: Distribution, share: float) -> Distribution:
+    if share == 1:
+        return kept
+    surprises = kept.surprises()
+    distances = np.abs(surprises - kept.entropy())
+    nearest_first = np.argsort(distances)
+    mass = np.cumsum(np.exp(-surprises[nearest_first]))
+    radius = distances[nearest_first[np.searchsorted(mass, share * mass[-1])]]
+    return kept._replace(ranked=kept.ranked[distances <= radius])
+
+
+def likely_enough(kept: Distribution, least: float) -> Distribution:
+    """The tokens with at least this probability, and in any case the likeliest."""
+    is_best = kept.logits[kept.ranked] == kept.logits[kept.ranked[0]]
+    return kept._replace(ranked=kept.ranked[is_best | (np.exp(-kept.surprises()) >= least)])
 
 
 def draw(scores: RowLogits, request: SamplingRequest, position: int) -> int:

@@ -14,6 +14,7 @@ Tensor = Any  # A torch tensor or a NumPy array. Results are of the kind that th
 
 NO_TOKEN = -1
 MAX_MASK_TOKENS = 4096  # The most ids that a sampling mask lists.
+MAX_NAMED_TOKENS = 128  # The most ids in `logprob_token_ids`.
 
 
 class Failure(str):
@@ -37,7 +38,8 @@ NOTHING_LEFT = Failure("no token is left to draw: every logit is -inf")
 class Logprobs(NamedTuple):
     """One token's logprob, then the likeliest tokens, best first and lower id first on a tie.
 
-    A rank counts the tokens that are at least as likely.
+    A rank counts the tokens that are at least as likely. If the row names tokens in
+    `logprob_token_ids`, those are listed in place of the likeliest, in the row's order.
     """
 
     logprob: float
@@ -66,6 +68,20 @@ class SampleResult:
     logprobs: Mapping[int, Logprobs] = field(default_factory=dict)
     sampling_masks: Mapping[int, Survivors] = field(default_factory=dict)
     observations: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)
+
+
+def with_named(
+    found: Logprobs, token_ids: Array, logprobs: Array, ranks: Array, vocab_size: int
+) -> Logprobs:
+    """List one row's named tokens, which are padded with NO_TOKEN. An impossible one ranks last."""
+    named = token_ids != NO_TOKEN
+    if not named.any():
+        return found
+    return found._replace(
+        top_token_ids=token_ids[named].tolist(),
+        top_logprobs=logprobs[named].tolist(),
+        top_ranks=np.where(logprobs == -np.inf, vocab_size, ranks)[named].tolist(),
+    )
 
 
 def tied_ranks(logits: Array, last: Array, last_rank: Array) -> Array:

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from operator import itemgetter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from samplepool.sampling.controls import Controls
 
@@ -27,6 +28,8 @@ RAW_LOGPROBS = 1 << 7
 TEMPERATURE_LOGPROBS = 1 << 8
 PROCESSED_LOGPROBS = 1 << 9
 FORCED = 1 << 10  # The row's first tokens are given, and not drawn.
+ADAPTIVE = 1 << 11  # Top-n-sigma, typical-p, epsilon or eta.
+NAMED_LOGPROBS = 1 << 12  # The row has `logprob_token_ids`.
 ANY_LOGPROBS = RAW_LOGPROBS | TEMPERATURE_LOGPROBS | PROCESSED_LOGPROBS
 _LOGPROBS = {
     "raw_logprobs": RAW_LOGPROBS,
@@ -38,8 +41,12 @@ _LOGPROBS = {
 SETTINGS = np.dtype(
     [
         ("top_p", np.float64),
+        ("typical_p", np.float64),
         ("temperature", np.float32),
         ("log_min_p", np.float32),
+        ("top_n_sigma", np.float32),
+        ("log_epsilon", np.float32),
+        ("log_eta", np.float32),
         ("repetition_penalty", np.float32),
         ("presence_penalty", np.float32),
         ("frequency_penalty", np.float32),
@@ -67,6 +74,16 @@ def positive_float32(value: float) -> np.float32:
     return np.float32(min(max(value, float(_FLOAT32.tiny)), float(_FLOAT32.max)))
 
 
+def without_filters(settings: NDArray[Any], rows: NDArray[np.int64]) -> NDArray[Any]:
+    """A copy in which these rows have no top-k, top-p or min-p, since a mask has applied them."""
+    settings = settings.copy()
+    settings["top_k"][rows] = 0
+    settings["top_p"][rows] = 1
+    settings["log_min_p"][rows] = -np.inf
+    settings["needs"][rows] &= ~np.uint16(EXACT_TOP_K)
+    return settings
+
+
 def settings_of(
     params: "SamplingParams", controls: Controls, seed: int, choice: int, is_forced: bool
 ) -> tuple[object, ...]:
@@ -80,26 +97,40 @@ def settings_of(
     top_k = params.top_k if not greedy and 0 < params.top_k < controls.vocabulary.drawable else 0
     penalties = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty)
     changing_mask = controls.longest_prefix or params.min_tokens or params.structured_outputs
+    adaptive = (params.top_n_sigma, params.typical_p, params.epsilon_cutoff, params.eta_cutoff)
+    named = params.logprob_token_ids
+
+    def log_of(least: float) -> float:
+        return -np.inf if greedy or least == 0 else np.log(least)
+
     needs = {
         PENALTIES: penalties != (1, 0, 0),
         BIAS: params.logit_bias,
-        MASK: changing_mask or controls.mask is not None,
+        MASK: changing_mask or params.no_repeat_ngram_size or controls.mask is not None,
         PROCESSORS: controls.processors,
         OBSERVERS: controls.observers,
         EXACT_TOP_K: sglang and top_k,
         SAMPLING_MASK: params.return_sampling_mask,
-        _LOGPROBS[params.logprobs_mode]: params.logprobs is not None,
+        _LOGPROBS[params.logprobs_mode]: params.logprobs is not None or named,
         FORCED: is_forced,
+        ADAPTIVE: not greedy and adaptive != (0, 1, 0, 0),
+        NAMED_LOGPROBS: named,
     }
     values = {
         "top_p": 1.0 if greedy else params.top_p,
         "temperature": 1.0 if greedy else positive_float32(temperature),
-        "log_min_p": -np.inf if greedy or params.min_p == 0 else np.log(params.min_p),
+        "log_min_p": log_of(params.min_p),
+        "top_n_sigma": 0
+        if greedy or not params.top_n_sigma
+        else positive_float32(params.top_n_sigma),
+        "typical_p": 1.0 if greedy else params.typical_p,
+        "log_epsilon": log_of(params.epsilon_cutoff),
+        "log_eta": log_of(params.eta_cutoff),
         "repetition_penalty": positive_float32(params.repetition_penalty),
         "presence_penalty": params.presence_penalty,
         "frequency_penalty": params.frequency_penalty,
         "top_k": top_k,
-        "logprobs": params.logprobs or 0,
+        "logprobs": 0 if named else params.logprobs or 0,
         "seed_low": seed % 2**32,
         "seed_high": seed >> 32,
         "choice": choice,

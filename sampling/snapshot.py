@@ -12,7 +12,7 @@ from samplepool.sampling.history import History
 from samplepool.sampling.plugins import BoundPlugin, PluginInput
 from samplepool.sampling.primitives import Bitmask
 from samplepool.sampling.results import NO_TOKEN, Failure
-from samplepool.sampling.settings import FORCED, MASK
+from samplepool.sampling.settings import FORCED, MASK, NAMED_LOGPROBS
 
 if TYPE_CHECKING:
     from samplepool.sampling.grammar.grammar import GrammarPosition
@@ -80,7 +80,13 @@ class Snapshot:
             history = self.histories[row]
             recent = self.output(row, history.controls.longest_prefix)
             too_early = self.positions[row] < history.request.params.min_tokens
-            mask = history.controls.mask_after(history.prompt, recent, too_early, grammar_mask)
+            repeats: Sequence[int] = ()
+            if history.request.params.no_repeat_ngram_size:
+                drafts = self.drafts.get(row, ())
+                repeats = history.ngram_bans.after(history.output, self.confirmed(row), drafts)
+            mask = history.controls.mask_after(
+                history.prompt, recent, too_early, grammar_mask, repeats
+            )
             if mask is not None:
                 masks.allowed[row] = mask
         return masks
@@ -102,6 +108,16 @@ class Snapshot:
     def draft_lists(self) -> Mapping[int, Sequence[int]]:
         """All the drafts of each row of the batch that has any, by its first row of logits."""
         return {row - len(tokens): tokens for row, tokens in self.drafts.items()}
+
+    def named_tokens(self, rows: NDArray[np.int64]) -> NDArray[np.int32] | None:
+        """These rows' `logprob_token_ids`, padded with NO_TOKEN. None if they have none."""
+        if not self.needs & NAMED_LOGPROBS:
+            return None
+        lists = [self.histories[row].request.params.logprob_token_ids for row in rows.tolist()]
+        token_ids = np.full((len(lists), max(map(len, lists), default=0)), NO_TOKEN, np.int32)
+        for place, named in enumerate(lists):
+            token_ids[place, : len(named)] = named
+        return token_ids if token_ids.size else None
 
     def rows_with(self, needs: int) -> NDArray[np.int64]:
         """The rows that have any of these `needs` bits, ascending."""

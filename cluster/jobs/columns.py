@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from samplepool.cluster.jobs.reading import Reading
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
 
@@ -13,9 +14,24 @@ VERBATIM = ("prompt", "custom_id")  # These are never read as JSON.
 WORDS = ("stop", "bad_words")  # Spaces around these count.
 
 _FIELDS = {*SamplingParams.model_fields, "custom_id", "response_format", "max_completion_tokens"}
+# A job that began before these were fields goes on ignoring their columns.
+_SINCE_VERSION_3 = {
+    "top_n_sigma",
+    "typical_p",
+    "epsilon_cutoff",
+    "eta_cutoff",
+    "no_repeat_ngram_size",
+    "repetition_detection",
+    "truncate_prompt_tokens",
+    "truncation_side",
+    "logprob_token_ids",
+    "thinking_token_budget",
+}
 
 
-def match_columns(names: Sequence[str], prompt_column: str | None) -> dict[str, int]:
+def match_columns(
+    names: Sequence[str], prompt_column: str | None, reading: Reading
+) -> dict[str, int]:
     """The column of each field that has one. It is empty if the prompt has none."""
     keys = [column_key(name) for name in names]
     prompt_key = column_key(prompt_column or ("prompt" if "prompt" in keys else "messages"))
@@ -26,6 +42,8 @@ def match_columns(names: Sequence[str], prompt_column: str | None) -> dict[str, 
         if key != prompt_key and key not in _FIELDS:
             continue
         field = "prompt" if key == prompt_key else key
+        if field in _SINCE_VERSION_3 and not reading.use_version(3):
+            continue
         if field in columns:
             raise InvalidParameterError("input", f"two of its columns are named {names[index]!r}")
         columns[field] = index

@@ -82,7 +82,7 @@ def csv_entries(
     """`quotes` says whether quotes enclose cells. If it is None they do, and doubts are named."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS + 1))
     lines = cut_lines(file)
-    header = _find_header(lines, prompt_column, quotes)
+    header = _find_header(lines, prompt_column, quotes, reading)
     reading.notes.add(describe_columns(header.cells, header.columns))
     if header.line_number > 1:
         reading.notes.add(f"The header is line {header.line_number}; the lines above are ignored")
@@ -112,7 +112,7 @@ def csv_entries(
 
 
 def _find_header(
-    lines: Iterator[str], prompt_column: str | None, quotes: bool | None
+    lines: Iterator[str], prompt_column: str | None, quotes: bool | None, reading: Reading
 ) -> _CsvHeader:
     """Read up to and including the header. A title or `sep=;` may come before it."""
     titles: list[str] = []
@@ -124,7 +124,7 @@ def _find_header(
                 # Under a line as wide as itself, it is a row of data that holds the same word.
                 width = max(len(filled(cells)), 2)
                 is_widest = all(len(filled(title)) < width for title in above)
-                if is_widest and (columns := match_columns(cells, prompt_column)):
+                if is_widest and (columns := match_columns(cells, prompt_column, reading)):
                     return _CsvHeader(
                         line_number=len(titles) + 1,
                         text=line,

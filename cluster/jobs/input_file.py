@@ -60,8 +60,11 @@ class InputFile:
     def __init__(
         self, given: InputSpec, cleanup: ExitStack, begun_with: Mapping[str, Any] | None = None
     ) -> None:
-        has_begun_with_version_1 = begun_with is not None and "input_reading" not in begun_with
-        self._version = 1 if has_begun_with_version_1 else LATEST_VERSION
+        stored_version = (
+            LATEST_VERSION if begun_with is None else begun_with.get("input_reading", 1)
+        )
+        # One that we do not know gives another `identity`, for which the job is refused.
+        self._version = stored_version if stored_version in (1, 2) else LATEST_VERSION
         reading = Reading(self._version)
         self.notes = reading.notes  # What the user should know of how it is read.
         self._given = given

@@ -30,7 +30,7 @@ def parquet_entries(
         # By default it would read a whole row group at once, which may be the whole file.
         table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
         names = table.schema_arrow.names
-        columns = match_columns(names, prompt_column)
+        columns = match_columns(names, prompt_column, reading)
         if not columns:
             raise no_prompt_column(prompt_column, f"its columns are {', '.join(names)}")
         reading.notes.add(describe_columns(names, columns))

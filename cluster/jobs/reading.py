@@ -4,8 +4,9 @@ import re
 from collections import Counter
 
 # A job keeps the version that it began with, since its saved lines are tied to entries' numbers.
-# Version 1 takes each line of JSON alone, and nearly every row or line for a request.
-LATEST_VERSION = 2
+# Version 1 takes each line of JSON alone, and nearly every row or line for a request. Version 3
+# takes more of a table's columns for fields.
+LATEST_VERSION = 3
 
 _DOUBTFUL_WORDS = {
     r"(?s).*\\[nrt].*": "has a backslash and a letter, not a line break or a tab",

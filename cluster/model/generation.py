@@ -68,6 +68,8 @@ _INSTEAD = {
     "min_length": "min_tokens",
     "num_return_sequences": "n",
     "sequence_bias": "logit_bias",
+    # As defaults, these would change the tokens of stored seeds.
+    **{key: key for key in ("typical_p", "epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size")},
 }
 
 # The keys that change no token, or do so only along with an unsupported one. Any other key of

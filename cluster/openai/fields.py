@@ -25,7 +25,6 @@ WITHOUT_EFFECT = (
     "session_id",
     "stream_interval",
     "spaces_between_special_tokens",  # The tokenizer's own decoder decides that.
-    "truncation_side",  # For truncate_prompt_tokens, which is refused.
     "mm_payload",
     "return_mm_kwargs",
 )
@@ -41,14 +40,11 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     # And vLLM's.
     "use_beam_search": (False,),
     "length_penalty": (1,),
-    "truncate_prompt_tokens": (),
     "priority": (0,),
     "cache_salt": (),
     "chat_template": (),
     "request_id": (),
     "watermarking": (False,),
-    "repetition_detection": (),
-    "logprob_token_ids": ([],),
     "prompt_embeds": (),
     "return_prompt_text": (False,),
     "return_token_offsets": (False,),

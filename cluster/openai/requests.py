@@ -186,4 +186,6 @@ def _take_echo(fields: dict[str, Any], is_chat: bool) -> bool:
         raise InvalidParameterError("echo", "should be false, or true for a completion")
     if echo and fields.get("logprobs") is not None:
         fields.setdefault("prompt_logprobs", fields["logprobs"])
+    elif echo and fields.get("logprob_token_ids"):
+        fields.setdefault("prompt_logprobs", 0)
     return bool(echo)

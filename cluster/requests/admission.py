@@ -18,6 +18,7 @@ from samplepool.cluster.model.generation import with_defaults
 from samplepool.cluster.model.prompts import (
     AnyPrompt,
     Chat,
+    EncodedPrompt,
     encode_prompt,
     is_continued,
     require_tokenizer,
@@ -138,11 +139,13 @@ class Admission:
         weights = self._served().require(params.lora)
         if brought := with_output(prompt):
             prompt = brought.prompt
-        encoded = encode_prompt(prompt, model.tokenizer, model.vocab_size, self._max_model_len)
-        max_tokens = self._max_tokens(params, len(encoded.token_ids))
+        encoded = self._encode(prompt, params)
+        asked_tokens = self._max_tokens(params, len(encoded.token_ids))
+        max_tokens = asked_tokens
         if isinstance(prompt, Chat):
             assert model.tokenizer
-            answer_format = format_of_chat(prompt, encoded.text or "", params, model.tokenizer)
+            text = encoded.text or model.tokenizer.decode(encoded.token_ids, False)
+            answer_format = format_of_chat(prompt, text, params, model.tokenizer)
             if answer_format != params.answer_format:
                 params = params._replace(answer_format=answer_format)
         shard_params = self._with_answer_spec(params, shard_params, encoded.token_ids, cancelled)
@@ -155,6 +158,8 @@ class Admission:
 
         seed = self._assign_seed(request_id) if params.seed is None else params.seed
         filled_in = {"seed": seed}
+        if params.logprob_token_ids:  # They take the place of that many of the likeliest tokens.
+            filled_in["logprobs"] = len(params.logprob_token_ids)
         if params.max_tokens == 0 and params.prompt_logprobs is None:
             filled_in["prompt_logprobs"] = params.logprobs or 0
         model_end_ids = frozenset() if params.ignore_eos else model.end_token_ids
@@ -163,7 +168,7 @@ class Admission:
             max_tokens = len(given.token_ids)
         if given and given.purpose == "score":  # A conversation of many turns has many ends.
             end_token_ids = frozenset()
-            filled_in["logprobs"] = params.logprobs or 0
+            filled_in["logprobs"] = params.num_logprobs or 0
         shape = None
         expert_values = 0
         if params.return_routed_experts:
@@ -179,6 +184,7 @@ class Admission:
             shard_params=shard_params._replace(**filled_in),
             seed=seed,
             max_tokens=max_tokens,
+            asked_tokens=asked_tokens,
             end_token_ids=end_token_ids,
             given=given,
             routing_shape=shape,
@@ -256,6 +262,29 @@ class Admission:
         if params.return_routed_experts:
             allowed = self._fingerprints.reporting_experts(allowed)
         return {kind: weights.stamp(fingerprint) + suffix for kind, fingerprint in allowed.items()}
+
+    def _encode(self, prompt: AnyPrompt, params: SamplingParams) -> EncodedPrompt:
+        """A prompt that `truncate_prompt_tokens` cuts has no text any more."""
+        model = self._model
+        kept = params.truncate_prompt_tokens
+        if kept is None:
+            return encode_prompt(prompt, model.tokenizer, model.vocab_size, self._max_model_len)
+        most = max(limits.MAX_UNTRUNCATED_TOKENS, 2 * self._max_model_len)
+        too_long = f"has over {most} tokens, which is too many even with truncate_prompt_tokens"
+        try:
+            encoded = encode_prompt(prompt, model.tokenizer, model.vocab_size, most)
+        except PromptTooLongError as error:
+            raise PromptTooLongError(error.field, too_long) from None
+        token_ids = encoded.token_ids
+        if len(token_ids) > most:
+            raise PromptTooLongError("prompt", too_long)
+        if kept == -1:
+            least_output = 0 if params.max_tokens == 0 else max(params.min_tokens, 1)
+            kept = max(self._max_model_len - least_output, 1)
+        if len(token_ids) <= kept:
+            return encoded
+        keeps_start = params.truncation_side == "right"
+        return EncodedPrompt(None, token_ids[:kept] if keeps_start else token_ids[-kept:])
 
     def _max_tokens(self, params: SamplingParams, prompt_length: int) -> int:
         """The request's own limit, or else what max_model_len leaves, whichever is less."""

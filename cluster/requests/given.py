@@ -38,7 +38,8 @@ def check_given(
     if given.purpose == "continue":
         if params.max_tokens is not None and len(token_ids) > params.max_tokens:
             raise _too_long(len(token_ids), f"max_tokens ({params.max_tokens}), which counts them")
-        has_reports = params.logprobs is not None or params.return_sampling_mask or params.observers
+        has_logprobs = params.num_logprobs is not None
+        has_reports = has_logprobs or params.return_sampling_mask or params.observers
         if not (has_reports or params.structured_outputs):
             # The last one runs, so that an output that is complete ends as any other does.
             in_history = max(len(token_ids) - 1, 0)

@@ -19,12 +19,13 @@ from samplepool.cluster.outputs import (
 )
 from samplepool.cluster.requests.details import DetailBuffer, token_logprobs
 from samplepool.cluster.requests.given import GivenOutput
+from samplepool.cluster.requests.repetition import RepetitionDetector
 from samplepool.cluster.requests.routed_experts import ExpertBuffer, RoutingShape
 from samplepool.cluster.requests.stops import StoppingDetokenizer, StopStrings
 from samplepool.cluster.requests.text import Detokenizer, PromptEnd, prompt_end
 from samplepool.sampling.batch import SamplingRequest
 from samplepool.sampling.errors import InvalidParameterError
-from samplepool.sampling.params import SamplingParams
+from samplepool.sampling.params import RepetitionDetectionParams, SamplingParams
 from samplepool.workers.messages import RoutedExperts
 
 Delivery = RequestOutput | PoolError  # The error is a connected pool's refusal of the request.
@@ -43,6 +44,7 @@ class RequestState:
     shard_params: SamplingParams | None = None  # `params` for shards, which do not tokenize.
     seed: int
     max_tokens: int
+    asked_tokens: int = 0  # `max_tokens` before an output to score or verify set it to its length.
     end_token_ids: frozenset[int] = frozenset()
     given: GivenOutput | None = None
     routing_shape: RoutingShape | None = None  # Only if it returns its routed experts.
@@ -68,6 +70,7 @@ class RequestState:
         # These two are made here, since the engine's lock is not held yet.
         is_scored = self.given and self.given.purpose == "score"
         self.stops = StopStrings(self.params.stop) if self.params.stop and not is_scored else None
+        self.repetition_detection = None if is_scored else self.params.repetition_detection
         self.prompt_end = PromptEnd()
         if self.tokenizer:
             continued = self.prompt_token_ids if self.continues_prompt else ()
@@ -203,6 +206,7 @@ class Choice:
         self._detokenizer: Detokenizer | None = None
         self._stopper: StoppingDetokenizer | None = None
         self._reader: AnswerReader | None = None  # It takes the text, if the answer has parts.
+        self._repetitions: RepetitionDetector | None = None  # Only from its first token to its end.
         self.made_by: Provenance | None = None  # The weights of its latest progress.
         self._weight_versions: list[tuple[int, str | None]] = []
         given = request.given
@@ -303,6 +307,7 @@ class Choice:
             self._reader.finish()
         self.finish_reason = reason
         self.stop_reason = stop_reason
+        self._repetitions = None
 
     def fail(self, error: RequestError) -> None:
         """The other choices go on, since where they had got to would depend on the schedule."""
@@ -378,7 +383,17 @@ class Choice:
                 has_stopped = is_end_token or self._stopper.matched is not None
         if has_stopped or (reader and reader.has_one_call_too_many and not self._is_scored):
             self.finish("stop", token_id if token_id in params.stop_token_ids else None)
+        elif request.repetition_detection and self._repeats(request.repetition_detection, token_id):
+            self.finish("repetition", "repetition_detected")
         elif len(self.token_ids) == request.max_tokens:
             self.finish("length")
         elif self._expected and token_id != self._expected[len(self.token_ids) - 1]:
             self.finish("abort")
+
+    def _repeats(self, detection: RepetitionDetectionParams, token_id: int) -> bool:
+        """As in vLLM, a loop counts from `min_tokens` on, but not at the request's limit."""
+        request = self.request
+        self._repetitions = self._repetitions or RepetitionDetector(detection)
+        is_loop = self._repetitions.add(token_id)
+        limit = request.asked_tokens or request.max_tokens
+        return is_loop and request.params.min_tokens <= len(self.token_ids) < limit

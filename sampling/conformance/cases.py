@@ -161,6 +161,25 @@ _WIDE: list[Fields] = [
     {"top_k": 2000, "top_p": 0.5, "logprobs": 20},
     {"top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1, "return_sampling_mask": True},
 ]
+_ADAPTIVE: list[Fields] = [
+    {"top_n_sigma": 1.3},
+    {"typical_p": 0.2},
+    {"typical_p": 0.9},
+    {"epsilon_cutoff": 0.003},
+    {"epsilon_cutoff": 0.9},
+    {"eta_cutoff": 0.002},
+    {"eta_cutoff": 0.6},
+    {"top_n_sigma": 2.7, "typical_p": 0.7, "epsilon_cutoff": 0.004, "eta_cutoff": 0.03},
+]
+_BEFORE_ADAPTIVE: list[Fields] = [
+    {"temperature": 1.3},
+    {"top_k": 40, "top_p": 0.83, "min_p": 0.01, "presence_penalty": -2, "convention": "sglang"},
+]
+_ADAPTIVE_ROWS = [
+    {**before, **adaptive, "return_sampling_mask": True}
+    for before in _BEFORE_ADAPTIVE
+    for adaptive in _ADAPTIVE
+]
 
 CASES = [
     Case("greedy", _grid(temperature=(0, 1), top_k=(1,)), np.round),
@@ -229,6 +248,33 @@ CASES = [
         prompt=(),
         output=(),
         steps=6,
+    ),
+    Case("adaptive filters", _with_logprobs(_ADAPTIVE_ROWS), steps=1),
+    Case(
+        "adaptive filters with ties, masks and broken rows",
+        _grid(logprobs_mode=MODES, logprobs=(2,), typical_p=(0.3,), min_tokens=(0, 9))
+        + _with_logprobs(_ADAPTIVE_ROWS),
+        lambda logits: np.round(_break_some(logits)),
+        steps=1,
+    ),
+    Case(
+        "repeated n-grams",
+        _with_logprobs(_grid(no_repeat_ngram_size=(1, 2, 3, 20), return_sampling_mask=(True,))),
+        _lift_history,
+        drafts=(7, 7, 8),
+        steps=1,
+    ),
+    Case(
+        "named tokens",
+        _grid(
+            logprob_token_ids=((999,), (7, 0, 500, 4, 6)),
+            logprobs_mode=MODES,
+            top_k=(9,),
+            typical_p=(1, 0.8),
+            bad_words_token_ids=([[4]],),
+        ),
+        lambda logits: np.round(_lift_history(logits)),
+        steps=1,
     ),
     Case(
         "a wide vocabulary", _WIDE + _with_logprobs(_WIDE[2:]), vocabulary=lambda: _plain(128_256)

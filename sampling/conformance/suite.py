@@ -15,6 +15,7 @@ from samplepool.sampling.sampler import Sampler
 
 FORMAT = 1
 TOLERANCE = 5e-5  # It leaves room for a token within rounding of a threshold.
+_SHARES = ("top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
 
 
 class Verdict(NamedTuple):
@@ -37,14 +38,15 @@ def check(sampler: Sampler) -> Iterator[Verdict]:
 def outcomes(sampler: Sampler, case: Case, nudge: float = 1) -> list[Fields]:
     """What the sampler gives for each row of logits of each step.
 
-    `nudge` scales the temperature, top-p and min-p, which shows whether rounding could matter.
+    `nudge` scales the temperature and the filters, which shows whether rounding could matter.
     """
     vocabulary = case.vocabulary()
     batch = SamplingBatch.over(vocabulary, PLUGINS)
     for number, fields in enumerate(case.rows):
-        shares = [name for name in ("top_p", "min_p") if fields.get(name, 1) < 1]
+        shares = [name for name in _SHARES if fields.get(name, 1) < 1]
         nudged = {name: fields[name] * nudge for name in shares}
         nudged["temperature"] = fields.get("temperature", 1) * nudge
+        nudged["top_n_sigma"] = fields.get("top_n_sigma", 0) * nudge
         params = SamplingParams(**{"seed": number, **fields, **nudged})
         batch.add(SamplingRequest(params, case.prompt, case.output, choice=number % 3))
 
@@ -73,7 +75,16 @@ def describe(result: SampleResult, row: int) -> Fields:
     if row in result.errors:
         described["error"] = result.errors[row].code
     if row in result.logprobs:
-        described["logprobs"] = list(result.logprobs[row])
+        found = result.logprobs[row]
+        # JSON has no -inf, which a token in `logprob_token_ids` may have.
+        others = [None if value == -math.inf else value for value in found.top_logprobs]
+        described["logprobs"] = [
+            found.logprob,
+            found.rank,
+            found.top_token_ids,
+            others,
+            found.top_ranks,
+        ]
     if row in result.sampling_masks:
         ids, truncated = result.sampling_masks[row]
         described["mask"] = [len(ids), zlib.crc32(str(ids).encode()), truncated]

@@ -4,17 +4,26 @@ Each filter keeps a prefix of one ranking, so together they are one cutoff. Thei
 only for which tokens top-p takes its share of.
 """
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from samplepool.sampling.cpu.ranking import LOWEST_FINITE, Ranking
 from samplepool.sampling.primitives import TINY_NUCLEUS, Array, Cutoff
 from samplepool.sampling.results import NO_TOKEN
 from samplepool.sampling.settings import EXACT_TOP_K
-from samplepool.sampling.snapshot import Snapshot
 
 # Columns of the result of `Ranking.draw`.
 _ID = 1
 _LOGIT = 2
+
+
+def floor_within(peak: Array, gap: Array) -> Array:
+    """The least logit whose difference from `peak` is at least `gap`, which is negative or 0."""
+    least = peak + gap
+    # Round up: at a tiny temperature one float32 step is a large step in probability.
+    return np.where(least - peak < gap, np.nextafter(least, np.inf), least)
 
 
 class Filters:
@@ -23,15 +32,15 @@ class Filters:
     `valid` is set for the rows that are not broken and have a token left.
     """
 
-    def __init__(self, ranking: Ranking, snapshot: Snapshot) -> None:
-        settings = snapshot.settings
+    def __init__(self, ranking: Ranking, settings: NDArray[Any], vocab_size: int) -> None:
         self._ranking = ranking
         self._settings = settings
-        self._forced = snapshot.forced
-        self._vocab_size = snapshot.batch.vocab_size
+        self._vocab_size = vocab_size
         self.valid = np.isfinite(ranking.peak.logit)
         self._random = self.valid & ~settings["greedy"]
         self._any_random = self._random.any()
+        # The mass of each row's survivors if `survivors` has come by it, and otherwise 0.
+        self.known_mass = np.zeros(len(ranking), np.int64)
         if not self._any_random:
             return
 
@@ -45,10 +54,7 @@ class Filters:
             self._top_p_floor = np.where(settings["top_p_after_min_p"], both, self._top_p_floor)
         self._cutoff = ranking.down_to(top_k if min_p is None else np.fmax(top_k, min_p))
         self._top_p_pending = self._random & (settings["top_p"] < 1)
-        exact = snapshot.rows_with(EXACT_TOP_K)
-        if len(exact):
-            exact = exact[self._random[exact]]
-        if len(exact):
+        if len(exact := (self._random & (settings["needs"] & EXACT_TOP_K > 0)).nonzero()[0]):
             self._narrow(exact, ranking.take(exact).exactly(counts[exact], top_k[exact]))
 
     def survivors(self, rows: Array) -> Cutoff:
@@ -62,21 +68,25 @@ class Filters:
         if len(pending):
             floor = self._top_p_floor[pending]
             share = self._settings["top_p"][pending]
-            self._narrow(pending, ranking.take(pending).nucleus(floor, share, self._vocab_size))
+            nucleus, mass = ranking.take(pending).nucleus(floor, share, self._vocab_size)
+            self._narrow(pending, nucleus)
+            kept = self._cutoff.take(pending)
+            is_nucleus = (kept.logit == nucleus.logit) & (kept.last_id == nucleus.last_id)
+            self.known_mass[pending] = np.where(is_nucleus, mass, 0)
             self._top_p_pending[pending] = False
         return ranking.where(self._random, self._cutoff, peak_alone).take(rows)
 
-    def draw(self) -> Array:
+    def draw(self, forced: Array | None) -> Array:
         """Each row's token: the peak if it is greedy, and NO_TOKEN if it is not valid.
 
-        A valid row that has a forced token gets that, and takes no part in the draw.
+        A valid row that has a `forced` token gets that, and takes no part in the draw.
         """
         ranking = self._ranking
         token_ids = np.where(self.valid, ranking.peak.token_id, NO_TOKEN)
         drawing = self._random
-        if self._forced is not None:
-            is_forced = self.valid & (self._forced != NO_TOKEN)
-            token_ids = np.where(is_forced, self._forced, token_ids)
+        if forced is not None:
+            is_forced = self.valid & (forced != NO_TOKEN)
+            token_ids = np.where(is_forced, forced, token_ids)
             drawing = drawing & ~is_forced
         if not drawing.any():
             return token_ids
@@ -101,6 +111,14 @@ class Filters:
         while unsure.any():
             logit = winner[:, _LOGIT].astype(np.float32)
             above = Cutoff(logit, winner[:, _ID].astype(np.int32) - 1)
+            if target is None and ranking.shards.size == 1:
+                # With a floor the exact sums read little anyway.
+                whole = unsure & (floor == LOWEST_FINITE)
+                if whole.any():
+                    share = self._settings["top_p"]
+                    unsure = unsure & ~ranking.rows.surely_inside(ranking.peak, share, above, whole)
+                    if not unsure.any():
+                        break
             total, mass_above = ranking.masses(floor, above, unsure)
             if target is None:
                 target = ranking.share_of(total, self._settings["top_p"])
@@ -115,11 +133,8 @@ class Filters:
         """The least logit that min-p keeps, or None if no row has a min-p."""
         if self._settings["log_min_p"].max() == -np.inf:
             return None
-        peak = self._ranking.peak.logit
         gap = self._settings["log_min_p"] * self._settings["temperature"]
-        least = peak + gap
-        # Round up: at a tiny temperature one float32 step is a large step in probability.
-        return np.where(least - peak < gap, np.nextafter(least, np.inf), least)
+        return floor_within(self._ranking.peak.logit, gap)
 
     def _narrow(self, rows: Array, cutoff: Cutoff) -> None:
         """Keep no more of these rows than `cutoff` does."""

@@ -6,7 +6,7 @@ Shards exchange a few numbers a row, and all reach the same token.
 import numpy as np
 
 from samplepool.sampling import settings as needs
-from samplepool.sampling.cpu import reports
+from samplepool.sampling.cpu import adaptive, reports
 from samplepool.sampling.cpu.filters import Filters
 from samplepool.sampling.cpu.protocols import StepLogits
 from samplepool.sampling.cpu.ranking import Ranking
@@ -31,8 +31,16 @@ class CpuPipeline:
         self._outcome.process(lambda some: rows.take(some).values(), rows.replace)
         if self._outcome.failures:  # A peak of +inf wins the exchange, so all shards fail it.
             rows.peaks[list(self._outcome.failures), 0] = np.inf
-        self._ranking = Ranking.of(rows, shards)
-        self._filters = Filters(self._ranking, snapshot)
+        self._unfiltered = Ranking.of(rows, shards)
+        self._ranking = self._unfiltered
+        settings = snapshot.settings
+        vocab_size = snapshot.batch.vocab_size
+        if len(some := snapshot.rows_with(needs.ADAPTIVE)):
+            some = some[np.isfinite(self._unfiltered.peak.logit[some])]
+        if len(some):
+            self._ranking = adaptive.narrowed(self._unfiltered, some, settings, vocab_size)
+            settings = needs.without_filters(settings, some)
+        self._filters = Filters(self._ranking, settings, vocab_size)
 
     def sample(self) -> SampleResult:
         logprobs: dict[int, Logprobs] = {}
@@ -40,11 +48,11 @@ class CpuPipeline:
         if self._snapshot.needs & _REPORTS:
             # These reports need the exact cutoff. Finding it first spares the draw its retries.
             self._filters.survivors(self._asking(needs.PROCESSED_LOGPROBS | needs.SAMPLING_MASK))
-            token_ids = self._filters.draw()
+            token_ids = self._filters.draw(self._snapshot.forced)
             logprobs = self._logprobs(token_ids)
             masks = self._sampling_masks()
         else:
-            token_ids = self._filters.draw()
+            token_ids = self._filters.draw(self._snapshot.forced)
         empty = self._ranking.peak.logit == -np.inf
         return self._outcome.result(token_ids, empty, logprobs, masks)
 
@@ -71,17 +79,26 @@ class CpuPipeline:
     def _logprobs(self, token_ids: Array) -> dict[int, Logprobs]:
         """A mask can hide broken raw logits from the draw. Such a row's token becomes NO_TOKEN."""
         found: dict[int, Logprobs] = {}
-        counts = self._snapshot.settings["logprobs"]
-        vocab_size = self._snapshot.batch.vocab_size
-        for mode in (needs.TEMPERATURE_LOGPROBS, needs.PROCESSED_LOGPROBS):
-            if len(rows := self._asking(mode)):
-                kept = self._filters.survivors(rows) if mode == needs.PROCESSED_LOGPROBS else None
-                part = self._ranking.take(rows)
-                measured = reports.logprobs(part, kept, token_ids[rows], counts[rows], vocab_size)
-                found.update(zip(rows.tolist(), measured, strict=True))
+        snapshot = self._snapshot
+
+        def asked_by(rows: Array) -> reports.Asked:
+            return reports.Asked(
+                token_ids=token_ids[rows],
+                counts=snapshot.settings["logprobs"][rows],
+                named=snapshot.named_tokens(rows),
+                vocab_size=snapshot.batch.vocab_size,
+            )
+
+        if len(rows := self._asking(needs.TEMPERATURE_LOGPROBS)):
+            measured = reports.logprobs(self._unfiltered.take(rows), asked_by(rows))
+            found.update(zip(rows.tolist(), measured, strict=True))
+        if len(rows := self._asking(needs.PROCESSED_LOGPROBS)):
+            kept = self._filters.survivors(rows)
+            mass = self._filters.known_mass[rows]
+            measured = reports.logprobs(self._ranking.take(rows), asked_by(rows), kept, mass)
+            found.update(zip(rows.tolist(), measured, strict=True))
         if len(rows := self._asking(needs.RAW_LOGPROBS)):
-            raw = self._logits.raw(rows)
-            scored = reports.raw_logprobs(raw, self._shards, token_ids[rows], counts[rows])
+            scored = reports.raw_logprobs(self._logits.raw(rows), self._shards, asked_by(rows))
             for row, logprobs in zip(rows.tolist(), scored, strict=True):
                 if logprobs is None:
                     token_ids[row] = NO_TOKEN

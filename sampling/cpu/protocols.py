@@ -42,14 +42,43 @@ class SliceRows(Protocol):
     def masses(self, peak: Peak, floor: Array, inner: Cutoff, active: Array) -> Array:
         """[rows, 2]: the mass of the logits of at least `floor`, and its part inside `inner`."""
 
+    def surely_inside(self, peak: Peak, share: Array, inner: Cutoff, active: Array) -> Array:
+        """For whole rows only: set where `inner` is sure to have less than `share` of the mass.
+
+        It reads only as much as it needs, and leaves a close call unset.
+        """
+
+    def nucleus(self, peak: Peak, floor: Array, share: Array) -> tuple[Cutoff, Array]:
+        """For whole rows only: `Ranking.nucleus`."""
+
     def histogram(
-        self, peak: Peak, floor: Array, prefix: Array, known: int, bits: int, by_mass: bool
+        self,
+        peak: Peak,
+        floor: Array,
+        prefix: Array,
+        known: int,
+        bits: int,
+        by_mass: bool,
+        centers: Array | None,
     ) -> Array:
         """[rows, 2**bits]: running totals of count or mass, by the rank key's next `bits` bits.
 
         It covers the logits of at least `floor` whose key starts with the `known` bits of
-        `prefix`. selection.py describes the key.
+        `prefix`. selection.py describes the key. With `centers`, the floor and the key are not of
+        a logit but of its closeness: minus the distance of its gap to the peak from the center.
         """
+
+    def spread(self, peak: Peak, scales: Array) -> tuple[Array, Array]:
+        """The lowest unmasked logit, and [rows, 3] sums over all unmasked ones.
+
+        They are of 1, of the gap to the peak times `scales` and rounded, and of its square.
+        """
+
+    def moments(self, peak: Peak) -> Array:
+        """[rows, 2]: the whole mass, and the sum of mass times the size of the score in base 2."""
+
+    def keep(self, peak: Peak, cutoff: Cutoff, centers: Array, radii: Array, active: Array) -> None:
+        """Mask the tokens outside the cutoff or the band, in the array that `replace` was given."""
 
     def count(self, cutoff: Cutoff) -> Array:
         """[rows, 2]: how many logits are above the cutoff's, and how many equal ones it keeps."""

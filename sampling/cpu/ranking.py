@@ -114,8 +114,16 @@ class Ranking:
         """`share` of the mass `total`, rounded up to an integer."""
         return np.minimum(np.ceil(total * share).astype(total.dtype), total)
 
-    def nucleus(self, floor: Array, share: Array, vocab_size: int) -> Cutoff:
-        """The shortest prefix that has this share of the mass of the logits of at least `floor`."""
+    def nucleus(self, floor: Array, share: Array, vocab_size: int) -> tuple[Cutoff, Array]:
+        """The shortest prefix that has this share of the mass of the logits of at least `floor`.
+
+        Also returns the prefix's mass, or 0 where finding that would take another pass.
+        """
+        if self.shards.size == 1:
+            return self.rows.nucleus(self.peak, floor, share)
+        return self._nucleus_of_slices(floor, share, vocab_size), np.zeros(len(self), np.int64)
+
+    def _nucleus_of_slices(self, floor: Array, share: Array, vocab_size: int) -> Cutoff:
         total, _ = self.masses(floor, self.down_to(np.full_like(floor, np.inf)))
         target = self.share_of(total, share)
         # Even a whole vocabulary of tokens this light has less mass than top-p leaves out. So they

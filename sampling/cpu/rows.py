@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from samplepool._integers import ceil_div
-from samplepool.sampling.cpu.kernels import draw, largest, mass, members, scan
+from samplepool.sampling.cpu.kernels import adaptive, draw, largest, mass, members, nucleus, scan
 from samplepool.sampling.cpu.kernels.edits import EDITS
 from samplepool.sampling.cpu.kernels.rows import BLOCK, Table
 from samplepool.sampling.cpu.seen import SeenTokens
@@ -158,8 +158,52 @@ class CpuRows:
         )
         return out
 
+    def surely_inside(self, peak: Peak, share: Table, inner: Cutoff, active: Table) -> Table:
+        sure = np.zeros(len(active), bool)
+        self._run(
+            nucleus.surely_inside,
+            self._reads(active) // 4,
+            self.temperatures,
+            peak.logit,
+            np.ascontiguousarray(share),
+            inner.logit,
+            inner.last_id,
+            active,
+            sure,
+        )
+        return sure
+
+    def nucleus(self, peak: Peak, floor: Table, share: Table) -> tuple[Cutoff, Table]:
+        rows = len(floor)
+        ends = np.empty(rows, np.float32)
+        found = np.empty((rows, 2), np.int64)
+        buffers = np.empty((min(self.team.size, rows), self.width + nucleus.SAMPLE), np.float32)
+        self._run(
+            nucleus.find_end,
+            2 * self._reads(np.ones(rows, bool)),
+            self.temperatures,
+            peak.logit,
+            floor,
+            share,
+            np.zeros(1, np.int64),
+            buffers,
+            ends,
+            found,
+        )
+        last_ids = np.full(rows, ANY_ID, np.int32)
+        if len(cut := np.flatnonzero(found[:, 1])):
+            last_ids[cut] = self.take(cut).nth_equal(ends[cut], found[cut, 1])
+        return Cutoff(ends, last_ids), found[:, 0]
+
     def histogram(
-        self, peak: Peak, floor: Table, prefix: Table, known: int, bits: int, by_mass: bool
+        self,
+        peak: Peak,
+        floor: Table,
+        prefix: Table,
+        known: int,
+        bits: int,
+        by_mass: bool,
+        centers: Table | None,
     ) -> Table:
         totals = np.empty((len(floor), 2**bits), np.int64)
         scratch = np.empty((len(floor), 3, BLOCK), np.int32)
@@ -173,10 +217,35 @@ class CpuRows:
             known,
             bits,
             by_mass,
+            np.zeros(0, np.float32) if centers is None else centers,
             scratch,
             totals,
         )
         return totals
+
+    def spread(self, peak: Peak, scales: Table) -> tuple[Table, Table]:
+        lowest = np.empty(len(scales), np.float32)
+        sums = np.empty((len(scales), 3), np.int64)
+        self._run(adaptive.spread, len(scales) * self.width, peak.logit, scales, lowest, sums)
+        return lowest, sums
+
+    def moments(self, peak: Peak) -> Table:
+        sums = np.empty((len(peak.logit), 2), np.int64)
+        self._run(adaptive.moments, len(sums) * self.width, self.temperatures, peak.logit, sums)
+        return sums
+
+    def keep(self, peak: Peak, cutoff: Cutoff, centers: Table, radii: Table, active: Table) -> None:
+        self._run(
+            adaptive.keep,
+            len(active) * self.width,
+            peak.logit,
+            cutoff.logit,
+            cutoff.last_id,
+            centers,
+            radii,
+            active,
+            self.peaks,
+        )
 
     def count(self, cutoff: Cutoff) -> Table:
         found, _ = self._walk(cutoff)

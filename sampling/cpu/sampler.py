@@ -12,9 +12,10 @@ from samplepool.sampling.controls import Controls
 from samplepool.sampling.cpu.kernels.edits import EDITS
 from samplepool.sampling.cpu.kernels.rows import BLOCK, Table
 from samplepool.sampling.cpu.pipeline import CpuPipeline
-from samplepool.sampling.cpu.reports import raw_logprobs
+from samplepool.sampling.cpu.reports import Asked, raw_logprobs
 from samplepool.sampling.cpu.rows import CpuRows
 from samplepool.sampling.cpu.seen import SeenTokens
+from samplepool.sampling.cpu.simd import LANES
 from samplepool.sampling.cpu.team import Team
 from samplepool.sampling.primitives import ANY_ID, Bitmask, Collective, Unsplit
 from samplepool.sampling.results import Logits, Logprobs, SampleResult
@@ -79,7 +80,7 @@ class CpuSampler(Sampler):
     def _score(self, logits: Logits, token_ids: Table, counts: Table) -> list[Logprobs | None]:
         span = self._span_of(logits)
         rows = CpuRows.unedited(self._team, span, len(span), logits).scan()
-        return raw_logprobs(rows, self._shards, token_ids, counts)
+        return raw_logprobs(rows, self._shards, Asked(token_ids, counts))
 
     def _span_of(self, logits: Logits) -> range:
         return range(logits.shape[1]) if self._span is None else self._span
@@ -93,7 +94,7 @@ class CpuSampler(Sampler):
         seen.catch_up(snapshot)
         if len(self._copies) < len(snapshot) or self._copies.shape[1] < len(span) + BLOCK:
             # It takes little real memory, since only the pages of edited rows are ever touched.
-            self._copies = np.empty((len(snapshot), (len(span) // BLOCK + 2) * BLOCK), np.float32)
+            self._copies = _aligned_rows(len(snapshot), (len(span) // BLOCK + 2) * BLOCK)
         step_logits = CpuStepLogits(
             team=self._team,
             span=span,
@@ -156,6 +157,13 @@ class CpuStepLogits:
             edits["bias_values"][rows] = values
             edits["bias_count"][rows] = counts
         return edits, self.seen.count_drafts(snapshot, edits)
+
+
+def _aligned_rows(rows: int, width: int) -> Logits:
+    """An empty array that starts on a cache line, so that no vector's store touches two."""
+    flat = np.empty(rows * width + LANES, np.float32)
+    start = -(flat.ctypes.data // flat.itemsize) % LANES
+    return flat[start : start + rows * width].reshape(rows, width)
 
 
 def _bias_of(controls: Controls) -> tuple[int, int, int]:

@@ -17,18 +17,25 @@ _FAN_OUT_ALONE = 64
 
 
 def select(
-    rows: SliceRows, shards: Collective, peak: Peak, floor: Array, target: Array, by_mass: bool
+    rows: SliceRows,
+    shards: Collective,
+    peak: Peak,
+    floor: Array,
+    target: Array,
+    by_mass: bool,
+    centers: Array | None = None,
 ) -> tuple[Array, Array]:
     """The logit at which the running count or mass reaches `target`.
 
     Also returns how much of the target is left for the tokens that have exactly that logit. Where
-    the tokens of at least `floor` fall short of the target, the logit is NaN.
+    the tokens of at least `floor` fall short of the target, the logit is NaN. With `centers`,
+    the tokens' closeness takes the place of their logit. `SliceRows.histogram` defines it.
     """
     prefix = np.zeros(len(target), np.uint32)
     known = 0
     least = floor
     for bits in _DIGIT_BITS:
-        totals = rows.histogram(peak, np.fmax(floor, least), prefix, known, bits, by_mass)
+        totals = rows.histogram(peak, np.fmax(floor, least), prefix, known, bits, by_mass, centers)
         digit, before = _first_reaching(shards, totals.astype(target.dtype, copy=False), target)
         prefix = prefix << bits | digit.astype(np.uint32)
         known += bits

@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from samplepool.sampling.cuda.kernels import draw, edits, scan, search, sums
+from samplepool._integers import ceil_div
+from samplepool.sampling.cuda.kernels import adaptive, draw, edits, named, scan, search, sums
 from samplepool.sampling.cuda.layout import LISTED, SamplerLayout, Tuning
-from samplepool.sampling.cuda.workspace import DRAW, Workspace
+from samplepool.sampling.cuda.workspace import DRAW, LOGPROBS, NARROWING, SURVIVORS, Workspace
 from samplepool.sampling.primitives import Collective
 
 ALL_ROUNDS = len(search.SHIFTS)
 _PATCH_PROGRAMS = 4
+_NAMED_PROGRAMS = 8
 _NO_SPILLS = {"maxnreg": 255}  # Left to itself, ptxas spills to get down to 64 or 128 registers.
 _LARGEST_TENSOR = 2**20  # Triton's limit, which only the interpreter's programs come near.
 _INTERPRETER = threading.Lock()  # Triton's interpreter keeps its state in global variables.
@@ -61,15 +63,33 @@ class KernelLauncher:
             self.patch(observing=False)
         self._launch(scan.key_noise, DRAW, warps=1)
         self._find_peaks(DRAW)
-        self._search(DRAW, plan.top_k_rounds, by_mass=False)
-        self._search(DRAW, plan.top_p_rounds, by_mass=True)
-        self._launch(
-            draw.draw, DRAW, workspace.peaks, workspace.cutoffs, workspace.winners, **_NO_SPILLS
-        )
+        self._filter_and_draw(DRAW, plan.top_k_rounds, plan.top_p_rounds)
         self._merge(workspace.winners, torch.amax)
         self._launch(
             draw.conclude, DRAW, workspace.peaks, workspace.winners, workspace.outcomes, warps=1
         )
+
+    def narrow(self) -> None:
+        """Apply all the filters of the rows in NARROWING, to their own masks. A draw follows."""
+        self.patch(observing=False)
+        self._launch(adaptive.open_mask, NARROWING)
+        self._find_peaks(NARROWING)
+        self._settle(adaptive.EXTENT.value, torch.amax)
+        self._settle(adaptive.SIGMA.value, torch.sum)
+        self._restrict(adaptive.SIGMA.value)
+
+        self._find_peaks(NARROWING)
+        self._filter_and_draw(NARROWING, ALL_ROUNDS, ALL_ROUNDS)  # These rows only find cutoffs.
+        self._settle(adaptive.CUTOFF.value, None)
+        self._restrict(adaptive.CUTOFF.value)
+
+        self._settle(adaptive.TYPICAL.value, torch.sum)
+        self._find_radius()
+        self._restrict(adaptive.TYPICAL.value)
+        self._find_peaks(NARROWING)  # Only typical-p can have dropped the peak.
+        for stage in (adaptive.EPSILON.value, adaptive.ETA.value):
+            self._settle(stage, torch.sum)
+            self._restrict(stage)
 
     def patch(self, observing: bool) -> None:
         """Apply bias and penalties. Observers see the logits without a bias that comes last."""
@@ -90,14 +110,64 @@ class KernelLauncher:
         if self._shards.size > 1:
             gathered.copy_(self._shards.all_gather(own))
 
+    def rank_named(self) -> None:
+        """Right after the report of LOGPROBS, fill in `named_keys` and `named_ranks`."""
+        workspace = self._workspace
+        keys = workspace.named_keys
+        ranks = workspace.named_ranks
+        parts = min(_NAMED_PROGRAMS, self.layout.blocks)
+        self._launch(
+            named.find_named, LOGPROBS, workspace.cutoffs, workspace.named_ids, keys, parts=parts
+        )
+        self._merge(keys, torch.amax)
+        ranks[: self._rows].zero_()
+        self._sweep(named.rank_named, LOGPROBS, workspace.cutoffs, keys, ranks)
+        self._merge(ranks, torch.sum)
+
     def write_logits(self, table: int, edited: torch.Tensor) -> None:
         self._sweep(sums.write_logits, table, self._workspace.cutoffs, edited)
 
     def _find_peaks(self, table: int) -> None:
         workspace = self._workspace
         self._sweep(scan.scan, table)
-        self._launch(scan.find_peaks, table, workspace.outcomes, workspace.peaks, table != DRAW)
+        reporting = table in (LOGPROBS, SURVIVORS)
+        self._launch(scan.find_peaks, table, workspace.outcomes, workspace.peaks, reporting)
         self._merge(workspace.peaks, torch.amax)
+
+    def _filter_and_draw(self, table: int, top_k_rounds: int, top_p_rounds: int) -> None:
+        workspace = self._workspace
+        self._search(table, top_k_rounds, by_mass=False)
+        self._search(table, top_p_rounds, by_mass=True)
+        self._launch(
+            draw.draw, table, workspace.peaks, workspace.cutoffs, workspace.winners, **_NO_SPILLS
+        )
+
+    def _settle(self, stage: int, reduce: Any) -> None:
+        """Find what a stage of `narrow` keeps. `reduce` merges its sums, if it has any."""
+        workspace = self._workspace
+        if reduce:
+            workspace.sums[: self._rows].zero_()
+            self._visit_all(adaptive.add_up, workspace.peaks, workspace.sums, stage)
+            self._merge(workspace.sums, reduce)
+        arguments = workspace.peaks, workspace.sums, workspace.cutoffs, stage
+        self._launch(adaptive.settle, NARROWING, *arguments, warps=1)
+
+    def _find_radius(self) -> None:
+        workspace = self._workspace
+        for shift in adaptive.DISTANCE_SHIFTS:
+            workspace.bins[: self._rows].zero_()
+            self._visit_all(adaptive.tally_distances, workspace.peaks, workspace.bins, shift)
+            self._merge(workspace.bins, torch.sum)
+            self._launch(adaptive.pick_distance, NARROWING, workspace.peaks, workspace.bins, shift)
+
+    def _restrict(self, stage: int) -> None:
+        self._visit_all(adaptive.restrict, self._workspace.peaks, stage)
+
+    def _visit_all(self, kernel: Any, *args: Any) -> None:
+        """As `_sweep`, on NARROWING and in smaller blocks."""
+        layout = self.layout
+        parts = max(ceil_div(layout.width, layout.visit_tiles * layout.tile), 1)
+        self._launch(kernel, NARROWING, *args, parts=parts)
 
     def _search(self, table: int, rounds: int, by_mass: bool) -> None:
         workspace = self._workspace

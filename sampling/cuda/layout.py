@@ -22,6 +22,7 @@ RECORD = np.dtype(
         *((name, SETTINGS[name]) for name in SETTINGS.names or ()),
         ("address", np.int64),  # Of its logits.
         ("mask_address", np.int64),  # 0 if it has no mask.
+        ("first_mask_address", np.int64),  # The same before adaptive.py gave it a mask of its own.
         ("source", np.int32),  # In a report, the row of the draw. In a draw, the row itself.
         ("limit", np.int32),  # How many of the slice's ids count.
         ("position", np.uint32),
@@ -32,6 +33,7 @@ RECORD = np.dtype(
         ("proposed", np.int32),  # On a slot's first row: the drafts that its list may lack.
         ("drafts", np.int32),  # On its other rows: the drafts of all of them.
         ("depth", np.int32),  # The drafts before this row.
+        ("named", np.int32),  # How many ids it has in `logprob_token_ids`.
         ("patched", np.bool_),  # It has a bias or penalties.
         ("replaced", np.bool_),  # Processors gave it other logits, which lie in its patches.
         ("failed", np.bool_),
@@ -56,12 +58,16 @@ STATE = np.dtype(
         ("listed", np.int32),  # How many tiles its next round reads.
         ("noise_left", np.uint32),  # The two words of `noise.stream_key`.
         ("noise_right", np.uint32),
+        ("spread_scale", np.float32),  # Turns a gap to the peak into the steps of top-n-sigma.
+        ("center", np.float32),  # Typical-p's band. The radius is a float's bits.
+        ("radius", np.int32),
     ]
 )
 # An entry of a slot's list of tokens has three words: the token's index in the slice, twice its
 # count in the output plus 1 if the prompt has it, and its bias.
 ENTRY_WORDS = 3
 BINS = 256
+SUMS = 3  # How many sums an adaptive filter takes.
 
 # The columns of a report. A shard's totals and counts are over its own slice.
 PEAK = 0  # The peak's key.

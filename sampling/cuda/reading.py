@@ -1,6 +1,6 @@
 """Turn the shards' reports, which are [shards, rows, columns] on the host, into results."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,20 +13,32 @@ from samplepool.sampling.results import (
     Survivors,
     build_logprobs,
     tied_ranks,
+    with_named,
 )
 
 Keys = NDArray[np.int64]  # See kernels/keys.py.
 _NO_KEY = -0x7F800001 << 32  # Its logit is -inf.
 
 
+class Named(NamedTuple):
+    """The ids of `Snapshot.named_tokens`. The keys and ranks may have more columns."""
+
+    token_ids: NDArray[np.int32]
+    keys: Keys
+    ranks: Keys
+
+
 @np.errstate(over="ignore", invalid="ignore", divide="ignore")
 def logprobs(
-    reports: Keys, temperatures: NDArray[np.float32], vocab_size: int | None = None
+    reports: Keys,
+    temperatures: NDArray[np.float32],
+    vocab_size: int | None = None,
+    named: Named | None = None,
 ) -> list[Logprobs | None]:
     """Each row's logprobs, or None if it is broken.
 
     A token with no probability ranks last of `vocab_size`, which is needed if a report counts only
-    the survivors.
+    the survivors, or has `named` tokens.
     """
     totals = reports[:, :, :LISTED].sum(0)
     peak = _logits(reports[0, :, PEAK, None])
@@ -47,6 +59,11 @@ def logprobs(
     last = logits.min(1, where=logits > -np.inf, initial=np.inf)
     ranks = tied_ranks(logits, last, totals[:, LAST_RANK])
     found = build_logprobs(chosen, _ids(keys), logprob_of(logits), ranks, sizes)
+    if named is not None and vocab_size is not None:
+        most = named.token_ids.shape[1]
+        values = logprob_of(_logits(named.keys[:, :most]))
+        rows = zip(found, named.token_ids, values, named.ranks[:, :most], strict=True)
+        found = [with_named(*row, vocab_size) for row in rows]
     finite = np.isfinite(peak[:, 0])
     return [row if valid else None for row, valid in zip(found, finite, strict=True)]
 

@@ -43,6 +43,10 @@ def draw_records(logits: torch.Tensor, snapshot: Snapshot, span: range) -> Recor
     return records
 
 
+def is_patched(snapshot: Snapshot) -> bool:
+    return bool(snapshot.needs & (needs.PENALTIES | needs.BIAS))
+
+
 def plan_draw(
     records: Records, snapshot: Snapshot, register_tiles: int, split: bool, cutoffs: bool
 ) -> DrawPlan:
@@ -54,7 +58,7 @@ def plan_draw(
     """
     top_k = records["top_k"]
     top_p = records["top_p"]
-    patched = bool(snapshot.needs & (needs.PENALTIES | needs.BIAS))
+    patched = is_patched(snapshot)
     searched = (
         np.full(len(records), True) if split else (top_k > register_tiles) | (top_p < TINY_NUCLEUS)
     )
@@ -75,6 +79,16 @@ def plan_draw(
     return DrawPlan(patched, top_k_rounds, top_p_rounds)
 
 
+def narrowing_records(records: Records, own_masks: torch.Tensor) -> Records:
+    """Turn copies of a draw's records into those that `KernelLauncher.narrow` takes."""
+    records["first_mask_address"] = records["mask_address"]
+    stride = own_masks.stride(0) * own_masks.element_size()
+    records["mask_address"] = own_masks.data_ptr() + records["source"].astype(np.int64) * stride
+    records["searched"] = True
+    records["forced"] = True  # Nothing is drawn.
+    return records
+
+
 def report_records(records: Records, counts: NDArray[Any] | int) -> Records:
     """Turn copies of a draw's records into a report's, listing the `counts` likeliest tokens."""
     records["top_k"] = counts
@@ -86,6 +100,9 @@ def report_records(records: Records, counts: NDArray[Any] | int) -> Records:
 def logprob_records(records: Records, width: int) -> Records:
     """As `report_records`, for the distribution that each row's `logprobs_mode` names."""
     records["survivors_only"] = records["needs"] & needs.PROCESSED_LOGPROBS
+    unfiltered = needs.ADAPTIVE | needs.TEMPERATURE_LOGPROBS
+    was_narrowed = records["needs"] & unfiltered == unfiltered
+    records["mask_address"][was_narrowed] = records["first_mask_address"][was_narrowed]
     raw = (records["needs"] & needs.RAW_LOGPROBS) != 0
     unedited = {"patched": 0, "replaced": 0, "mask_address": 0, "temperature": 1, "limit": width}
     for name, value in unedited.items():

@@ -9,7 +9,7 @@ from samplepool.sampling.cuda.graphs import LaunchGraphs
 from samplepool.sampling.cuda.kernels.search import LOGIT_ROUNDS
 from samplepool.sampling.cuda.launches import ALL_ROUNDS, DrawPlan, KernelLauncher
 from samplepool.sampling.cuda.layout import RECORD, Tuning, power_of_two
-from samplepool.sampling.cuda.workspace import DRAW, LOGPROBS, SURVIVORS, Workspace
+from samplepool.sampling.cuda.workspace import LOGPROBS, SURVIVORS, TABLES, Workspace
 from samplepool.sampling.primitives import Collective
 from samplepool.sampling.results import MAX_MASK_TOKENS
 
@@ -54,15 +54,25 @@ class KernelRunner:
         launcher = self.launcher(dtype, rows)
         self._run((launcher, table, listed), partial(launcher.report, table, listed))
 
+    def narrow(self, dtype: torch.dtype, rows: int) -> None:
+        launcher = self.launcher(dtype, rows)
+        self._run((launcher, "narrow"), partial(launcher.narrow))
+
+    def rank_named(self, dtype: torch.dtype, rows: int) -> None:
+        launcher = self.launcher(dtype, rows)
+        self._run((launcher, "named"), partial(launcher.rank_named))
+
     def reports(self, rows: int, table: int, listed: int) -> torch.Tensor:
         return self.workspace.reports(table, power_of_two(rows), listed)[:, :rows]
 
     def warm_up(self, dtype: torch.dtype) -> None:
         """Compile every kernel and capture every graph, on tables with no records."""
-        for table in (DRAW, LOGPROBS, SURVIVORS):
+        for table in TABLES:
             self.workspace.send(table, np.zeros(0, RECORD))
         every_kernel = DrawPlan(patched=True, top_k_rounds=ALL_ROUNDS, top_p_rounds=ALL_ROUNDS)
         self.draw(dtype, 1, every_kernel)
+        self.narrow(dtype, 1)
+        self.rank_named(dtype, 1)
         self.report(dtype, 1, SURVIVORS, MAX_MASK_TOKENS)
         self.launcher(dtype, 1).write_logits(LOGPROBS, torch.empty(4, device=self.workspace.device))
         if self.graphs is None:
@@ -77,6 +87,8 @@ class KernelRunner:
             rows = 1 << bits
             for plan in plans:
                 self.draw(dtype, rows, plan)
+            self.narrow(dtype, rows)
+            self.rank_named(dtype, rows)
             for listed in _LIST_SIZES:
                 self.report(dtype, rows, LOGPROBS, listed)
             self.report(dtype, rows, SURVIVORS, MAX_MASK_TOKENS)

@@ -11,7 +11,9 @@ from samplepool.sampling.cuda.layout import power_of_two
 from samplepool.sampling.cuda.records import (
     Records,
     draw_records,
+    is_patched,
     logprob_records,
+    narrowing_records,
     plan_draw,
     report_records,
 )
@@ -22,12 +24,19 @@ from samplepool.sampling.cuda.transfers import (
     NumpyCollective,
     capturing,
     download,
+    upload,
     uploaded,
 )
-from samplepool.sampling.cuda.workspace import DRAW, LOGPROBS, SURVIVORS
+from samplepool.sampling.cuda.workspace import DRAW, LOGPROBS, NARROWING, SURVIVORS
 from samplepool.sampling.outcome import StepOutcome
 from samplepool.sampling.primitives import Array
-from samplepool.sampling.results import MAX_MASK_TOKENS, NO_TOKEN, Logits, SampleResult
+from samplepool.sampling.results import (
+    MAX_MASK_TOKENS,
+    MAX_NAMED_TOKENS,
+    NO_TOKEN,
+    Logits,
+    SampleResult,
+)
 from samplepool.sampling.snapshot import Snapshot
 
 
@@ -51,17 +60,22 @@ class StagedSample:
 
         records = draw_records(logits, snapshot, workspace.span)
         self._records = records
-        register_tiles = self._launcher.layout.register_tiles
-        split = runner.shards.size > 1
-        self._plan = plan_draw(records, snapshot, register_tiles, split, cutoffs)
+        self._patched = is_patched(snapshot)
         if masks := snapshot.masks.allowed:
             records["mask_address"][list(masks)] = workspace.masks.addresses(masks)
         self._new_tokens = None
-        if self._plan.patched:
+        if self._patched:
             self._new_tokens = workspace.histories.catch_up(snapshot, records)
 
         self._outcome = self._run_plugins(snapshot)
-        workspace.send(DRAW, records, self._new_tokens)
+        self._narrows = bool(snapshot.needs & needs.ADAPTIVE)
+        if self._narrows:
+            self._stage_narrowing(snapshot.rows_with(needs.ADAPTIVE))
+        register_tiles = self._launcher.layout.register_tiles
+        split = runner.shards.size > 1
+        self._plan = plan_draw(self._records, snapshot, register_tiles, split, cutoffs)
+        workspace.send(DRAW, self._records, self._new_tokens)
+        self._named: Array | None = None  # The ids that the rows of LOGPROBS name.
         # For each table that has a report: its records, and the most tokens that it lists.
         self._reports: dict[int, tuple[Records, int]] = {}
         self._stage_reports(snapshot)
@@ -77,13 +91,15 @@ class StagedSample:
         """A graph that captured `launch` can be replayed in its place in any step with this key."""
         asked = self._reports.items()
         reports = [(table, power_of_two(len(records)), size) for table, (records, size) in asked]
-        return self._launcher, self._plan, *reports
+        return self._launcher, self._plan, self._narrows, self._named is not None, *reports
 
     def launch(self) -> None:
         """Queue the kernels. Nothing is copied from or to the host, so a graph can capture this."""
         self._draw()
         for table, (records, listed) in self._reports.items():
             self._runner.report(self._logits.dtype, len(records), table, listed)
+            if table == LOGPROBS and self._named is not None:
+                self._runner.rank_named(self._logits.dtype, len(records))
 
     def start_download(self) -> DeviceEvent:
         """After `launch`, it lets `result` wait for this step only, and not for later work."""
@@ -92,7 +108,11 @@ class StagedSample:
                 self._runner.reports(len(records), table, size)
                 for table, (records, size) in self._reports.items()
             ]
-            self._download = Download(self._workspace.outcomes[: self._rows], *reports)
+            workspace = self._workspace
+            if self._named is not None:
+                rows = len(self._named)
+                reports += [workspace.named_keys[:rows], workspace.named_ranks[:rows]]
+            self._download = Download(workspace.outcomes[: self._rows], *reports)
         return self._download.copied
 
     def result(self) -> SampleResult:
@@ -102,6 +122,10 @@ class StagedSample:
         assert self._download
         outcomes, *reports = self._download.arrays()
         self._download = None
+        named = None
+        if self._named is not None:
+            *reports, keys, ranks = reports
+            named = reading.Named(self._named, keys, ranks)
         self._mark_counted()
         token_ids, empty = outcomes.T
         logprobs = {}
@@ -111,7 +135,7 @@ class StagedSample:
             if table == SURVIVORS:
                 masks = dict(zip(rows, reading.survivors(report), strict=True))
             else:
-                read = reading.logprobs(report, records["temperature"], self._vocab_size)
+                read = reading.logprobs(report, records["temperature"], self._vocab_size, named)
                 found = zip(rows, read, strict=True)
                 logprobs = {row: measured for row, measured in found if measured}
                 # A mask can hide broken raw logits from the draw. Such a row fails here.
@@ -139,21 +163,38 @@ class StagedSample:
             self._records["failed"][list(outcome.failures)] = True
         return outcome
 
+    def _stage_narrowing(self, rows: Array) -> None:
+        """These rows get masks of their own, which take the place of their filters in the draw."""
+        narrowing = narrowing_records(self._records[rows], self._workspace.own_masks)
+        self._workspace.send(NARROWING, narrowing)
+        self._records = needs.without_filters(self._records, rows)
+        for name in ("mask_address", "first_mask_address"):
+            self._records[name][rows] = narrowing[name]
+
     def _stage_reports(self, snapshot: Snapshot) -> None:
         if len(rows := snapshot.rows_with(needs.ANY_LOGPROBS)):
             width = len(self._workspace.span)
-            self._add_report(LOGPROBS, logprob_records(self._records[rows], width))
+            records = logprob_records(self._records[rows], width)
+            self._named = snapshot.named_tokens(rows)
+            if self._named is not None:
+                records["named"] = (self._named != NO_TOKEN).sum(1)
+                padding = MAX_NAMED_TOKENS - self._named.shape[1]
+                token_ids = np.pad(self._named, [(0, 0), (0, padding)])
+                upload(token_ids, self._workspace.named_ids[: len(rows)])
+            self._add_report(LOGPROBS, records)
         if len(rows := snapshot.rows_with(needs.SAMPLING_MASK)):
             survivors = self._survivors(self._records[rows])
             self._add_report(SURVIVORS, report_records(survivors, MAX_MASK_TOKENS))
 
     def _draw(self) -> None:
+        if self._narrows:
+            self._runner.narrow(self._logits.dtype, self._rows)
         self._runner.draw(self._logits.dtype, self._rows, self._plan)
         if not capturing(self._workspace.device):
             self._mark_counted()
 
     def _mark_counted(self) -> None:
-        if self._plan.patched:
+        if self._patched:
             self._workspace.histories.counted()
 
     def _add_report(self, table: int, records: Records) -> None:
@@ -175,7 +216,7 @@ class StagedSample:
 
     def _fetch(self, records: Records, observing: bool) -> Logits:
         """Copy these rows' edited logits to the host, for plugins."""
-        if self._plan.patched:
+        if self._patched:
             self._workspace.send(DRAW, self._records, self._new_tokens)
             self._launcher.patch(observing)
             # The arrivals have been counted, and the next upload must not count them again.

@@ -6,15 +6,27 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from samplepool._integers import ceil_div
 from samplepool.sampling.cuda.histories import MOST_ARRIVALS, DeviceHistories
-from samplepool.sampling.cuda.layout import BINS, HEADER_BYTES, LISTED, RECORD, SamplerLayout
+from samplepool.sampling.cuda.layout import (
+    BINS,
+    GROUP,
+    HEADER_BYTES,
+    LISTED,
+    RECORD,
+    SUMS,
+    SamplerLayout,
+)
 from samplepool.sampling.cuda.mask_pool import MaskPool
 from samplepool.sampling.cuda.transfers import upload
+from samplepool.sampling.results import MAX_NAMED_TOKENS
 
-# A step's tables: one for the draw, and one for each kind of report.
+# A step's tables: one for the draw, one for each kind of report, and one for the adaptive filters.
 DRAW = 0
 LOGPROBS = 1
 SURVIVORS = 2
+NARROWING = 3
+TABLES = (DRAW, LOGPROBS, SURVIVORS, NARROWING)
 
 
 class WorkspaceSize(NamedTuple):
@@ -37,7 +49,7 @@ class Workspace:
         self.histories = DeviceHistories(span, capacity.slots, device)
         self.masks = MaskPool(span, rows, device)
         size = HEADER_BYTES + rows * (RECORD.itemsize + 4 * MOST_ARRIVALS)
-        self.tables = [empty(size, dtype=torch.uint8) for _ in (DRAW, LOGPROBS, SURVIVORS)]
+        self.tables = [empty(size, dtype=torch.uint8) for _ in TABLES]
         # The parts of a row's scratch depend on the span alone.
         layout = SamplerLayout.of(span, "float32", rows=1, stride=1)
         self.scratch = empty(rows, layout.scratch_words, dtype=torch.int32)
@@ -47,6 +59,11 @@ class Workspace:
         self.cutoffs = empty(rows)
         self.winners = empty(rows)
         self.bins = empty(rows, BINS)
+        self.sums = empty(rows, SUMS)
+        self.own_masks = empty(rows, ceil_div(len(span), GROUP))  # For the adaptive filters.
+        self.named_ids = empty(rows, MAX_NAMED_TOKENS, dtype=torch.int32)
+        self.named_keys = empty(rows, MAX_NAMED_TOKENS)
+        self.named_ranks = empty(rows, MAX_NAMED_TOKENS)
         self._shards = shards
         words = shards * rows * (LISTED + capacity.listed)
         self._reports = {LOGPROBS: empty(words), SURVIVORS: empty(words)}

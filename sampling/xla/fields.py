@@ -25,6 +25,11 @@ class RowFields(NamedTuple):
     top_p_after_top_k: Array
     top_p_after_min_p: Array
     min_p_gap: Array  # From the largest logit to the least that min-p keeps.
+    top_n_sigma: Array
+    typical_p: Array
+    typical_rest: Array  # 1 - typical_p
+    log_epsilon: Array
+    log_eta: Array
     key_left: Array  # The two words of `noise.stream_key`.
     key_right: Array
     repetition_penalty: Array
@@ -35,6 +40,7 @@ class RowFields(NamedTuple):
     # For reports: the tokens that count, the one to measure, and how many of the best to list.
     kept_logit: Array
     kept_last_id: Array
+    ceiling: Array  # With the two above, the band that `adaptive.keep` leaves.
     token_id: Array
     listed: Array
 
@@ -61,17 +67,18 @@ def plain_records(rows: int) -> Records:
     records["temperature"] = 1
     records["kept_logit"] = np.finfo(np.float32).min
     records["kept_last_id"] = 2**31 - 1
+    records["ceiling"] = np.inf
     return records
 
 
 @np.errstate(over="ignore")
-def records_of(snapshot: Snapshot) -> Records:
+def records_of(snapshot: Snapshot, settings: NDArray[Any]) -> Records:
     records = plain_records(len(snapshot))
-    settings = snapshot.settings
     for name in set(RowFields._fields).intersection(settings.dtype.names or ()):
         records[name] = settings[name]
     records["exact_top_k"] = (settings["needs"] & EXACT_TOP_K) != 0
     records["top_p_rest"] = 1 - settings["top_p"]
+    records["typical_rest"] = 1 - settings["typical_p"]
     records["min_p_gap"] = settings["log_min_p"] * settings["temperature"]
     if not settings["greedy"].all():
         key = noise.stream_key(

@@ -46,6 +46,13 @@ def scores_of(ranking: BlockRanking, peak: Peak, fields: RowFields) -> Array:
     return (ranking.logits - each(peak.logit)) / each(fields.temperature)
 
 
+def floor_within(peak: Array, gap: Array) -> Array:
+    """The least logit whose difference from `peak` is at least `gap`, which is negative or 0."""
+    least = peak + gap
+    # Round up: at a tiny temperature one float32 step is a large step in probability.
+    return jnp.where(least - peak < gap, maths.next_up(least), least).clip(LOWEST, peak)
+
+
 class TracedFilters(NamedTuple):
     """Each filter keeps a prefix of the ranking. Their order decides what top-p is a share of."""
 
@@ -58,10 +65,7 @@ class TracedFilters(NamedTuple):
     @classmethod
     def of(cls, peak: Peak, fields: RowFields) -> "TracedFilters":
         random = fields.live & ~fields.greedy & jnp.isfinite(peak.logit)
-        least = peak.logit + fields.min_p_gap
-        # Round up: at a tiny temperature one float32 step is a large step in probability.
-        least = jnp.where(least - peak.logit < fields.min_p_gap, maths.next_up(least), least)
-        floor = jnp.where(random, least.clip(LOWEST, peak.logit), LOWEST)
+        floor = jnp.where(random, floor_within(peak.logit, fields.min_p_gap), LOWEST)
         return cls(
             peak=peak,
             fields=fields,

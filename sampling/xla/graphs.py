@@ -17,7 +17,8 @@ from jax.sharding import PartitionSpec as P
 from numpy.typing import NDArray
 
 from samplepool._integers import round_up
-from samplepool.sampling.xla import filters, kernels
+from samplepool.sampling.results import MAX_NAMED_TOKENS
+from samplepool.sampling.xla import adaptive, filters, kernels
 from samplepool.sampling.xla.compiling import Graph, paced
 from samplepool.sampling.xla.fields import RowFields, unpack
 from samplepool.sampling.xla.padded import AXIS
@@ -31,6 +32,8 @@ _BY_ROW = {
     "draw": filters.draw,
     "survivors": filters.survivors,
     "measure": kernels.measure,
+    "sigma_floor": adaptive.sigma_floor,
+    "band": adaptive.band,
 }
 
 
@@ -80,7 +83,7 @@ class SamplerGraphs:
 
     def needed(self, row_buckets: tuple[int, ...], slots: int) -> list[tuple[str, int]]:
         """The name of each graph that a step can run, and the rows of its first argument."""
-        tiled = [*_BY_ROW, "edit", "pick", "gather", "zeros", "add", "take"]
+        tiled = [*_BY_ROW, "edit", "keep", "pick", "rank", "gather", "zeros", "add", "take"]
         needed = [(name, self.tile) for name in tiled]
         needed += [(name, slots) for name in ("zeros", "add", "put", "take")]
         needed += [("take", rows) for rows in row_buckets]
@@ -102,10 +105,12 @@ class SamplerGraphs:
         recipes: dict[str, tuple[Callable[..., Array], tuple[Any, ...], P]] = {
             "take": (kernels.take, (table, array(self.tile + 1)), _SPLIT),
             "edit": (kernels.edit, (table, table, table, banned, words), _SPLIT),
+            "keep": (adaptive.keep, (table, words), _SPLIT),
             "add": (kernels.add, (table, array(3, ENTRIES)), _SPLIT),
             "put": (kernels.put, (table, array(), row), _SPLIT),
             "zeros": (lambda: jnp.zeros((rows, width // devices), jnp.float32), (), _SPLIT),
             "pick": (kernels.pick, (table, array(rows, PICKED)), _WHOLE),
+            "rank": (kernels.rank, (table, array(rows, MAX_NAMED_TOKENS), words), _WHOLE),
             "gather": (kernels.gather, (table,), _WHOLE),
             "broadcast": (kernels.broadcast, (array(1, devices * width, spec=_SPLIT),), _WHOLE),
         }
@@ -116,7 +121,7 @@ class SamplerGraphs:
         on_each_device = jax.shard_map(
             function, mesh=self.mesh, in_specs=specs, out_specs=result, check_vma=False
         )
-        donated = (0,) if name in ("edit", "add", "put") else ()
+        donated = (0,) if name in ("edit", "keep", "add", "put") else ()
         jitted = jax.jit(
             on_each_device, donate_argnums=donated, out_shardings=NamedSharding(self.mesh, result)
         )

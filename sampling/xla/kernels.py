@@ -74,6 +74,27 @@ def measure(logits: Array, fields: RowFields) -> Array:
     return jnp.concatenate([measures, gather(bits.sum(2, jnp.int32))], 1)
 
 
+def rank(logits: Array, token_ids: Array, words: Array) -> Array:
+    """For [rows, n] ids that are padded with -1, [rows, 2n]: their logits' bits, then their ranks.
+
+    A token that is not kept has the logit -inf.
+    """
+    fields = unpack(words)
+    whole = BlockRanking.of(logits)
+    kept = Cutoff(fields.kept_logit, fields.kept_last_id)
+    found = maths.as_floats(pick(logits, token_ids)).T
+    found = jnp.where(kept.keeps(found, token_ids.T), found, -jnp.inf)
+
+    def count(column: Array, ranks: Array) -> Array:
+        return ranks.at[column].set(
+            whole.tally(whole.inside(shorter(down_to(found[column]), kept)))
+        )
+
+    columns = (token_ids >= 0).sum(1, jnp.int32).max()
+    ranks = lax.fori_loop(jnp.int32(0), columns, count, jnp.zeros_like(token_ids.T))
+    return jnp.concatenate([maths.as_bits(found), ranks]).T
+
+
 def pick(logits: Array, token_ids: Array) -> Array:
     """The bits of the logits of [rows, n] ids."""
     columns = token_ids - _first_id(logits)

@@ -56,6 +56,10 @@ def exp(scores: Array) -> Array:
     return (series + 1) * as_floats((power.astype(jnp.int32) + 127) << 23)
 
 
+def log(values: Array) -> Array:
+    return _log(*_split(values))
+
+
 def gumbel(bits: Array) -> Array:
     """`noise.gumbel` in float32."""
     uniform = noise.uniform32(bits)

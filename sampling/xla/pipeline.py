@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from samplepool._integers import round_up
 from samplepool.sampling import settings as needs
 from samplepool.sampling.outcome import StepOutcome
+from samplepool.sampling.primitives import ANY_ID
 from samplepool.sampling.results import NO_TOKEN, Logits, Logprobs, SampleResult, Survivors
 from samplepool.sampling.snapshot import Snapshot
 from samplepool.sampling.xla import reports
@@ -33,7 +34,7 @@ class XlaPipeline:
     ) -> None:
         self._graphs = graphs
         self._snapshot = snapshot
-        self._records = records_of(snapshot)
+        self._records = records_of(snapshot, snapshot.settings)
         self._rows = np.arange(len(snapshot))
         seen.catch_up(snapshot)
         edited = EditedLogits(graphs, logits, snapshot, self._records, seen)
@@ -47,6 +48,10 @@ class XlaPipeline:
         if snapshot.needs & (needs.OBSERVERS | needs.PROCESSORS):
             # Only the first process ran the plugins, so only it knows which of them failed.
             self._failed = processes.broadcast(self._failed)
+        self._bands: Records | None = None  # Only if a row has an adaptive filter.
+        if len(rows := snapshot.rows_with(needs.ADAPTIVE)):
+            self._find_bands(rows)
+            self._records = records_of(snapshot, needs.without_filters(snapshot.settings, rows))
 
     def sample(self) -> SampleResult:
         graphs = self._graphs
@@ -61,7 +66,7 @@ class XlaPipeline:
             name = "greedy" if records["greedy"][rows].all() else "draw"
             return graphs.run(name, tile, pack(records[rows], graphs.tile))
 
-        drawn = collect(self._edited.final(_cheapest_first(records)), draw, self._rows)
+        drawn = collect(self._narrowed(_cheapest_first(records)), draw, self._rows)
         peaks = drawn[:, 0].view(np.float32)
         chosen = (
             drawn[:, 1] if forced is None else np.where(forced == NO_TOKEN, drawn[:, 1], forced)
@@ -74,10 +79,10 @@ class XlaPipeline:
     @np.errstate(all="ignore")
     def probabilities(self) -> Logits:
         """The devices find the cutoffs. The host, which needs whole rows anyway, does the rest."""
-        found = self._survivors(self._rows)
+        found = self._run("survivors", self._rows)
         peak = found[:, :1].view(np.float32)
         least = found[:, 1:2].view(np.float32)
-        logits = self._fetch(self._edited.final(self._rows), self._rows)
+        logits = self._fetch(self._narrowed(self._rows), self._rows)
         tied = (logits == least) & (np.arange(logits.shape[1]) <= found[:, 2:])
         kept = ((logits > least) | tied) & np.isfinite(peak) & (self._failed == 0)[:, None]
         scores = (logits - peak) / self._records["temperature"][:, None]
@@ -101,7 +106,9 @@ class XlaPipeline:
             return records
 
         def report(tiles: Tiles, records: Records) -> dict[int, Logprobs]:
-            return reports.logprobs(graphs, tiles, records, snapshot.batch.vocab_size)
+            return reports.logprobs(
+                graphs, tiles, records, snapshot.batch.vocab_size, snapshot.named_tokens
+            )
 
         logprobs: dict[int, Logprobs] = {}
         masks: dict[int, Survivors] = {}
@@ -112,20 +119,61 @@ class XlaPipeline:
             logprobs |= report(edited.final(rows), measuring(self._records.copy()))
         if len(rows := asking(needs.PROCESSED_LOGPROBS | needs.SAMPLING_MASK)):
             kept = measuring(self._records.copy())
-            found = self._survivors(rows)
+            found = self._run("survivors", rows)
             kept["kept_logit"][rows] = found[:, 1].view(np.float32)
             kept["kept_last_id"][rows] = found[:, 2]
-            logprobs |= report(edited.final(asking(needs.PROCESSED_LOGPROBS)), kept)
-            masks = reports.sampling_masks(graphs, edited.final(asking(needs.SAMPLING_MASK)), kept)
+            logprobs |= report(self._narrowed(asking(needs.PROCESSED_LOGPROBS)), kept)
+            masks = reports.sampling_masks(
+                graphs, self._narrowed(asking(needs.SAMPLING_MASK)), kept
+            )
         return logprobs, masks
 
-    def _survivors(self, rows: Indices) -> NDArray[np.int32]:
+    def _find_bands(self, rows: Indices) -> None:
+        """Apply all the filters of these rows, each to what those before it have left."""
+        settings = self._snapshot.settings[rows]
+        bands = plain_records(len(self._snapshot))
+        self._bands = bands
+
+        def shorten(rows: Indices, found: NDArray[np.int32], last_ids: Any = ANY_ID) -> None:
+            logits = found.view(np.float32)
+            is_shorter = logits >= bands["kept_logit"][rows]
+            last_ids = np.broadcast_to(last_ids, len(rows))
+            is_tied = logits == bands["kept_logit"][rows]
+            last_ids = np.where(
+                is_tied, np.minimum(last_ids, bands["kept_last_id"][rows]), last_ids
+            )
+            bands["kept_logit"][rows[is_shorter]] = logits[is_shorter]
+            bands["kept_last_id"][rows[is_shorter]] = last_ids[is_shorter]
+
+        # What is found for a row that is not valid does no harm: its NaN or +inf is never masked.
+        if len(some := rows[settings["top_n_sigma"] > 0]):
+            shorten(some, self._run("sigma_floor", some)[:, 0])
+        has_cutoff = (settings["top_k"] > 0) | (settings["top_p"] < 1)
+        if len(some := rows[has_cutoff | (settings["log_min_p"] > -np.inf)]):
+            found = self._run("survivors", some)
+            shorten(some, found[:, 1], found[:, 2])
+        has_threshold = np.maximum(settings["log_epsilon"], settings["log_eta"]) > -np.inf
+        if len(some := rows[has_threshold | (settings["typical_p"] < 1)]):
+            found = self._run("band", some)
+            shorten(some, found[:, 0])
+            bands["ceiling"][some] = found[:, 1].view(np.float32)
+
+    def _narrowed(self, rows: Indices) -> Tiles:
+        """The edited logits, masked down to their bands as far as those are known."""
+        graphs = self._graphs
+        for part, tile in self._edited.final(rows):
+            if self._bands is not None:
+                tile = graphs.run("keep", tile, pack(self._bands[part], graphs.tile))
+            yield part, tile
+
+    def _run(self, name: str, rows: Indices) -> NDArray[np.int32]:
+        """Run a graph that takes a tile and its records, and wait for its results."""
         graphs = self._graphs
 
-        def find(part: Indices, tile: Array) -> Array:
-            return graphs.run("survivors", tile, pack(self._records[part], graphs.tile))
+        def start(part: Indices, tile: Array) -> Array:
+            return graphs.run(name, tile, pack(self._records[part], graphs.tile))
 
-        return collect(self._edited.final(rows), find, rows)
+        return collect(self._narrowed(rows), start, rows)
 
     def _fetch(self, tiles: Tiles, rows: Indices) -> Logits:
         whole = collect(tiles, lambda _, tile: self._graphs.run("gather", tile), rows)

@@ -151,13 +151,21 @@ class BlockRanking(NamedTuple):
 
     def nucleus(self, weights: Array, floor: Array, highest: Array, target: Array) -> Cutoff:
         """The shortest prefix with the `target` mass. It ends between `floor` and `highest`."""
+        logit = self.reaching(weights, floor, highest, target)
+        is_tied = self.tally(self.logits == each(logit)) > 1
+        return self._among_ties(logit, is_tied, lambda end: self._has_mass(weights, end, target))
 
-        def enough(cutoff: Cutoff) -> tuple[Array, Array]:
-            return mass.reaches(self.mass(weights, cutoff), target), jnp.zeros(len(floor), bool)
+    def reaching(self, weights: Array, floor: Array, highest: Array, target: Array) -> Array:
+        """The last logit of the `nucleus`."""
 
-        key = _last(key_of(floor), key_of(highest), lambda key: enough(down_to(float_of(key))))
-        logit = float_of(key)
-        return self._among_ties(logit, self.tally(self.logits == each(logit)) > 1, enough)
+        def enough(key: Array) -> tuple[Array, Array]:
+            return self._has_mass(weights, down_to(float_of(key)), target)
+
+        return float_of(_last(key_of(floor), key_of(highest), enough))
+
+    def _has_mass(self, weights: Array, cutoff: Cutoff, target: Array) -> tuple[Array, Array]:
+        """A test for `_last`, which never ends a search early."""
+        return mass.reaches(self.mass(weights, cutoff), target), jnp.zeros(len(weights), bool)
 
     def _among_ties(
         self, logit: Array, rows: Array, enough: Callable[[Cutoff], tuple[Array, Array]]

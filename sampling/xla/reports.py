@@ -1,6 +1,6 @@
 """Logprobs, ranks and surviving ids, put together from what the `measure` graph finds."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,13 @@ from numpy.typing import NDArray
 
 from samplepool.sampling.results import (
     MAX_MASK_TOKENS,
+    MAX_NAMED_TOKENS,
+    NO_TOKEN,
     Logprobs,
     Survivors,
     build_logprobs,
     tied_ranks,
+    with_named,
 )
 from samplepool.sampling.xla.fields import Records, pack
 from samplepool.sampling.xla.graphs import PICKED, SamplerGraphs
@@ -26,20 +29,32 @@ MEASURES = np.dtype(
 
 @np.errstate(all="ignore")
 def logprobs(
-    graphs: SamplerGraphs, tiles: Tiles, records: Records, vocab_size: int
+    graphs: SamplerGraphs,
+    tiles: Tiles,
+    records: Records,
+    vocab_size: int,
+    named_tokens: Callable[[Indices], NDArray[np.int32] | None] = lambda _: None,
 ) -> dict[int, Logprobs]:
-    """The logprobs that `records` ask for, by row. Rows that are broken are left out."""
+    """The logprobs that `records` ask for, by row. Rows that are broken are left out.
+
+    `named_tokens` is `Snapshot.named_tokens`.
+    """
     found: dict[int, Logprobs] = {}
     for rows, tile, measures, members in _measured(graphs, tiles, records):
         sizes = np.array([len(ids) for ids in members])
         ids, logits = _best_first(graphs, tile, members, sizes)
-        gaps = np.column_stack([measures["logit"], logits]) - measures["peak"][:, None]
-        scores = gaps / records["temperature"][rows, None]
-        values = (scores - np.log(measures["total"].astype(float))[:, None]).astype(np.float32)
+        values = _logprobs_of(np.column_stack([measures["logit"], logits]), measures, records[rows])
         ranks = tied_ranks(logits, logits[np.arange(len(rows)), sizes - 1], measures["last_rank"])
         own_ranks = np.where(measures["logit"] == -np.inf, vocab_size, measures["rank"])
         chosen = zip(values[:, 0].tolist(), own_ranks.tolist(), strict=True)
         in_tile = build_logprobs(chosen, ids, values[:, 1:], ranks, sizes)
+        if (named := named_tokens(rows)) is not None:
+            logits, ranks = _rank(graphs, tile, named, records[rows])
+            values = _logprobs_of(logits, measures, records[rows])
+            in_tile = [
+                with_named(*row, vocab_size)
+                for row in zip(in_tile, named, values, ranks, strict=True)
+            ]
         for place in np.flatnonzero(np.isfinite(measures["peak"])):
             found[int(rows[place])] = in_tile[place]
     return found
@@ -53,6 +68,23 @@ def sampling_masks(graphs: SamplerGraphs, tiles: Tiles, records: Records) -> dic
         for rows, _, measures, members in _measured(graphs, tiles, records)
         for row, kept, ids in zip(rows.tolist(), measures["kept"].tolist(), members, strict=True)
     }
+
+
+def _logprobs_of(logits: NDArray[Any], measures: NDArray[Any], records: Records) -> NDArray[Any]:
+    scores = (logits - measures["peak"][:, None]) / records["temperature"][:, None]
+    return np.asarray(scores - np.log(measures["total"].astype(float))[:, None], np.float32)
+
+
+def _rank(
+    graphs: SamplerGraphs, tile: Array, named: NDArray[np.int32], records: Records
+) -> tuple[NDArray[np.float32], NDArray[np.int32]]:
+    """The logits and ranks of a tile's named tokens."""
+    rows, most = named.shape
+    token_ids = np.full((graphs.tile, MAX_NAMED_TOKENS), NO_TOKEN, np.int32)
+    token_ids[:rows, :most] = named
+    found = np.asarray(graphs.run("rank", tile, token_ids, pack(records, graphs.tile)))
+    bits, ranks = np.hsplit(found[:rows], 2)
+    return bits[:, :most].view(np.float32), ranks[:, :most]
 
 
 def _measured(

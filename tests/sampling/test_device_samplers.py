@@ -98,7 +98,8 @@ def test_on_real_logits_it_differs_from_the_cpu_only_at_near_ties(device, draws)
     sampler = create_sampler(device)
     cpu = create_sampler("cpu")
     differences = 0
-    silent = {"logprobs": None, "return_sampling_mask": False, "allowed_token_ids": None}
+    silent = {"logprobs": None, "logprob_token_ids": (), "return_sampling_mask": False}
+    silent["allowed_token_ids"] = None
     for number in range(draws // rows):
         if number % 10 == 0:
             drawn = (random_request(rng, vocab) for _ in range(rows))

@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from sampling_cases import (
+    batch_of,
     batch_over,
     described,
     random_case,
@@ -37,7 +38,7 @@ def test_100_000_draws_are_the_same_in_1_2_3_and_8_slices():
     vocab = 1201
     draws = 0
     rng = np.random.default_rng(0)
-    silent = {"logprobs": None, "return_sampling_mask": False}
+    silent = {"logprobs": None, "logprob_token_ids": (), "return_sampling_mask": False}
     requests = [random_request(rng, vocab) for _ in range(rows)]
     # Long lists of logprobs and masks are slow to compare, so only the first rows ask for them.
     requests[200:] = [replace(r, params=r.params.model_copy(update=silent)) for r in requests[200:]]
@@ -79,6 +80,27 @@ def test_uneven_slices_with_plugins_drafts_and_broken_rows(cuts):
     np.testing.assert_allclose(ours, theirs, rtol=1e-6)
     tokens = expected.token_ids.clip(0)
     assert split.score(logits, tokens, 70) == whole.score(logits, tokens, 70)
+
+
+@pytest.mark.parametrize("vocab", [2047, 2048, 20_011])
+def test_the_shortcuts_for_whole_rows_give_the_bits_of_the_search_over_slices(vocab):
+    rng = np.random.default_rng(vocab)
+    logits = random_logits(rng, 240, vocab)
+    logits[::8, :: vocab // 512] += 20  # These mislead the guess at the nucleus's end.
+    logits[1::8, :: vocab // 512] = -np.inf
+    rows = [
+        {
+            "temperature": rng.choice([0.3, 1, 4]),
+            "top_p": rng.choice([1e-3, 0.06, 0.5, 0.95, 0.9999]),
+            "logprobs": rng.choice([None, 0]),
+            "logprobs_mode": "processed_logprobs",
+            "seed": seed,
+        }
+        for seed in range(len(logits))
+    ]
+    batch = batch_of(vocab, *rows)
+    expected = split_sampler([vocab // 3]).sample(logits, batch)
+    assert described(create_sampler("cpu").sample(logits, batch)) == described(expected)
 
 
 def bytes_a_row(slices, vocab, fields, spread=3):

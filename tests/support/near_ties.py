@@ -16,6 +16,10 @@ def could_win(token, logits, step, row):
         params = request.params
         nudged = {"min_p": min(params.min_p / slack, 1)}
         nudged["top_p"] = params.top_p * slack if params.top_p < 1 else 1
+        nudged["typical_p"] = params.typical_p * slack if params.typical_p < 1 else 1
+        nudged["top_n_sigma"] = params.top_n_sigma * slack
+        nudged["epsilon_cutoff"] = params.epsilon_cutoff / slack
+        nudged["eta_cutoff"] = params.eta_cutoff / slack
         return reference.truncate(processed, params.model_copy(update=nudged))[1]
 
     sure = survivors(1 - ROUNDING)

@@ -36,6 +36,17 @@ def random_controls(rng, vocab, output):
     }
 
 
+def random_adaptive_filters(rng):
+    """No share is a round one, at which a row of equal logits would be a near tie."""
+    pick = picker(rng)
+    return {
+        "top_n_sigma": pick(0, 0, 1e-9, 0.4137, 2.7391, 1e30),
+        "typical_p": pick(1, 1, 1e-8, 0.2137, 0.9173),
+        "epsilon_cutoff": pick(0, 0, 1e-30, 0.00317, 0.9713),
+        "eta_cutoff": pick(0, 0, 1e-30, 0.00213, 0.6173),
+    }
+
+
 def random_request(rng, vocab, plugins=False, grammars=False):
     pick = picker(rng)
     # Few distinct tokens, so that counts, bad words and drafts meet.
@@ -56,6 +67,11 @@ def random_request(rng, vocab, plugins=False, grammars=False):
         "return_sampling_mask": pick(False, False, True),
         **pick({}, random_controls(rng, common, output)),
     }
+    if rng.random() < 0.3:
+        fields |= random_adaptive_filters(rng)
+    fields["no_repeat_ngram_size"] = pick(0, 0, 0, 0, 0, 2, 3)
+    if rng.random() < 0.1:
+        fields["logprob_token_ids"] = rng.integers(common, size=pick(1, 5)).tolist()
     if plugins:
         favour = {"name": "favour", "args": {"after": int(rng.integers(3))}}
         fields["logits_processors"] = pick([], [], ["halve"], [favour, "halve"], ["halve", favour])

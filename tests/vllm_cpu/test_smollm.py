@@ -17,6 +17,7 @@ CONTROLS = [
     {"top_k": 20, "frequency_penalty": 0.3, "repetition_penalty": 1.05},
     {"temperature": 0, "bad_words": ["the water"], "stop": ["s door"], "min_tokens": 3},
     {"structured_outputs": {"regex": "[a-z ]{30}!"}},
+    {"top_n_sigma": 4, "typical_p": 0.8, "eta_cutoff": 0.002, "no_repeat_ngram_size": 2},
     {"logits_processors": COUNT},
 ]
 
@@ -65,7 +66,7 @@ def test_seeds_controls_grammars_and_plugins_give_the_tokens_of_our_own_kernels(
     with Pool(SMOL, backend="torch", **user_plugins.REGISTERED) as ours:
         expected = outcome(ours)
     assert outcome(pool) == expected
-    assert [code for _, code in expected] == [None] * 4 + ["plugin_failed"]
+    assert [code for _, code in expected] == [None] * 5 + ["plugin_failed"]
 
 
 def test_the_weights_are_counted(pool):

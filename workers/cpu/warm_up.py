@@ -50,6 +50,11 @@ def compile_sampler_kernels() -> None:
         top_k=3,
         top_p=0.5,
         min_p=0,
+        top_n_sigma=9,
+        typical_p=0.9,
+        epsilon_cutoff=0,
+        eta_cutoff=0,
+        no_repeat_ngram_size=0,
         seed=0,
         min_tokens=0,
         repetition_penalty=2,
@@ -64,11 +69,15 @@ def compile_sampler_kernels() -> None:
         allowed_token_ids=None,
         structured_outputs=None,
         logprobs=1,
+        logprob_token_ids=(),
         logprobs_mode="processed_logprobs",
         return_sampling_mask=False,
         convention="transformers",
     )
     sampler = CpuSampler(Team(1))
-    batch = SamplingBatch.from_requests([SamplingRequest(params)], 8)
+    # Top-p alone, with no report, takes a shorter way.
+    plain = {"top_k": 0, "top_n_sigma": 0, "typical_p": 1, "logprobs": None}
+    top_p_alone: Any = SimpleNamespace(**vars(params) | plain)
+    batch = SamplingBatch.from_requests([SamplingRequest(params), SamplingRequest(top_p_alone)], 8)
     for _ in range(2):  # The second draw has an output for the penalties to count.
-        batch.append(sampler.sample(np.zeros((1, 8), np.float32), batch).token_ids)
+        batch.append(sampler.sample(np.zeros((2, 8), np.float32), batch).token_ids)

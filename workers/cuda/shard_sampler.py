@@ -41,7 +41,8 @@ def _ranks_tokens(snapshot: Snapshot) -> bool:
     settings = snapshot.settings
     is_filtered = (settings["top_k"] > 0) | (settings["top_p"] < 1)
     lists_tokens = settings["logprobs"] > 0
-    return bool((is_filtered | lists_tokens).any() or snapshot.needs & needs.SAMPLING_MASK)
+    has_searches = snapshot.needs & (needs.SAMPLING_MASK | needs.ADAPTIVE)
+    return bool((is_filtered | lists_tokens).any() or has_searches)
 
 
 def _may_fail_on_one_shard(snapshot: Snapshot) -> bool:

@@ -108,7 +108,7 @@ class LineCheck:
             return len(drawn), f"this pool fails there: {result.error.message}"
         if len(claimed) > len(drawn):
             return len(drawn), "this pool stops before it"
-        has_stopped = output.finish_reason in ("stop", "tool_calls")
+        has_stopped = output.finish_reason in ("stop", "tool_calls", "repetition")
         has_ended = has_stopped or len(drawn) == self._admitted.max_tokens
         if len(claimed) < len(drawn) or not has_ended:
             return len(claimed), "the line ends there, and this pool goes on"

@@ -3,7 +3,7 @@
 import numpy as np
 
 from samplepool.sampling.cpu.jit import inline, kernel, routine
-from samplepool.sampling.cpu.kernels.noise import gumbel, stream_key, token_bits
+from samplepool.sampling.cpu.kernels.noise import gumbel, least_bits, stream_key, token_bits
 from samplepool.sampling.cpu.kernels.rows import BLOCK, Table, log2_scale, next_row
 from samplepool.sampling.cpu.maths import LOG2_E
 from samplepool.sampling.cpu.memory import load_first, pointer
@@ -88,11 +88,12 @@ def draw(
                 continue
             # Most blocks lose even with their largest logit and largest noise, and are never read.
             start = block * BLOCK
-            least_bits = splat(np.uint32(2**32 - 1))
-            for offset in range(0, BLOCK, LANES):
-                bits = token_bits(key, lane_numbers() + (first_id + start + offset))
-                least_bits = where(bits < least_bits, bits, least_bits)
-            ceiling = fma(splat(maxima[row, block] - peak), scale, _noise_ceiling(least_bits))
+            block_id = first_id + start
+            lowest = least_bits(key, block_id // BLOCK * BLOCK)
+            if block_id % BLOCK:  # A slice may start anywhere.
+                following = least_bits(key, block_id // BLOCK * BLOCK + BLOCK)
+                lowest = where(following < lowest, following, lowest)
+            ceiling = fma(splat(maxima[row, block] - peak), scale, _noise_ceiling(lowest))
             if not set_lanes(ceiling >= to_beat):
                 continue
             candidates = 0  # A bit for each token of the block that could still win.

@@ -3,13 +3,15 @@
 import numpy as np
 
 from samplepool.sampling.cpu.jit import inline, routine
-from samplepool.sampling.cpu.kernels.rows import AHEAD, Table, read
+from samplepool.sampling.cpu.kernels.rows import AHEAD, BLOCK, Table, read
 from samplepool.sampling.cpu.kernels.seen import COUNT_WORDS
 from samplepool.sampling.cpu.memory import Pointer, data, pointer, prefetch, store_first
 from samplepool.sampling.cpu.simd import ALL_LANES, LANES, mask_of, where
 from samplepool.sampling.settings import PENALTIES
 
 Float = np.float32
+
+STALE = np.float32(np.inf)  # In place of a block's maximum, if an edit may have changed that.
 
 # What a row needs beyond its settings. The first four are addresses, and 0 where there is nothing.
 EDITS = np.dtype(
@@ -31,9 +33,29 @@ def is_edited(setting: np.record, edits: np.record) -> bool:
 
 
 @routine
-def edit(
+def apply_mask(logits: Pointer, copy: Pointer, width: int, first_id: int, edits: np.record) -> None:
+    """Write the masked row to `copy`, which is `logits` itself for an edit in place.
+
+    It comes before `adjust`. That gives the same result as the specification's order, since -inf
+    stays -inf.
+    """
+    mask = pointer(edits.mask, np.uint8)
+    for at in range(0, width, LANES):
+        prefetch(logits + at + AHEAD)
+        # A slice need not start on a byte, so a vector's 16 bits may lie in three bytes.
+        byte = (first_id + at) >> 3
+        bits = np.int64(mask[byte]) | np.int64(mask[byte + 1]) << 8
+        bits |= np.int64(mask[byte + 2]) << 16
+        allowed = ALL_LANES & (int(bits) >> ((first_id + at) & 7))
+        if allowed != ALL_LANES or not edits.in_place:
+            values = where(mask_of(allowed), read(logits, at, width), -np.inf)
+            store_first(copy + at, width - at, values)
+
+
+@routine
+def adjust(
     logits: Pointer,
-    copy: Pointer,
+    maxima: Pointer,
     width: int,
     first_id: int,
     setting: np.record,
@@ -41,45 +63,37 @@ def edit(
     seen: Table,
     seen_size: int,
 ) -> None:
-    """Write the edited row to `copy`, which is `logits` itself for an edit in place.
-
-    The mask is applied first, in the pass that copies the row. That gives the same result as the
-    specification's order, since -inf stays -inf.
-    """
-    mask = pointer(edits.mask, np.uint8)
-    end = width if edits.mask or not edits.in_place else 0  # 0 if there is nothing to write.
-    for at in range(0, end, LANES):
-        prefetch(logits + at + AHEAD)
-        allowed = ALL_LANES
-        if edits.mask:
-            # A slice need not start on a byte, so a vector's 16 bits may lie in three bytes.
-            byte = (first_id + at) >> 3
-            bits = np.int64(mask[byte]) | np.int64(mask[byte + 1]) << 8
-            bits |= np.int64(mask[byte + 2]) << 16
-            allowed &= int(bits) >> ((first_id + at) & 7)
-        if allowed != ALL_LANES or not edits.in_place:
-            values = where(mask_of(allowed), read(logits, at, width), -np.inf)
-            store_first(copy + at, width - at, values)
+    """Apply the bias and the penalties, and mark the block maxima that become STALE."""
     if not setting.bias_last:
-        _add_bias(copy, width, first_id, edits)
+        _add_bias(logits, maxima, width, first_id, edits)
     if setting.needs & PENALTIES:
-        _penalize(copy, setting, edits, seen, seen_size)
+        _penalize(logits, maxima, setting, edits, seen, seen_size)
     if setting.bias_last:
-        _add_bias(copy, width, first_id, edits)
+        _add_bias(logits, maxima, width, first_id, edits)
 
 
 @inline
-def _add_bias(logits: Pointer, width: int, first_id: int, edits: np.record) -> None:
+def _put(logits: Pointer, maxima: Pointer, index: int, logit: Float) -> None:
+    top = maxima[index // BLOCK]
+    maxima[index // BLOCK] = top if (logits[index] < top) & (logit < top) else STALE
+    logits[index] = logit
+
+
+@inline
+def _add_bias(
+    logits: Pointer, maxima: Pointer, width: int, first_id: int, edits: np.record
+) -> None:
     token_ids = pointer(edits.bias_ids, np.int32)
     values = pointer(edits.bias_values, np.float32)
     for entry in range(edits.bias_count):
-        if 0 <= token_ids[entry] - first_id < width:
-            logits[token_ids[entry] - first_id] += values[entry]
+        index = token_ids[entry] - first_id
+        if 0 <= index < width:
+            _put(logits, maxima, index, logits[index] + values[entry])
 
 
 @inline
 def _penalize(
-    logits: Pointer, setting: np.record, edits: np.record, seen: Table, size: int
+    logits: Pointer, maxima: Pointer, setting: np.record, edits: np.record, seen: Table, size: int
 ) -> None:
     """Penalize the `size` tokens in `seen`, and the row's draft tokens, which `seen` lacks."""
     penalties = setting.repetition_penalty, setting.presence_penalty, setting.frequency_penalty
@@ -90,13 +104,14 @@ def _penalize(
             if edits.depth < words[at + 2]:
                 index = words[at]
                 count = np.float32(words[at + 1])
-                logits[index] = _penalized(logits[index], count, penalties, last)
+                _put(logits, maxima, index, _penalized(logits[index], count, penalties, last))
     else:
         indices = data(seen[0])
         counts = data(seen[1])
         for entry in range(size):
             index = indices[entry]
-            logits[index] = _penalized(logits[index], np.float32(counts[entry]), penalties, last)
+            count = np.float32(counts[entry])
+            _put(logits, maxima, index, _penalized(logits[index], count, penalties, last))
 
 
 @inline

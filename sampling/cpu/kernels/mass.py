@@ -9,12 +9,16 @@ from samplepool.sampling.cpu.kernels.rows import (
     LIMB_BITS,
     Table,
     any_row,
+    block_mass,
+    distance_of,
     inside,
     join_limbs,
     log2_scale,
     mass_limbs,
     next_row,
+    prefetch_block,
     read,
+    read_block,
 )
 from samplepool.sampling.cpu.memory import data, pointer, prefetch, store
 from samplepool.sampling.cpu.simd import (
@@ -28,7 +32,7 @@ from samplepool.sampling.cpu.simd import (
     where,
 )
 
-_ZERO_MASS_BELOW = -42.0  # A score in base 2 below this rounds to a mass of 0.
+ZERO_MASS_BELOW = -42.0  # A score in base 2 below this rounds to a mass of 0.
 
 
 @kernel
@@ -60,29 +64,29 @@ def masses(
         peak = peak_logits[row]
         floor = floors[row]
         least = least_logits[row]
-        negligible = max(floor, peak + _ZERO_MASS_BELOW / scale)
+        negligible = max(floor, peak + ZERO_MASS_BELOW / scale)
         total = inner = splat(np.int64(0))
         for block in range(maxima.shape[1]):
             if maxima[row, block] < negligible:
                 continue
-            reaches_inner = maxima[row, block] >= least
+            prefetch_block(logits, block * BLOCK)
+            if maxima[row, block] < least:
+                total += block_mass(read_block(logits, block * BLOCK, width), floor, peak, scale)
+                continue
             total_high = total_low = inner_high = inner_low = splat(np.int32(0))
             for offset in range(0, BLOCK, LANES):
                 at = block * BLOCK + offset
-                prefetch(logits + at + AHEAD)
                 values = read(logits, at, width)
                 high, low = mass_limbs(values, peak, scale)
                 high = where(values >= floor, high, 0)
                 low = where(values >= floor, low, 0)
                 total_high = total_high + high
                 total_low = total_low + low
-                if reaches_inner:
-                    kept = inside(values, lane_numbers() + (first_id + at), least, last_ids[row])
-                    inner_high += where(kept, high, 0)
-                    inner_low += where(kept, low, 0)
+                kept = inside(values, lane_numbers() + (first_id + at), least, last_ids[row])
+                inner_high += where(kept, high, 0)
+                inner_low += where(kept, low, 0)
             total += join_limbs(total_high, total_low)
-            if reaches_inner:
-                inner += join_limbs(inner_high, inner_low)
+            inner += join_limbs(inner_high, inner_low)
         out[row, 0] = sum_lanes(total)
         out[row, 1] = sum_lanes(inner)
 
@@ -101,13 +105,15 @@ def histogram(
     known: int,
     bits: int,
     by_mass: bool,
+    centers: Table,
     scratch: Table,
     totals: Table,
 ) -> None:
     """Write each row's running totals by digit, as `protocols.SliceRows.histogram` describes.
 
-    Vector code finds a block's digits and masses and leaves them in `scratch`, which is [rows, 3,
-    BLOCK] of int32. A scalar loop then adds only the matching tokens to their bins.
+    `centers` is empty if there are none. Vector code finds a block's digits and masses and leaves
+    them in `scratch`, which is [rows, 3, BLOCK] of int32. A scalar loop then adds only the matching
+    tokens to their bins.
     """
     while True:
         row = any_row(claimed, len(addresses))
@@ -125,13 +131,15 @@ def histogram(
         for digit in range(1 << bits):
             bins[digit] = 0
         for block in range(maxima.shape[1]):
-            if maxima[row, block] < floor:
+            if maxima[row, block] == -np.inf or (maxima[row, block] < floor and not len(centers)):
                 continue
             hits = 0
             for offset in range(0, BLOCK, LANES):
                 prefetch(logits + block * BLOCK + offset + AHEAD)
                 # The sum turns -0.0 into 0.0, so that the two get one key.
                 values = read(logits, block * BLOCK + offset, width) + 0.0
+                if len(centers):
+                    values = 0 - distance_of(values, peak, centers[row])
                 signed = view(values, np.int32)
                 leading = view(where(signed < 0, signed, signed ^ 0x7FFFFFFF), np.uint32)
                 leading >>= 32 - known - bits

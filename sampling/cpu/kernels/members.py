@@ -3,9 +3,9 @@
 import numpy as np
 
 from samplepool.sampling.cpu.jit import inline, kernel
-from samplepool.sampling.cpu.kernels.rows import BLOCK, Table, any_row, read
+from samplepool.sampling.cpu.kernels.rows import BLOCK, Table, any_row, prefetch_block, read_block
 from samplepool.sampling.cpu.memory import Pointer, pointer
-from samplepool.sampling.cpu.simd import LANES, count_bits, lane_numbers, lowest_bit, set_lanes
+from samplepool.sampling.cpu.simd import LANES, count_bits, lowest_bit, set_lanes
 
 
 @inline
@@ -13,12 +13,15 @@ def _compare(
     logits: Pointer, start: int, width: int, least: float, last_index: int
 ) -> tuple[int, int]:
     """For one block, a bit for each larger logit, and one for each equal one up to `last_index`."""
-    larger = equal = 0
-    for offset in range(0, BLOCK, LANES):
-        values = read(logits, start + offset, width)
-        indices = lane_numbers() + (start + offset)
-        larger |= set_lanes(values > least) << offset
-        equal |= set_lanes((values == least) & (indices <= min(last_index, width - 1))) << offset
+    prefetch_block(logits, start)
+    first, second, third, fourth = read_block(logits, start, width)
+    larger = set_lanes(first > least) | set_lanes(second > least) << LANES
+    larger |= set_lanes(third > least) << 2 * LANES | set_lanes(fourth > least) << 3 * LANES
+    equal = set_lanes(first == least) | set_lanes(second == least) << LANES
+    equal |= set_lanes(third == least) << 2 * LANES | set_lanes(fourth == least) << 3 * LANES
+    eligible = min(last_index, width - 1) + 1 - start
+    if eligible < BLOCK:
+        equal &= (1 << max(eligible, 0)) - 1
     return larger, equal
 
 

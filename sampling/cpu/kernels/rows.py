@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from samplepool.sampling.cpu.jit import inline
 from samplepool.sampling.cpu.maths import LOG2_E, exp2, maximum
-from samplepool.sampling.cpu.memory import Pointer, data, fetch_add, load, load_first
-from samplepool.sampling.cpu.simd import LANES, Vector, convert, fma, splat
+from samplepool.sampling.cpu.memory import Pointer, data, fetch_add, load, load_first, prefetch
+from samplepool.sampling.cpu.simd import LANES, Vector, convert, fma, splat, where
 
 BLOCK = 4 * LANES
 AHEAD = 1024  # How many logits ahead to prefetch. Hardware prefetchers stop at each page's end.
@@ -24,6 +24,7 @@ LIMB_BITS = 20  # A mass is exp(score) * 2**40, in two limbs that add up in 32-b
 _LIMB = float(2**LIMB_BITS)
 
 Table = NDArray[Any]
+Block = tuple[Vector, Vector, Vector, Vector]
 
 
 @inline
@@ -51,9 +52,36 @@ def read(logits: Pointer, at: int, width: int) -> Vector:
 
 
 @inline
+def read_block(logits: Pointer, at: int, width: int) -> Block:
+    """As `read`, for a whole block. Code on these has no branch, so its four chains overlap."""
+    start = logits + at
+    if at + BLOCK <= width:
+        return load(start), load(start + LANES), load(start + 2 * LANES), load(start + 3 * LANES)
+    return (
+        read(logits, at, width),
+        read(logits, at + LANES, width),
+        read(logits, at + 2 * LANES, width),
+        read(logits, at + 3 * LANES, width),
+    )
+
+
+@inline
+def prefetch_block(logits: Pointer, at: int) -> None:
+    for offset in range(0, BLOCK, LANES):
+        prefetch(logits + at + offset + AHEAD)
+
+
+@inline
 def inside(logits: Vector, token_ids: Vector, least: float, last_id: int) -> Vector:
     """Which tokens a Cutoff keeps."""
     return (logits > least) | ((logits == least) & (token_ids <= last_id))
+
+
+@inline
+def distance_of(logits: Vector, peak: float, center: float) -> Vector:
+    """How far the logits' gaps to the peak are from `center`."""
+    difference = logits - peak - center
+    return maximum(difference, 0 - difference)
 
 
 @inline
@@ -63,12 +91,39 @@ def log2_scale(temperature: float) -> np.float32:
 
 
 @inline
+def weight_of(logits: Vector, peak: float, scale: np.float32) -> Vector:
+    """exp(score). It is never under 2**-64, which still rounds to a mass of 0."""
+    return exp2(maximum((logits - peak) * scale, splat(np.float32(-64))))
+
+
+@inline
+def limbs_of(weight: Vector) -> tuple[Vector, Vector]:
+    """Weights from 0 to 1 as masses, in the int32 limbs of high * 2**LIMB_BITS + low."""
+    scaled = weight * _LIMB
+    high = convert(scaled, np.int32)
+    return high, convert(fma(scaled - convert(high, np.float32), _LIMB, 0.5), np.int32)
+
+
+@inline
 def mass_limbs(logits: Vector, peak: float, scale: np.float32) -> tuple[Vector, Vector]:
-    """The tokens' masses, as the int32 limbs of high * 2**LIMB_BITS + low."""
-    weight = exp2(maximum((logits - peak) * scale, splat(np.float32(-64))))
-    high = convert(weight * _LIMB, np.int32)
-    rest = fma(convert(high, np.float32), -1 / _LIMB, weight)
-    return high, convert(fma(rest, _LIMB * _LIMB, 0.5), np.int32)
+    return limbs_of(weight_of(logits, peak, scale))
+
+
+@inline
+def block_mass(block: Block, floor: float, peak: float, scale: np.float32) -> Vector:
+    """Lane by lane, the mass of a block's logits of at least `floor`."""
+    first, second, third, fourth = block
+    weights = (
+        where(first >= floor, weight_of(first, peak, scale), 0),
+        where(second >= floor, weight_of(second, peak, scale), 0),
+        where(third >= floor, weight_of(third, peak, scale), 0),
+        where(fourth >= floor, weight_of(fourth, peak, scale), 0),
+    )
+    high_0, low_0 = limbs_of(weights[0])
+    high_1, low_1 = limbs_of(weights[1])
+    high_2, low_2 = limbs_of(weights[2])
+    high_3, low_3 = limbs_of(weights[3])
+    return join_limbs(high_0 + high_1 + high_2 + high_3, low_0 + low_1 + low_2 + low_3)
 
 
 @inline

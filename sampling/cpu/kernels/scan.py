@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from samplepool.sampling.cpu.jit import inline, kernel
-from samplepool.sampling.cpu.kernels.edits import edit, is_edited
-from samplepool.sampling.cpu.kernels.rows import AHEAD, BLOCK, Table, any_row, read
+from samplepool.sampling.cpu.jit import inline, kernel, routine
+from samplepool.sampling.cpu.kernels.edits import STALE, adjust, apply_mask, is_edited
+from samplepool.sampling.cpu.kernels.rows import BLOCK, Table, any_row, prefetch_block, read
 from samplepool.sampling.cpu.maths import maximum
-from samplepool.sampling.cpu.memory import Pointer, load, pointer, prefetch
-from samplepool.sampling.cpu.simd import ALL_LANES, LANES, max_lanes, set_lanes, splat
+from samplepool.sampling.cpu.memory import Pointer, data, load, pointer, store
+from samplepool.sampling.cpu.simd import ALL_LANES, LANES, Vector, max_lanes, set_lanes, splat
 from samplepool.sampling.settings import PENALTIES
 
 
@@ -36,49 +36,94 @@ def scan(
         row = any_row(claimed, len(addresses))
         if row < 0:
             return
+        source = pointer(addresses[row], np.float32)
+        setting = settings[row]
+        edit = edits[row]
+        is_copied = is_edited(setting, edit) and not edit.in_place
+        if is_copied:
+            addresses[row] = copies[row].ctypes.data
         logits = pointer(addresses[row], np.float32)
-        if is_edited(settings[row], edits[row]):
-            if not edits[row].in_place:
-                addresses[row] = copies[row].ctypes.data
-            copy = pointer(addresses[row], np.float32)
-            setting = settings[row]
+        if edit.mask:
+            apply_mask(source, logits, width, first_id, edit)
+            source = logits
+            is_copied = False
+        # The bias and penalties touch scattered tokens, so they wait until the row is in the cache.
+        peak, index = find_maxima(source, width, maxima[row], logits, is_copied)
+        if setting.needs & PENALTIES or edit.bias_count:
+            if peak == np.inf:
+                maxima[row] = STALE
             # The slot of a row without penalties may lie past the end of `seen`.
             slot = slots[row] if setting.needs & PENALTIES else 0
-            edit(logits, copy, width, first_id, setting, edits[row], seen[slot], seen_sizes[slot])
-            logits = copy
-        peak, index = _find_maxima(logits, width, maxima[row])
+            tops = data(maxima[row])
+            adjust(logits, tops, width, first_id, setting, edit, seen[slot], seen_sizes[slot])
+            peak, index = _refresh_maxima(logits, width, maxima[row])
         peaks[row, 0] = peak
         peaks[row, 1] = first_id + index
 
 
-@inline
-def _find_maxima(logits: Pointer, width: int, maxima: Table) -> tuple[np.float32, int]:
-    """Fill in `maxima`. Return the largest logit and its first index, or +inf for a broken row."""
+@routine
+def find_maxima(
+    logits: Pointer, width: int, maxima: Table, copy: Pointer, is_copied: bool
+) -> tuple[np.float32, int]:
+    """Fill in `maxima`. Return the largest logit and its first index, or +inf for a broken row.
+
+    With `is_copied`, the same pass writes the row to `copy`, which has room for whole blocks.
+    """
     peak = np.float32(-np.inf)
     peak_block = 0
     valid = splat(peak) < np.inf
     for block in range(len(maxima)):
         start = block * BLOCK
-        largest = splat(np.float32(-np.inf))
-        if start + BLOCK <= width:
-            for offset in range(0, BLOCK, LANES):
-                prefetch(logits + start + offset + AHEAD)
-                values = load(logits + start + offset)
-                valid &= values < np.inf
-                largest = maximum(values, largest)
-        else:
-            for at in range(start, width, LANES):
-                values = read(logits, at, width)
-                valid &= values < np.inf
-                largest = maximum(values, largest)
-        top = max_lanes(largest)
+        prefetch_block(logits, start)
+        if is_copied:
+            prefetch_block(copy, start)
+        top, valid = _block_maximum(logits, start, width, valid, copy, is_copied)
         maxima[block] = top
         if top > peak:
             peak = top
             peak_block = block
+    return _locate(logits, width, peak, peak_block, valid)
+
+
+@routine
+def _refresh_maxima(logits: Pointer, width: int, maxima: Table) -> tuple[np.float32, int]:
+    """As `find_maxima`, but it reads only the blocks whose maximum is STALE."""
+    peak = np.float32(-np.inf)
+    peak_block = 0
+    valid = splat(peak) < np.inf
+    for block in range(len(maxima)):
+        if maxima[block] == STALE:
+            top, valid = _block_maximum(logits, block * BLOCK, width, valid, logits, False)
+            maxima[block] = top
+        if maxima[block] > peak:
+            peak = maxima[block]
+            peak_block = block
+    return _locate(logits, width, peak, peak_block, valid)
+
+
+@inline
+def _block_maximum(
+    logits: Pointer, start: int, width: int, valid: Vector, copy: Pointer, is_copied: bool
+) -> tuple[np.float32, Vector]:
+    """Also returns `valid`, less the lanes in which the block has a NaN or +inf."""
+    largest = splat(np.float32(-np.inf))
+    is_whole = start + BLOCK <= width
+    for offset in range(0, BLOCK, LANES):
+        values = load(logits + start + offset) if is_whole else read(logits, start + offset, width)
+        if is_copied:
+            store(copy + start + offset, values)
+        valid &= values < np.inf
+        largest = maximum(values, largest)
+    return max_lanes(largest), valid
+
+
+@inline
+def _locate(
+    logits: Pointer, width: int, peak: np.float32, block: int, valid: Vector
+) -> tuple[np.float32, int]:
     if set_lanes(valid) != ALL_LANES:
         return np.float32(np.inf), 0
-    at = peak_block * BLOCK
+    at = block * BLOCK
     while at < width and logits[at] < peak:
         at += 1
     return peak, at

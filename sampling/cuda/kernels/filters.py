@@ -31,17 +31,21 @@ def keeps_exactly_k(rows: ProgramRows) -> tl.tensor:
 
 
 @triton.jit
+def floor_within(peak_logit: tl.tensor, gap: tl.tensor) -> tl.tensor:
+    """The cutoff of the logits whose difference from the peak's is at least `gap`."""
+    least = peak_logit + gap
+    # Round up: at a tiny temperature one float32 step is a large step in probability.
+    order = order_of(least) + (least - peak_logit < gap).to(tl.int32)
+    return tl.maximum(order, LOWEST_ORDER).to(tl.int64) << 32
+
+
+@triton.jit
 def before_top_p(rows: ProgramRows, peak: tl.tensor, top_k_end: tl.tensor) -> tl.tuple:
     """The cutoff of top-k and min-p, and that of the tokens which top-p takes its share of."""
     top_k = tl.where(keeps_exactly_k(rows), top_k_end, with_ties(top_k_end))
     top_k = tl.where(get(rows, "top_k") > 0, top_k, UNMASKED)
 
-    gap = get(rows, "log_min_p") * get(rows, "temperature")
-    peak_logit = value_of(peak)
-    least = peak_logit + gap
-    # Round up: at a tiny temperature one float32 step is a large step in probability.
-    order = order_of(least) + (least - peak_logit < gap).to(tl.int32)
-    min_p = tl.maximum(order, LOWEST_ORDER).to(tl.int64) << 32
+    min_p = floor_within(value_of(peak), get(rows, "log_min_p") * get(rows, "temperature"))
 
     measured = tl.where(get(rows, "top_p_after_top_k"), top_k, UNMASKED)
     measured = tl.where(get(rows, "top_p_after_min_p"), tl.maximum(measured, min_p), measured)

@@ -111,12 +111,17 @@ def find_peaks(
 
     if reporting:
         token = tl.load(outcomes + 2 * get(rows, "source"), rows.live, -1).to(tl.int32)
-        at = token - layout.first_id
-        ours = (at >= 0) & (at < layout.width)
-        values, ids = _around(logits, at, ours, layout)
-        found = tl.where(ours & (ids == token), key_of(values, ids), EVERYTHING)
-        chosen = tl.max(found, 1, keep_dims=True)
-        tl.store(peaks + 2 * rows.number + 1, chosen, rows.live)
+        tl.store(peaks + 2 * rows.number + 1, key_of_token(logits, token, layout), rows.live)
+
+
+@triton.jit
+def key_of_token(logits: LogitsView, token: tl.tensor, layout: tl.constexpr) -> tl.tensor:
+    """Its key, or EVERYTHING if it is not in this slice."""
+    at = token - layout.first_id
+    ours = (at >= 0) & (at < layout.width)
+    values, ids = _around(logits, at, ours, layout)
+    found = tl.where(ours & (ids == token), key_of(values, ids), EVERYTHING)
+    return tl.max(found, 1, keep_dims=True)
 
 
 @triton.jit

@@ -122,14 +122,14 @@ def tally(
                     tl.atomic_add(own_bins + (BINS - 1), rest, (listed > 0) & (rest > 0), "relaxed")
             else:
                 amounts = inside.to(tl.int64)
-            _add_to_bins(own_bins, digits, amounts)
+            add_to_bins(own_bins, digits, amounts)
             tile = (ids - layout.first_id) // layout.tile
             tl.store(rows.scratch + layout.last_round + tile, shift, inside)
             start += tl.num_programs(1) * layout.visit_tiles
 
 
 @triton.jit
-def _add_to_bins(bins: tl.tensor, digits: tl.tensor, amounts: tl.tensor) -> None:
+def add_to_bins(bins: tl.tensor, digits: tl.tensor, amounts: tl.tensor) -> None:
     """Atomic additions to one address wait for each other, so a hot bin is summed here first."""
     size: tl.constexpr = digits.shape[1]
     lanes = tl.arange(0, size)[None, :]

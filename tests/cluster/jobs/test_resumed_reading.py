@@ -2,11 +2,12 @@
 
 import hashlib
 import json
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
-from samplepool.cluster.jobs.input_file import InputSpec
+from samplepool.cluster.jobs.input_file import InputFile, InputSpec
 from samplepool.cluster.jobs.job import Job
 
 RELEASED = Path(__file__).parents[2] / "release/a2035fb/half_done_job/out.jsonl.job/job.json"
@@ -26,3 +27,16 @@ def test_a_stored_job_resumes_with_the_numbers_that_it_began_with(tmp_path, stor
     flags = {"top_p": 0.9, "logprobs": 1}
     with Job(InputSpec(str(tmp_path / "in.jsonl")), tmp_path / "out", flags) as job:
         assert [entry.number for entry in job.input.entries()] == numbers
+
+
+@pytest.mark.parametrize(
+    ("begun_with", "is_field"),
+    [(None, True), ({"input_reading": 3}, True), ({"input_reading": 2}, False), ({}, False)],
+)
+def test_a_column_that_a_stored_job_ignored_stays_ignored(tmp_path, begun_with, is_field):
+    (tmp_path / "in.csv").write_text("prompt,Typical-P\na,0.5\n")
+    with ExitStack() as cleanup:
+        table = InputFile(InputSpec(str(tmp_path / "in.csv")), cleanup, begun_with)
+        [entry] = table.entries()
+    assert entry.content == {"prompt": "a"} | ({"typical_p": "0.5"} if is_field else {})
+    assert table.identity.get("input_reading") == (3 if is_field else None)

@@ -16,7 +16,9 @@ pytestmark = pytest.mark.slow
 
 long = functools.partial(pytest.param, marks=pytest.mark.long)
 DRAWING = {"count_arrivals", "patch", "key_noise", "scan", "find_peaks", "draw", "conclude"}
-KERNELS = DRAWING | {"begin", "tally", "narrow", "sum_up", "write_logits"}
+ADAPTIVE = {"open_mask", "add_up", "settle", "tally_distances", "pick_distance", "restrict"}
+REPORTING = {"sum_up", "write_logits", "find_named", "rank_named"}
+KERNELS = DRAWING | ADAPTIVE | REPORTING | {"begin", "tally", "narrow"}
 
 
 def launches_of(vocab, dtype):

@@ -61,6 +61,19 @@ def test_more_rows_take_no_more_launches():
     assert names(1) == names(300) != []
 
 
+def test_only_a_step_that_asks_launches_the_adaptive_filters_or_names_tokens():
+    def names(**fields):
+        batch = seeded_rows(200, range(2), **EVERYTHING, **fields)
+        with recorded(run=False) as launches:
+            sampler.stage(on_device(np.zeros((2, 200))), batch).launch()
+        return {launch.name for launch in launches}
+
+    sampler = CudaSampler(graphs=False, tuning=Tuning())
+    adaptive = {"open_mask", "add_up", "settle", "tally_distances", "pick_distance", "restrict"}
+    assert names(typical_p=0.5) - names() == adaptive
+    assert names(logprob_token_ids=[1]) - names() == {"find_named", "rank_named"}
+
+
 def test_no_result_depends_on_how_work_is_dealt_out():
     logits, batch = random_case(2, 4, 9000)
     tunings = Tuning(), Tuning(rows=4, stride=2**14, programs=1)
