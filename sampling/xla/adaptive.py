@@ -44,7 +44,7 @@ def sigma_floor(logits: Array, fields: RowFields) -> Array:
     extent = jnp.maximum(peak / 8 - lowest / 8, 2.0**-100)
     unit = 2 * maths.as_floats(maths.as_bits(extent) & _EXPONENT)
     gaps = jnp.where(unmasked, (each(peak / 8) - ranking.logits / 8) * each(1 / unit), 0)
-    deviations = gaps - each(lax.optimization_barrier(mean_of(gaps)))  # type: ignore[no-untyped-call]
+    deviations = gaps - each(lax.optimization_barrier(mean_of(gaps)))
     sigma = jnp.sqrt(mean_of(deviations * deviations)) * unit * 8
     gap = jnp.where(fields.top_n_sigma > 0, -fields.top_n_sigma * sigma, -np.inf)
     return maths.as_bits(floor_within(peak, gap))[:, None]
@@ -75,7 +75,7 @@ def _typical(ranking: BlockRanking, fields: RowFields, rows: Array) -> Array:
     """A token's surprise is as far from the entropy as its score is from the mean score."""
     peak, weights, total, mean = _moments(ranking, fields)
     # The barrier keeps the product from being fused into some of the subtractions only.
-    center = lax.optimization_barrier(mean * fields.temperature)  # type: ignore[no-untyped-call]
+    center = lax.optimization_barrier(mean * fields.temperature)
     closeness = ranking._replace(logits=-jnp.abs(ranking.logits - each(peak) - each(center)))
     target = mass.share_of(total, fields.typical_p, fields.typical_rest)
     least = closeness.reaching(weights, ranking.floor, jnp.where(rows, 0, LOWEST), target)
@@ -89,7 +89,7 @@ def _likely_enough(
     peak, _, total, mean = _moments(ranking, fields)
     score = log_least + maths.log(mass.as_float(total))
     score = jnp.where(is_eta, jnp.minimum(score, log_least / 2 + mean), score)
-    gap = lax.optimization_barrier(jnp.minimum(score, 0) * fields.temperature)  # type: ignore[no-untyped-call]
+    gap = lax.optimization_barrier(jnp.minimum(score, 0) * fields.temperature)
     return jnp.where(ranking.logits < each(floor_within(peak, gap)), -jnp.inf, ranking.logits)
 
 

@@ -143,7 +143,7 @@ def find_end(
         weightless = np.nextafter(np.float32(peak + ZERO_MASS_BELOW / scale), -_INFINITY)
         floor = max(floors[row], weightless)
         total = _mass(logits, width, tops, True, floor, peak, scale)
-        target = min(np.int64(np.ceil(total * shares[row])), total)
+        target = min(int(np.ceil(total * shares[row])), total)
 
         pivot, is_above = _guess(logits, width, floor, peak, scale, total - target, buffer)
         size = 0

@@ -91,7 +91,7 @@ def log2_scale(temperature: float) -> np.float32:
 
 
 @inline
-def weight_of(logits: Vector, peak: float, scale: np.float32) -> Vector:
+def weight_of(logits: Vector, peak: np.float32, scale: np.float32) -> Vector:
     """exp(score). It is never under 2**-64, which still rounds to a mass of 0."""
     return exp2(maximum((logits - peak) * scale, splat(np.float32(-64))))
 
@@ -110,7 +110,7 @@ def mass_limbs(logits: Vector, peak: float, scale: np.float32) -> tuple[Vector, 
 
 
 @inline
-def block_mass(block: Block, floor: float, peak: float, scale: np.float32) -> Vector:
+def block_mass(block: Block, floor: np.float32, peak: np.float32, scale: np.float32) -> Vector:
     """Lane by lane, the mass of a block's logits of at least `floor`."""
     first, second, third, fourth = block
     weights = (

@@ -80,7 +80,7 @@ def query_tile(
     op: Instruction, work: CpuInputs, kv_head: int, first_token: int, first_pair: int, height: int
 ) -> QueryTile:
     heads = count_heads(op, kv_head)
-    position = np.int64(work.positions[first_token])
+    position = int(np.int64(work.positions[first_token]))
     first_block = max(position + first_pair // heads + 1 - op.window, 0) // BLOCK_SIZE
     stop_key = position + (first_pair + height - 1) // heads + 1
     return QueryTile(

@@ -62,7 +62,7 @@ def attend_part(op: Instruction, work: CpuInputs, task: int, scratch: Pointer) -
     if height <= 0:
         return
     tile = query_tile(op, work, kv_head, token, within * TILE_ROWS, height)
-    stride = np.int64(op.scores_stride)
+    stride = int(np.int64(op.scores_stride))
     scores = row_of(op.scores, stride, tile_index * TILE_ROWS)
     if op.kind == SCORE:
         blocks = ceil_div(tile.keys, BLOCK_SIZE)

@@ -230,7 +230,7 @@ def _quantized_tiles(*kinds: Llvm) -> Typed:
 
 @routine
 def multiply(
-    operands: int,
+    operands: np.int64,
     rows: int,
     x: Pointer,
     stride: int,
