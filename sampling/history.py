@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from samplepool.sampling.controls import Controls
-from samplepool.sampling.ngrams import NgramBans
 from samplepool.sampling.noise import random_seed
 
 if TYPE_CHECKING:
@@ -42,6 +43,39 @@ class SamplingRequest:
     def seed(self) -> int:
         """The seed that the draws use, as an unsigned 64-bit integer."""
         return self._fallback_seed if self.params.seed is None else self.params.seed % 2**64
+
+
+class NgramBans:
+    """Which tokens would repeat an n-gram. As in transformers, those of the prompt count too."""
+
+    def __init__(self, size: int, prompt: Sequence[int]) -> None:
+        self._size = size
+        self._prompt_length = len(prompt)
+        # The prompt and the output so far. It is replaced whole, since several threads may ask.
+        self._tokens = np.array(prompt, np.int32)
+
+    def after(self, output: Sequence[int], confirmed: int, drafts: Sequence[int]) -> list[int]:
+        """The ids that are banned after the first `confirmed` of `output` and then `drafts`."""
+        tokens = self._tokens
+        if new := output[len(tokens) - self._prompt_length : confirmed]:
+            tokens = np.concatenate([tokens, np.array(new, np.int32)])
+            self._tokens = tokens
+        tokens = tokens[: self._prompt_length + confirmed]
+        if len(drafts):
+            tokens = np.concatenate([tokens, np.asarray(drafts, np.int32)])
+        if len(tokens) < self._size:
+            return []
+        # Where the n-grams end whose other tokens match the latest ones, as far as compared.
+        if self._size == 1:
+            ends = np.arange(len(tokens))
+        else:
+            ends = np.flatnonzero(tokens[self._size - 2 : -1] == tokens[-1]) + self._size - 1
+        for back in range(2, self._size):
+            if not len(ends):
+                break
+            ends = ends[tokens[ends - back] == tokens[-back]]
+        banned: list[int] = np.unique(tokens[ends]).tolist()
+        return banned
 
 
 @dataclass(frozen=True, eq=False)

@@ -108,9 +108,13 @@ def test_the_random_requests_vary_every_field_that_a_sampler_reads():
     drawn = [random_request(rng, VOCAB, True, True).params for _ in range(100)]
     varied = {n for n in SamplingParams.model_fields if len({getattr(p, n) for p in drawn}) > 1}
     for_the_pool = {"n", "stop", "ignore_eos", "include_stop_str_in_output", "skip_special_tokens"}
-    for_the_pool |= {"device_kind", "lora"}
+    for_the_pool |= {"device_kind", "lora", "repetition_detection"}
+    for_the_pool |= {"truncate_prompt_tokens", "truncation_side"}
+    for_the_pool |= {"return_routed_experts", "routed_experts_prompt_start"}
+    # These need a model's markers, so tests/cluster/answers has them.
+    for_chats = {"answer_format", "thinking_token_budget"}
     # Words become ids as a row joins, and a prompt is scored with no batch.
-    assert SamplingParams.model_fields.keys() - varied == for_the_pool | {
+    assert SamplingParams.model_fields.keys() - varied == for_the_pool | for_chats | {
         "bad_words",
         "prompt_logprobs",
     }

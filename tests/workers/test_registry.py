@@ -45,6 +45,6 @@ def test_a_back_end_that_is_added_to_the_list_gets_the_models_that_we_lack(monke
     monkeypatch.setattr(registry, "BACKENDS", (registry.REFERENCE, Other()))
     model = {"architectures": ["Unheard"]}
     choice = choose_backend(model, PoolConfig(device="cpu", tensor_parallel_size=2))
-    assert (choice.config.backend, choice.outline) == ("vllm", (7, 8, 2))
+    assert (choice.config.backend, choice.outline) == ("vllm", Outline(7, 8, 2))
     with pytest.raises(InvalidParameterError, match=r"Unheard is not one of .* dtype: is too wide"):
         choose_backend(model, PoolConfig(device="cpu", dtype="float32"))

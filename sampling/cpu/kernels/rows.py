@@ -105,7 +105,7 @@ def limbs_of(weight: Vector) -> tuple[Vector, Vector]:
 
 
 @inline
-def mass_limbs(logits: Vector, peak: float, scale: np.float32) -> tuple[Vector, Vector]:
+def mass_limbs(logits: Vector, peak: np.float32, scale: np.float32) -> tuple[Vector, Vector]:
     return limbs_of(weight_of(logits, peak, scale))
 
 

@@ -23,7 +23,9 @@ def test_a_setting_that_was_ignored_when_the_job_began_is_named(keys, tmp_path):
     folder = make_tiny_model(tmp_path / "model")
     edit_json(folder / "generation_config.json", **keys)
     model = describe(folder)
-    pool = SimpleNamespace(identity=lambda: identify(model, Fingerprints([], str)), info=model)
+    pool = SimpleNamespace(
+        identity=lambda: identify(model, Fingerprints([], str)), info=model, tokenizer=None
+    )
     stored = shutil.copytree(SAMPLE, tmp_path / "job")
     with (
         Job(InputSpec(str(stored / "in.jsonl")), stored / "out.jsonl", FLAGS) as job,

@@ -4,6 +4,7 @@ import transformers
 from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.model.backend_choice import choose_backend
 from samplepool.sampling.errors import InvalidParameterError
+from samplepool.workers.models import Outline
 from samplepool.workers.vllm.outline import outline
 
 
@@ -23,14 +24,14 @@ def test_sizes_are_those_that_transformers_reads(model_type):
     config, stored = config_of(model_type)
     text = config.get_text_config()
     expected = text.vocab_size, text.max_position_embeddings, text.num_hidden_layers
-    assert outline(stored, 1) == expected
+    assert outline(stored, 1) == Outline(*expected)
 
 
 def test_a_size_that_is_left_out_is_the_default_of_its_class():
     text = {"model_type": "gemma3_text", "num_hidden_layers": 34}
     text["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
     config = {"architectures": ["Gemma3ForConditionalGeneration"], "text_config": text}
-    assert outline(config, 2) == (262208, 131072, 34)
+    assert outline(config, 2) == Outline(262208, 131072, 34)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +45,7 @@ def test_a_size_that_is_left_out_is_the_default_of_its_class():
 )
 def test_the_context_is_what_vllm_allows(options, positions):
     config = {"architectures": ["ChatGLMModel"], "padded_vocab_size": 9, "num_layers": 2}
-    assert outline({**config, **options}, 1) == (9, positions, 2)
+    assert outline({**config, **options}, 1) == Outline(9, positions, 2)
 
 
 @pytest.mark.parametrize(
