@@ -44,7 +44,7 @@ def read(words):
 
 def emit_integer_products(builder, first, second, sums):
     words = ir.VectorType(ir.IntType(32), LANES)
-    operands = (builder.bitcast(vector, words) for vector in (sums, first, second))
+    operands = (builder.bitcast(vector, words) for vector in (sums, first, second, second))
     return builder.bitcast(emit_byte_products(builder, *operands), sums.type)
 
 

@@ -14,13 +14,14 @@ from samplepool.workers.cpu.arena import Arena
 from samplepool.workers.cpu.kernels.matrices.bfloat16 import round_in_place
 from samplepool.workers.cpu.kernels.matrices.features import AVX512_BF16
 from samplepool.workers.cpu.kernels.matrices.formats import PANEL, VECTOR_BYTES
-from samplepool.workers.cpu.kernels.matrices.integer_format import GROUP, group_vectors
+from samplepool.workers.cpu.kernels.matrices.integer_format import GROUP, LINE_PAIRS, count_planes
 from samplepool.workers.cpu.kernels.matrices.quantization import QUANTIZER_SCRATCH, quantize_panels
 from samplepool.workers.cpu.packing import Packed, interleave, pack, pad_rows, stack
 from samplepool.workers.models.weight import Weight
 from samplepool.workers.weights.source import WeightReader, numpy_dtype
 
 _PIECE_WEIGHTS = 1 << 20  # Only so many are float32 at a time.
+_STAGGER = 17  # Vectors between planes, which keep them in different cache sets.
 
 
 def pack_rounded(
@@ -37,17 +38,26 @@ def pack_rounded(
 
 def pack_integers(
     source: WeightReader, parts: Sequence[Weight], gated: bool, bits: int, arena: Arena
-) -> int:
-    """Likewise, in the form of kernels/matrices/integer_format.py. It returns the address."""
-    shape = _count_panels(parts, gated), ceil_div(parts[0].read_shape[1], GROUP)
-    vectors = group_vectors.py_func(bits)  # type: ignore[attr-defined]
-    memory = arena.allocate(shape[0] * shape[1] * vectors * VECTOR_BYTES)
-    panels = memory.view(np.int32).reshape(*shape, vectors, LANES)
+) -> dict[str, int]:
+    """Likewise, as kernels/matrices/integer_format.py has it. Returns an instruction's fields."""
+    groups = ceil_div(parts[0].read_shape[1], GROUP)
+    all_groups = _count_panels(parts, gated) * groups
+    count = count_planes.py_func(bits)  # type: ignore[attr-defined]
+    length = all_groups * LINE_PAIRS + _STAGGER
+    memory = arena.allocate((count * length + all_groups) * VECTOR_BYTES)
+    vectors = memory.view(np.int32).reshape(-1, LANES)
+    planes = vectors[: count * length].reshape(count, length, LANES)
+    scales = vectors[count * length :]
     scratch = np.empty(QUANTIZER_SCRATCH, np.float32)
     for first_row, piece in _pieces(source, parts, gated):
-        own = panels[first_row // PANEL :][: len(piece) // PANEL]
-        quantize_panels(piece, bits, own, scratch)
-    return int(memory.ctypes.data)
+        panels = np.zeros((len(piece) // PANEL, groups, 1 + count * LINE_PAIRS, LANES), np.int32)
+        quantize_panels(piece, bits, panels, scratch)
+        first = first_row // PANEL * groups
+        stop = first + len(panels) * groups
+        scales[first:stop] = panels[:, :, 0].reshape(-1, LANES)
+        codes = panels[:, :, 1:].reshape(-1, count, LANES)
+        planes[:, first * LINE_PAIRS : stop * LINE_PAIRS] = codes.swapaxes(0, 1)
+    return {"weights": memory.ctypes.data, "plane_bytes": planes[0].nbytes}
 
 
 def _count_panels(parts: Sequence[Weight], gated: bool) -> int:

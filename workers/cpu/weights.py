@@ -39,7 +39,7 @@ class PackedMatrix:
     def place(self, source: WeightReader, arena: Arena) -> dict[str, int]:
         if self.product.arithmetic == INTEGERS:
             bits = self.product.weight_bits
-            return {"weights": pack_integers(source, self.parts, self.gated, bits, arena)}
+            return pack_integers(source, self.parts, self.gated, bits, arena)
         if self.product.arithmetic == ROUNDED:
             return pack_rounded(source, self.parts, self.gated, arena)._asdict()
         if self.backward:

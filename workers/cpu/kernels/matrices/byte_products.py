@@ -1,7 +1,11 @@
 """Sums of products of bytes, on each instruction set. They are exact, and so the same on all.
 
-A word has four consecutive inputs' bytes, each from -127 to 127. VNNI wants one side unsigned, so
-there a weight's byte has WEIGHT_BIAS added, and the sums start from what makes up for that.
+A word has four consecutive inputs' bytes, each from -127 to 127. The instructions want one side
+unsigned, and the sums start from what makes up for that.
+
+With VNNI, a weight's byte has WEIGHT_BIAS added. AVX2 adds two products in 16 bits, which that
+would overflow. So there an input is its size and a mask for its sign, and the mask inverts the
+weight's bits. That gives -weight - 1, and unlike a negation it leaves the multipliers' ports free.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,6 +17,7 @@ from samplepool.workers.cpu.kernels.matrices.features import AVX2, AVX512, AVX51
 from samplepool.workers.cpu.kernels.matrices.formats import VECTOR_BYTES
 
 WEIGHT_BIAS = 128 if VNNI else 0
+SIGNS_APART = AVX2 and not VNNI
 
 _INT8 = ir.IntType(8)
 _INT16 = ir.IntType(16)
@@ -24,14 +29,17 @@ _HALF_SHORTS = ir.VectorType(_INT16, LANES)
 _HALF_BYTES = ir.VectorType(_INT8, VECTOR_BYTES // 2)
 
 
-def emit_byte_products(builder: Llvm, sums: Llvm, weights: Llvm, inputs: Llvm) -> Llvm:
-    """Add to each word of `sums` the four products of the same word's bytes."""
+def emit_byte_products(builder: Llvm, sums: Llvm, weights: Llvm, inputs: Llvm, signs: Llvm) -> Llvm:
+    """Add to each word of `sums` the four products of the same word's bytes.
+
+    `signs` counts only with SIGNS_APART.
+    """
     if AVX512_VNNI:
         return call(builder, "llvm.x86.avx512.vpdpbusd.512", _WORDS, sums, weights, inputs)
     if VNNI:
         return _by_halves(builder, _emit_vnni_half, sums, weights, inputs)
-    if AVX2:
-        return _by_halves(builder, _emit_avx2_half, sums, weights, inputs)
+    if SIGNS_APART:
+        return _by_halves(builder, _emit_avx2_half, sums, builder.xor(weights, signs), inputs)
     for byte in range(4):
         factors = (emit_signed_byte(builder, words, byte) for words in (weights, inputs))
         sums = builder.add(sums, builder.mul(*factors))
@@ -69,13 +77,9 @@ def _emit_vnni_half(builder: Llvm, *operands: Llvm) -> Llvm:
     return call(builder, "llvm.x86.avx512.vpdpbusd.256", _HALF_WORDS, *operands)
 
 
-def _emit_avx2_half(builder: Llvm, sums: Llvm, weights: Llvm, inputs: Llvm) -> Llvm:
-    """The weights' signs move to the inputs. Two products then fit the 16 bits that they get."""
-    weights = builder.bitcast(weights, _HALF_BYTES)
-    inputs = builder.bitcast(inputs, _HALF_BYTES)
-    sizes = call(builder, "llvm.abs.v32i8", _HALF_BYTES, weights, ir.IntType(1)(0))
-    signed = call(builder, "llvm.x86.avx2.psign.b", _HALF_BYTES, inputs, weights)
-    twos = call(builder, "llvm.x86.avx2.pmadd.ub.sw", _HALF_SHORTS, sizes, signed)
+def _emit_avx2_half(builder: Llvm, sums: Llvm, weights: Llvm, sizes: Llvm) -> Llvm:
+    factors = (builder.bitcast(words, _HALF_BYTES) for words in (sizes, weights))
+    twos = call(builder, "llvm.x86.avx2.pmadd.ub.sw", _HALF_SHORTS, *factors)
     fours = call(builder, "llvm.x86.avx2.pmadd.wd", _HALF_WORDS, twos, _HALF_SHORTS([1] * LANES))
     return builder.add(sums, fours)
 

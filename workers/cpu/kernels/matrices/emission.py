@@ -29,12 +29,17 @@ class RowCursors:
         return broadcast(builder, builder.load(address))
 
     def advance(self, words: int) -> None:
-        """The empty assembly hides the cursors from LLVM, which would derive them all from one."""
+        """LLVM would derive all the cursors from one, if it could see them."""
         builder = self._builder
         for cursor in self._cursors:
             moved = builder.gep(builder.load(cursor), [_INT64(words)])
-            same = ir.FunctionType(moved.type, [moved.type])
-            builder.store(builder.asm(same, "", "=r,0", [moved], side_effect=False), cursor)
+            builder.store(emit_hidden(builder, moved), cursor)
+
+
+def emit_hidden(builder: Llvm, address: Llvm) -> Llvm:
+    """The same address, through empty assembly that hides from LLVM where it came from."""
+    same = ir.FunctionType(address.type, [address.type])
+    return builder.asm(same, "", "=r,0", [address], side_effect=False)
 
 
 def emit_choice(

@@ -42,7 +42,7 @@ LOW = 0x07FF * BOTH
 # For each vector: the fourth line's bits that it has, and how far they are rotated to the left.
 GAPS = ((0x8007 * BOTH, 28), (0x0078 * BOTH, 8), (0x0780 * BOTH, 4))
 
-_AHEAD = (32 if IS_AMD else 8) * VECTOR_BYTES  # How far to prefetch in each plane.
+AHEAD = (32 if IS_AMD else 8) * VECTOR_BYTES  # How far to prefetch in each plane.
 _INT32 = ir.IntType(32)
 _INT64 = ir.IntType(64)
 _WORDS = ir.VectorType(_INT32, LANES)
@@ -105,7 +105,7 @@ def emit_quad(builder: Llvm, weight_type: int, source: PanelAddress, quad: Llvm)
         builder.add(first, builder.mul(source.plane_bytes, _INT64(at))) for at in range(vectors)
     ]
     for address in addresses:
-        _prefetch(builder, address, _AHEAD)
+        _prefetch(builder, address, AHEAD)
     if weight_type == COMPACT:
         return _emit_expanded(builder, source, addresses)
     if weight_type == FLOAT32:

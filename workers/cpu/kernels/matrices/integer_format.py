@@ -5,11 +5,14 @@ by a Hadamard matrix. That leaves a product as it was, but for a factor of 64, a
 outlier over its group. Then each group of each token or output gets a scale of its own, so neither
 the batch nor the split reaches it.
 
-A row of inputs has, for each group: 16 words of bytes, its scale, and where its sums start.
+A row of inputs has, for each group: 16 words of bytes, its scale, and where its sums start. With
+SIGNS_APART the bytes are sizes, and 16 words of masks for their signs follow.
 
 A panel of 32 outputs has, for each group: a vector of scales, and 16 lines of four inputs each.
 The scales are bfloat16, with outputs c and c + 16 in one word. In 8 bits a line is two vectors. In
 4 bits it is one, whose low nibbles are those of the first 16 outputs, and a nibble picks a level.
+As in formats.py, the vectors lie in planes: one for each vector of a pair of lines, and after them
+a shorter one for the scales.
 """
 
 import numpy as np
@@ -29,12 +32,15 @@ from samplepool.sampling.cpu.simd import (
     primitive,
     where,
 )
+from samplepool.workers.cpu.kernels.matrices.byte_products import SIGNS_APART
 
 GROUP = 64
 GROUP_LINES = GROUP // 4
+LINE_PAIRS = GROUP_LINES // 2  # So many vectors of a group lie in each plane of codes.
 SCALE_WORD = GROUP_LINES  # In a group of inputs.
 START_WORD = GROUP_LINES + 1
-GROUP_WORDS = GROUP_LINES + 2
+SIGNS_WORD = GROUP_LINES + 2
+GROUP_WORDS = SIGNS_WORD + (GROUP_LINES if SIGNS_APART else 0)
 SCALE_BITS = 16  # For a group of weights.
 LARGEST_CODE = 127
 # Fitted by Lloyd's algorithm to groups of 64 normal values, which rotated weights resemble. A scale
@@ -48,9 +54,9 @@ Group = tuple[Vector, Vector, Vector, Vector]
 
 
 @inline
-def group_vectors(bits: int) -> int:
-    """What one group of one panel takes."""
-    return 1 + GROUP_LINES * bits // 4
+def count_planes(bits: int) -> int:
+    """Of codes."""
+    return bits // 2
 
 
 @inline

@@ -23,7 +23,7 @@ from samplepool.sampling.cpu.simd import (
     where,
 )
 from samplepool.workers.cpu.kernels.matrices.bfloat16 import SMALLEST, rounded
-from samplepool.workers.cpu.kernels.matrices.byte_products import WEIGHT_BIAS
+from samplepool.workers.cpu.kernels.matrices.byte_products import SIGNS_APART, WEIGHT_BIAS
 from samplepool.workers.cpu.kernels.matrices.formats import PANEL
 from samplepool.workers.cpu.kernels.matrices.integer_format import (
     GROUP,
@@ -32,6 +32,7 @@ from samplepool.workers.cpu.kernels.matrices.integer_format import (
     LARGEST_CODE,
     LEVELS,
     SCALE_WORD,
+    SIGNS_WORD,
     START_WORD,
     load_rotated,
 )
@@ -58,15 +59,20 @@ def quantize_row(source: Pointer, target: Pointer, count: int) -> None:
             peaks = maximum(_size(values), peaks)
         peak = max_lanes(peaks)
         factor = np.float32(LARGEST_CODE) / peak
-        total = splat(np.int32(0))
+        first_sums = splat(np.int32(0))
         for index, values in enumerate(group):
             codes = _nearest_integers(values, factor)
-            total += codes
-            _store_bytes(target + index * LANES // 4, codes)
+            words = target + index * LANES // 4
+            if SIGNS_APART:
+                signs = codes >> 31
+                codes = (codes ^ signs) - signs
+                first_sums += codes & signs
+                _store_bytes(words + SIGNS_WORD, signs)
+            else:
+                first_sums -= codes * WEIGHT_BIAS
+            _store_bytes(words, codes)
         target[SCALE_WORD] = peak / np.float32(LARGEST_CODE) + lane(_nan_or_zero(group[0]), 0)
-        target[START_WORD] = lane(
-            view(splat(np.int32(-WEIGHT_BIAS * sum_lanes(total))), np.float32), 0
-        )
+        target[START_WORD] = lane(view(splat(np.int32(sum_lanes(first_sums))), np.float32), 0)
         target += GROUP_WORDS
 
 
@@ -74,7 +80,7 @@ def quantize_row(source: Pointer, target: Pointer, count: int) -> None:
 def quantize_panels(
     matrix: NDArray[np.float32], bits: int, panels: NDArray[np.int32], scratch: NDArray[np.float32]
 ) -> None:
-    """`matrix` has whole panels' rows, and `panels` is [panels, groups, vectors, 16]."""
+    """`matrix` has whole panels' rows. `panels` is [panels, groups, scales and then codes, 16]."""
     by_output = data(scratch)
     by_input = by_output + PANEL * GROUP  # Each output has a lane here, and no two lanes mix.
     for panel in range(len(panels)):

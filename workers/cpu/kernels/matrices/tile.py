@@ -22,7 +22,7 @@ from samplepool.workers.cpu.kernels.matrices.dequantization import (
     load_scales,
     load_zero_points,
 )
-from samplepool.workers.cpu.kernels.matrices.emission import RowCursors, emit_choice
+from samplepool.workers.cpu.kernels.matrices.emission import RowCursors, emit_choice, emit_hidden
 from samplepool.workers.cpu.kernels.matrices.features import AVX512_BF16
 from samplepool.workers.cpu.kernels.matrices.formats import (
     BFLOAT16,
@@ -110,6 +110,10 @@ def _vector(builder: Llvm, first: Llvm, index: int) -> Llvm:
     return vector_at(builder, builder.gep(first, [_INT64(index * LANES)]), ir.FloatType())
 
 
+def _load_vectors(builder: Llvm, first: Llvm, indices: Iterable[int]) -> list[Llvm]:
+    return [builder.load(_vector(builder, first, index), align=1) for index in indices]
+
+
 def _quad_at(builder: Llvm, panel: Llvm, quad: Llvm, lines: int) -> Llvm:
     return builder.gep(panel, [builder.mul(quad, _INT64(lines * PANEL))])
 
@@ -126,13 +130,14 @@ def _emit_tile(builder: Llvm, height: int, operands: int, arguments: Sequence[Ll
                 vectors = [2 * index + half for half in halves]
                 for vector in vectors:
                     emit_prefetch(builder, _vector(builder, later, vector))
-                line = [builder.load(_vector(builder, quad, vector), align=1) for vector in vectors]
+                line = _load_vectors(builder, quad, vectors)
                 if operands != FLOATS_BY_PAIRS:
                     sums.add(line, index)
                     continue
-                unpaired = zip(*(emit_unpaired(builder, pairs) for pairs in line), strict=True)
-                for column, floats in enumerate(unpaired, 2 * index):
-                    sums.add(floats, column)
+                sums.add([emit_unpaired(builder, pairs)[0] for pairs in line], 2 * index)
+                if height == TILE_ROWS:  # It has no registers to spare for keeping the pairs.
+                    line = _load_vectors(builder, emit_hidden(builder, quad), vectors)
+                sums.add([emit_unpaired(builder, pairs)[1] for pairs in line], 2 * index + 1)
             sums.advance()
         sums.finish()
 
