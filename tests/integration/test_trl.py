@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from family_folders import save_with_tokenizer
 from models import SMOL
 from processes import wait_until
@@ -172,9 +173,11 @@ def test_rollouts_follow_the_trainers_weights_and_repeat_after_a_resume(
 def test_rollouts_follow_a_mixture_of_experts_and_an_adapter_on_its_experts(name, tmp_path):
     folder = save_with_tokenizer(name, tmp_path / "model")
     adapter = with_lora(target_parameters=["experts.gate_up_proj", "experts.down_proj"])
+    # Qwen's class would add a padding token that the tiny embedding lacks.
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder, padding_side="left")
     with Pool(folder, max_loras=1) as pool:
         for extras in ({}, adapter):
-            extras = extras | {"model": load(folder, torch.float32)}
+            extras = extras | {"model": load(folder, torch.float32), "processing_class": tokenizer}
             watched = Watched(tiny_trainer(pool, tmp_path, extras=extras, max_steps=3))
             before = digest(watched.trainer.model)
             watched.trainer.train()
