@@ -1,6 +1,6 @@
 """Text to token ids and back, by way of transformers' tokenizers."""
 
-import codecs
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -125,8 +125,7 @@ def read_chat_template(path: str) -> str:
     if len(raw) > MAX_TEMPLATE_BYTES:
         raise refuse(f"is over {MAX_TEMPLATE_BYTES} bytes")
     try:
-        is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        source = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
+        source = raw.decode(json.detect_encoding(raw))
         program = TemplateProgram(source, {})
     except UnicodeDecodeError:
         raise refuse("has bytes that are not UTF-8") from None

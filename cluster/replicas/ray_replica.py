@@ -234,7 +234,7 @@ class RayReplica:
         for warning in sorted({warning for info in infos for warning in info.warnings}):
             logger.warning("%s", warning)
         for advice in sorted({info.advice for info in infos if info.advice}):
-            logger.info("%s", advice)
+            logger.getChild("advice").info("%s", advice)
         return infos
 
     def _introduce(self, stage: list[_Shard]) -> str | PeerAddresses | None:

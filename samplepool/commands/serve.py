@@ -68,6 +68,7 @@ def serve(
 
     logging.basicConfig(format="%(asctime)s %(levelname)s: %(message)s", force=True)
     runner.logger.setLevel(logging.INFO)
+    logging.getLogger("samplepool.advice").setLevel(logging.INFO)
     service = Service(settings.name, sampling)
     admin = Admin(service, settings) if enable_admin_routes else None
     listener = runner.listen(host, port)

@@ -36,6 +36,13 @@ def outcome(pool):
     return [(result.outputs, result.prompt_logprobs, result.error) for result in results]
 
 
+def draft_counts(pool):
+    with urlopen(f"http://127.0.0.1:{pool.status().metrics_port}/metrics") as page:
+        families = text_string_to_metric_families(page.read().decode())
+    totals = {family.name: family.samples[0].value for family in families if family.samples}
+    return [totals[f"samplepool:spec_decode_num_{x}_tokens"] for x in ("draft", "accepted")]
+
+
 @pytest.fixture(scope="module")
 def plain(pool):
     return outcome(pool)
@@ -53,10 +60,18 @@ def test_speculation_changes_no_token_logprob_or_error(plain, options):
     ) as pool:
         assert outcome(pool) == plain
         assert (pool.status().preemptions > 0) == bool(options)
-        with urlopen(f"http://127.0.0.1:{pool.status().metrics_port}/metrics") as page:
-            families = text_string_to_metric_families(page.read().decode())
-    totals = {family.name: family.samples[0].value for family in families if family.samples}
-    drafted, accepted = (
-        totals[f"samplepool:spec_decode_num_{x}_tokens"] for x in ("draft", "accepted")
-    )
+        drafted, accepted = draft_counts(pool)
     assert 50 < accepted < drafted
+
+
+def test_a_quantized_pool_keeps_its_bits_on_two_shards_with_a_draft_model():
+    narrow = {"quantization": "int8", "kv_cache_dtype": "bfloat16", **user_plugins.REGISTERED}
+    with Pool(SMOL, **narrow) as pool:
+        expected = outcome(pool)
+    drafts = {"model": SMOL, "quantization": "int4", "num_speculative_tokens": 3}
+    with Pool(
+        SMOL, speculative_config=drafts, tensor_parallel_size=2, metrics_port=0, **narrow
+    ) as pool:
+        assert outcome(pool) == expected
+        drafted, accepted = draft_counts(pool)
+    assert 0 < accepted < drafted
