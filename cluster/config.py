@@ -28,7 +28,7 @@ _CHOICES = {
     "backend": ("auto", *backend_names()),
     "dtype": ("auto", "float32", "bfloat16", "float16"),
     "compute_dtype": ("auto", "float32", "bfloat16"),
-    "kv_cache_dtype": ("auto", "bfloat16"),
+    "kv_cache_dtype": ("auto", "float32", "bfloat16"),
     "quantization": ("int8", "int4"),
     "generation_config": ("auto", "none"),
 }

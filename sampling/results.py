@@ -32,7 +32,10 @@ class PluginFailure(Failure):
 
 
 NOT_FINITE = Failure("the logits hold NaN or +inf")
-NOTHING_LEFT = Failure("no token is left to draw: every logit is -inf")
+NOTHING_LEFT = Failure(
+    "no token is left to draw: every logit is -inf; a grammar or allowed_token_ids may need a "
+    "token that bad words, no_repeat_ngram_size or a plugin bans"
+)
 
 
 class Logprobs(NamedTuple):

@@ -8,7 +8,11 @@ from typing import Any
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.grammar.answer_format import MAX_TOOLS, AnswerFormat, CallableTool
 
-_CHOICES = "should be auto, none, required, a function, or allowed_tools"
+_CHOICES = (
+    'should be auto, none, required, {"type": "function", "function": {"name": ...}}, '
+    "or allowed_tools"
+)
+_FUNCTION_KEYS = {"name", "description", "parameters", "strict"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +67,7 @@ def _read_tools(given: Sequence[Any]) -> dict[str, CallableTool]:
     for index, item in enumerate(given):
         function = _function_of(item, "tools")
         try:
+            _refuse_stray_keys(item, function)
             tool = CallableTool(
                 name=function.get("name", ""),
                 parameters=function.get("parameters"),
@@ -76,6 +81,17 @@ def _read_tools(given: Sequence[Any]) -> dict[str, CallableTool]:
             raise InvalidParameterError("tools", f"two have the name {tool.name!r}")
         tools[tool.name] = tool
     return tools
+
+
+def _refuse_stray_keys(tool: dict[str, Any], function: dict[str, Any]) -> None:
+    """Other keys are for the template. These would leave calls without the constraint meant."""
+    for key in ("parameters", "strict"):
+        if tool.get(key) and tool[key] != function.get(key):
+            raise InvalidParameterError(key, "belongs inside function")
+    if function.get("parameters") is None:
+        for key, value in function.items():
+            if key not in _FUNCTION_KEYS and isinstance(value, dict) and "properties" in value:
+                raise InvalidParameterError("parameters", f"is missing; is it {reprlib.repr(key)}?")
 
 
 def _function_of(tool: object, field: str) -> dict[str, Any]:

@@ -14,6 +14,8 @@ VERBATIM = ("prompt", "custom_id")  # These are never read as JSON.
 WORDS = ("stop", "bad_words")  # Spaces around these count.
 
 _FIELDS = {*SamplingParams.model_fields, "custom_id", "response_format", "max_completion_tokens"}
+_FIELDS.remove("answer_format")  # Only the pool sets it, and data sets have columns of that name.
+_CHAT_FIELDS = {"tools", "tool_choice"}
 # A job that began before these were fields goes on ignoring their columns.
 _SINCE_VERSION_3 = {
     "top_n_sigma",
@@ -26,6 +28,9 @@ _SINCE_VERSION_3 = {
     "truncation_side",
     "logprob_token_ids",
     "thinking_token_budget",
+    "return_routed_experts",
+    "routed_experts_prompt_start",
+    *_CHAT_FIELDS,
 }
 
 
@@ -37,9 +42,10 @@ def match_columns(
     prompt_key = column_key(prompt_column or ("prompt" if "prompt" in keys else "messages"))
     if prompt_key not in keys:
         return {}
+    fields = _FIELDS | _CHAT_FIELDS if prompt_key == "messages" else _FIELDS
     columns: dict[str, int] = {}
     for index, key in enumerate(keys):
-        if key != prompt_key and key not in _FIELDS:
+        if key != prompt_key and key not in fields:
             continue
         field = "prompt" if key == prompt_key else key
         if field in _SINCE_VERSION_3 and not reading.use_version(3):

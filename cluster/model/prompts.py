@@ -124,9 +124,8 @@ def require_tokenizer(tokenizer: Tokenizer | None, needed_by: str) -> Tokenizer:
 def _render(chat: Chat, tokenizer: Tokenizer) -> str:
     options = chat.plain_options()
     may_call = bool(calls_asked_for(options).tools)
-    calls = tokenizer.formats.require_calls() if may_call else None
-    if tokenizer.parsers.tool_call_parser:
-        calls = tokenizer.formats.calls
+    # Earlier calls need their format even in a turn that may make none.
+    calls = tokenizer.formats.require_calls() if may_call else tokenizer.formats.calls
     variables = chat.variables
     if options.tools and isinstance(variables, Mapping):  # The template refuses anything else.
         if "tools" in variables:

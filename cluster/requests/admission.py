@@ -64,6 +64,14 @@ def _check_experts(
     return values
 
 
+def kept_tokens(length: int, params: SamplingParams, max_model_len: int) -> int:
+    """How many of a prompt's tokens `truncate_prompt_tokens` leaves."""
+    if params.truncate_prompt_tokens == -1:
+        least_output = 0 if params.max_tokens == 0 else max(params.min_tokens, 1)
+        return min(length, max(max_model_len - least_output, 1))
+    return min(length, params.truncate_prompt_tokens or length)
+
+
 def derive_seed(pool_seed: int, key: str) -> int:
     """A stored format: jobs are replayed from a pool's seed, so this never changes."""
     message = (pool_seed % 2**64).to_bytes(8, "little") + key.encode(errors="surrogatepass")
@@ -266,8 +274,7 @@ class Admission:
     def _encode(self, prompt: AnyPrompt, params: SamplingParams) -> EncodedPrompt:
         """A prompt that `truncate_prompt_tokens` cuts has no text any more."""
         model = self._model
-        kept = params.truncate_prompt_tokens
-        if kept is None:
+        if params.truncate_prompt_tokens is None:
             return encode_prompt(prompt, model.tokenizer, model.vocab_size, self._max_model_len)
         most = max(limits.MAX_UNTRUNCATED_TOKENS, 2 * self._max_model_len)
         too_long = f"has over {most} tokens, which is too many even with truncate_prompt_tokens"
@@ -278,10 +285,8 @@ class Admission:
         token_ids = encoded.token_ids
         if len(token_ids) > most:
             raise PromptTooLongError("prompt", too_long)
-        if kept == -1:
-            least_output = 0 if params.max_tokens == 0 else max(params.min_tokens, 1)
-            kept = max(self._max_model_len - least_output, 1)
-        if len(token_ids) <= kept:
+        kept = kept_tokens(len(token_ids), params, self._max_model_len)
+        if len(token_ids) == kept:
             return encoded
         keeps_start = params.truncation_side == "right"
         return EncodedPrompt(None, token_ids[:kept] if keeps_start else token_ids[-kept:])

@@ -13,6 +13,7 @@ from samplepool.cluster.openai.requests import (
     take_switch,
 )
 from samplepool.cluster.openai.responses.request import as_chat
+from samplepool.cluster.requests.admission import kept_tokens
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.vocabulary import checked_ids
 
@@ -47,12 +48,13 @@ def count_input_tokens(pool: PoolClient, body: dict[str, Any]) -> dict[str, Any]
     chat, options = as_chat(body)
     try:
         request = read_request(chat, defaults={})
-        request.params(pool)  # It refuses unknown fields.
+        params = request.params(pool)
         prompt = request.prompt_for(pool)
         _, tokens = encode_prompt(prompt, pool.tokenizer, pool.info.vocab_size, MAX_TOKENIZED_BYTES)
     except InvalidParameterError as error:
         raise options.as_written(error) from None
-    return {"object": "response.input_tokens", "input_tokens": len(tokens)}
+    count = kept_tokens(len(tokens), params, pool.info.max_model_len)
+    return {"object": "response.input_tokens", "input_tokens": count}
 
 
 def detokenize(pool: PoolClient, body: dict[str, Any]) -> dict[str, Any]:

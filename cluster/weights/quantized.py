@@ -15,7 +15,7 @@ from samplepool.workers.weights.quantized_source import check_codes, checked_sca
 def refuse_floats(name: str, values: NDArray[Any], model: ModelTensors) -> None:
     parts = model.quantized.get(model.key(name))
     if parts and is_float(values):
-        problem = f"is {values.dtype}, but the model has it quantized, and a pool quantizes nothing"
+        problem = f"is {values.dtype}, but the model's checkpoint has it quantized"
         raise refusal(name, f"{problem}; send {', '.join(parts)} as its checkpoint stores them")
 
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.models.config import ModelConfig
-from samplepool.workers.models.config_keys import account_for_other_keys
+from samplepool.workers.models.config_keys import account_for_other_keys, warn_of_other_arithmetic
 from samplepool.workers.models.ops import Activation, Ops, T
 from samplepool.workers.models.ops_log import OpsLog
 from samplepool.workers.models.quantization import read_quantization
@@ -81,8 +81,6 @@ class Architecture(ABC):
         self.config.require("is_causal", True)
         if not self.has_layer_options:
             self.config.require("per_layer_config", {})
-        if not self.accounts_for_every_key:
-            self.config.warn_unused("attention_chunk_size", "logit_scale")
         self.config.warn_unused("configuration_files")
         if self.config.get("model_type", self.model_type) != self.model_type:
             problem = f"disagrees with its architectures, so the model runs as {self.model_type}"
@@ -101,6 +99,8 @@ class Architecture(ABC):
         self.vocabulary = split.columns(shape.vocab_size)
         if self.accounts_for_every_key:
             account_for_other_keys(self.config)
+        else:
+            warn_of_other_arithmetic(self.config)
 
     @property
     def table_names(self) -> tuple[str, str]:

@@ -51,3 +51,10 @@ def account_for_other_keys(config: ModelConfig) -> None:
             config.for_each_layer(name, 1, "full_attention")
         elif not _HARMLESS.fullmatch(name) and config.get(name) not in (None, False):
             config.warn(name, "is not applied: this model has no such option in transformers")
+
+
+def warn_of_other_arithmetic(config: ModelConfig) -> None:
+    """For the families whose configs have always run with such keys."""
+    for name in sorted(config.values.keys() & _ARITHMETIC.keys() - config.asked):
+        if config.get(name) not in _ARITHMETIC[name]:
+            config.warn_unused(name)

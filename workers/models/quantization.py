@@ -47,8 +47,8 @@ def read_quantization(config: ModelConfig) -> tuple[Scheme, ...]:
     options.refuse_unread()
     if options.activations:
         config.warnings.append(
-            f"The config's {options.activations[0]} is not applied: the weights stay quantized, "
-            "but the activations and the KV cache are float32."
+            f"The config's {options.activations[0]} is not applied: activations and the KV "
+            "cache are float32, unless the pool's own options say otherwise."
         )
     return tuple(dict.fromkeys(schemes))
 

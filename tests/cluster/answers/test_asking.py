@@ -62,6 +62,30 @@ def test_a_template_without_tools_gets_them_as_text_and_an_answer_goes_back_as_i
     assert model.read(CALL, tools=SMALL_TOOLS, tool_choice="none").text == CALL
 
 
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_turn_that_may_call_nothing_still_has_the_earlier_calls(name):
+    function = {"name": "add", "arguments": '{"a": 7391, "b": 2}'}
+    call = {"id": "abcDEF123", "type": "function", "function": function}
+    result = {"role": "tool", "tool_call_id": call["id"], "content": "7393"}
+    chat = [*QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, result]
+    for options in ({"tools": SMALL_TOOLS, "tool_choice": "none"}, {}):
+        prompt = model_of(name).admit(chat, **options).prompt
+        assert "7391" in prompt
+        assert "7393" in prompt
+
+
+@pytest.mark.parametrize(
+    ("given", "problem"),
+    [
+        (ADD | {"strict": True}, "strict: belongs inside function"),
+        (ADD | {"function": {"name": "a", "input_schema": {"properties": {}}}}, "'input_schema'"),
+    ],
+)
+def test_a_constraint_in_the_wrong_place_is_refused_and_not_dropped(given, problem):
+    with pytest.raises(InvalidParameterError, match=problem):
+        model_of("qwen3").admit(tools=[given])
+
+
 def test_a_python_function_is_a_tool():
     def add(a: int, b: int):
         """Add two numbers.

@@ -40,3 +40,14 @@ def test_a_column_that_a_stored_job_ignored_stays_ignored(tmp_path, begun_with, 
         [entry] = table.entries()
     assert entry.content == {"prompt": "a"} | ({"typical_p": "0.5"} if is_field else {})
     assert table.identity.get("input_reading") == (3 if is_field else None)
+
+
+@pytest.mark.parametrize(
+    ("first", "fields"),
+    [("messages", {"messages", "tools", "tool_choice"}), ("prompt", {"prompt"})],
+)
+def test_only_a_table_of_chats_has_tools_and_none_has_an_answer_format(tmp_path, first, fields):
+    (tmp_path / "in.csv").write_text(f"{first},Tools,Tool Choice,Answer Format\n[1],[2],none,a\n")
+    with ExitStack() as cleanup:
+        [entry] = InputFile(InputSpec(str(tmp_path / "in.csv")), cleanup, None).entries()
+    assert entry.content.keys() == fields

@@ -22,6 +22,13 @@ def test_ordinary_models_start_without_a_warning(tiny_model, caplog):
         assert warnings_for(model, caplog) == ""
 
 
+def test_a_llama_runs_with_another_familys_arithmetic_keys_and_names_them(folder, caplog):
+    edit_json(folder / "config.json", clip_qkv=1.0, use_qk_norm=True, logits_scaling=1)
+    clipping, norm = warnings_for(folder, caplog).splitlines()
+    assert "clip_qkv=1.0 is not applied" in clipping
+    assert "use_qk_norm=True is not applied" in norm
+
+
 def test_a_publishers_copy_for_its_own_code_gets_no_warning(folder, caplog):
     (folder / "consolidated.safetensors").write_text("")
     assert warnings_for(folder, caplog) == ""

@@ -193,6 +193,7 @@ def test_input_is_counted_as_it_would_run_and_even_if_it_is_too_long(theirs):
     count = theirs.responses.input_tokens.count
     assert count(**request, input="a").input_tokens == usage.input_tokens
     assert count(**request, input="a" * 3001).input_tokens == usage.input_tokens + 3000
+    assert count(**request, input="a", extra_body={"truncate_prompt_tokens": 3}).input_tokens == 3
     for name in ("previous_response_id", "personality"):
         with pytest.raises(openai.BadRequestError, match=name):
             count(**request, input="a", **{name: "friendly"})

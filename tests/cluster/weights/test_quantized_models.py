@@ -127,7 +127,7 @@ def test_an_update_that_is_not_in_the_stored_form_is_refused_and_changes_nothing
     other_scheme = shutil.copytree(folder, tmp_path / "other")
     edit_json(other_scheme / "config.json", quantization_config=BlockFp8(16, 13).config)
     refused = [
-        (retrained(floats, 2), "has it quantized, and a pool quantizes nothing; send model"),
+        (retrained(floats, 2), "has it quantized; send model"),
         (floats, "differs in quantization_config"),
         (other_scheme, "differs in quantization_config"),
         ({codes: good[codes]}, f"has to come with {scales}"),
@@ -152,7 +152,7 @@ def test_an_update_that_is_not_in_the_stored_form_is_refused_and_changes_nothing
 
 def test_a_pool_warns_once_that_activations_are_not_quantized(versions, caplog):
     warnings = warnings_for(versions("fp8")[0], caplog, device="cpu")
-    assert warnings.count("activation_scheme is not applied: the weights stay quantized") == 1
+    assert warnings.count("activation_scheme is not applied: activations and the KV") == 1
     assert "quantiz" not in warnings_for(versions("int4")[0], caplog, device="cpu")
 
 
