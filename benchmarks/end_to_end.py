@@ -12,12 +12,15 @@ from dataclasses import replace
 from engines import LARGE, MODEL, MOE, RUNS, Engine, speeds
 
 from samplepool.cluster.bench.workloads import WORKLOADS, Workload
+from samplepool.workers.cpu.kernels.matrices.features import AVX512_BF16
 
 if MODEL == LARGE:
     _shorter = replace(WORKLOADS["long-prompt"], num_prompts=2, input_len=1024, output_len=64)
     WORKLOADS = WORKLOADS | {"long-prompt": _shorter}
 # For each of our settings: its peers, and how many times the fastest one's speed is the target.
-_SIXTEEN_BITS = ["vllm:bfloat16", "llama.cpp:f16-flash", "llama.cpp:bf16-flash"]
+_SIXTEEN_BITS = ["vllm:float32", "llama.cpp:f16-flash"]
+if AVX512_BF16:
+    _SIXTEEN_BITS = ["vllm:bfloat16", "llama.cpp:f16-flash", "llama.cpp:bf16-flash"]
 TARGETS = {
     "float32": (["vllm:float32"], 1.1),
     "kv16": (_SIXTEEN_BITS, 1.3 if MODEL == MOE else 1.5),
@@ -38,26 +41,26 @@ def verdict(what, figure, least):
     return figure >= least
 
 
-def workloads(arguments, _):
-    met = [compare(setting, arguments) for setting in arguments.settings]
-    return all(met)
-
-
-def compare(setting, arguments):
-    """Whether one of our settings meets its target on every workload."""
-    peers, target = TARGETS[setting]
-    names = [f"samplepool:{setting}", *(arguments.peers or peers)]
-    if all(name.startswith("checkout:") for name in names[1:]):
-        target = LEVEL
+def workloads(arguments, cleanup):
+    """Whether each of our settings meets its target on every workload. All engines take turns."""
+    peers_of = {setting: arguments.peers or TARGETS[setting][0] for setting in arguments.settings}
+    names = {name: None for own, peers in peers_of.items() for name in (_ours(own), *peers)}
+    engines = [cleanup.enter_context(Engine(name)) for name in names]
     met = []
-    with ExitStack() as cleanup:
-        engines = [cleanup.enter_context(Engine(name)) for name in names]
-        for name in arguments.workloads:
-            ours, *theirs = found = speeds([(engine, WORKLOADS[name]) for engine in engines])
-            figures = (f"{engine} {x:.2f}" for engine, x in zip(names, found, strict=True))
-            print(name, *figures, sep=" | ")
-            met.append(verdict(f"{name}, times the fastest peer", ours / max(theirs), target))
+    for workload in arguments.workloads:
+        found = speeds([(engine, WORKLOADS[workload]) for engine in engines])
+        speed = dict(zip(names, found, strict=True))
+        print(workload, *(f"{name} {x:.2f}" for name, x in speed.items()), sep=" | ")
+        for setting, peers in peers_of.items():
+            is_against_ourselves = all(name.startswith("checkout:") for name in peers)
+            target = LEVEL if is_against_ourselves else TARGETS[setting][1]
+            ratio = speed[_ours(setting)] / max(speed[name] for name in peers)
+            met.append(verdict(f"{workload}, {setting}, times the fastest peer", ratio, target))
     return all(met)
+
+
+def _ours(setting):
+    return f"samplepool:{setting}"
 
 
 def controls(_, cleanup):
@@ -96,7 +99,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", choices=parts, nargs="+", default=list(parts))
     parser.add_argument("--workloads", choices=WORKLOADS, nargs="+", default=list(WORKLOADS))
-    settings = [name for name in TARGETS if name != "kv16"]
+    settings = ["float32", "bfloat16" if AVX512_BF16 else "kv16", "int8", "int4"]
     parser.add_argument("--settings", choices=TARGETS, nargs="+", default=settings)
     parser.add_argument("--peers", nargs="+", help="in place of each setting's own")
     arguments, met = parser.parse_args(), []

@@ -3,7 +3,7 @@
 A name is FAMILY:SETTING, such as samplepool:int8 (one of ARITHMETICS, or a number of shards),
 vllm:float32, transformers:float32 or llama.cpp:q8_0-flash (weights, and flash or plain attention).
 checkout:FOLDER is another checkout of samplepool, such as the last release, on one shard. The
-variable MODEL chooses the model.
+variable MODEL chooses the model, and RUNS how many runs a median has.
 """
 
 import json
@@ -27,7 +27,7 @@ VOCAB = 49_152  # Prompts are drawn from so many ids, which all of those models 
 MAX_MODEL_LEN = 2048
 PEERS = Path(os.environ.get("PEERS", Path(__file__).parent.parent / ".venv-peers"))
 CORES = len(os.sched_getaffinity(0))
-RUNS = 3 if MODEL == LARGE else 5
+RUNS = int(os.environ.get("RUNS", 3 if MODEL == LARGE else 5))
 _SIXTEEN_BITS = {"compute_dtype": "bfloat16", "kv_cache_dtype": "bfloat16"}
 ARITHMETICS = {
     "float32": {},
@@ -211,7 +211,7 @@ def speeds(contenders):
     """Each (engine, workload)'s median tokens a second, over interleaved runs after a warm-up."""
     for engine, work in contenders:
         # A whole run of a large model takes minutes. One prompt and a few tokens warm it as well.
-        engine.seconds(work if RUNS > 3 else replace(work, num_prompts=1, output_len=4))
+        engine.seconds(replace(work, num_prompts=1, output_len=4) if MODEL == LARGE else work)
     rounds = [[engine.seconds(work) for engine, work in contenders] for _ in range(RUNS)]
     medians = map(statistics.median, zip(*rounds, strict=True))
     tokens = (work.num_prompts * work.output_len for _, work in contenders)
