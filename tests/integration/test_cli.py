@@ -123,4 +123,5 @@ def test_help_spells_out_a_flag_for_every_option(command):
     narrow = {**os.environ, "COLUMNS": "80"}
     words = subprocess.check_output([*SAMPLEPOOL, command, "--help"], env=narrow, text=True).split()
     names = [*SamplingParams.model_fields, *PoolConfig.model_fields]
+    names.remove("answer_format")  # Only a chat fills it in.
     assert [name for name in names if f"--{name.replace('_', '-')}" not in words] == []

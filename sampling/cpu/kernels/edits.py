@@ -67,7 +67,7 @@ def adjust(
     if not setting.bias_last:
         _add_bias(logits, maxima, width, first_id, edits)
     if setting.needs & PENALTIES:
-        _penalize(logits, maxima, setting, edits, seen, seen_size)
+        _penalize(logits, maxima, width, setting, edits, seen, seen_size)
     if setting.bias_last:
         _add_bias(logits, maxima, width, first_id, edits)
 
@@ -93,15 +93,24 @@ def _add_bias(
 
 @inline
 def _penalize(
-    logits: Pointer, maxima: Pointer, setting: np.record, edits: np.record, seen: Table, size: int
+    logits: Pointer,
+    maxima: Pointer,
+    width: int,
+    setting: np.record,
+    edits: np.record,
+    seen: Table,
+    size: int,
 ) -> None:
-    """Penalize the `size` tokens in `seen`, and the row's draft tokens, which `seen` lacks."""
+    """Penalize the `size` tokens in `seen`, and the row's draft tokens, which `seen` lacks.
+
+    An id from `width` on pads the output layer, and has no block maximum.
+    """
     penalties = setting.repetition_penalty, setting.presence_penalty, setting.frequency_penalty
     last = setting.repetition_last
     if edits.depth:
         words = pointer(edits.draft_counts, np.int32)
         for at in range(0, (size + edits.depth) * COUNT_WORDS, COUNT_WORDS):
-            if edits.depth < words[at + 2]:
+            if edits.depth < words[at + 2] and words[at] < width:
                 index = words[at]
                 count = np.float32(words[at + 1])
                 _put(logits, maxima, index, _penalized(logits[index], count, penalties, last))
@@ -111,7 +120,8 @@ def _penalize(
         for entry in range(size):
             index = indices[entry]
             count = np.float32(counts[entry])
-            _put(logits, maxima, index, _penalized(logits[index], count, penalties, last))
+            if index < width:
+                _put(logits, maxima, index, _penalized(logits[index], count, penalties, last))
 
 
 @inline
