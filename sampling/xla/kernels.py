@@ -86,9 +86,8 @@ def rank(logits: Array, token_ids: Array, words: Array) -> Array:
     found = jnp.where(kept.keeps(found, token_ids.T), found, -jnp.inf)
 
     def count(column: Array, ranks: Array) -> Array:
-        return ranks.at[column].set(
-            whole.tally(whole.inside(shorter(down_to(found[column]), kept)))
-        )
+        counts = whole.tally(whole.inside(shorter(down_to(found[column]), kept)))
+        return lax.dynamic_update_index_in_dim(ranks, counts, column, 0)
 
     columns = (token_ids >= 0).sum(1, jnp.int32).max()
     ranks = lax.fori_loop(jnp.int32(0), columns, count, jnp.zeros_like(token_ids.T))

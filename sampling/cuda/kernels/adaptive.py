@@ -93,7 +93,7 @@ def add_up(
         own = sums + rows.number * _SUMS
         if stage == EXTENT:
             lowest = tl.min(tl.where(unmasked, order_of(values), BROKEN_ORDER), 1, keep_dims=True)
-            tl.atomic_max(own, BROKEN_ORDER - lowest.to(tl.int64), uses, "relaxed")
+            tl.atomic_max(own, -lowest.to(tl.int64) + BROKEN_ORDER, uses, "relaxed")
         elif stage == SIGMA:
             step = get(rows, "spread_scale")
             gaps = tl.where(unmasked, value_of(peak) * step - values * step + 0.5, 0.0)
@@ -130,7 +130,7 @@ def settle(
     temperature = get(rows, "temperature").to(tl.float64)
     floor = tl.zeros_like(peak) + UNMASKED
     if stage == EXTENT:
-        lowest = float_of((BROKEN_ORDER - first).to(tl.int32))
+        lowest = float_of((-first + BROKEN_ORDER).to(tl.int32))
         extent = peak_logit.to(tl.float64) - lowest.to(tl.float64)
         exponent = (extent.to(tl.int64, bitcast=True) >> 52).to(tl.int32) - 1022
         power = tl.where(extent > 0, tl.minimum(_SPREAD_BITS - exponent, 100), 0)
