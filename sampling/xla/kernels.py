@@ -87,7 +87,7 @@ def rank(logits: Array, token_ids: Array, words: Array) -> Array:
 
     def count(column: Array, ranks: Array) -> Array:
         counts = whole.tally(whole.inside(shorter(down_to(found[column]), kept)))
-        return lax.dynamic_update_index_in_dim(ranks, counts, column, 0)
+        return lax.dynamic_update_slice_in_dim(ranks, counts[None], column, 0)
 
     columns = (token_ids >= 0).sum(1, jnp.int32).max()
     ranks = lax.fori_loop(jnp.int32(0), columns, count, jnp.zeros_like(token_ids.T))
