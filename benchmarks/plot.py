@@ -5,7 +5,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parent.parent / "docs"
-ENGINES = 4  # The table's further columns are ratios.
+ENGINES = 3  # The table's further columns are ratios.
 
 
 def first_table(page):
