@@ -81,9 +81,13 @@ def _as_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, skipkeys=True)
 
 
-def _text_of(message: Message) -> str:
-    content = message.get("content") or ""
+def as_text(content: str | list[dict[str, Any]]) -> str:
+    """A message's content, which may be a list of text parts."""
     return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+
+
+def _text_of(message: Message) -> str:
+    return as_text(message.get("content") or "")
 
 
 def _joined(*texts: str) -> str:

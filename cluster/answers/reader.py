@@ -67,7 +67,6 @@ class AnswerReader:
         self.has_one_call_too_many = False  # The output ends here, without that call.
         self.reasoning_tokens = 0 if asked.reasoning else None
         self._asked = asked
-        self._is_parallel = asked.parallel_tool_calls
         self._identity = identity
         self._calls = formats.calls if asked.tools else None
         self._reasoning = formats.reasoning if asked.reasoning else None
@@ -188,7 +187,8 @@ class AnswerReader:
             return False
         matched = self._consume(len(first[0]))
         if first is opener:
-            self.has_one_call_too_many = bool(self.call_count) and not self._is_parallel
+            is_parallel = self._asked.parallel_tool_calls
+            self.has_one_call_too_many = bool(self.call_count) and not is_parallel
             self._call_parts = [matched]
             self._is_in_string = False
             self._read = self._read_text if self.has_one_call_too_many else self._read_call
@@ -238,7 +238,7 @@ class AnswerReader:
             return
         self._text.drop_spaces()
         self._follows_call = True
-        for call in calls if self._is_parallel else calls[:1]:
+        for call in calls if self._asked.parallel_tool_calls else calls[:1]:
             call_id = _call_id(self._identity, self.call_count, call, self._calls)
             self._new_calls.append(ToolCall(self.call_count, call_id, FunctionCall(*call)))
             self.call_count += 1

@@ -12,6 +12,7 @@ from contextlib import suppress
 from datetime import date
 from typing import Any, Literal, NamedTuple
 
+from samplepool.cluster.answers.prompting import as_text
 from samplepool.cluster.model.chat_limits import PlainCopier
 from samplepool.cluster.model.chat_messages import ROLES, Message, Warn, function_of, text_part
 from samplepool.cluster.model.chat_program import TemplateFailedError, TemplateProgram
@@ -62,7 +63,7 @@ class TemplateForms:
         pairs = itertools.pairwise(roles)
         if "developer" not in roles or all(self._writes_both(*pair) for pair in pairs):
             return messages
-        texts = [_as_text(message["content"]) for message in opening]
+        texts = [as_text(message["content"]) for message in opening]
         merged = {"role": roles[0], "content": "\n\n".join(filter(None, texts))}
         return [merged, *messages[len(opening) :]]
 
@@ -86,9 +87,8 @@ class TemplateForms:
 
     @functools.cached_property
     def writes_tools(self) -> bool:
-        variables = {"tools": _TOOLS, "add_generation_prompt": True}
         with suppress(TemplateFailedError):
-            return "weather" in self._program.run([self._turn("user", True)], variables, _DAY)
+            return "weather" in self._offer(_FUNCTION)
         return "tools" in self._program.variables
 
     def adapt_tool(self, tool: dict[str, Any]) -> dict[str, Any]:
@@ -105,10 +105,8 @@ class TemplateForms:
         """Whether the template fails for want of this field of a function."""
 
         def takes(function: dict[str, Any]) -> bool:
-            tools = [{"type": "function", "function": function}]
-            variables = {"tools": tools, "add_generation_prompt": True}
             with suppress(TemplateFailedError):
-                return bool(self._program.run([self._turn("user", True)], variables, _DAY))
+                return bool(self._offer(function))
             return False
 
         others = {key: value for key, value in _FUNCTION.items() if key != name}
@@ -152,7 +150,7 @@ class TemplateForms:
         if isinstance(content, list):
             if self._takes("several parts", role, is_first):
                 return content
-            content = _as_text(content)
+            content = as_text(content)
         if not self._takes("text", role, is_first) and self._takes("one part", role, is_first):
             return [text_part(content)]
         return content
@@ -266,6 +264,12 @@ class TemplateForms:
             return [user, call, message | {"name": "weather", "tool_call_id": _CALL_ID}, assistant]
         return [user, assistant, message, assistant if role == "user" else user]
 
+    def _offer(self, function: dict[str, Any]) -> str:
+        """The prompt of a chat that offers this one tool. Raises TemplateFailedError."""
+        tools = [{"type": "function", "function": function}]
+        variables = {"tools": tools, "add_generation_prompt": True}
+        return self._program.run([self._turn("user", is_first=True)], variables, _DAY)
+
     def _turn(self, role: str, is_first: bool) -> Message:
         return {"role": role, "content": self._adapt_content("Hello", role, is_first)}
 
@@ -281,10 +285,6 @@ class TemplateForms:
 def _is_plain_instruction(message: Message) -> bool:
     """Any other field, such as a name, would be lost in a merge."""
     return message["role"] in ("system", "developer") and message.keys() == {"role", "content"}
-
-
-def _as_text(content: str | list[dict[str, Any]]) -> str:
-    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
 
 
 def _call(content: Message, arguments: object) -> Message:
