@@ -144,10 +144,16 @@ class Grammars:
         except ValueError as error:
             problem = f"cannot work with this tokenizer: {brief(str(error))}"
             raise InvalidParameterError("structured_outputs", problem) from None
-        tokens = [self._tokenizer.decode_bytes([token]) for token in range(mask_bits)]
-        self._token_bytes = TokenBytes(tokens, end_token_ids)
+        self._mask_bits = mask_bits
+        self._end_token_ids = end_token_ids
         self._in_use: WeakValueDictionary[str, Grammar] = WeakValueDictionary()
         self._recent: deque[Grammar] = deque(maxlen=_KEPT_UNUSED)
+
+    @functools.cached_property
+    def _token_bytes(self) -> TokenBytes:
+        """It decodes the whole vocabulary, which only a grammar with reasoning needs."""
+        tokens = [self._tokenizer.decode_bytes([token]) for token in range(self._mask_bits)]
+        return TokenBytes(tokens, self._end_token_ids)
 
     def compile(self, spec: "StructuredOutputsParams") -> Grammar:
         """The grammar for `spec`, from the cache if it is there."""
