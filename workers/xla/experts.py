@@ -34,7 +34,9 @@ def choose(
 ) -> XlaRoutes:
     """See `ExpertRouter`. `sums` adds along the last axis, and keeps it."""
     if router.scoring == "softmax":
-        scores = jnp.exp(logits - logits.max(-1, keepdims=True))
+        # Not `max`: on the CPU, XLA gives a large reduction to a library, and with it the exp that
+        # follows, which that library rounds differently.
+        scores = jnp.exp(logits - lax.top_k(logits, 1)[0])
         merits = logits
     else:
         scores = jax.nn.sigmoid(logits)

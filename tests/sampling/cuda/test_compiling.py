@@ -54,6 +54,7 @@ def test_every_kernel_compiles_and_all_of_them_in_the_warm_up(capability, vocab,
     assert max(binary.launch for binary in binaries) < warm_up < len(launches)
     assert [binary[:2] for binary in binaries if binary.spilled_bytes] == []
     ptx = {binary.name: binary.ptx for binary in binaries}
-    assert re.search(r"ld\.global\S*\.v4\.b32", ptx["scan"])
+    words = 2 if vocab <= 256 else 4  # The scan's 128 threads have only two such logits each.
+    assert re.search(rf"ld\.global\S*\.v{words}\.b32", ptx["scan"])
     # The penalties have to round after each operation, as on the other devices.
     assert "fma.rn" not in ptx["patch"]

@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -12,7 +13,10 @@ from memory_source import MemorySource
 from models import oracle, oracle_logits, save_tiny
 
 from samplepool.sampling.xla.compiling import compilations
+from samplepool.workers.models.ops import ExpertRouter
 from samplepool.workers.xla.description import Jax
+from samplepool.workers.xla.experts import choose
+from samplepool.workers.xla.sums import row_sums
 
 pytest.importorskip("peft")
 from trainers import trained_adapter
@@ -180,3 +184,18 @@ def test_updates_and_sleep_give_the_bits_of_a_fresh_load(name, tiny_model, tmp_p
             control(weights=weights)
             np.testing.assert_array_equal(model.prefill(TOKENS[:50]), expected)
             assert compilations() == compiled
+
+
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("renormalizes", [True, False])
+def test_a_routers_weights_keep_their_bits_in_every_bucket(scoring, renormalizes):
+    """XLA's CPU library takes over the operations around a reduction of 4,096 numbers or more."""
+    router = ExpertRouter(logits=None, top_k=8, scoring=scoring, renormalizes=renormalizes)
+    logits = np.random.default_rng(0).normal(size=(512, 32)).astype(np.float32)
+
+    @jax.jit
+    def weights(rows):
+        return choose(rows, router, gains=None, choice_bias=None, sums=row_sums).weights
+
+    for rows in (64, 128, 512):
+        np.testing.assert_array_equal(weights(logits[:rows])[:16], weights(logits[:16]))
