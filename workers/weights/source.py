@@ -2,8 +2,9 @@
 
 import json
 import math
+import mmap
 import re
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -103,11 +104,11 @@ class FolderSource:
     def read(self, weight: Weight) -> NDArray[Any]:
         """The rest of the tensor stays on disk."""
         file, stored_name = self._places[weight.name]
-        return slice_rows(file.tensor(stored_name), weight)
+        return file.read(stored_name, lambda tensor: slice_rows(tensor, weight))
 
     def read_whole(self, name: str) -> NDArray[Any]:
         file, stored_name = self._places[name]
-        return file.read_whole(stored_name)
+        return file.read(stored_name, np.asarray)
 
     def _add(self, file: "_TensorFile", stored_name: str) -> None:
         """Of two files that have the same name, the later one wins, as in transformers."""
@@ -120,39 +121,37 @@ class FolderSource:
 
 
 class _TensorFile:
-    """safetensors cannot give NumPy an 8-bit float, so such tensors are mapped here."""
+    """safetensors checks the file and reads its header. The tensors are mapped here.
+
+    That library cannot give NumPy an 8-bit float. It also keeps every page that it has read in the
+    process's memory, which would add the whole checkpoint to a shard's peak.
+    """
 
     def __init__(self, path: Path) -> None:
         self.opened = _open(path)
-        self._path = path
+        with path.open("rb") as file:
+            self._content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._data_start = 8 + int.from_bytes(self._content[:8], "little")
 
     def header(self, name: str) -> TensorHeader:
         tensor = self.opened.get_slice(name)
         return TensorHeader(tuple(tensor.get_shape()), tensor.get_dtype())
 
-    def tensor(self, name: str) -> Any:
-        """It takes slices, and has read nothing yet."""
+    def read(self, name: str, cut: Callable[[NDArray[Any]], NDArray[Any]]) -> NDArray[Any]:
+        """A copy of what `cut` takes from the tensor."""
         shape, stored_as = self.header(name)
-        dtype = numpy_dtype(stored_as)  # safetensors asks NumPy for it by name.
-        if stored_as not in FLOAT8_TYPES:
-            return self.opened.get_slice(name)
-        entries, data = self._mapped
-        start, stop = entries[name]["data_offsets"]
-        return data[start:stop].view(dtype).reshape(shape)
-
-    def read_whole(self, name: str) -> NDArray[Any]:
-        stored_as = self.header(name).dtype
-        dtype: np.dtype[np.generic] = numpy_dtype(stored_as)
-        if stored_as in FLOAT8_TYPES:
-            return np.array(self.tensor(name), dtype)
-        return np.asarray(self.opened.get_tensor(name), dtype)
+        start, stop = (self._data_start + at for at in self._entries[name]["data_offsets"])
+        tensor = np.ndarray(shape, numpy_dtype(stored_as), self._content, start)
+        values = np.require(cut(tensor), requirements=["OWNDATA"])
+        if start < stop:
+            first_page = start - start % mmap.PAGESIZE
+            self._content.madvise(mmap.MADV_DONTNEED, first_page, stop - first_page)
+        return values
 
     @cached_property
-    def _mapped(self) -> tuple[dict[str, Any], NDArray[np.uint8]]:
-        """The file's header, which safetensors has checked, and all that follows it."""
-        content = np.asarray(np.memmap(self._path, np.uint8, "r"))
-        end = 8 + int.from_bytes(content[:8].tobytes(), "little")
-        return json.loads(content[8:end].tobytes()), content[end:]
+    def _entries(self) -> dict[str, Any]:
+        entries: dict[str, Any] = json.loads(self._content[8 : self._data_start])
+        return entries
 
 
 def _open(path: Path) -> Any:

@@ -3,6 +3,7 @@
 import shutil
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import transformers
@@ -14,6 +15,7 @@ from safetensors.torch import load_file, save_file, save_model
 from samplepool import InvalidParameterError
 from samplepool.workers.weights.checkpoint import read_json
 from samplepool.workers.weights.digests import digest_files
+from samplepool.workers.weights.source import FolderSource
 
 TOKENS = np.random.default_rng(0).integers(211, size=70).tolist()
 SINGLE = "model.safetensors"
@@ -245,3 +247,12 @@ def test_one_tensor_under_two_names_is_refused(tiny_model, tmp_path):
     rewrite(tmp_path, oracle(tiny_model("llama")), lambda tensors: tensors | again)
     with pytest.raises(InvalidParameterError, match="one tensor twice"):
         LocalShards(tmp_path)
+
+
+def test_what_has_been_read_of_a_checkpoint_leaves_the_process(tmp_path):
+    save_file({str(number): torch.ones(4 << 20) for number in range(4)}, tmp_path / SINGLE)
+    source = FolderSource(tmp_path, [SINGLE])
+    assert [source.read_whole(name).sum() for name in source.names] == [4 << 20] * 4
+    maps = psutil.Process().memory_maps()
+    [resident] = [one.rss for one in maps if one.path == str(tmp_path / SINGLE)]
+    assert resident < 16 << 20  # One tensor of the four.
