@@ -19,6 +19,11 @@ class ReasoningFormat:
         """Whether two tags enclose it, in what is otherwise plain text."""
         return self.markers == (self.opening, self.closing)
 
+    @property
+    def closes_on_new_line(self) -> bool:
+        """Models learn this tag after a line break. In mid-line it derails them."""
+        return self.closing == "</think>"
+
     def place_after(self, prompt: str, continued_characters: int | None) -> Place:
         """Where a prompt leaves off. Only a message that is continued can hold an open marker."""
         if prompt.rstrip().endswith(self.opening):

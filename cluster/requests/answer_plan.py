@@ -73,7 +73,11 @@ def answer_spec(
     content_opening = ""
     if form and place in ("before", "inside") and (calls or content or budget is not None):
         reasoning = ReasoningRules(
-            opening=form.opening, closing=form.closing, is_open=place == "inside", budget=budget
+            opening=form.opening,
+            closing=form.closing,
+            is_open=place == "inside",
+            budget=budget,
+            closes_on_new_line=form.closes_on_new_line,
         )
         content_opening = form.content_opening if calls or content else ""
     if not (reasoning or calls):

@@ -40,6 +40,7 @@ class ReasoningRules:
     closing: str
     is_open: bool  # The prompt has opened it.
     budget: int | None
+    closes_on_new_line: bool = False
 
 
 class AnswerSpec(StructuredOutputsParams):

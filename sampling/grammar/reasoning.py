@@ -93,6 +93,11 @@ class ReasoningGate:
         self._opening = rules.opening.encode()
         self._closing = rules.closing.encode()
         self._budget = rules.budget
+        self._line_break_at = None  # The budget's last token is a line break, even if it is 0.
+        if rules.closes_on_new_line and rules.budget is not None:
+            self._budget = max(rules.budget, 1)
+            self._line_break_at = self._budget - 1
+            self._line_break = vocabulary.spelling(b"\n")[b""]
         self._has_grammar = has_grammar
         self._opening_tokens = vocabulary.continuations(self._opening)
         self._closing_tokens = vocabulary.spelling(self._closing)
@@ -113,6 +118,8 @@ class ReasoningGate:
     ) -> Bitmask | GrammarFailure:
         """`answer_mask` is the grammar's, after the tokens from `phase.answer_from` on."""
         if phase.stage == "reasoning":
+            if phase.used == self._line_break_at:
+                return self._only([self._line_break])
             if self._budget is None or phase.used < self._budget:
                 return self._free_mask(phase.partial)
             closing = self._closing_tokens

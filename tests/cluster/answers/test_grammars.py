@@ -164,16 +164,18 @@ def test_reasoning_is_free_up_to_its_budget_and_is_then_closed(name, budget):
     tokens = (
         [] if request.params.answer_format.reasoning == "inside" else model.encode(form.opening)
     )
-    for _ in range(budget):
+    line_break = model.encode("\n") if form.closing == "</think>" else []
+    free = max(budget - len(line_break), 0)
+    for _ in range(free):
         assert allowed(grammar.mask_after(tokens), model).all()
         tokens += model.encode("x")
-    for token in model.encode(form.closing):
+    for token in line_break + model.encode(form.closing):
         assert np.flatnonzero(allowed(grammar.mask_after(tokens), model)).tolist() == [token]
         tokens.append(token)
     assert allowed(grammar.mask_after(tokens), model).all()
     output = read_tokens(request, tokens + model.encode(form.content_opening + "Yes"))
-    assert (output.reasoning or "", output.text) == ("x" * budget, "Yes")
-    assert output.num_reasoning_tokens == budget
+    assert (output.reasoning or "", output.text) == ("x" * free, "Yes")
+    assert output.num_reasoning_tokens == free + len(line_break)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3 in pieces", "qwen3.5", "gpt-oss"])
