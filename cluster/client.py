@@ -5,9 +5,10 @@ another one.
 """
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from samplepool.cluster.model.identity import ModelIdentity
 from samplepool.cluster.model.prompts import AnyPrompt
@@ -23,17 +24,10 @@ class PoolInfo:
     """What is settled once a pool has started."""
 
     model: str
+    served_name: str = ""  # What a server's clients and the metrics call the model.
     vocab_size: int
     max_model_len: int
     max_num_seqs: int  # The most rows in a step of any one replica.
-
-
-class Unchecked(NamedTuple):
-    """A request as its caller gave it."""
-
-    prompt: AnyPrompt
-    params: object
-    request_id: str | None
 
 
 class PoolClient(Protocol):
@@ -52,6 +46,9 @@ class PoolClient(Protocol):
     @property
     def failure(self) -> RequestError | None:
         """Why this client will never serve again, once that is so."""
+
+    def connector(self) -> Callable[[], "PoolClient"]:
+        """A function that can be pickled, and gives another process a client of this pool."""
 
     def identity(self) -> ModelIdentity:
         """All about the model that decides a response."""
@@ -73,20 +70,12 @@ class PoolClient(Protocol):
         Once `cancelled` is set, a slow check may end early with AdmissionCancelledError.
         """
 
-    def admit_each(
-        self, requests: Iterable[Unchecked], batch_size: int
-    ) -> Iterator[RequestState | Exception]:
-        """`admit` them in order. The first that fails gives its error, and is the last.
-
-        A pool in another process reads up to `batch_size` of them for each round trip. Only what
-        `requests` itself raises, or the loss of the pool, is raised.
-        """
-
-    def submit(self, requests: Sequence[RequestState], wait: bool = True) -> None:
+    def submit(self, requests: Sequence[RequestState], wait: bool = True) -> Future[None] | None:
         """Queue admitted requests. It never blocks, so an event loop may call it.
 
         If the queue is full, `wait` keeps them until it has room; otherwise they are all refused.
         A refusal is a PoolError, which is either raised or handed to each request's listener.
+        If that may happen later, it returns a future which is done once it can happen no more.
         """
 
     def abandon(self, requests: Iterable[RequestState]) -> None:
@@ -120,6 +109,12 @@ class PoolClient(Protocol):
     def reset_prefix_cache(self) -> None:
         """Returns when every shard has acknowledged the change."""
 
+    def call_resident(self, kind: type, settings: object, method: str, *arguments: object) -> Any:
+        """Call the one object of this `kind` that all front ends share, in the pool's process.
+
+        The first call makes it as `kind(pool, settings)`, and the pool calls its `close`.
+        """
+
     def render_metrics(self, accept: str) -> tuple[bytes, str]:
         """The page for Prometheus and its content type, given an HTTP Accept header."""
 
@@ -128,5 +123,8 @@ class PoolClient(Protocol):
 
     def observe_job(self, expected: int, done: int, failed: int) -> None:
         """Show a job's progress in the metrics. It never blocks."""
+
+    def shut_down(self) -> None:
+        """End the pool itself. Raises InvalidParameterError if only its maker may."""
 
     def close(self) -> None: ...

@@ -31,6 +31,7 @@ _CHOICES = {
     "kv_cache_dtype": ("auto", "float32", "bfloat16"),
     "quantization": ("int8", "int4"),
     "generation_config": ("auto", "none"),
+    "lifetime": ("detached",),
 }
 _RAYS_OWN_RESOURCES = frozenset(["CPU", "memory", "object_store_memory", "bundle"])
 # What may differ between the groups of one pool.
@@ -153,6 +154,18 @@ class PoolConfig(Options):
     )
     min_replicas: Integer | None = Field(
         None, ge=1, description="Start as soon as this many are ready; by default all."
+    )
+    max_replicas: Integer | None = Field(
+        None, ge=1, le=MAX_REPLICAS, description="Scale between min_replicas and this, by the load."
+    )
+    scale_up_delay: Real = Field(
+        5, gt=0, le=1e6, description="Seconds that a request waits before replicas are added."
+    )
+    scale_down_delay: Real = Field(
+        300, gt=0, le=1e6, description="Seconds of light load before replicas are removed."
+    )
+    lifetime: str | None = Field(
+        None, description="detached: the pool outlives this process, until it is shut down."
     )
     device: str = Field("auto", description="cpu, cuda or tpu; auto takes what the cluster has.")
     backend: str = Field(
@@ -334,6 +347,25 @@ class PoolConfig(Options):
             advice = "use backend native on cpu, or the method ngram"
             raise InvalidParameterError("speculative_config", f"{problem}; {advice}")
 
+    def _check_replica_counts(self) -> None:
+        if (self.min_replicas or 0) > self.data_parallel_size:
+            raise InvalidParameterError("min_replicas", "is more than data_parallel_size")
+        if self.max_replicas and self.max_replicas < self.data_parallel_size:
+            larger = "min_replicas" if self.max_replicas < (self.min_replicas or 0) else None
+            raise InvalidParameterError(
+                "max_replicas", f"is less than {larger or 'data_parallel_size'}"
+            )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _start_with_the_fewest(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("max_replicas") and values.get("min_replicas"):
+            return {
+                **values,
+                "data_parallel_size": values.get("data_parallel_size", values["min_replicas"]),
+            }
+        return values
+
     @field_validator("backend")
     @classmethod
     def _resolve_alias(cls, name: str) -> str:
@@ -350,11 +382,13 @@ class PoolConfig(Options):
         if len(self.lora_modules or ()) > min(self.adapter_slots, MAX_LORAS):
             raise InvalidParameterError("max_loras", "is less than the number of lora_modules")
         if self.replica_groups is not None:  # The other options are only the groups' defaults.
+            if self.max_replicas:
+                problem = "cannot go with replica_groups; use Pool.scale with a group"
+                raise InvalidParameterError("max_replicas", problem)
             if not self.groups():
                 raise InvalidParameterError("replica_groups", "should list at least one group")
             return self
-        if (self.min_replicas or 0) > self.data_parallel_size:
-            raise InvalidParameterError("min_replicas", "is more than data_parallel_size")
+        self._check_replica_counts()
         if not _RAYS_OWN_RESOURCES.isdisjoint(self.resources_per_shard or ()):
             problem = "takes GPU, TPU and custom resources; for CPUs use cpus_per_shard"
             raise InvalidParameterError("resources_per_shard", problem)

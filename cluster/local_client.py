@@ -1,11 +1,15 @@
 """A pool that runs in this process. Here its parts are started and put together."""
 
+import logging
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
-from samplepool.cluster.client import PoolInfo, Unchecked
+import ray
+
+from samplepool.cluster.client import PoolClient, PoolInfo
 from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.errors import naming_group
 from samplepool.cluster.metrics import Metrics
@@ -16,6 +20,7 @@ from samplepool.cluster.model.prompts import AnyPrompt
 from samplepool.cluster.model.served import InFlight, VersionName
 from samplepool.cluster.model.tokenizer import Tokenizer
 from samplepool.cluster.outputs import PoolStatus, RequestError
+from samplepool.cluster.replicas.autoscaler import Autoscaler
 from samplepool.cluster.replicas.borrowed_placement import BorrowedPlacer
 from samplepool.cluster.replicas.hardware import best_device, resolve_hardware
 from samplepool.cluster.replicas.manager import ReplicaManager
@@ -23,28 +28,41 @@ from samplepool.cluster.replicas.placement import Placer, Reservations, RoomFind
 from samplepool.cluster.replicas.ray_replica import RayReplica
 from samplepool.cluster.replicas.supervisor import ReplicaFactory
 from samplepool.cluster.requests.admission import Admission
+from samplepool.cluster.requests.rules import AdmissionRules
 from samplepool.cluster.requests.state import RequestState
 from samplepool.cluster.routing.dispatcher import DispatchPolicy
 from samplepool.cluster.routing.engine import Engine
 from samplepool.cluster.routing.groups import Group
-from samplepool.cluster.runtime.session import SESSION, own_host
+from samplepool.cluster.runtime.session import SESSION, own_host, while_connected
+from samplepool.cluster.sharing.connected_client import ConnectedClient
 from samplepool.cluster.sharing.host import PoolHost
+from samplepool.cluster.sharing.listing import KnownAddress, publish, published_pools
 from samplepool.cluster.sharing.status_socket import LocalReport, StatusSocket
 from samplepool.cluster.weights.updater import WeightUpdater
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
 
+logger = logging.getLogger("samplepool")
+
 
 class LocalClient:
     """Starts a pool, and owns it until `close`. See `client.PoolClient` for the methods.
 
-    `served_name` is what the metrics call the model, if a server has given it another name.
+    `served_name` is what the metrics call the model, if a server has given it another name. Unless
+    it `is_listed`, it gets no actor by which `Pool.connect` finds it.
     """
 
-    def __init__(self, model: str, config: PoolConfig, served_name: str | None = None) -> None:
+    def __init__(
+        self, model: str, config: PoolConfig, served_name: str | None = None, is_listed: bool = True
+    ) -> None:
         self._name = config.name
         self._served_name = served_name or model
+        self._max_queued = config.max_queued_requests
+        self._lock = threading.Lock()
+        self._host: PoolHost | None = None
+        self._residents: dict[type, Any] = {}
         with ExitStack() as cleanup:
+            cleanup.callback(self._close_residents)
             self._metrics = Metrics(self._served_name, config.name)
             if config.metrics_port is not None:
                 self._metrics.serve(config.metrics_host, config.metrics_port, cleanup)
@@ -57,6 +75,7 @@ class LocalClient:
                 cleanup.callback(StatusSocket(self._report).close)
             self._model = ModelDescription(model, config, _pick_device)
             own_ray = SESSION.connect(config.address)
+            self._own_host = own_host()
 
             groups = _resolve_groups(self._model.group_configs, own_ray)
             policy = _dispatch_policy(config, groups)
@@ -76,7 +95,7 @@ class LocalClient:
                 engine=engine,
                 metrics=self._metrics,
                 stage=self._replicas.stage,
-                host=own_host(),
+                host=self._own_host,
             )
             cleanup.callback(self._updater.close)
             cleanup.callback(self._replicas.close)
@@ -88,23 +107,23 @@ class LocalClient:
             self._fingerprints = Fingerprints(kinds, self._model.fingerprint)
             self.info = PoolInfo(
                 model=model,
+                served_name=self._served_name,
                 vocab_size=self._model.vocab_size,
                 max_model_len=self._replicas.max_model_len,
                 max_num_seqs=max(group.config.max_num_seqs for group in groups),
             )
-            self._admission = Admission(
-                self._model,
-                self.info.max_model_len,
-                self._fingerprints,
-                config.seed,
-                served=lambda: engine.served,
-            )
+            length = self.info.max_model_len
+            rules = AdmissionRules.of(self._model, length, self._fingerprints, config.seed)
+            self._admission = Admission(rules, served=lambda: engine.served)
             cleanup.callback(self._admission.close)
             self._load_lora_modules(config)
 
+            if config.max_replicas:
+                cleanup.callback(Autoscaler(config, self._replicas).close)
+            cleanup.callback(self._close_host)
             # Nobody would connect to a nameless pool on a private Ray, so that one saves an actor.
-            if not own_ray or "name" in config.model_fields_set:
-                cleanup.callback(PoolHost(config.name, self).close)
+            if is_listed and (not own_ray or "name" in config.model_fields_set):
+                self._publish(cleanup)
             self._cleanup = cleanup.pop_all()
 
     @property
@@ -114,6 +133,26 @@ class LocalClient:
     @property
     def failure(self) -> RequestError | None:
         return self._engine.failure
+
+    @property
+    def host(self) -> PoolHost:
+        """It starts to listen on first use."""
+        with self._lock:
+            self._engine.raise_if_failed()
+            if self._host is None:
+                host = PoolHost(
+                    pool=self,
+                    engine=self._engine,
+                    admission=self._admission,
+                    max_queued=self._max_queued,
+                    host=self._own_host,
+                )
+                self._metrics.front_ends.set_function(lambda: len(host.front_ends))
+                self._host = host
+            return self._host
+
+    def connector(self) -> Callable[[], PoolClient]:
+        return partial(ConnectedClient, KnownAddress(self.host.address))
 
     def identity(self) -> ModelIdentity:
         return identify(self._model, self._fingerprints, self._engine.served)
@@ -130,17 +169,6 @@ class LocalClient:
         cancelled: threading.Event | None = None,
     ) -> RequestState:
         return self._admission.admit(prompt, params, request_id, arrived, cancelled)
-
-    def admit_each(
-        self, requests: Iterable[Unchecked], batch_size: int
-    ) -> Iterator[RequestState | Exception]:
-        for request in requests:
-            try:
-                admitted = self.admit(*request)
-            except Exception as error:
-                yield error
-                return
-            yield admitted
 
     def submit(self, requests: Sequence[RequestState], wait: bool = True) -> None:
         self._engine.submit(requests, wait)
@@ -188,6 +216,13 @@ class LocalClient:
     def reset_prefix_cache(self) -> None:
         self._engine.reset_prefix_cache()
 
+    def call_resident(self, kind: type, settings: object, method: str, *arguments: object) -> Any:
+        with self._lock:
+            if kind not in self._residents:
+                self._engine.raise_if_failed()
+                self._residents[kind] = kind(self, settings)
+        return getattr(self._residents[kind], method)(*arguments)
+
     def render_metrics(self, accept: str) -> tuple[bytes, str]:
         return self._metrics.render(accept)
 
@@ -197,8 +232,25 @@ class LocalClient:
     def observe_job(self, expected: int, done: int, failed: int) -> None:
         self._metrics.observe_job(expected, done, failed)
 
+    def shut_down(self) -> None:
+        self.close()
+
     def close(self) -> None:
         self._cleanup.close()
+
+    def _publish(self, cleanup: ExitStack) -> None:
+        name = self._name
+        if name != "default" and name in published_pools().values():
+            logger.warning("Another pool has the name %r, so Pool.connect can reach neither", name)
+        cleanup.callback(while_connected, ray.kill, publish(name, self.host.address))
+
+    def _close_host(self) -> None:
+        if self._host:
+            self._host.close()
+
+    def _close_residents(self) -> None:
+        for resident in list(self._residents.values()):
+            resident.close()
 
     def _load_lora_modules(self, config: PoolConfig) -> None:
         for name, source in (config.lora_modules or {}).items():
@@ -255,4 +307,5 @@ def _dispatch_policy(config: PoolConfig, groups: Sequence[Group]) -> DispatchPol
         max_queued=config.max_queued_requests,
         max_retries=config.max_request_retries,
         max_unreported=(in_flight + 1) * (1 + drafts),
+        batch_size=min(group.config.max_num_seqs for group in groups),
     )

@@ -1,4 +1,4 @@
-"""Everything that passes between the pool and a replica's driver."""
+"""Everything that passes between a replica's driver and the pool, or one of its front ends."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,6 +7,23 @@ from typing import Any, NamedTuple
 from samplepool.sampling.batch import SamplingRequest
 from samplepool.sampling.results import Failure, Logprobs
 from samplepool.workers.messages import Control, RoutedExperts, TokenDetails
+from samplepool.workers.transport.links import LinkAddress
+
+
+class Flow(NamedTuple):
+    """Whose a row is, when rows take turns. fair_queue.py has the rules."""
+
+    priority: int = 0
+    caller: str = ""
+    call: int = 0
+
+
+class RowOwner(NamedTuple):
+    """A front end in another process than the pool's, to which the driver sends a row's tokens."""
+
+    address: LinkAddress
+    key: int  # Its own number for this run of the choice.
+    queued: float  # Seconds from the request's arrival until the pool sent the row.
 
 
 @dataclass(frozen=True)
@@ -22,6 +39,8 @@ class Admit:
     given_token_ids: Sequence[int] = ()  # What its output is said to be. They run as drafts.
     adapter: int = 0  # Its slot, or 0 for none.
     cache_salt: bytes = b""  # It shares cached blocks only with rows that have the same.
+    flow: Flow = Flow()  # noqa: RUF009 (it is immutable)
+    owner: RowOwner | None = None
 
 
 @dataclass(frozen=True)
@@ -31,7 +50,22 @@ class Release:
     row: int
 
 
-Command = Admit | Release | Control
+@dataclass(frozen=True)
+class GiveBack:
+    """Return this many waiting rows to the pool, which has an idle replica."""
+
+    rows: int
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """What front ends are told of the weights behind the steps from the `Control` `since` on."""
+
+    since: int
+    content: bytes  # A driver only passes it on.
+
+
+Command = Admit | Release | GiveBack | Stamp | Control
 
 
 class Progress(NamedTuple):
@@ -85,10 +119,24 @@ class Report:
     acknowledged: int  # The number of the last `Control` that every shard has taken on.
     ran_under: int = 0  # The number of the `Control` that was in force during the step.
     routed_experts: Mapping[int, RoutedExperts] = field(default_factory=dict)  # By row.
+    given_back: Sequence[int] = ()  # Rows.
+    # These three are about rows that have an owner, and so are left out of `progress`.
+    forwarded: int = 0  # How many made progress.
+    ended: Sequence[int] = ()
+    unreachable: Sequence[LinkAddress] = ()  # Owners that some tokens could not be sent to.
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Plain tuples pickle ten times as fast as named ones, and there is one for every row.
         return _unpickle_report, (vars(self) | {"progress": list(map(tuple, self.progress))},)
+
+
+class OwnerReport(NamedTuple):
+    """A front end's part of a step. It has the front end's keys in place of rows."""
+
+    stamp: bytes | None  # None if it is that of the report before.
+    progress: list[tuple[Any, ...]]  # The fields of each `Progress`.
+    started: dict[int, RowStart]  # Here `waited` counts from the request's arrival.
+    routed_experts: dict[int, RoutedExperts]
 
 
 def _unpickle_report(fields: dict[str, Any]) -> Report:

@@ -1,10 +1,12 @@
 """A pool's Prometheus metrics, under vLLM's names where it has them."""
 
 import bisect
+import collections
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
 from itertools import accumulate, product
 from typing import Any
 
@@ -29,6 +31,7 @@ _FAILURES = (
     "no_replica",
     "no_weights",
     "too_large",
+    "unreachable",
     Failure.code,
     *(kind.code for kind in Failure.__subclasses__()),
 )
@@ -47,6 +50,18 @@ _BY_REPLICA = {
 }
 
 
+@dataclass
+class TokenTally:
+    """What a front end has seen of tokens since it last told the metrics. Times are in seconds."""
+
+    generated: int = 0
+    prompt_tokens: int = 0
+    times_to_first_token: list[float] = field(default_factory=list)
+    times_per_token: list[float] = field(default_factory=list)
+    # How often each gap between two tokens was seen. Most rows of a step have the same one.
+    token_gaps: collections.Counter[float] = field(default_factory=collections.Counter)
+
+
 class Metrics:
     """Each pool has a registry of its own, so that pools in one process do not collide."""
 
@@ -59,6 +74,8 @@ class Metrics:
         self.generation_tokens = self._series(Counter, "generation_tokens", "Tokens generated.")
         self.healthy = self._series(Gauge, "healthy_replicas", "Replicas that can serve.")
         self.wanted = self._series(Gauge, "wanted_replicas", "Replicas that should be running.")
+        self.most = self._series(Gauge, "max_replicas", "The most that autoscaling may have, or 0.")
+        self.front_ends = self._series(Gauge, "connected_front_ends", "Those in other processes.")
         self.ttft = self._series(
             Histogram, "time_to_first_token_seconds", "Arrival to first token."
         )
@@ -78,6 +95,9 @@ class Metrics:
             Gauge, "oldest_waiting_request_age_seconds", "Of those that have yet to start."
         )
         self.migrations = self._series(Counter, "migrated_requests", "Choices that lost a replica.")
+        self.rebalanced = self._series(
+            Counter, "rebalanced_requests", "Waiting choices that moved to an idle replica."
+        )
         self._by_replica = {
             key: self._family(kind, name, meaning, "replica", "device")
             for key, (kind, name, meaning) in _BY_REPLICA.items()
@@ -87,6 +107,9 @@ class Metrics:
             Counter, "request_success", "Choices ended.", "finished_reason"
         )
         self._failed = self._family(Counter, "request_failures", "Requests that failed.", "reason")
+        self._scalings = self._family(
+            Counter, "autoscaling_events", "Changes that autoscaling made.", "direction"
+        )
         self._job = self._family(Gauge, "job_requests", "A job's progress.", "state")
         self._step = self._family(Histogram, "step_time_seconds", "A step's time.", "phase")
         # A series that first appears at 1 shows Prometheus no increase.
@@ -94,6 +117,7 @@ class Metrics:
             self._success: ("stop", "length", "repetition", "abort"),
             self._refused: _REFUSALS,
             self._failed: _FAILURES,
+            self._scalings: ("up", "down"),
         }.items():
             for reason in reasons:
                 self._labelled(counter, reason)
@@ -115,6 +139,18 @@ class Metrics:
         encode, content_type = choose_encoder(accept)
         return encode(self.registry), content_type
 
+    def add(self, tally: TokenTally) -> None:
+        """One thread at a time may call it."""
+        if not (tally.generated or tally.prompt_tokens):
+            return
+        self.generation_tokens.inc(tally.generated)
+        self.prompt_tokens.inc(tally.prompt_tokens)
+        self.inter_token.observe_all(tally.token_gaps)
+        for seconds in tally.times_to_first_token:
+            self.ttft.observe(seconds)
+        for seconds in tally.times_per_token:
+            self.per_token.observe(seconds)
+
     def count_success(self, finish_reason: str) -> None:
         self._labelled(self._success, finish_reason).inc()
 
@@ -123,6 +159,9 @@ class Metrics:
 
     def count_refusal(self, reason: str) -> None:
         self._labelled(self._refused, reason).inc()
+
+    def count_scaling(self, direction: str) -> None:
+        self._labelled(self._scalings, direction).inc()
 
     def observe_job(self, expected: int, done: int, failed: int) -> None:
         """`done` includes `failed` and what earlier runs did."""

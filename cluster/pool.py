@@ -12,8 +12,10 @@ from typing import Any, Self
 
 from samplepool.cluster import limits, waiting
 from samplepool.cluster.answers.tools import AnswerOptions
-from samplepool.cluster.client import PoolClient, Unchecked
+from samplepool.cluster.client import PoolClient
 from samplepool.cluster.config import PoolConfig
+from samplepool.cluster.detached import start_detached
+from samplepool.cluster.errors import PoolError
 from samplepool.cluster.local_client import LocalClient
 from samplepool.cluster.model.chat import Conversation
 from samplepool.cluster.model.prompts import AnyPrompt, Chat, Prompt, with_output
@@ -32,7 +34,6 @@ Ids = Iterable[str] | None
 ToolChoice = str | Mapping[str, Any] | None
 
 _BATCHES_AHEAD = 8  # Results leave in order, so this many must be under way to keep batches full.
-_ADMISSIONS_A_TRIP = 1024  # To a connected pool, unless the prompts are to be read lazily.
 _MISSING: Any = object()
 
 
@@ -55,7 +56,7 @@ class Pool:
         if isinstance(model, ConnectedClient | LocalClient):  # From `connect` or `start_pool`.
             self._client = model
         elif isinstance(model, str | os.PathLike):
-            self._client = LocalClient(os.fspath(model), PoolConfig(**options))
+            self._client = _start(os.fspath(model), PoolConfig(**options))
         else:
             raise InvalidParameterError("model", "should be a hub name or a folder")
         self.model = self._client.info.model
@@ -88,11 +89,8 @@ class Pool:
     ) -> Generator[RequestOutput]:
         """Like `generate`, but lazy: it reads a bounded way ahead in any iterable."""
         replicas = max(len(self.status().replicas), 1)
-        batch_size = self._client.info.max_num_seqs
-        most_ahead = _BATCHES_AHEAD * batch_size * replicas
-        # When there is room for one more, a connected pool reads a whole batch.
-        window = most_ahead - batch_size + 1
-        requests = self._admit_each(prompts, params, request_ids, batch_size)
+        window = _BATCHES_AHEAD * self._client.info.max_num_seqs * replicas
+        requests = self._admit_each(prompts, params, request_ids)
         max_values = limits.MAX_VALUES_PER_REPLICA * replicas
         yield from waiting.run_lazily(self._client, requests, window, max_values)
 
@@ -344,9 +342,22 @@ class Pool:
         return await asyncio.to_thread(self.update_weights, source, **options)
 
     def close(self) -> None:
-        """Fail what is unfinished, and release the actors, their CPUs and a Ray that we started."""
+        """Fail what is unfinished, and release the actors, their CPUs and a Ray that we started.
+
+        A detached pool goes on, and so does one that `connect` gave.
+        """
         atexit.unregister(self._finalizer)
         self._finalizer()
+
+    def shutdown(self) -> None:
+        """`close`, and end a detached pool too, for all its clients.
+
+        Raises InvalidParameterError for a pool of another process that is not detached.
+        """
+        if not self._finalizer.alive:
+            raise PoolError("this client is closed; connect again to shut the pool down")
+        self._client.shut_down()
+        self.close()
 
     def __enter__(self) -> Self:
         return self
@@ -359,7 +370,6 @@ class Pool:
         prompts: Prompts | Iterable[AnyPrompt | None],
         params: Params,
         request_ids: Ids,
-        batch_size: int = _ADMISSIONS_A_TRIP,
         is_chat: bool = False,
     ) -> Iterator[RequestState]:
         prompts = _as_several(prompts)
@@ -367,19 +377,17 @@ class Pool:
             request_ids = [request_ids]
         with_params = _paired(prompts, params, "params")
         with_ids = _paired(with_params, request_ids, "request_ids")
-        requests = (Unchecked(prompt, own, id_) for (prompt, own), id_ in with_ids)
         is_alone = isinstance(prompts, Sized) and len(prompts) == 1
-        for index, outcome in enumerate(self._client.admit_each(requests, batch_size)):
+        for index, ((prompt, own_params), request_id) in enumerate(with_ids):
             try:
-                if isinstance(outcome, Exception):
-                    raise outcome
-                check_result_size(outcome, is_chat, is_streamed=False)
+                request = self._client.admit(prompt, own_params, request_id)
+                check_result_size(request, is_chat, is_streamed=False)
             except InvalidParameterError as error:
                 if is_alone:
                     raise
                 problem = f"{error.problem} (in the request at index {index})"
                 raise type(error)(error.field, problem) from None
-            yield outcome
+            yield request
 
     def _admit_stream(
         self, prompt: Prompt | Chat, params: SamplingParams | None, request_id: str | None
@@ -399,7 +407,14 @@ class Pool:
 
 def start_pool(model: str, options: Mapping[str, Any], served_name: str | None = None) -> Pool:
     """A pool whose metrics call the model by the name that a server's clients use."""
-    return Pool(LocalClient(model, PoolConfig(**options), served_name))
+    return Pool(_start(model, PoolConfig(**options), served_name))
+
+
+def _start(
+    model: str, config: PoolConfig, served_name: str | None = None
+) -> ConnectedClient | LocalClient:
+    start = start_detached if config.lifetime else LocalClient
+    return start(model, config, served_name)
 
 
 def client_of(pool: Pool) -> PoolClient:

@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from samplepool.cluster import waiting
-from samplepool.cluster.client import PoolClient, Unchecked
+from samplepool.cluster.client import PoolClient
 from samplepool.cluster.model.prompts import WithOutput
 from samplepool.cluster.outputs import CompletionOutput, RequestOutput, Verification
+from samplepool.cluster.requests.state import RequestState
 from samplepool.sampling.errors import InvalidParameterError
 
 ANY_VERSION: Any = object()
-_BATCH = 1024
 # What a check has no use for. None of it changes a token.
 _NO_REPORTS: dict[str, Any] = {
     "logprobs": None,
@@ -39,11 +39,7 @@ def verify(
         for result, flaw in zip(results, flaws, strict=True)
     ]
     to_run = [check for own in checks for check in own if check.stretch]
-    requests = []
-    for outcome in client.admit_each((check.request() for check in to_run), _BATCH):
-        if isinstance(outcome, Exception):
-            raise outcome
-        requests.append(outcome)
+    requests = [check.admit(client) for check in to_run]
     for check, replay in zip(to_run, waiting.run_all(client, requests), strict=True):
         check.replay = replay
     return [
@@ -85,7 +81,7 @@ class _Check:
         stop = next((index for index, is_known in enumerate(known) if not is_known), len(tokens))
         self.stretch = range(self._wanted.start, stop)
 
-    def request(self) -> Unchecked:
+    def admit(self, client: PoolClient) -> RequestState:
         result = self._result
         prompt = WithOutput(
             prompt={"prompt_token_ids": result.prompt_token_ids},
@@ -94,7 +90,7 @@ class _Check:
             purpose="verify",
             trusted=self.stretch.start,
         )
-        return Unchecked(prompt, result.params.model_copy(update=_NO_REPORTS), None)
+        return client.admit(prompt, result.params.model_copy(update=_NO_REPORTS), None)
 
     def verdict(self) -> Verification:
         claimed = self._output.token_ids

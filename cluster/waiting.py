@@ -9,7 +9,7 @@ from queue import SimpleQueue
 from samplepool.cluster.client import PoolClient
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.outputs import RequestOutput
-from samplepool.cluster.requests.state import Delivery, Listener, RequestState
+from samplepool.cluster.requests.state import Delivery, Listener, RequestState, new_call
 
 
 def run_all(client: PoolClient, requests: Sequence[RequestState]) -> list[RequestOutput]:
@@ -37,6 +37,7 @@ def run_lazily(
     """
     started: deque[tuple[RequestState, SimpleQueue[Delivery]]] = deque()
     values = 0
+    call = new_call()
 
     def oldest_is_ready() -> bool:
         return bool(started) and not started[0][1].empty()
@@ -57,6 +58,7 @@ def run_lazily(
                     yield take_oldest()
                 queue = SimpleQueue[Delivery]()
                 request.listener = queue.put
+                request.call = call
                 client.submit([request])
                 started.append((request, queue))
                 while len(started) >= window or oldest_is_ready():

@@ -15,6 +15,7 @@ from samplepool.commands.generate import generate
 from samplepool.commands.run import run
 from samplepool.commands.serve import serve
 from samplepool.commands.status import status
+from samplepool.commands.stop import stop
 from samplepool.commands.verify import verify
 from samplepool.sampling.errors import InvalidParameterError
 
@@ -24,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # Its tables cut long flags short on an 80-column terminal.
 )
-for command in (generate, run, verify, serve, status, check):
+for command in (generate, run, verify, serve, status, stop, check):
     app.command()(command)
 app.add_typer(bench, name="bench")
 

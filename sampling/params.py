@@ -253,6 +253,15 @@ class SamplingParams(Options):
     lora: Annotated[str, AfterValidator(check_text)] | None = Field(
         default=None, min_length=1, max_length=200, description="The name of a loaded adapter."
     )
+    priority: Integer = Field(
+        default=0, ge=-(2**63), lt=2**63, description="Requests with a lower one are served first."
+    )
+    cache_salt: Annotated[str, AfterValidator(check_text)] | None = Field(
+        default=None,
+        min_length=1,
+        max_length=1024,
+        description="Share cached prefixes only with requests that have the same text here.",
+    )
 
     @field_validator("seed")
     @classmethod

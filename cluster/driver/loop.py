@@ -4,8 +4,18 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+from samplepool.cluster.driver.publisher import Publisher
 from samplepool.cluster.driver.scheduler import Scheduler
-from samplepool.cluster.messages import Admit, Command, Progress, Release, Report, RowStart
+from samplepool.cluster.messages import (
+    Admit,
+    Command,
+    GiveBack,
+    Progress,
+    Release,
+    Report,
+    RowStart,
+    Stamp,
+)
 from samplepool.workers.messages import Control, RoutedExperts, Step, StepResult
 
 
@@ -30,6 +40,7 @@ class Driver:
         self._scheduler = scheduler
         self._shards = shards
         self._max_steps_in_flight = max_steps_in_flight
+        self._publisher = Publisher(scheduler.has_row)
         self._queued_at: dict[int, float] = {}  # By row, until it first runs.
         self._control = Control()  # The one that the shards have acknowledged.
         self._next_control: Control | None = None  # It waits for the steps in flight to return.
@@ -41,8 +52,12 @@ class Driver:
         """
         scheduler = self._scheduler
         started = time.perf_counter()
+        given_back = []
         for command in commands:
-            self._obey(command, started)
+            if isinstance(command, GiveBack):
+                given_back += self._give_back(command.rows)
+            else:
+                self._obey(command, started)
         new_rows = self._submit_steps(self._max_steps_in_flight)
         scheduling_seconds = time.perf_counter() - started
 
@@ -64,7 +79,7 @@ class Driver:
         else:
             self._shards.check()
 
-        return Report(
+        report = Report(
             epoch=scheduler.epoch,
             progress=progress,
             started=new_rows,
@@ -75,17 +90,34 @@ class Driver:
             acknowledged=self._control.number,
             ran_under=ran_under,
             routed_experts=routed_experts,
+            given_back=given_back,
         )
+        return self._publisher.publish(report)
 
-    def _obey(self, command: Command, now: float) -> None:
+    def _obey(self, command: Admit | Release | Stamp | Control, now: float) -> None:
         if isinstance(command, Admit):
             self._scheduler.add(command)
             self._queued_at[command.row] = now
+            if command.owner:
+                self._publisher.add(command.row, command.owner)
         elif isinstance(command, Release):
-            self._scheduler.remove(command.row)
-            self._queued_at.pop(command.row, None)
+            self._remove(command.row)
+        elif isinstance(command, Stamp):
+            self._publisher.add_stamp(command)
         else:
             self._next_control = command  # It holds the whole state, so it replaces an earlier one.
+
+    def _remove(self, row: int) -> None:
+        self._scheduler.remove(row)
+        self._publisher.remove(row)
+        self._queued_at.pop(row, None)
+
+    def _give_back(self, most: int) -> list[int]:
+        rows: list[int] = []
+        while len(rows) < most and (row := self._scheduler.next_waiting()) is not None:
+            self._remove(row)
+            rows.append(row)
+        return rows
 
     def _submit_steps(self, most_in_flight: int) -> dict[int, RowStart]:
         """Submit as many steps as there is room for. Returns the rows that start in them."""

@@ -14,6 +14,7 @@ class Row:
         prompt = admit.request.prompt_token_ids
         self.id = admit.row
         self.admit = admit
+        self.flow = admit.flow
         self.drafter = drafter
         self.has_grammar = admit.request.params.structured_outputs is not None
         self.prompt_length = len(prompt)

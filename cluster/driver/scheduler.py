@@ -5,10 +5,9 @@ their own last token: the scheduler only needs to know how many are on their way
 of a pipeline cannot do that, so there a row waits for its token, and the rows take turns.
 """
 
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Set
 from dataclasses import replace
-from itertools import islice
 
 from samplepool._integers import ceil_div
 from samplepool.cluster.driver.draft_policy import DraftModelLimits, DraftPolicy
@@ -17,6 +16,7 @@ from samplepool.cluster.driver.limits import SchedulerLimits
 from samplepool.cluster.driver.plan import PendingChanges, RowInFlight, StepInFlight, StepPlan
 from samplepool.cluster.driver.rows import Row
 from samplepool.cluster.driver.speculation import Drafter, PromptLookup
+from samplepool.cluster.fair_queue import FairQueue, FlowCounts
 from samplepool.cluster.messages import Admit, Load, Progress
 from samplepool.workers.messages import MASK_PENDING, DraftOrder, Join, Step, StepResult
 
@@ -36,8 +36,11 @@ class Scheduler:
         )
         self._rows: dict[int, Row] = {}  # All that are unfinished.
         self._compiling: dict[int, Row] = {}  # They start to wait once their grammar is ready.
-        self._waiting: OrderedDict[int, Row] = OrderedDict()
-        self._running: dict[int, Row] = {}  # Oldest first.
+        self._running: dict[int, Row] = {}  # Oldest first, but for those that have overtaken.
+        self._running_flows = FlowCounts(limits.max_rows)
+        self._waiting = FairQueue[Row](self._running_flows)
+        self._lacks_blocks: Row | None = None  # The waiting row that the last plan stopped at.
+        self._overtaking: Row | None = None  # Another row has been preempted for it.
         self._leaving: set[Row] = set()  # Out of the batch, with blocks that a step still uses.
         self._replaying: set[int] = set()  # The rows that `Row.replays` holds for.
         self._changes = PendingChanges()
@@ -76,6 +79,12 @@ class Scheduler:
             compilations=self._compilations,
         )
 
+    def has_row(self, row_id: int) -> bool:
+        return row_id in self._rows
+
+    def next_waiting(self) -> int | None:
+        return self._waiting.first().id if self._waiting else None
+
     def add(self, admit: Admit) -> None:
         row = Row(admit, Drafter(self._lookup) if self._lookup else None)
         self._rows[row.id] = row
@@ -85,13 +94,13 @@ class Scheduler:
             self._compiling[row.id] = row
             self._changes.new_grammars[row.id] = grammar
         else:
-            self._waiting[row.id] = row
+            self._waiting.append(row, row.flow)
 
     def remove(self, row_id: int) -> None:
         row = self._rows.pop(row_id, None)
         if row is None:
             return
-        self._waiting.pop(row_id, None)
+        self._waiting.discard(row)
         self._compiling.pop(row_id, None)
         self._replaying.discard(row_id)
         if self._draft_policy:
@@ -116,6 +125,7 @@ class Scheduler:
         drafting = self._rows_for_draft_model()
         if self._must_wait_for_drafts(drafting):
             return None
+        self._make_way()
         plan = self._plan_decodes(drafting)
         self._plan_other_running_rows(plan)
         self._plan_waiting_rows(plan)
@@ -167,6 +177,18 @@ class Scheduler:
             row.drafts_in_flight or (row.tokens_in_flight and row.propose_drafts())
             for row in self._running.values()
         )
+
+    def _make_way(self) -> None:
+        """If the next row has no room, preempt one of a flow that holds more than its share."""
+        is_full = len(self._running) >= min(self._limits.max_rows, self._limits.max_tokens)
+        if not (self._waiting and (is_full or self._lacks_blocks)):
+            return
+        first = self._waiting.first()
+        if not (is_full or first is self._lacks_blocks):
+            return
+        if flow := self._running_flows.yields_to(first.flow):
+            self._preempt(next(row for row in reversed(self._running.values()) if row.flow == flow))
+            self._overtaking = first
 
     def _plan_decodes(self, drafting: Set[int]) -> StepPlan:
         """Begin with the rows that need one more token and nothing else. See `StepPlan`."""
@@ -223,23 +245,39 @@ class Scheduler:
 
     def _plan_waiting_rows(self, plan: StepPlan) -> None:
         """Start waiting rows in order, for as long as there are blocks for a whole history."""
+        self._lacks_blocks = None
         if plan.is_starved:
             return
-        free_places = self._limits.max_rows - len(self._running)
-        for row in list(islice(self._waiting.values(), free_places)):
-            if not plan.has_budget or plan.rows_left <= 0:
-                return
+        passed: list[Row] = []  # Later rows may pass these, but they keep their claim to a place.
+        while self._waiting and plan.has_budget and plan.rows_left > 0:
+            if len(self._running) + len(passed) >= self._limits.max_rows:
+                break
+            row = self._waiting.first()
             if self._kv_cache.is_prefix_pending(row):
-                continue  # Later rows may pass it, but it keeps its claim to a place.
-            if row in self._leaving or not (held := self._kv_cache.allocate(row)):
-                return
-            self._running[row.id] = self._waiting.pop(row.id)
-            plan.joined.append(_join_message(row))
-            plan.add_allocation(row, held)
-            count = self._kv_cache.fit_chunk(row, plan.chunk_for(row))
-            gained = self._kv_cache.extend(row, row.scheduled + count)
-            assert gained, "a row starts with a block for its next token"
-            plan.add_chunk(row, count, gained)
+                passed.append(row)
+            elif row not in self._leaving and (held := self._kv_cache.allocate(row)):
+                self._start_row(plan, row, held)
+            else:
+                self._lacks_blocks = None if self._leaving else row  # Their blocks may be enough.
+                break
+            self._waiting.take(row)
+            self._running_flows.add(row.flow)
+        for row in reversed(passed):
+            self._running_flows.remove(row.flow)
+            self._waiting.put_first(row, row.flow)
+
+    def _start_row(self, plan: StepPlan, row: Row, held: Allocation) -> None:
+        if row is self._overtaking:  # As the newest, it would be the first to lose its blocks.
+            self._running = {row.id: row, **self._running}
+            self._overtaking = None
+        else:
+            self._running[row.id] = row
+        plan.joined.append(_join_message(row))
+        plan.add_allocation(row, held)
+        count = self._kv_cache.fit_chunk(row, plan.chunk_for(row))
+        gained = self._kv_cache.extend(row, row.scheduled + count)
+        assert gained, "a row starts with a block for its next token"
+        plan.add_chunk(row, count, gained)
 
     def _plan_drafts(self, plan: StepPlan) -> None:
         """Drafts for the rows that sample. They take only what is left, and preempt nobody."""
@@ -347,11 +385,11 @@ class Scheduler:
 
     def _send_back(self, row: Row) -> None:
         self._leave_batch(row)
-        self._waiting[row.id] = row
-        self._waiting.move_to_end(row.id, last=False)
+        self._waiting.put_first(row, row.flow)
 
     def _leave_batch(self, row: Row) -> None:
         del self._running[row.id]
+        self._running_flows.remove(row.flow)
         row.is_stalled = False
         self._changes.left.append(row.id)
         if row.steps_in_flight:
@@ -482,7 +520,8 @@ class Scheduler:
                 self.remove(row_id)
                 errors.append(Progress(row=row_id, index=0, error=failure))
             else:
-                self._waiting[row_id] = self._compiling.pop(row_id)
+                row = self._compiling.pop(row_id)
+                self._waiting.append(row, row.flow)
         if ready_masks:
             self._retry_stalled(ready_masks)
         return errors

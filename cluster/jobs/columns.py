@@ -14,7 +14,8 @@ VERBATIM = ("prompt", "custom_id")  # These are never read as JSON.
 WORDS = ("stop", "bad_words")  # Spaces around these count.
 
 _FIELDS = {*SamplingParams.model_fields, "custom_id", "response_format", "max_completion_tokens"}
-_FIELDS.remove("answer_format")  # Only the pool sets it, and data sets have columns of that name.
+# Data sets have columns of these names for ends of their own, and a table's rows take turns anyway.
+_FIELDS -= {"answer_format", "priority", "cache_salt"}
 _CHAT_FIELDS = {"tools", "tool_choice"}
 # A job that began before these were fields goes on ignoring their columns.
 _SINCE_VERSION_3 = {

@@ -135,7 +135,8 @@ def request_settings(identity: Mapping[str, Any], defaults: Mapping[str, Any]) -
     """What is known before a model is loaded: the input, and the sampling flags."""
     unlimited: JobSettings = {"max_tokens": None}
     params = SamplingParams(**unlimited | dict(defaults))
-    return {**identity, **params.model_dump(mode="json", include={*defaults}, exclude_unset=True)}
+    names = defaults.keys() - {"priority", "cache_salt"}  # They change no token.
+    return {**identity, **params.model_dump(mode="json", include=names, exclude_unset=True)}
 
 
 def pool_settings(pool: PoolClient) -> JobSettings:

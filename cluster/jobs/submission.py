@@ -8,7 +8,7 @@ from samplepool.cluster import limits
 from samplepool.cluster.client import PoolClient
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.outputs import RequestOutput
-from samplepool.cluster.requests.state import RequestState
+from samplepool.cluster.requests.state import RequestState, new_call
 
 Origin = TypeVar("Origin", bound=Hashable)  # What the caller knows a request by.
 Settled = TypeVar("Settled")  # What stands in place of a request that need not run.
@@ -64,11 +64,13 @@ class _SubmittedRequests(Generic[Origin]):
         self.choices = 0
         self.values = 0
         self._pool = pool
+        self._call = new_call()
         self._requests: dict[Origin, RequestState] = {}
         self._finished = SimpleQueue[FinishedRequest[Origin]]()
 
     def add(self, origin: Origin, request: RequestState) -> None:
         request.listener = lambda result: self._finished.put((origin, result))
+        request.call = self._call
         self._pool.submit([request])
         self._requests[origin] = request
         self.choices += len(request.choices)

@@ -16,9 +16,9 @@ class Fingerprints:
     ) -> None:
         self.by_kind: dict[str, str] = {}
         self._by_name: dict[str, dict[str, str]] = {}  # By a device, a back end or a kind.
-        self._configs: dict[str, PoolConfig] = {}  # By kind.
+        self._backends: dict[str, tuple[str, str]] = {}  # With the device, by kind.
         for kind, config in groups:
-            self._configs[kind] = config
+            self._backends[kind] = config.backend, config.device
             self.by_kind[kind] = fingerprint(kind)
             for name in (config.device, config.backend, kind):
                 self._by_name.setdefault(name, {})[kind] = self.by_kind[kind]
@@ -27,8 +27,7 @@ class Fingerprints:
         """Those of the `allowed` kinds whose back end tells where it has routed each token."""
         able = {}
         for kind, fingerprint in allowed.items():
-            config = self._configs[kind]
-            backend = find_backend(config.backend, config.device)
+            backend = find_backend(*self._backends[kind])
             if backend.reports_experts:
                 able[kind] = fingerprint
         if not able:

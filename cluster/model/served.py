@@ -71,6 +71,17 @@ class Served:
             )
         return found
 
+    def without_tensors(self) -> "Served":
+        """All that a front end in another process needs."""
+
+        def bare(weights: WeightVersion) -> WeightVersion:
+            return WeightVersion(digest=weights.digest, version=weights.version)
+
+        adapters = {
+            name: LoadedAdapter(x.slot, bare(x.weights)) for name, x in self.adapters.items()
+        }
+        return Served(bare(self.weights), adapters)
+
     def require(self, lora: str | None, field: str = "lora") -> Provenance:
         if lora not in self.provenances:
             loaded = ", ".join(map(repr, self.adapters)) or "none"

@@ -40,8 +40,6 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     # And vLLM's.
     "use_beam_search": (False,),
     "length_penalty": (1,),
-    "priority": (0,),
-    "cache_salt": (),
     "chat_template": (),
     "request_id": (),
     "watermarking": (False,),

@@ -58,6 +58,10 @@ class ReplicaManager:
         if type(replicas) is not int or not 0 <= replicas <= MAX_REPLICAS:
             problem = f"should be an integer from 0 to {MAX_REPLICAS}"
             raise InvalidParameterError("replicas", problem)
+        least = group.config.min_replicas or group.config.data_parallel_size
+        if (most := group.config.max_replicas) and not least <= replicas <= most:
+            problem = f"should be from {least} to {most}, between which the pool scales itself"
+            raise InvalidParameterError("replicas", problem)
         with self._lock:
             self.engine.raise_if_failed()
             staying = self._resize(group, replicas)
@@ -67,6 +71,12 @@ class ReplicaManager:
             self._wait_until_running(staying, {group: len(staying)})
             while any(one.state not in ("gone", "failed") for one in leaving):
                 self._lock.wait()
+
+    def count_replicas(self) -> tuple[int, int]:
+        """How many are wanted, and how many of those are starting."""
+        with self._lock:
+            states = [one.state for one in self._supervisors if not one.retired]
+            return sum(self._wanted.values()), states.count("starting") + states.count("restarting")
 
     def status(self) -> PoolStatus:
         with self._lock:

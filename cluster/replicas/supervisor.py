@@ -218,7 +218,7 @@ class ReplicaSupervisor:
                 self._manager.fail_pool(PoolError(f"{problem}, and check_recompilation is on"))
             self._engine.accept_report(channel, report)
             busy = report.busy
-            if report.progress:
+            if report.progress or report.forwarded:
                 self._crashes_without_work = 0
 
     def _handle_failed_start(self, replica: Replica, error: Exception) -> None:

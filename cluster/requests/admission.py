@@ -7,13 +7,11 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from samplepool.cluster import limits
 from samplepool.cluster.errors import PromptTooLongError
-from samplepool.cluster.model.description import ModelDescription
-from samplepool.cluster.model.fingerprints import Fingerprints
 from samplepool.cluster.model.generation import with_defaults
 from samplepool.cluster.model.prompts import (
     AnyPrompt,
@@ -28,7 +26,8 @@ from samplepool.cluster.model.served import Provenance, Served, WeightVersion
 from samplepool.cluster.requests.answer_plan import answer_spec, format_of_chat
 from samplepool.cluster.requests.given import check_given
 from samplepool.cluster.requests.grammar_validator import GrammarValidator, grammar_library
-from samplepool.cluster.requests.routed_experts import RoutingShape, routing_shape
+from samplepool.cluster.requests.routed_experts import RoutingShape
+from samplepool.cluster.requests.rules import AdmissionRules
 from samplepool.cluster.requests.state import RequestState
 from samplepool.sampling.controls import Controls
 from samplepool.sampling.errors import InvalidParameterError
@@ -98,33 +97,28 @@ class _LastChecked(threading.local):
 
 
 class Admission:
-    """`seed` is the pool's. With one, requests that bring no seed get a derived one.
+    """`served` tells which weights and adapters the pool has at the moment.
 
-    `served` tells which weights and adapters the pool has at the moment.
+    `next_arrival` numbers the requests that get their seed by their order in the whole pool.
     """
 
     def __init__(
         self,
-        model: ModelDescription,
-        max_model_len: int,
-        fingerprints: Fingerprints,
-        seed: int | None,
+        rules: AdmissionRules,
         served: Callable[[], Served] | None = None,
+        next_arrival: Callable[[], int] | None = None,
     ) -> None:
-        self._served = served or partial(Served, WeightVersion(digest=model.weights_digest))
-        self._model = model
-        self._max_model_len = max_model_len
-        self._fingerprints = fingerprints
-        self._seed = seed
-        self._arrivals = itertools.count()
-        self._grammars = GrammarValidator(model.vocabulary.without_encoder())
+        self.rules = rules
+        self.next_arrival = next_arrival or itertools.count().__next__
+        self._served = served or partial(Served, WeightVersion(digest=rules.weights_digest))
+        self._grammars = GrammarValidator(rules.vocabulary.without_encoder())
         self._last_checked = _LastChecked()
 
     def close(self) -> None:
         self._grammars.close()
 
     def sampling_params(self, /, **fields: Any) -> SamplingParams:
-        return with_defaults(self._model.defaults, fields)
+        return with_defaults(self.rules.defaults, fields)
 
     def admit(
         self,
@@ -135,7 +129,7 @@ class Admission:
         cancelled: threading.Event | None = None,
     ) -> RequestState:
         """See `client.PoolClient.admit`."""
-        model = self._model
+        rules = self.rules
         arrived = arrived or time.perf_counter()
         if not isinstance(request_id, str | None):
             raise InvalidParameterError("request_id", "should be a string")
@@ -151,9 +145,9 @@ class Admission:
         asked_tokens = self._max_tokens(params, len(encoded.token_ids))
         max_tokens = asked_tokens
         if isinstance(prompt, Chat):
-            assert model.tokenizer
-            text = encoded.text or model.tokenizer.decode(encoded.token_ids, False)
-            answer_format = format_of_chat(prompt, text, params, model.tokenizer)
+            assert rules.tokenizer
+            text = encoded.text or rules.tokenizer.decode(encoded.token_ids, False)
+            answer_format = format_of_chat(prompt, text, params, rules.tokenizer)
             if answer_format != params.answer_format:
                 params = params._replace(answer_format=answer_format)
         shard_params = self._with_answer_spec(params, shard_params, encoded.token_ids, cancelled)
@@ -161,8 +155,8 @@ class Admission:
         fingerprints = self._allowed_fingerprints(params, weights, has_grammar)
         given = None
         if brought:
-            room = self._max_model_len - len(encoded.token_ids)
-            given = check_given(brought, shard_params, model.vocab_size, room)
+            room = self.rules.max_model_len - len(encoded.token_ids)
+            given = check_given(brought, shard_params, rules.vocab_size, room)
 
         seed = self._assign_seed(request_id) if params.seed is None else params.seed
         filled_in = {"seed": seed}
@@ -170,7 +164,7 @@ class Admission:
             filled_in["logprobs"] = len(params.logprob_token_ids)
         if params.max_tokens == 0 and params.prompt_logprobs is None:
             filled_in["prompt_logprobs"] = params.logprobs or 0
-        model_end_ids = frozenset() if params.ignore_eos else model.end_token_ids
+        model_end_ids = frozenset() if params.ignore_eos else rules.end_token_ids
         end_token_ids = model_end_ids.union(params.stop_token_ids)
         if given and given.purpose != "continue":
             max_tokens = len(given.token_ids)
@@ -180,10 +174,10 @@ class Admission:
         shape = None
         expert_values = 0
         if params.return_routed_experts:
-            shape = self._routing_shape
+            shape = rules.routing_shape
             expert_values = _check_experts(params, shape, len(encoded.token_ids), max_tokens)
-        is_mixed_pool = len(self._fingerprints.by_kind) > 1
-        names_weights = self._fingerprints.named_by(params.device_kind, weights) is not None
+        is_mixed_pool = len(self.rules.fingerprints.by_kind) > 1
+        names_weights = self.rules.fingerprints.named_by(params.device_kind, weights) is not None
         request = RequestState(
             request_id=f"req-{uuid.uuid4().hex}" if request_id is None else request_id,
             prompt=encoded.text,
@@ -197,7 +191,7 @@ class Admission:
             given=given,
             routing_shape=shape,
             expert_values=expert_values,
-            tokenizer=model.tokenizer,
+            tokenizer=rules.tokenizer,
             continues_prompt=is_continued(prompt),
             fingerprint=next(iter(fingerprints.values())),
             fingerprint_by_kind=fingerprints if is_mixed_pool else None,
@@ -209,11 +203,6 @@ class Admission:
         request.refuse_output_past_its_end()
         return request
 
-    @cached_property
-    def _routing_shape(self) -> RoutingShape | None:
-        architecture = self._model.tensors.architecture
-        return routing_shape(architecture) if architecture else None
-
     def _params_for_shards(
         self, params: SamplingParams, cancelled: threading.Event | None
     ) -> SamplingParams:
@@ -222,8 +211,8 @@ class Admission:
             return checked
         limits.check_params(params)
         if params.stop:
-            require_tokenizer(self._model.tokenizer, "stop")
-        controls = Controls(params, self._model.vocabulary, self._model.plugins)
+            require_tokenizer(self.rules.tokenizer, "stop")
+        controls = Controls(params, self.rules.vocabulary, self.rules.plugins)
         grammar = params.structured_outputs
         if grammar:
             grammar = StructuredOutputsParams._plain(grammar)
@@ -249,7 +238,7 @@ class Admission:
     ) -> SamplingParams:
         """To a shard, calls and a budget for reasoning are parts of one grammar."""
         own = shard_params.structured_outputs
-        spec = answer_spec(params, own, prompt_token_ids, self._model.tokenizer)
+        spec = answer_spec(params, own, prompt_token_ids, self.rules.tokenizer)
         if spec is own or spec is None:
             return shard_params
         try:
@@ -266,26 +255,28 @@ class Admission:
         """The fingerprint that the result would have on each device kind that it may run on."""
         # The library's release decides what a grammar allows.
         suffix = f"-{grammar_library()}" if has_grammar else ""
-        allowed = self._fingerprints.matching(params.device_kind, weights)
+        allowed = self.rules.fingerprints.matching(params.device_kind, weights)
         if params.return_routed_experts:
-            allowed = self._fingerprints.reporting_experts(allowed)
+            allowed = self.rules.fingerprints.reporting_experts(allowed)
         return {kind: weights.stamp(fingerprint) + suffix for kind, fingerprint in allowed.items()}
 
     def _encode(self, prompt: AnyPrompt, params: SamplingParams) -> EncodedPrompt:
         """A prompt that `truncate_prompt_tokens` cuts has no text any more."""
-        model = self._model
+        rules = self.rules
         if params.truncate_prompt_tokens is None:
-            return encode_prompt(prompt, model.tokenizer, model.vocab_size, self._max_model_len)
-        most = max(limits.MAX_UNTRUNCATED_TOKENS, 2 * self._max_model_len)
+            return encode_prompt(
+                prompt, rules.tokenizer, rules.vocab_size, self.rules.max_model_len
+            )
+        most = max(limits.MAX_UNTRUNCATED_TOKENS, 2 * self.rules.max_model_len)
         too_long = f"has over {most} tokens, which is too many even with truncate_prompt_tokens"
         try:
-            encoded = encode_prompt(prompt, model.tokenizer, model.vocab_size, most)
+            encoded = encode_prompt(prompt, rules.tokenizer, rules.vocab_size, most)
         except PromptTooLongError as error:
             raise PromptTooLongError(error.field, too_long) from None
         token_ids = encoded.token_ids
         if len(token_ids) > most:
             raise PromptTooLongError("prompt", too_long)
-        kept = kept_tokens(len(token_ids), params, self._max_model_len)
+        kept = kept_tokens(len(token_ids), params, self.rules.max_model_len)
         if len(token_ids) == kept:
             return encoded
         keeps_start = params.truncation_side == "right"
@@ -295,20 +286,22 @@ class Admission:
         """The request's own limit, or else what max_model_len leaves, whichever is less."""
         if not prompt_length:
             raise InvalidParameterError("prompt", "is empty")
-        room = self._max_model_len - prompt_length
+        room = self.rules.max_model_len - prompt_length
         only_scores = params.max_tokens == 0
         if room < (0 if only_scores else 1):
             fault = "do not fit" if only_scores else "leave no room for output"
-            problem = f"{prompt_length} tokens {fault} within max_model_len ({self._max_model_len})"
+            problem = (
+                f"{prompt_length} tokens {fault} within max_model_len ({self.rules.max_model_len})"
+            )
             raise PromptTooLongError("prompt", problem)
         # The model's own minimum gives way to the context's end, as it does in transformers.
-        if params.min_tokens > max(room, self._model.defaults.get("min_tokens", 0)):
+        if params.min_tokens > max(room, self.rules.defaults.get("min_tokens", 0)):
             problem = f"{params.min_tokens} is more than the {room} that max_model_len leaves"
             raise InvalidParameterError("min_tokens", problem)
         return room if params.max_tokens is None else min(params.max_tokens, room)
 
     def _assign_seed(self, request_id: str | None) -> int:
-        if self._seed is None:
+        if self.rules.seed is None:
             return random_seed()
-        key = f"arrival:{next(self._arrivals)}" if request_id is None else f"id:{request_id}"
-        return derive_seed(self._seed, key)
+        key = f"arrival:{self.next_arrival()}" if request_id is None else f"id:{request_id}"
+        return derive_seed(self.rules.seed, key)

@@ -1,13 +1,16 @@
-"""A request's state. It lives in the pool, and is all that is needed to go on somewhere else."""
+"""A request's state. Its front end holds it, and it is all that is needed to go on elsewhere."""
 
 import hashlib
+import secrets
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
 
 from samplepool.cluster.answers.reader import AnswerReader
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.limits import expected_memory, values_in_bytes
-from samplepool.cluster.messages import Admit, Progress
+from samplepool.cluster.messages import Admit, Flow, Progress
 from samplepool.cluster.model.served import Provenance
 from samplepool.cluster.model.tokenizer import Tokenizer
 from samplepool.cluster.outputs import (
@@ -31,6 +34,19 @@ from samplepool.workers.messages import RoutedExperts
 Delivery = RequestOutput | PoolError  # The error is a connected pool's refusal of the request.
 Listener = Callable[[Delivery], object]  # It runs on a replica's thread, and must not block.
 Kinds = frozenset[str] | None  # The device kinds that a request may run on, or None for any.
+
+
+class ResumePoint(NamedTuple):
+    """How far a choice has got. See `Admit`."""
+
+    token_ids: list[int]
+    score_from: int | None
+    experts_from: int | None
+
+
+def new_call() -> int:
+    """A number for the requests of one call, which differs from those of any other process."""
+    return 1 + secrets.randbits(62)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -59,6 +75,9 @@ class RequestState:
     listener: Listener = field(init=False)
     streaming: bool = False  # Whether the listener gets each token, or only the end.
     error: RequestError | None = None
+    # For fair turns. By default they are the client that submits it, and that call of `submit`.
+    caller: str = ""
+    call: int = 0
 
     arrival_time: float = 0.0  # Unix time.
     arrived: float = 0.0  # This and the later moments are by time.perf_counter().
@@ -82,10 +101,7 @@ class RequestState:
         self.held_values = 0  # Logprobs and the like, which wait for the request's end.
         self.has_begun = False  # Whether a replica has been given any of its choices.
         self.digests: set[str] = set()  # Of the weights that have made its results.
-        indices: Iterable[int] = range(self.params.n)
-        if self.given and self.given.choice is not None:
-            indices = [self.given.choice]
-        self.choices = [Choice(self, index) for index in indices]
+        self.choices = self._make_choices()
         self.unfinished = len(self.choices)
         self.kinds: Kinds = frozenset(self.fingerprint_by_kind or ()) or None
         self.is_pinned = False
@@ -94,6 +110,23 @@ class RequestState:
         if self.params.prompt_logprobs is not None:
             self.prompt_logprobs = [None]
         self._metrics: RequestMetrics | None = None
+
+    def _make_choices(self) -> list["Choice"]:
+        if self.given and self.given.choice is not None:
+            return [Choice(self, self.given.choice)]
+        return [Choice(self, index) for index in range(self.params.n)]
+
+    @cached_property
+    def flow(self) -> Flow:
+        return Flow(self.params.priority, self.caller, self.call)
+
+    @property
+    def cache_salt(self) -> bytes:
+        """Cached blocks are good only for one adapter, and for those who share a salt."""
+        adapter = self.weights.digest if self.weights and self.params.lora else ""
+        if self.params.cache_salt is None:
+            return adapter.encode()
+        return hashlib.sha256(f"{adapter} {self.params.cache_salt}".encode()).digest()
 
     @property
     def expected_memory(self) -> int:
@@ -131,6 +164,13 @@ class RequestState:
         for index, logprobs in enumerate(progress.prompt_logprobs, progress.prompt_index):
             if known is not None and index == len(known):
                 known.append(token_logprobs(self.prompt_token_ids[index], logprobs, self.tokenizer))
+
+    def deliver(self, changed: list["Choice"]) -> None:
+        """A stream's listener hears of each change, and others only of the end."""
+        if self.streaming:
+            self.listener(self.take_output(changed))
+        elif not self.unfinished:
+            self.listener(self.take_output(self.choices))
 
     def take_output(self, choices: list["Choice"]) -> RequestOutput:
         """What these choices have produced since they were last reported."""
@@ -185,6 +225,8 @@ class RequestState:
 class Choice:
     """One of a request's `n` outputs. On a replica it is a row of the batch."""
 
+    lacks_history = False  # Only a choice whose tokens go to another process can.
+
     def __init__(self, request: RequestState, index: int) -> None:
         self.request = request
         self.index = index
@@ -215,6 +257,21 @@ class Choice:
         if given:
             self.extend(given.token_ids[: given.in_history])
 
+    @property
+    def length(self) -> int:
+        """Of its output."""
+        return len(self.token_ids)
+
+    def recall(self) -> None:
+        """Ask for the history that it lacks."""
+
+    def resume_point(self) -> ResumePoint:
+        score_from = None
+        if self is self.request.choices[0] and self.request.prompt_logprobs:
+            score_from = len(self.request.prompt_logprobs)
+        experts_from = self._experts.end if self._experts else None
+        return ResumePoint(list(self.token_ids), score_from, experts_from)
+
     def extend(self, token_ids: Iterable[int]) -> None:
         """Add tokens that came with the request, up to one that ends the choice."""
         self._start_text()
@@ -225,6 +282,7 @@ class Choice:
     def note_weights(self, weights: Provenance, is_current: bool) -> None:
         """These have made its next progress. Another replica may have switched from them."""
         request = self.request
+        self._start_text()
         before = self.made_by
         self.made_by = weights
         if weights == before:
@@ -246,9 +304,7 @@ class Choice:
         self.epoch = epoch
         request.has_begun = True
         self._start_text()
-        score_from = None
-        if self is request.choices[0] and request.prompt_logprobs:
-            score_from = len(request.prompt_logprobs)
+        point = self.resume_point()
         given = request.given.token_ids if request.given else ()
         adapter = request.weights if request.params.lora else None
         return Admit(
@@ -256,17 +312,18 @@ class Choice:
             request=SamplingRequest(
                 params=request.shard_params or request.params,
                 prompt_token_ids=request.prompt_token_ids,
-                output_token_ids=list(self.token_ids),
+                output_token_ids=point.token_ids,
                 choice=self.index,
                 forced_token_ids=() if self._expected else given,
             ),
             max_tokens=request.max_tokens,
             end_token_ids=request.end_token_ids,
-            score_from=score_from,
-            experts_from=self._experts.end if self._experts else None,
+            score_from=point.score_from,
+            experts_from=point.experts_from,
             given_token_ids=given,
             adapter=adapter.adapter_slot if adapter else 0,
-            cache_salt=adapter.digest.encode() if adapter else b"",
+            cache_salt=request.cache_salt,
+            flow=request.flow,
         )
 
     def accept(self, epoch: int, progress: Progress) -> int:

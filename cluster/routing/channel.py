@@ -18,10 +18,18 @@ class ReplicaChannel:
     first_control: Control  # The replica takes this on before its first step.
     acknowledged: int  # The number of the last `Control` that it has taken on.
     assigned: dict[int, Choice] = field(default_factory=dict)  # By row.
+    # Those of them that the driver has finished. Their front ends have yet to say so.
+    ended: set[int] = field(default_factory=set)
     commands: list[Command] = field(default_factory=list)  # For its driver's next step.
     load: Load = field(default_factory=Load)
+    waiting_since: float | None = None  # Since when its driver has had waiting rows.
     draining: bool = False  # It takes no new requests, and closes once it has none.
     isolated: Choice | None = None  # A choice that has the replica to itself. See dispatcher.py.
+
+    @property
+    def rows(self) -> int:
+        """How many its driver has, running or waiting."""
+        return len(self.assigned) - len(self.ended)
 
     def can_run(self, choice: Choice) -> bool:
         return choice.request.kinds is None or self.group.kind in choice.request.kinds

@@ -8,25 +8,31 @@ a replica. So only a choice that crashes a replica by itself is ever failed.
 
 import itertools
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from samplepool.cluster.messages import Release
+from samplepool._integers import ceil_div
+from samplepool.cluster.fair_queue import FlowCounts
+from samplepool.cluster.messages import GiveBack, Release, Report
 from samplepool.cluster.requests.state import Choice, RequestState
 from samplepool.cluster.routing.channel import ReplicaChannel
 from samplepool.cluster.routing.groups import Group
 from samplepool.cluster.routing.router import Router, prefix_keys
-from samplepool.cluster.routing.wait_queue import OrderedChoices, WaitQueue
+from samplepool.cluster.routing.wait_queue import WaitQueue
 from samplepool.workers.messages import Control
 
 Affects = Callable[[RequestState], bool]
+
+_MOVE_AFTER_SECONDS = 0.5  # A shorter wait is not worth leaving a cached prefix for.
 
 
 class DispatchPolicy(NamedTuple):
     max_queued: int
     max_retries: int
     max_unreported: int  # The most tokens of a row that a replica may have drawn and not reported.
+    batch_size: int = 256  # The smallest of any group.
 
 
 class LostWork(NamedTuple):
@@ -50,14 +56,17 @@ class Dispatcher:
         self._router = Router[ReplicaChannel]()
         self._epochs = itertools.count()
         self._row_numbers = itertools.count()
-        self._queue = WaitQueue(policy.max_queued)
-        self._to_isolate = OrderedChoices()  # They wait for a replica to themselves.
+        self._assigned_flows = FlowCounts(policy.batch_size)
+        self._queue = WaitQueue(policy.max_queued, self._assigned_flows)
+        self._to_isolate = OrderedDict[Choice, None]()  # They wait for a replica to themselves.
+        self._recalled: set[Choice] = set()  # They wait for their front end to send their history.
+        self._given_back_by: dict[Choice, ReplicaChannel] = {}
         self._channel_of: dict[Choice, ReplicaChannel] = {}
         self._crashes: dict[Choice, _CrashHistory] = {}
 
     @property
     def queued(self) -> int:
-        return len(self._queue) + len(self._to_isolate)
+        return len(self._queue) + len(self._to_isolate) + len(self._recalled)
 
     @property
     def is_holding(self) -> bool:
@@ -69,14 +78,35 @@ class Dispatcher:
     def remove(self, choice: Choice) -> None:
         """Take it out of its queue, or tell its replica to release it."""
         self._crashes.pop(choice, None)
-        if channel := self._channel_of.pop(choice, None):
-            del channel.assigned[choice.row]
+        if channel := self._channel_of.get(choice):
+            self._unassign(choice, channel)
             channel.commands.append(Release(choice.row))
-            if channel.isolated is choice:
-                channel.isolated = None
         else:
             self._queue.discard(choice)
             self._to_isolate.pop(choice, None)
+            self._recalled.discard(choice)
+            self._given_back_by.pop(choice, None)
+
+    def resume(self, choice: Choice) -> None:
+        """Its front end has sent its history."""
+        if choice not in self._recalled:  # It has ended meanwhile.
+            return
+        self._recalled.remove(choice)
+        choice.request.unpin_if_unstarted()
+        if history := self._crashes.get(choice):
+            history.cleared_at = max(history.cleared_at, self._past_unreported(choice))
+        self._requeue([choice])
+
+    def accept_report(self, channel: ReplicaChannel, report: Report) -> None:
+        """Call it once the report's tokens have been taken in."""
+        channel.ended.update(row for row in report.ended if row in channel.assigned)
+        given_back = [channel.assigned[row] for row in report.given_back if row in channel.assigned]
+        for choice in given_back:
+            self._unassign(choice, channel)
+            self._given_back_by[choice] = channel
+        self._requeue(given_back)
+        self._share_waiting_rows(channel)
+        self._clear_survived_crashes()
 
     def assign(self) -> bool:
         """Hand waiting choices to the replicas that have room. Returns whether any moved."""
@@ -91,10 +121,10 @@ class Dispatcher:
             choice, rows_by_channel = found
             if choice.request is not last_request:  # A request's choices share their keys.
                 last_request = choice.request
-                keys = prefix_keys(choice.request.prompt_token_ids)
-            self._queue.discard(choice)
+                keys = prefix_keys(last_request.prompt_token_ids, last_request.cache_salt)
+            self._queue.take(choice)
             self._send(choice, self._router.choose(keys, rows_by_channel))
-            busy_groups = {channel.group for channel in available if channel.assigned}
+            busy_groups = {channel.group for channel in available if channel.rows}
             for group in {channel.group for channel in available} - busy_groups:
                 group.step_times.note_passed_over()
         return len(self._channel_of) > assigned_before
@@ -103,10 +133,6 @@ class Dispatcher:
         """Until `release`, none of the requests that `affects` picks begins but the `running`."""
         allowed = set(running)
         self._queue.hold(lambda choice: choice.request not in allowed and affects(choice.request))
-        for request in reversed(running):  # Held choices may fill the queue ahead of theirs.
-            for choice in reversed(request.choices):
-                if self._queue.discard(choice):
-                    self._queue.put_first(choice)
 
     def release(self) -> None:
         self._queue.hold(None)
@@ -116,7 +142,8 @@ class Dispatcher:
 
     def is_still_needed(self, channel: ReplicaChannel) -> bool:
         """Whether a draining replica is the last that can finish a request which has begun."""
-        waiting = [*self._to_isolate, *(choice for choice, _ in self._queue.heads())]
+        heads = [choice for choice, _ in self._queue.heads()]
+        waiting = [*self._to_isolate, *self._recalled, *heads]
         return any(channel in self._eligible(choice, self.channels) for choice in waiting)
 
     def open_channel(
@@ -141,12 +168,13 @@ class Dispatcher:
         out_of_retries = []
         to_retry = []
         for choice in interrupted:
-            del self._channel_of[choice]
-            choice.request.unpin_if_unstarted()
+            if not choice.lacks_history:
+                choice.request.unpin_if_unstarted()
             if self._count_crash(choice, channel):
                 to_retry.append(choice)
             else:
                 out_of_retries.append(choice)
+            self._unassign(choice, channel)
         self._requeue(to_retry)
         return LostWork(interrupted, out_of_retries)
 
@@ -161,10 +189,35 @@ class Dispatcher:
             self._to_isolate.pop(choice, None)
         self._requeue([choice for choice in held_back if not choice.finish_reason])
 
-    def clear_survived_crashes(self) -> None:
+    def _unassign(self, choice: Choice, channel: ReplicaChannel) -> None:
+        del self._channel_of[choice]
+        del channel.assigned[choice.row]
+        channel.ended.discard(choice.row)
+        self._assigned_flows.remove(choice.request.flow)
+        if channel.isolated is choice:
+            channel.isolated = None
+
+    def _share_waiting_rows(self, busy: ReplicaChannel) -> None:
+        """If rows have been waiting at this replica while another has room, ask for half."""
+        now = time.monotonic()
+        if not busy.load.waiting:
+            busy.waiting_since = None
+        elif busy.waiting_since is None:
+            busy.waiting_since = now
+        elif now - busy.waiting_since > _MOVE_AFTER_SECONDS:
+            busy.waiting_since = now
+            alike = (one for one in self.channels if one.group is busy.group)
+            free = (one for one in alike if not (one.draining or one.isolated or one.load.waiting))
+            if any(one.rows < busy.load.running for one in free):
+                busy.commands.append(GiveBack(ceil_div(busy.load.waiting, 2)))
+
+    def _past_unreported(self, choice: Choice) -> int:
+        return choice.length + self._policy.max_unreported + 1
+
+    def _clear_survived_crashes(self) -> None:
         """Forget the crashes of the choices that have since got further."""
         for choice, history in list(self._crashes.items()):
-            if len(choice.token_ids) < history.cleared_at:
+            if choice.length < history.cleared_at:
                 continue
             del self._crashes[choice]
             channel = self._channel_of.get(choice)
@@ -178,7 +231,7 @@ class Dispatcher:
         """Returns whether the choice may be tried again."""
         history = self._crashes.setdefault(choice, _CrashHistory())
         history.count += 1
-        history.cleared_at = len(choice.token_ids) + self._policy.max_unreported + 1
+        history.cleared_at = self._past_unreported(choice)
         if channel.isolated is choice:
             history.crashed_alone_on = channel.replica
         elif self._policy.max_retries:
@@ -189,7 +242,10 @@ class Dispatcher:
         """Put them first, in this order."""
         isolate_from = max(self._policy.max_retries - 1, 1)
         for choice in reversed(choices):
-            if self._crashes.get(choice, _CrashHistory()).count >= isolate_from:
+            if choice.lacks_history:
+                self._recalled.add(choice)
+                choice.recall()
+            elif self._crashes.get(choice, _CrashHistory()).count >= isolate_from:
                 self._to_isolate[choice] = None
                 self._to_isolate.move_to_end(choice, last=False)
             else:
@@ -201,7 +257,7 @@ class Dispatcher:
             if eligible := self._eligible(choice, available):
                 channel = self._replica_for_isolation(choice, eligible)
                 available.remove(channel)
-                if not channel.assigned:
+                if not channel.rows:
                     del self._to_isolate[choice]
                     self._send(choice, channel)
                     channel.isolated = choice
@@ -212,7 +268,7 @@ class Dispatcher:
     ) -> ReplicaChannel:
         """The one that will be empty soonest, but if possible not the one that it last crashed."""
         avoided = self._crashes.get(choice, _CrashHistory()).crashed_alone_on
-        return min(eligible, key=lambda one: (one.replica == avoided, len(one.assigned)))
+        return min(eligible, key=lambda one: (one.replica == avoided, one.rows))
 
     def _eligible(self, choice: Choice, channels: Sequence[ReplicaChannel]) -> list[ReplicaChannel]:
         """A draining replica counts only for a pinned request whose kind has no other."""
@@ -225,15 +281,16 @@ class Dispatcher:
     def _next_assignment(
         self, channels: Sequence[ReplicaChannel]
     ) -> tuple[Choice, dict[ReplicaChannel, int]] | None:
-        """The oldest choice that can go now, and the rows on each replica that it may go to."""
+        """The first choice that can go now, and the rows on each replica that it may go to."""
         for choice, queued in self._queue.heads():
-            rows_by_channel = {
-                channel: len(channel.assigned)
-                for channel in _in_fastest_group(self._eligible(choice, channels), queued)
-                if len(channel.assigned) < channel.group.max_assigned
-            }
-            if rows_by_channel:
-                return choice, rows_by_channel
+            able = _in_fastest_group(self._eligible(choice, channels), queued)
+            with_room = [one for one in able if one.rows < one.group.max_assigned]
+            if not with_room and able and self._assigned_flows.is_starved(choice.request.flow):
+                # Its driver will make way for it.
+                with_room = [one for one in able if one.rows < 2 * one.group.max_assigned]
+            others = [one for one in with_room if one is not self._given_back_by.get(choice)]
+            if with_room:
+                return choice, {one: one.rows for one in others or with_room}
         return None
 
     def _send(self, choice: Choice, channel: ReplicaChannel) -> None:
@@ -245,6 +302,8 @@ class Dispatcher:
                     self._queue.put_first(sibling)
         row = next(self._row_numbers)
         choice.sent_at = time.perf_counter()
+        self._given_back_by.pop(choice, None)
+        self._assigned_flows.add(request.flow)
         self._channel_of[choice] = channel
         channel.assigned[row] = choice
         channel.commands.append(choice.start_on(row, channel.epoch))
@@ -254,7 +313,7 @@ def _in_fastest_group(channels: list[ReplicaChannel], queued: int) -> list[Repli
     """Those of the group where one more choice would get its tokens soonest."""
     rows_by_group: dict[Group, list[int]] = {}
     for channel in channels:
-        rows_by_group.setdefault(channel.group, []).append(len(channel.assigned))
+        rows_by_group.setdefault(channel.group, []).append(channel.rows)
     if len(rows_by_group) <= 1:
         return channels
 

@@ -10,10 +10,10 @@ _PIECE = 32  # Prompts are compared in pieces of this many tokens.
 ROW_COST = 64  # One more row beside a request delays it about as much as a prefill of this length.
 
 
-def prefix_keys(token_ids: Sequence[int]) -> list[int]:
+def prefix_keys(token_ids: Sequence[int], salt: bytes = b"") -> list[int]:
     """A key for each whole piece and all before it. A collision only costs a cache miss."""
     keys = []
-    key = 0
+    key = hash(salt)
     for start in range(0, len(token_ids) - _PIECE + 1, _PIECE):
         key = hash((key, *token_ids[start : start + _PIECE]))
         keys.append(key)

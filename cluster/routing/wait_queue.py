@@ -1,36 +1,38 @@
 """The choices that wait in the pool for a replica."""
 
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from samplepool.cluster.errors import PoolBusyError
+from samplepool.cluster.fair_queue import FairQueue, FlowCounts
 from samplepool.cluster.requests.state import Choice, Kinds
-
-OrderedChoices = OrderedDict[Choice, None]  # An ordered set.
 
 
 class _KindQueue:
     """The choices that may run on one set of device kinds."""
 
-    def __init__(self) -> None:
-        self.queued = OrderedChoices()
-        self.overflow = OrderedChoices()  # Their callers wait for room in `queued`.
-        self.held = OrderedChoices()  # They came to the head of `queued`, and may not begin yet.
+    def __init__(self, assigned: FlowCounts) -> None:
+        self.queued = FairQueue[Choice](assigned)
+        self.held: dict[Choice, None] = {}  # They came to the head, and may not begin yet.
+        self.unlimited: set[Choice] = set()  # Those of both whose callers can wait for room.
 
     def __len__(self) -> int:
-        return self.occupied + len(self.overflow)
-
-    @property
-    def occupied(self) -> int:
         return len(self.queued) + len(self.held)
+
+    def occupied(self, max_queued: int) -> int:
+        """Callers that can wait fill only half of the queue, which leaves room for the others."""
+        return len(self) - max(len(self.unlimited) - max(max_queued // 2, 1), 0)
 
 
 class WaitQueue:
-    """It has a queue for each set of kinds, so a slow kind holds up only those that need it."""
+    """It has a queue for each set of kinds, so a slow kind holds up only those that need it.
 
-    def __init__(self, max_queued: int) -> None:
+    `assigned` counts the choices that are on replicas.
+    """
+
+    def __init__(self, max_queued: int, assigned: FlowCounts) -> None:
         self._max_queued = max_queued
-        self._queues: dict[Kinds, _KindQueue] = defaultdict(_KindQueue)
+        self._queues: dict[Kinds, _KindQueue] = defaultdict(lambda: _KindQueue(assigned))
         self._must_hold: Callable[[Choice], bool] | None = None
 
     def __len__(self) -> int:
@@ -47,15 +49,12 @@ class WaitQueue:
                 self._require_room(self._queues[kinds], len(choices))
         for choice in choices:
             queue = self._queues[choice.request.kinds]
+            queue.queued.append(choice, choice.request.flow)
             if wait:
-                queue.overflow[choice] = None
-            else:
-                queue.queued[choice] = None
+                queue.unlimited.add(choice)
 
     def put_first(self, choice: Choice) -> None:
-        queued = self._queues[choice.request.kinds].queued
-        queued[choice] = None
-        queued.move_to_end(choice, last=False)
+        self._queues[choice.request.kinds].queued.put_first(choice, choice.request.flow)
 
     def hold(self, must_hold: Callable[[Choice], bool] | None) -> None:
         """Let other choices pass these, until a call with None puts them first again."""
@@ -65,40 +64,37 @@ class WaitQueue:
                 self.put_first(queue.held.popitem()[0])
 
     def heads(self) -> list[tuple[Choice, int]]:
-        """Each queue's first choice and its length, with the oldest choice first."""
+        """Each queue's first choice and its length, by priority and then by age."""
         heads = []
         for queue in self._queues.values():
-            if not queue.queued:
-                self._take_overflow(queue)
-            if self._must_hold:
-                self._skip_held(queue, self._must_hold)
+            while self._must_hold and queue.queued and self._must_hold(queue.queued.first()):
+                choice = queue.queued.first()
+                queue.queued.discard(choice)
+                queue.held[choice] = None
             if queue.queued:
-                heads.append((next(iter(queue.queued)), len(queue)))
-        return sorted(heads, key=lambda head: head[0].request.arrived)
+                heads.append((queue.queued.first(), len(queue)))
+        return sorted(
+            heads, key=lambda head: (head[0].request.params.priority, head[0].request.arrived)
+        )
+
+    def take(self, choice: Choice) -> None:
+        """One of the `heads` has been given a replica."""
+        for queue in self._queues.values():
+            if choice in queue.queued:
+                queue.queued.take(choice)
+                queue.unlimited.discard(choice)
 
     def discard(self, choice: Choice) -> bool:
         """Returns whether it was waiting."""
         for queue in self._queues.values():
-            for choices in (queue.queued, queue.overflow, queue.held):
-                if choice in choices:
-                    del choices[choice]
-                    return True
+            if queue.queued.discard(choice) or choice in queue.held:
+                queue.held.pop(choice, None)
+                queue.unlimited.discard(choice)
+                return True
         return False
 
-    def _skip_held(self, queue: _KindQueue, must_hold: Callable[[Choice], bool]) -> None:
-        while queue.queued and must_hold(next(iter(queue.queued))):
-            queue.held[queue.queued.popitem(last=False)[0]] = None
-            if not queue.queued:
-                self._take_overflow(queue)
-
     def _require_room(self, queue: _KindQueue, count: int) -> None:
-        if queue.occupied and queue.occupied + count > self._max_queued:
+        occupied = queue.occupied(self._max_queued)
+        if occupied and occupied + count > self._max_queued:
             limit = f"max_queued_requests is {self._max_queued}"
-            raise PoolBusyError(f"the pool is busy: {queue.occupied} are waiting, and {limit}")
-        self._take_overflow(queue)  # They came earlier than the new ones.
-
-    def _take_overflow(self, queue: _KindQueue) -> None:
-        """Callers that can wait fill only half of the queue, which leaves room for the others."""
-        while queue.overflow and queue.occupied < max(self._max_queued // 2, 1):
-            choice, _ = queue.overflow.popitem(last=False)
-            queue.queued[choice] = None
+            raise PoolBusyError(f"the pool is busy: {occupied} are waiting, and {limit}")

@@ -1,9 +1,11 @@
 """The state that the pool wants of its replicas, whether they run now or start later."""
 
 import hashlib
+import pickle
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from samplepool.cluster.messages import Stamp
 from samplepool.cluster.model.served import Provenance, Served, WeightVersion
 from samplepool.workers.messages import Control
 
@@ -11,6 +13,14 @@ from samplepool.workers.messages import Control
 def with_model(control: Control, served: Served) -> Control:
     adapters = {slot: own.spooled for slot, own in served.adapters.values() if own.spooled}
     return replace(control, weights=served.weights.spooled, adapters=adapters)
+
+
+class StampContent(NamedTuple):
+    """What has computed the tokens that a driver sends to a front end."""
+
+    device_kind: str
+    since: int  # Newer weights have a higher one.
+    provenances: dict[str | None, Provenance]
 
 
 class WantedState:
@@ -46,6 +56,10 @@ class WantedState:
     def provenances_under(self, control_number: int) -> dict[str | None, Provenance]:
         """Those of a step that ran under this message."""
         return self.served.provenances if control_number >= self._served_since else self._earlier
+
+    def stamp(self, device_kind: str) -> Stamp:
+        content = StampContent(device_kind, self._served_since, self.served.provenances)
+        return Stamp(self._served_since, pickle.dumps(content))
 
     def _change(self, **fields: Any) -> None:
         number = self.control.number + 1

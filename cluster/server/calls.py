@@ -22,6 +22,7 @@ from samplepool.cluster.requests.state import RequestState
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
 
+_MAX_USER_LENGTH = 200
 # For a field that an error may name, the one of OpenAI's that it may have been made from.
 _OPENAI_NAMES = {
     "prompt": "messages",
@@ -38,6 +39,7 @@ class CompletionCall:
     stream: bool
     include_usage: bool
     continuous_usage: bool
+    user: str = ""  # Who a client says it calls for. Users take turns as clients do.
     response_options: ResponseOptions | None = None  # For a call to /v1/responses.
 
     @property
@@ -154,12 +156,14 @@ class CallParser:
             state.streaming = stream
             return state
 
+        user = body.get("safety_identifier") or body.get("user")
         return CompletionCall(
             request=request,
             states=_admit_each(admit, len(prompts)),
             stream=stream,
             include_usage=include_usage,
             continuous_usage=continuous_usage,
+            user=user[:_MAX_USER_LENGTH] if isinstance(user, str) else "",
         )
 
 

@@ -54,7 +54,7 @@ class CompletionResponse(Response):
             self._values_per_token += 1
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._name_requests()
+        self._name_requests(scope)
         expected_values = self._call.expected_values
         if expected_values > SMALL_ANSWER_VALUES:
             send = partial(_send_in_pieces, send)
@@ -70,17 +70,17 @@ class CompletionResponse(Response):
             generated = self._generated_tokens()
             self._context.log_note = f"{self._call.prompt_tokens} + {generated} tokens"
 
-    def _name_requests(self) -> None:
-        """The pool then logs them under the id that the client sees."""
+    def _name_requests(self, scope: Scope) -> None:
+        """The pool then logs them under the id that the client sees, and knows whose they are."""
+        host, _ = scope.get("client") or ("", 0)
         states = self._call.states
         request_id = self._context.request_id
         for number, state in enumerate(states):
             state.request_id = f"{request_id}-{number}" if len(states) > 1 else request_id
+            state.caller = f"{host[:64]} {self._call.user}"
 
     def _generated_tokens(self) -> int:
-        """A connected pool does not update our states, so there only delivered tokens count."""
-        choices = [choice for state in self._call.states for choice in state.choices]
-        return max(sum(len(choice.token_ids) for choice in choices), self._queue.tokens_received)
+        return sum(choice.length for state in self._call.states for choice in state.choices)
 
     async def _whole_response(self) -> Response:
         results: dict[int, RequestOutput] = {}
@@ -114,6 +114,7 @@ class CompletionResponse(Response):
         service = self._service
         encoder = self._start_stream()
         prompt_values = self._call.prompt_values
+        await queue.wait_until_queued()
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         while queue.unfinished:
             results = await queue.take()

@@ -1,14 +1,20 @@
-"""The same app as a Ray Serve deployment. Serve does the listening and the draining."""
+"""The same app as a Ray Serve deployment. Serve does the listening and the draining.
+
+Each Serve replica is a front end. They share one pool, which the first of them starts and which
+ends when the last has gone.
+"""
 
 import logging
 import os
+from dataclasses import replace
 from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
 
+from samplepool.cluster.config import PoolConfig
+from samplepool.cluster.detached import PoolRecipe
 from samplepool.cluster.errors import PoolError
-from samplepool.cluster.pool import client_of, start_pool
 from samplepool.cluster.runtime.ray_internals import head_node_resource
 from samplepool.cluster.server.admin.actions import Admin
 from samplepool.cluster.server.app import make_app
@@ -16,12 +22,14 @@ from samplepool.cluster.server.service import Service
 from samplepool.cluster.server.settings import API_KEY_VARIABLE, ServerSettings
 from samplepool.sampling.errors import InvalidParameterError
 
+_LINGER_SECONDS = 120  # Serve has this long to replace a pool's last front end.
+
 
 class ServerDeployment:
-    """The Serve replica that owns the pool. `options` are the pool's, `defaults` its requests'."""
+    """One front end. `defaults` are for its requests."""
 
     def __init__(
-        self, settings: ServerSettings, options: dict[str, Any], defaults: dict[str, Any]
+        self, settings: ServerSettings, recipe: PoolRecipe, defaults: dict[str, Any]
     ) -> None:
         _log_to_replica_file()
         if not settings.api_key:
@@ -34,8 +42,13 @@ class ServerDeployment:
             problem = f"needs an api_key, or {API_KEY_VARIABLE}, under Ray Serve"
             raise InvalidParameterError("enable_admin_routes", problem)
         self._admin = Admin(self._service, settings) if settings.enable_admin_routes else None
-        self._pool = start_pool(settings.model, options, settings.name)
-        self._service.open(client_of(self._pool))
+        # The application may have been built on another machine.
+        self._pool = replace(recipe, folder=os.getcwd()).connect()
+        try:
+            self._service.open(self._pool, settings.api_server_count)
+        except BaseException:
+            self._pool.close()
+            raise
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return make_app(self._service, self._api_key, echo_id=False, admin=self._admin)
@@ -48,8 +61,6 @@ class ServerDeployment:
     def __del__(self) -> None:
         if hasattr(self, "_pool"):
             self._pool.close()
-            if self._admin:
-                self._admin.close()
 
 
 def _log_to_replica_file() -> None:
@@ -62,14 +73,19 @@ def _log_to_replica_file() -> None:
 def application(
     settings: ServerSettings, options: dict[str, Any], defaults: dict[str, Any]
 ) -> serve.Application:
+    config = PoolConfig(**options)
+    if config.lifetime:
+        raise InvalidParameterError("lifetime", "follows the application under Ray Serve")
+    recipe = PoolRecipe.of(settings.model, config, settings.name, _LINGER_SECONDS)
     deployment = serve.deployment(
         serve.ingress()(ServerDeployment),
         name="samplepool",
+        num_replicas=settings.api_server_count,
         # Requests survive the loss of any node but this process's own. So it runs on the head,
         # whose loss ends the cluster anyway.
         ray_actor_options={"num_cpus": 0, "resources": {head_node_resource(): 0.001}},
         max_ongoing_requests=2**20,  # The pool has its own queue, and answers 429 when it is full.
         graceful_shutdown_timeout_s=settings.drain_timeout,
     )
-    bound: serve.Application = deployment.bind(settings, options, defaults)
+    bound: serve.Application = deployment.bind(settings, recipe, defaults)
     return bound

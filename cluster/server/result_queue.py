@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from functools import partial
 
 from samplepool.cluster.client import PoolClient
@@ -51,7 +52,6 @@ class ResultQueue:
         self, pool: PoolClient, states: Sequence[RequestState], values_per_token: int
     ) -> None:
         self.unfinished = len(states)
-        self.tokens_received = 0
         self._pool = pool
         self._states = states
         self._values_per_token = _VALUES_PER_BARE_TOKEN + values_per_token
@@ -60,6 +60,7 @@ class ResultQueue:
         self._unread_values: int | None = None  # None unless a write to the client is under way.
         self._unsent_values = 0  # Of a stream's results, since the last `take`.
         self._changed = asyncio.Event()
+        self._submitted: Future[None] | None = None
 
     @contextlib.contextmanager
     def running(self, batcher: DeliveryBatcher) -> Iterator[None]:
@@ -67,10 +68,18 @@ class ResultQueue:
         for number, state in enumerate(self._states):
             state.listener = partial(batcher.post, self._put, number)
         try:
-            self._pool.submit(self._states, wait=False)
+            self._submitted = self._pool.submit(self._states, wait=False)
             yield
         finally:
             self._stop(PoolError("the request has ended"))
+
+    async def wait_until_queued(self) -> None:
+        """Raises PoolError if a pool in another process refuses the requests."""
+        if self._submitted:
+            await asyncio.wrap_future(self._submitted)
+            await asyncio.sleep(0)  # A refusal is posted before that, but may not have been put.
+        if self._error:
+            raise self._error
 
     async def take(self) -> list[NumberedResult]:
         """Wait for results, and return all that have come since the last call.
@@ -100,9 +109,8 @@ class ResultQueue:
             return
         self._results.append((number, delivery))
         self._changed.set()
-        tokens = sum(len(output.token_ids) for output in delivery.outputs)
-        self.tokens_received += tokens
         if self._states[number].streaming:
+            tokens = sum(len(output.token_ids) for output in delivery.outputs)
             self._count_waiting(self._values_per_token * tokens)
 
     def _count_waiting(self, values: int) -> None:

@@ -10,14 +10,18 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from samplepool.cluster.errors import PoolError
+from samplepool.cluster.server.admin.actions import Admin
+from samplepool.cluster.server.app import make_app
 from samplepool.cluster.server.isolation.protocol import BoundedProtocol
 from samplepool.cluster.server.service import Service
+from samplepool.cluster.server.settings import ServerSettings
 from samplepool.sampling.errors import InvalidParameterError
 
 logger = logging.getLogger("samplepool.server")
@@ -25,11 +29,14 @@ logger = logging.getLogger("samplepool.server")
 _BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients and load balancers keep an idle connection.
 _SHUTDOWN_SECONDS = 2  # After a drain, for sending errors to requests that were cut short.
-_POLL_SECONDS = 0.05
+POLL_SECONDS = 0.05
 
 
-def listen(host: str, port: int) -> socket.socket:
-    """Raises InvalidParameterError if the host is unknown or the port cannot be had."""
+def listen(host: str, port: int, is_shared: bool = False) -> socket.socket:
+    """Raises InvalidParameterError if the host is unknown or the port cannot be had.
+
+    The kernel deals a port's connections out among the sockets for which it `is_shared`.
+    """
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     except (OSError, UnicodeError) as error:
@@ -37,11 +44,30 @@ def listen(host: str, port: int) -> socket.socket:
     dual_stack = family == socket.AF_INET6 and address[0] == "::" and socket.has_dualstack_ipv6()
     try:
         return socket.create_server(
-            address, family=family, backlog=_BACKLOG, dualstack_ipv6=dual_stack
+            address,
+            family=family,
+            backlog=_BACKLOG,
+            reuse_port=is_shared,
+            dualstack_ipv6=dual_stack,
         )
     except OSError as error:
         problem = f"cannot listen on {host}:{port}: {os.strerror(error.errno or 0)}"
         raise InvalidParameterError("port", problem) from None
+
+
+def start_logging() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s: %(message)s", force=True)
+    logger.setLevel(logging.INFO)
+    logging.getLogger("samplepool.advice").setLevel(logging.INFO)
+    logging.getLogger("samplepool.scaling").setLevel(logging.INFO)
+
+
+def service_and_app(
+    settings: ServerSettings, defaults: Mapping[str, Any]
+) -> tuple[Service, ASGIApp]:
+    service = Service(settings.name, defaults)
+    admin = Admin(service, settings) if settings.enable_admin_routes else None
+    return service, make_app(service, settings.api_key, admin=admin)
 
 
 def is_loopback(listener: socket.socket) -> bool:
@@ -85,23 +111,29 @@ def serve_until_stopped(service: Service, url: str, drain_timeout: float) -> Non
 
     Raises PoolError if the pool fails for good before that.
     """
-    signals: list[int] = []
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda number, _: signals.append(number))
+    signals = catch_signals()
     gc.freeze()  # A full collection would walk all the libraries' objects, while streams wait.
     logger.info("The model is ready. Serving %r at %s", service.model_name, url)
     while not signals:
         if failure := service.failure:
             raise PoolError(failure)
-        time.sleep(_POLL_SECONDS)
-    _drain(service, drain_timeout, signals)
+        time.sleep(POLL_SECONDS)
+    drain(service, drain_timeout, must_end=lambda: len(signals) > 1)
 
 
-def _drain(service: Service, drain_timeout: float, signals: list[int]) -> None:
+def catch_signals() -> list[int]:
+    """The list grows with each SIGTERM and Ctrl-C from here on."""
+    signals: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda number, _: signals.append(number))
+    return signals
+
+
+def drain(service: Service, drain_timeout: float, must_end: Callable[[], bool]) -> None:
     service.draining = True
     deadline = time.monotonic() + drain_timeout
     logger.info("Draining %d requests for up to %g s", service.in_flight, drain_timeout)
-    while service.in_flight and len(signals) == 1 and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)
+    while service.in_flight and not must_end() and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)
     if service.in_flight:
         logger.warning("Cutting %d requests short", service.in_flight)

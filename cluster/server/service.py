@@ -42,13 +42,16 @@ class Service:
         self._answers = BoundedExecutor("answers", threads=2)
         self._large_answers = BoundedExecutor("large answers", threads=2, is_heavy=True)
 
-    def open(self, pool: PoolClient) -> None:
-        """Start to serve. Raises InvalidParameterError if a default does not suit the model."""
+    def open(self, pool: PoolClient, front_ends: int = 1) -> None:
+        """Start to serve, as one of so many `front_ends` that share a machine's memory.
+
+        Raises InvalidParameterError if a default does not suit the model.
+        """
         defaults = pool.sampling_params(**{"max_tokens": None, **self._defaults})
         defaults = defaults.model_copy(update={"lora": self._default_adapter})
         pool.admit({"prompt_token_ids": [0]}, defaults, "never submitted")
-        _ = pool.tokenizer  # A connected pool sends it on first use, which would block the loop.
         self.answer_budget.capacity *= max(len(pool.status().replicas), 1)
+        self.answer_budget.capacity //= front_ends
         self._trimmer = MemoryTrimmer(
             is_idle=lambda: not self.in_flight,
             holds_much=self._holds_much,

@@ -6,9 +6,10 @@ from typing import Self
 from pydantic import Field, field_validator, model_validator
 
 from samplepool.sampling.errors import InvalidParameterError
-from samplepool.sampling.validation import Options, Real
+from samplepool.sampling.validation import Integer, Options, Real
 
 API_KEY_VARIABLE = "SAMPLEPOOL_API_KEY"
+MAX_FRONT_ENDS = 256
 DRAIN_SECONDS = 25.0  # Kubernetes kills a pod after 30 by default.
 TRANSFER_TIMEOUT_SECONDS = 300.0  # That of vLLM's rendezvous, and of its HTTP client.
 
@@ -19,6 +20,7 @@ class ServerSettings(Options):
     model: str = Field(min_length=1)
     served_model_name: str | None = Field(None, min_length=1)
     api_key: str | None = Field(None, repr=False)
+    api_server_count: Integer = Field(1, ge=1, le=MAX_FRONT_ENDS)
     drain_timeout: Real = Field(DRAIN_SECONDS, ge=0, le=1e6)
     enable_admin_routes: bool = False
     allowed_weights_dir: tuple[str, ...] = ()

@@ -1,135 +1,85 @@
-"""Offers a named pool to other processes on its Ray cluster. connected_client.py is their end."""
+"""Offers a pool to front ends in other processes. connected_client.py is their end."""
 
 import contextlib
-import dataclasses
-import logging
+import functools
+import hashlib
 import pickle
-import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import Any
-
-import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from dataclasses import replace
 
 from samplepool.cluster.client import PoolClient
 from samplepool.cluster.errors import PoolError
-from samplepool.cluster.model.prompts import AnyPrompt
-from samplepool.cluster.requests.state import Delivery, RequestState
-from samplepool.cluster.runtime.calls import Actor
-from samplepool.cluster.runtime.session import while_connected
-from samplepool.cluster.sharing.admissions import PackedRequest, unpack
-from samplepool.cluster.sharing.broker import (
-    NAMESPACE,
-    OWNER,
-    Broker,
-    Message,
-    new_broker_name,
-    published_pools,
-)
-from samplepool.cluster.sharing.connection import Connection
-from samplepool.sampling.errors import InvalidParameterError
+from samplepool.cluster.requests.admission import Admission
+from samplepool.cluster.routing.engine import Engine
+from samplepool.cluster.sharing.protocol import ABSENT_SECONDS, Call, CallAnswer, Welcome
+from samplepool.cluster.sharing.remote_front_end import RemoteFrontEnd
+from samplepool.workers.transport.links import Link, LinkListener
 
-logger = logging.getLogger("samplepool")
-
-_CALLS_AT_ONCE = 32
-_RESTART_SECONDS = 1
-# These never block, and their order matters: an `abandon` may follow a `submit`, for one.
-_ANSWERED_IN_ORDER = ("submit", "count_refusal", "observe_job")
-
-PortableRequest = dict[str, Any]
-
-
-def portable(request: RequestState) -> PortableRequest:
-    """The arguments that make the request again in another process, less its tokenizer."""
-    names = [field.name for field in dataclasses.fields(request) if field.init]
-    return {name: getattr(request, name) for name in names} | {"tokenizer": None}
+_CALLS_AT_ONCE = 64
+# These never block, and a later call has to find them done.
+_ANSWERED_IN_ORDER = ("count_refusal", "observe_job", "next_arrival", "sync", "leave")
 
 
 class PoolHost:
-    """Publishes `pool` under `name`, and makes on it the calls that connected clients send."""
+    """Listens at `address`, on `host`, and makes on `pool` the calls that front ends send."""
 
-    def __init__(self, name: str, pool: PoolClient) -> None:
-        self._name = name
+    def __init__(
+        self, *, pool: PoolClient, engine: Engine, admission: Admission, max_queued: int, host: str
+    ) -> None:
+        self.front_ends: set[RemoteFrontEnd] = set()
+        self.last_lost_at = -float("inf")  # When one went without leaving, by time.monotonic().
         self._pool = pool
-        # The unfinished requests, by their client and the number that it gave them.
-        self._running: dict[str, dict[int, RequestState]] = defaultdict(dict)
+        self._engine = engine
+        self._admission = admission
+        self._welcome = Welcome(pool.info, max_queued, _identity(pool, admission))
         self._threads = ThreadPoolExecutor(_CALLS_AT_ONCE, "samplepool-host")
-        self._lock = threading.Lock()
-        self._closing = threading.Event()
-        if name != "default" and name in published_pools().values():
-            logger.warning("Another pool has the name %r, so Pool.connect can reach neither", name)
-        self._start_broker()
+        self._listener = LinkListener(host, self._serve, ABSENT_SECONDS)
+        self.address = self._listener.address
 
     def close(self) -> None:
-        with self._lock:
-            self._closing.set()
+        self._listener.close()
         self._threads.shutdown(wait=False, cancel_futures=True)
-        while_connected(ray.kill, self._broker)
-        self._connection.close()
 
-    def _start_broker(self) -> None:
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        broker_class: Any = ray.remote(Broker)
-        self._broker = broker_class.options(
-            name=new_broker_name(self._name),
-            namespace=NAMESPACE,
-            num_cpus=0,
-            enable_task_events=False,
-            scheduling_strategy=here,
-        ).remote()
-        on_end = partial(self._replace_broker, self._broker)
-        self._connection = Connection(self._broker, OWNER, on_message=self._handle, on_end=on_end)
-        self._connection.start()
-
-    def _replace_broker(self, lost: Actor) -> None:
-        """Its clients have been told that the pool is out of reach, and may connect again."""
-        self._closing.wait(_RESTART_SECONDS)
-        with self._lock:
-            if lost is not self._broker or self._closing.is_set() or not ray.is_initialized():
-                return
-            logger.warning("The actor that connects clients to this pool is lost; restarting it")
-            for client in list(self._running):
-                self._abandon_all_of(client)
-            ray.kill(lost)
-            self._start_broker()
-
-    def _handle(self, message: Message) -> None:
-        if message.subject == "leave":
-            self._abandon_all_of(message.sender)
-        elif message.subject == "abandon":
-            running = self._running[message.sender]
-            self._pool.abandon(filter(None, map(running.get, message.body)))
-        elif message.subject in _ANSWERED_IN_ORDER:
-            self._answer(message)
-        else:
-            with contextlib.suppress(RuntimeError):  # The pool is closing.
-                self._threads.submit(self._answer, message)
-
-    def _abandon_all_of(self, client: str) -> None:
-        self._pool.abandon(list(self._running.pop(client, {}).values()))
-
-    def _answer(self, call: Message) -> None:
+    def _serve(self, link: Link) -> None:
+        link.send(self._welcome)
+        front_end = RemoteFrontEnd(link, link.receive().address, self._engine)
+        self.front_ends.add(front_end)
         try:
-            answer = self._method(call)(*pickle.loads(call.body))
-        except Exception as error:
-            answer = _for_client(error)
-        self._connection.send(call.sender, "answer", call.number, answer)
+            while True:
+                message = link.receive()
+                if not isinstance(message, Call):
+                    front_end.handle(message)
+                elif message.method in _ANSWERED_IN_ORDER:
+                    self._answer(front_end, message)
+                else:
+                    with contextlib.suppress(RuntimeError):  # The pool is closing.
+                        self._threads.submit(self._answer, front_end, message)
+        finally:
+            if not front_end.has_left:
+                self.last_lost_at = time.monotonic()
+            front_end.leave()
+            self.front_ends.discard(front_end)
 
-    def _method(self, call: Message) -> Callable[..., object]:
+    def _answer(self, front_end: RemoteFrontEnd, call: Call) -> None:
+        try:
+            method = self._method(front_end, call.method)
+            outcome = pickle.dumps(method(*pickle.loads(call.arguments)))
+        except Exception as error:
+            is_ours = type(error).__module__.startswith("samplepool.")
+            unexpected = PoolError(f"the pool could not answer: {error!r}")
+            outcome = pickle.dumps(error if is_ours else unexpected)
+        front_end.send(CallAnswer(call.number, outcome))
+
+    def _method(self, front_end: RemoteFrontEnd, name: str) -> Callable[..., object]:
         pool = self._pool
         methods: dict[str, Callable[..., object]] = {
-            "info": lambda: pool.info,
-            # As bytes, so that the client loads transformers on the thread that asked.
-            "tokenizer": lambda: pickle.dumps(pool.tokenizer),
+            "sync": lambda: None,
+            "leave": front_end.leave,
+            "admission_rules": self._give_rules,
+            "next_arrival": self._admission.next_arrival,
             "identity": pool.identity,
-            "sampling_params": lambda fields: pool.sampling_params(**fields),
-            "admit": self._admit,
-            "admit_each": self._admit_each,
-            "submit": partial(self._submit, call.sender),
             "abort": pool.abort,
             "status": pool.status,
             "scale": pool.scale,
@@ -146,44 +96,22 @@ class PoolHost:
             "render_metrics": pool.render_metrics,
             "count_refusal": pool.count_refusal,
             "observe_job": pool.observe_job,
+            "call_resident": pool.call_resident,
         }
-        return methods[call.subject]
+        return methods[name]
 
-    def _admit(
-        self, prompt: AnyPrompt, params: object, request_id: str | None, age: float
-    ) -> PortableRequest:
-        """`age` is in seconds, since the client's clock may be another machine's."""
-        return portable(self._pool.admit(prompt, params, request_id, time.perf_counter() - age))
+    def _give_rules(self) -> bytes:
+        self.last_lost_at = -float("inf")  # This front end takes the place of any that was lost.
+        return self._admission_rules
 
-    def _admit_each(self, batch: list[PackedRequest]) -> list[PortableRequest | Exception]:
-        outcomes: list[PortableRequest | Exception] = []
-        try:
-            for request in unpack(batch):
-                outcomes.append(portable(self._pool.admit(*request)))
-        except Exception as error:
-            outcomes.append(_for_client(error))
-        return outcomes
-
-    def _submit(self, client: str, numbered: dict[int, PortableRequest], wait: bool) -> None:
-        running = self._running[client]
-
-        def forward(number: int, delivery: Delivery) -> None:
-            self._connection.send(client, "output", number, delivery)
-            if isinstance(delivery, PoolError) or delivery.finished:
-                running.pop(number, None)
-
-        requests = {}
-        for number, fields in numbered.items():
-            fields["tokenizer"] = self._pool.tokenizer
-            requests[number] = RequestState(**fields)
-            requests[number].listener = partial(forward, number)
-        self._pool.submit(list(requests.values()), wait)
-        for number, request in requests.items():
-            if request.unfinished:
-                running[number] = request
+    @functools.cached_property
+    def _admission_rules(self) -> bytes:
+        """With a tokenizer they take megabytes, so they are pickled once."""
+        return pickle.dumps(self._admission.rules)
 
 
-def _for_client(error: Exception) -> Exception:
-    if isinstance(error, InvalidParameterError | PoolError):
-        return error
-    return PoolError(f"the pool could not answer: {error!r}")
+def _identity(pool: PoolClient, admission: Admission) -> str:
+    """It leaves out updates and adapters, which each request answers for by itself."""
+    fingerprints = sorted(admission.rules.fingerprints.by_kind.values())
+    model = replace(pool.identity(), fingerprints=fingerprints, adapters={})
+    return hashlib.sha256(repr((model, pool.info.max_model_len)).encode()).hexdigest()

@@ -9,8 +9,8 @@ from samplepool.cluster.outputs import PoolStatus, ReplicaStatus
 from samplepool.cluster.runtime.addresses import cluster_address
 from samplepool.cluster.runtime.ray_internals import heads_on_this_machine, without_uv_hook
 from samplepool.cluster.runtime.session import SESSION
-from samplepool.cluster.sharing.broker import published_pools
 from samplepool.cluster.sharing.connected_client import ConnectedClient
+from samplepool.cluster.sharing.listing import ListedPool, published_pools
 from samplepool.cluster.sharing.status_socket import local_pools
 
 logger = logging.getLogger("samplepool")
@@ -48,11 +48,11 @@ def _on_other_clusters(name: str | None, private: set[str | None]) -> Iterator[N
 def _on_cluster(name: str | None, address: str) -> Iterator[NamedStatus]:
     # No worker is started from here, so none needs an environment.
     with without_uv_hook(), SESSION.joined(address):
-        for broker, pool in published_pools().items():
+        for listing, pool in published_pools().items():
             if name not in (None, pool):
                 continue
             try:
-                with closing(ConnectedClient(broker)) as client:
+                with closing(ConnectedClient(ListedPool(listing))) as client:
                     yield pool, client.status()
             except PoolError as error:
                 yield pool, error

@@ -1,13 +1,12 @@
 """Weights from a connected client. It keeps them in a spool of its own, which the pool reads.
 
-So no tensor passes through the broker, and a sender that dies fails its update at once.
+So no tensor passes over its link to the pool, and a sender that dies fails its update at once.
 """
 
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
-from samplepool.cluster.runtime.session import own_host
 from samplepool.cluster.weights.sources import Incoming, arrays_of
 from samplepool.cluster.weights.spool import KeptTensor, Spool
 from samplepool.cluster.weights.tensors import refusal
@@ -23,8 +22,8 @@ class OfferedWeights(NamedTuple):
 
 
 @contextmanager
-def offering(incoming: Incoming) -> Iterator[OfferedWeights]:
-    with closing(Spool(own_host())) as spool:
+def offering(incoming: Incoming, host: str) -> Iterator[OfferedWeights]:
+    with closing(Spool(host)) as spool:
         kept: dict[str, KeptTensor] = {}
         for name, values in incoming.arrays:
             tensor = spool.add(values)

@@ -17,6 +17,7 @@ stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_w
 
 Model = Annotated[str, typer.Argument(help="A hub name or a folder.")]
 ConfigFile = Annotated[Path | None, typer.Option(help="A YAML file of these options. Flags win.")]
+ClusterAddress = Annotated[str | None, typer.Option(help="The Ray cluster; else RAY_ADDRESS.")]
 
 
 @contextmanager

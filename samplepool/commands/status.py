@@ -6,12 +6,12 @@ from typing import Annotated
 import typer
 
 from samplepool.cluster.errors import PoolError
-from samplepool.commands.common import printable
+from samplepool.commands.common import ClusterAddress, printable
 
 
 def status(
     name: Annotated[str | None, typer.Argument(help="A pool's name; by default all pools.")] = None,
-    address: Annotated[str | None, typer.Option(help="The Ray cluster; else RAY_ADDRESS.")] = None,
+    address: ClusterAddress = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON line a pool.")] = False,
 ) -> None:
     """Show the replicas, shards, nodes, load and restarts of running pools."""

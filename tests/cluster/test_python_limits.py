@@ -17,7 +17,6 @@ HELLO = [{"role": "user", "content": "a" * 300}]
 @pytest.fixture
 def client(tmp_path):
     client = AdmittingPool(make_tiny_model(tmp_path), max_model_len=131_072)
-    client.admit_each = lambda requests, _: (client.admit(*request) for request in requests)
     return client
 
 

@@ -23,7 +23,7 @@ from samplepool.cluster.jobs.job import Job
 from samplepool.cluster.jobs.verify.verifier import Verifier
 from samplepool.cluster.model.fingerprints import Fingerprints
 from samplepool.cluster.pool import client_of
-from samplepool.cluster.routing import engine
+from samplepool.cluster.routing import request_table
 
 PROMPTS = ["a", "one two " * 9, "one two " * 9 + "three"]
 FIELDS = {"seed": 3, "n": 2, "max_tokens": 40, "ignore_eos": True, "return_routed_experts": True}
@@ -203,7 +203,7 @@ def test_what_cannot_be_returned_is_refused_by_name(pool, tiny_model, monkeypatc
     ):
         dense.generate({"prompt_token_ids": [1]}, params())
 
-    monkeypatch.setattr(engine, "MAX_HELD_VALUES", 20)
+    monkeypatch.setattr(request_table, "MAX_HELD_VALUES", 20)
     assert list(pool.stream("a", params()))[-1].error.code == "too_large"
     monkeypatch.setattr(limits, "MAX_ANSWER_VALUES", 100)
     with pytest.raises(InvalidParameterError, match=r"^return_routed_experts: .* could take over"):

@@ -19,7 +19,7 @@ from samplepool.cluster.pool import client_of
 from samplepool.cluster.requests.admission import derive_seed
 from samplepool.cluster.server.app import make_app
 from samplepool.cluster.server.service import Service
-from samplepool.cluster.sharing import admissions, broker
+from samplepool.cluster.sharing import listing
 from samplepool.cluster.sharing.overview import describe
 from samplepool.testing import kill_shard, make_tiny_model
 
@@ -55,9 +55,9 @@ def test_a_paused_pool_draws_nothing_and_then_gives_the_same_bits(either):
     either.pause()
     with ThreadPoolExecutor(1) as thread:
         try:
-            drawn = counter(either, "generation_tokens")
             late = thread.submit(either.generate, "Hello", LONG)
             wait_until(lambda: either.status().waiting == 1)
+            drawn = counter(either, "generation_tokens")  # The last ones have arrived by now.
             time.sleep(0.3)  # Many steps would fit.
             assert counter(either, "generation_tokens") == drawn
             assert ", ready, paused, 1 running, 1 waiting" in next(describe(either.status()))
@@ -135,6 +135,7 @@ def test_the_server_answers_from_a_connected_pool_as_from_a_local_one(pool, conn
 def trips(connected, monkeypatch):
     """The calls for which the connected pool has waited, other than for its status."""
     client = client_of(connected)
+    assert client.tokenizer  # It comes with the first request.
     calls = []
     call = client._call
 
@@ -143,14 +144,13 @@ def trips(connected, monkeypatch):
         return call(method, *arguments, **options)
 
     monkeypatch.setattr(client, "_call", counted)
-    monkeypatch.setattr(admissions, "_BATCH_SECONDS", 60)  # A busy machine is no slow source.
     return calls
 
 
 @pytest.mark.parametrize(
     "call", ["generate", "generate_iter", "generate_async", "chat", "chat_async"]
 )
-def test_a_connected_pool_admits_many_prompts_in_one_round_trip(pool, connected, trips, call):
+def test_a_connected_pool_admits_prompts_with_no_round_trip(pool, connected, trips, call):
     prompts = [str(number) for number in range(6)]
     if call.startswith("chat"):
         prompts = [[{"role": "user", "content": text}] for text in prompts]
@@ -162,7 +162,7 @@ def test_a_connected_pool_admits_many_prompts_in_one_round_trip(pool, connected,
         return [(x.request_id, x.seed, x.prompt_token_ids, x.outputs) for x in results]
 
     assert run(connected) == run(pool)
-    assert len(trips) == 1
+    assert trips == []
 
 
 def test_a_bad_request_is_named_by_its_index_after_the_results_before_it(either):
@@ -190,7 +190,7 @@ def test_a_connected_pool_reads_an_endless_source_only_a_bounded_way(connected, 
         assert next(results).prompt == str(number)
         assert len(read) <= number + 8 * 4
     results.close()
-    assert len(trips) == len(read) / 4
+    assert trips == []
 
 
 @pytest.mark.usefixtures("pool")
@@ -214,6 +214,6 @@ def test_a_subclass_connects_as_itself(pool):
 
 
 def test_a_pool_of_another_release_is_refused_before_it_is_called(pool, monkeypatch):
-    monkeypatch.setattr(broker, "PROTOCOL", broker.PROTOCOL + 1)
+    monkeypatch.setattr(listing, "PROTOCOL", listing.PROTOCOL + 1)
     with pytest.raises(PoolError, match="runs another release of samplepool"):
         Pool.connect(pool.status().name)

@@ -108,7 +108,7 @@ def test_the_random_requests_vary_every_field_that_a_sampler_reads():
     drawn = [random_request(rng, VOCAB, True, True).params for _ in range(100)]
     varied = {n for n in SamplingParams.model_fields if len({getattr(p, n) for p in drawn}) > 1}
     for_the_pool = {"n", "stop", "ignore_eos", "include_stop_str_in_output", "skip_special_tokens"}
-    for_the_pool |= {"device_kind", "lora", "repetition_detection"}
+    for_the_pool |= {"device_kind", "lora", "priority", "cache_salt", "repetition_detection"}
     for_the_pool |= {"truncate_prompt_tokens", "truncation_side"}
     for_the_pool |= {"return_routed_experts", "routed_experts_prompt_start"}
     # These need a model's markers, so tests/cluster/answers has them.

@@ -13,6 +13,7 @@ from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.model.description import ModelDescription
 from samplepool.cluster.model.fingerprints import Fingerprints
 from samplepool.cluster.requests.admission import Admission
+from samplepool.cluster.requests.rules import AdmissionRules
 from samplepool.cluster.server import runner
 from samplepool.cluster.server import service as service_module
 from samplepool.cluster.server.app import make_app
@@ -30,7 +31,9 @@ class AdmittingPool:
         self.info = PoolInfo(
             model=NAME, vocab_size=model.vocab_size, max_model_len=max_model_len, max_num_seqs=256
         )
-        admission = Admission(model, max_model_len, Fingerprints([("none", config)], str), 0)
+        admission = Admission(
+            AdmissionRules.of(model, max_model_len, Fingerprints([("none", config)], str), 0)
+        )
         self.admit = admission.admit
         self.sampling_params = admission.sampling_params
         self.close = admission.close

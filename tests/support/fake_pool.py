@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
+from unittest import mock
 
 from fake_shards import BLOCK, FakeShards, next_token
 
@@ -21,6 +22,9 @@ from samplepool.cluster.requests.state import RequestState
 from samplepool.cluster.routing.dispatcher import DispatchPolicy
 from samplepool.cluster.routing.engine import Engine
 from samplepool.cluster.routing.groups import Group
+from samplepool.cluster.sharing import host
+from samplepool.cluster.sharing.connection import PoolConnection
+from samplepool.cluster.sharing.listing import KnownAddress
 
 UNREPORTED = 3  # The most tokens of a row that the pool has not heard of.
 LIMITS = SchedulerLimits(
@@ -47,10 +51,16 @@ class FakeReplica:
     def begin(self, epoch, control):
         self.fake = FakeShards(LIMITS)
         self.driver = Driver(Scheduler(LIMITS, epoch), self.fake, 2)
+        # Front ends get a step's tokens only once it is known not to crash.
+        self.publish = self.driver._publisher.publish
+        self.driver._publisher.publish = lambda report: report
         self.driver.step([control])
         self.world.shards.append(self.fake)
 
     def step(self, commands):
+        return self.publish(self.run_step(commands))
+
+    def run_step(self, commands):
         self.world.running.wait()
         report = self.driver.step(commands)
         rows = [row.history for row in self.fake.runner._table.rows.values()]
@@ -86,7 +96,7 @@ class World:
         self.running.set()
         config = PoolConfig(data_parallel_size=replicas, max_num_seqs=4, **options)
         self.metrics = Metrics("model", "pool")
-        policy = DispatchPolicy(max_queued, config.max_request_retries, UNREPORTED)
+        policy = DispatchPolicy(max_queued, config.max_request_retries, UNREPORTED, batch_size=4)
         self.engine = Engine(self.metrics, policy, weights_digest="fake")
         self.groups = [Group(name, own) for name, own in config.groups().items()]
         self.replicas = ReplicaManager(
@@ -98,17 +108,54 @@ class World:
             make_replica=partial(FakeReplica, self),
         )
         self.replicas.start(400)
+        self.front_end = None
+        self._host = None
 
-    def send(self, prompt, count=20, wait=True, kind=None, n=1):
-        kinds = [(group.kind, group.config) for group in self.groups]
-        fingerprints = Fingerprints(kinds, "fake-{}".format).matching(kind)
-        request = make_request(prompt, count, n, fingerprints if len(self.groups) > 1 else None)
+    def connect(self):
+        """From here on, requests belong to a front end that reaches the pool over sockets."""
+        with mock.patch.object(host, "_identity", return_value="fake"):
+            self._host = host.PoolHost(
+                pool=mock.Mock(info=None),
+                engine=self.engine,
+                admission=mock.Mock(),
+                max_queued=1000,
+                host="127.0.0.1",
+            )
+        self.front_end = PoolConnection(KnownAddress(self._host.address), timeout=60)
+
+    def close(self):
+        self.running.set()
+        self.replicas.close()
+        if self.front_end:
+            self.front_end.close()
+            self._host.close()
+
+    def submit(self, request, wait=True):
+        """Returns a function that waits for its next delivery."""
         inbox = SimpleQueue()
-        request.listener = inbox.put
-        self.engine.submit([request], wait)
+        refusals = []
+        request.listener = lambda x: (
+            refusals.append(x) if isinstance(x, PoolError) else inbox.put(x)
+        )
+        if self.front_end:
+            self.front_end.requests.submit([request], wait).result(60)
+            if refusals:
+                raise refusals[0]
+        else:
+            self.engine.submit([request], wait)
         return lambda: inbox.get(timeout=60)
 
+    def send(self, prompt, count=20, wait=True, kind=None, n=1, caller="", **fields):
+        kinds = [(group.kind, group.config) for group in self.groups]
+        fingerprints = Fingerprints(kinds, "fake-{}".format).matching(kind)
+        fingerprints = fingerprints if len(self.groups) > 1 else None
+        request = make_request(prompt, count, n, fingerprints, **fields)
+        request.caller = caller
+        return self.submit(request, wait)
+
     def total(self, name):
+        if self.front_end:
+            self.front_end.call("sync")
         samples = (x for family in self.metrics.registry.collect() for x in family.samples)
         return sum(sample.value for sample in samples if sample.name == f"samplepool:{name}")
 
@@ -116,11 +163,11 @@ class World:
         return [replica.state for replica in self.replicas.status().replicas]
 
 
-def make_request(prompt, count, n=1, fingerprints=None):
+def make_request(prompt, count, n=1, fingerprints=None, **fields):
     return RequestState(
         request_id=str(prompt),
         prompt_token_ids=prompt,
-        params=SamplingParams(top_k=1, seed=0, n=n),
+        params=SamplingParams(top_k=1, seed=0, n=n, **fields),
         seed=0,
         max_tokens=count,
         fingerprint_by_kind=fingerprints,

@@ -17,6 +17,7 @@ from samplepool.cluster.model.description import ModelDescription
 from samplepool.cluster.model.fingerprints import Fingerprints
 from samplepool.cluster.model.prompts import Chat
 from samplepool.cluster.requests.admission import Admission
+from samplepool.cluster.requests.rules import AdmissionRules
 from samplepool.cluster.server.deltas import join_deltas
 from samplepool.cluster.testing import tiny_model
 
@@ -152,7 +153,9 @@ class Model:
         self.description = ModelDescription(str(folder), config)
         self.tokenizer = self.description.tokenizer
         self.end_ids = self.description.end_token_ids
-        self.admission = Admission(self.description, 8192, Fingerprints([("none", config)], str), 0)
+        self.admission = Admission(
+            AdmissionRules.of(self.description, 8192, Fingerprints([("none", config)], str), 0)
+        )
         self.admission._grammars.check = self._compile  # Its own takes a process and a second.
 
     def _compile(self, spec, *_):

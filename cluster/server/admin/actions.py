@@ -27,14 +27,11 @@ class Admin:
     def __init__(self, service: Service, settings: ServerSettings) -> None:
         self._service = service
         self._folders = AllowedFolders(settings.allowed_weights_dir)
-        self._transfer = WeightTransfer(settings.weight_transfer_timeout)
+        self._transfer_timeout = settings.weight_transfer_timeout
 
     @property
     def _pool(self) -> PoolClient:
         return self._service.pool
-
-    def close(self) -> None:
-        self._transfer.shut_down()
 
     def pause(self, given: arguments.Pause) -> Answer:
         self._pool.set_paused(True, _IN_FLIGHT[given.mode])
@@ -87,25 +84,25 @@ class Admin:
         return {"weight_version": self._pool.status().weight_version or "default"}
 
     def init_transfer(self, given: arguments.InitTransfer) -> Answer:
-        self._transfer.join(given.init_info)
+        self._transfer("join", given.init_info)
         return {"message": "Weight transfer initialized"}
 
     def shut_down_transfer(self, _: arguments.Nothing) -> Answer:
-        self._transfer.shut_down()
+        self._transfer("close")
         return {"message": "Weight transfer shut down"}
 
     def start_update(self, _: arguments.Nothing) -> Answer:
-        self._transfer.start(self._pool)
+        self._transfer("start")
         return {"message": "Weight update started"}
 
     def update_weights(self, given: arguments.UpdateWeights) -> Answer:
         with blaming("update_info"):
-            self._transfer.receive(given.update_info)
+            self._transfer("receive", given.update_info)
         return {"message": "Weights updated"}
 
     def finish_update(self, given: arguments.FinishUpdate) -> Answer:
         with blaming("update_info"):
-            self._transfer.finish(given.weight_version)
+            self._transfer("finish", given.weight_version)
         return {"message": "Weight update finished"}
 
     def update_version(self, given: arguments.NewVersion) -> Answer:
@@ -142,6 +139,9 @@ class Admin:
     def unload_adapter(self, given: arguments.UnloadAdapter) -> str:
         self._pool.unload_lora(self._service.require_adapter(given.lora_name, "lora_name"))
         return f"Success: LoRA adapter '{given.lora_name}' removed successfully."
+
+    def _transfer(self, method: str, *arguments: object) -> None:
+        self._pool.call_resident(WeightTransfer, self._transfer_timeout, method, *arguments)
 
     def _is_idle(self) -> bool:
         status = self._pool.status()

@@ -16,13 +16,15 @@ _POLL_SECONDS = 0.05
 
 
 class WeightTransfer:
-    """Any thread may call it, and one call runs at a time.
+    """It lives beside the pool, since a trainer's calls may each come to another front end.
 
-    It raises InvalidParameterError for bad tensors, and ApiError for a call that is out of order
-    or a trainer that is lost. `timeout` bounds each wait for the trainer.
+    Any thread may call it, and one call runs at a time. It raises InvalidParameterError for bad
+    tensors, and ApiError for a call that is out of order or a trainer that is lost. `timeout`
+    bounds each wait for the trainer.
     """
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, pool: PoolClient, timeout: float) -> None:
+        self._pool = pool
         self._timeout = timeout
         self._lock = threading.Lock()
         self._receiver: Receiver | None = None
@@ -38,15 +40,16 @@ class WeightTransfer:
                 self._leave_group()
                 raise
 
-    def shut_down(self) -> None:
+    def close(self) -> None:
+        """Leave the trainer's group. Another may be joined later."""
         with self._taking_over():
             pass
 
-    def start(self, pool: PoolClient) -> None:
+    def start(self) -> None:
         with self._one_at_a_time():
             self._require_receiver()
             self._drop_update()
-            self._update = OpenUpdate(pool, self._timeout)
+            self._update = OpenUpdate(self._pool, self._timeout)
 
     def receive(self, update_info: object) -> None:
         """After a bad tensor it takes in the others too, so that the group stays in step."""

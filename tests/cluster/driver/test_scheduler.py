@@ -14,7 +14,7 @@ from samplepool.cluster.driver.limits import SchedulerLimits
 from samplepool.cluster.driver.loop import Driver
 from samplepool.cluster.driver.scheduler import Scheduler
 from samplepool.cluster.driver.speculation import PromptLookup
-from samplepool.cluster.messages import Admit, Release
+from samplepool.cluster.messages import Admit, Flow, Release
 from samplepool.sampling import SamplingParams, SamplingRequest
 from samplepool.sampling.results import GrammarFailure
 from samplepool.workers.messages import Control, Step, StepResult, merge_results
@@ -97,6 +97,8 @@ def test_every_request_gets_its_own_tokens_and_every_block_comes_back(seed, **li
         scored = int(rng.integers(1, len(prompt) + 1)) if rng.random() < 0.4 else None
         most = int(rng.integers(1, 22)) * (scored is None or rng.random() < 0.7)
         admitted.append(admit(row, prompt, most, ends=[rng.integers(VOCAB)], scored=scored))
+        flow = Flow(int(rng.random() < 0.2), "ab"[rng.integers(2)], int(rng.integers(2)))
+        admitted[-1] = replace(admitted[-1], flow=flow)
         commands[arrival := rng.integers(30)].append(admitted[-1])
         if rng.random() < 0.2:
             aborted.add(row)

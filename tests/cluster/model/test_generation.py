@@ -18,6 +18,7 @@ from samplepool.cluster.messages import Admit
 from samplepool.cluster.model.fingerprints import Fingerprints
 from samplepool.cluster.model.identity import identify
 from samplepool.cluster.requests.admission import Admission
+from samplepool.cluster.requests.rules import AdmissionRules
 from samplepool.sampling import SamplingBatch, SamplingRequest, create_sampler
 from samplepool.sampling.reference import allowed_tokens
 from samplepool.testing import make_tiny_model
@@ -40,7 +41,9 @@ def fingerprints_of(model):
 
 
 def admit(model, prompt, params=None, **fields):
-    admission = Admission(model, model.max_model_len, fingerprints_of(model), seed=0)
+    admission = Admission(
+        AdmissionRules.of(model, model.max_model_len, fingerprints_of(model), seed=0)
+    )
     params = params or admission.sampling_params(**fields)
     request = admission.admit({"prompt_token_ids": prompt}, params, None)
     admission.close()

@@ -169,7 +169,9 @@ def test_scaling_down_drains_and_scaling_up_takes_over(world):
     pool = world(3)
     pool.running.clear()
     results = [pool.send([n], 50) for n in range(9)]
-    wait_until(lambda: pool.engine.waiting == 0)
+    with pool.engine._lock:  # Every replica's thread may be held in a step already.
+        pool.engine._dispatcher.assign()
+    assert pool.engine.waiting == 0
     pool.replicas.scale(1, wait=False)
     assert pool.states() == ["healthy", "draining", "draining"]
     pool.running.set()

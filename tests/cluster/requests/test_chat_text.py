@@ -12,6 +12,7 @@ from samplepool.cluster.model.description import ModelDescription
 from samplepool.cluster.model.fingerprints import Fingerprints
 from samplepool.cluster.model.prompts import Chat
 from samplepool.cluster.requests.admission import Admission
+from samplepool.cluster.requests.rules import AdmissionRules
 from samplepool.testing import make_tiny_model
 
 MESSAGES = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "the"}]
@@ -26,7 +27,9 @@ def admission(tmp_path_factory):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"vocab_size": len(tokenizer)}))
     config = PoolConfig(device="cpu")
     model = ModelDescription(str(folder), config)
-    admission = Admission(model, 256, Fingerprints([("cpu", config)], str), seed=0)
+    admission = Admission(
+        AdmissionRules.of(model, 256, Fingerprints([("cpu", config)], str), seed=0)
+    )
     yield admission
     admission.close()
 

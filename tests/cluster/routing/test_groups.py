@@ -39,6 +39,7 @@ def test_a_group_gets_its_traffic_back_after_a_slow_spell(world):
     seconds["a"] = 1
     for prompt in PROMPTS[:3]:
         pool.send(prompt, kind="a")()
+    wait_until(lambda: not pool.replicas.status().running)  # The pool has its last step's time.
     seconds["a"] = 0.001
     landed = [pool.send(prompt, 3)().params.device_kind for prompt in PROMPTS[:30]]
     assert landed == ["b"] * 20 + ["a"] * 10

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 from fake_pool import FakeReplica, assert_whole
 
-from samplepool.cluster.routing import engine
+from samplepool.cluster.routing import request_table
 from samplepool.sampling.results import Logprobs
 from samplepool.workers.messages import TokenDetails
 
@@ -12,15 +12,15 @@ TEN_VALUES = TokenDetails(Logprobs(-1.0, 1, list(range(9)), [-1.0] * 9, [1] * 9)
 
 @pytest.fixture(autouse=True)
 def _every_token_has_logprobs(monkeypatch):
-    step = FakeReplica.step
+    step = FakeReplica.run_step
 
     def with_details(replica, commands):
         report = step(replica, commands)
         rows = [row._replace(details=[TEN_VALUES] * len(row.token_ids)) for row in report.progress]
         return replace(report, progress=rows)
 
-    monkeypatch.setattr(FakeReplica, "step", with_details)
-    monkeypatch.setattr(engine, "MAX_HELD_VALUES", 300)
+    monkeypatch.setattr(FakeReplica, "run_step", with_details)
+    monkeypatch.setattr(request_table, "MAX_HELD_VALUES", 300)
 
 
 def test_a_request_that_comes_to_hold_too_much_fails_alone(world):

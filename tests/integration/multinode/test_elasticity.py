@@ -14,8 +14,8 @@ import ray
 from processes import SAMPLEPOOL, reserved, wait_until
 
 from samplepool import InvalidParameterError, Pool, PoolBusyError, PoolError, SamplingParams
-from samplepool.cluster.sharing import connected_client
-from samplepool.cluster.sharing.broker import NAMESPACE, published_pools
+from samplepool.cluster.sharing import connection
+from samplepool.cluster.sharing.listing import NAMESPACE, published_pools
 from samplepool.testing import kill_shard, make_tiny_model
 
 PARAMS = SamplingParams(seed=1, max_tokens=40, ignore_eos=True, logprobs=0)
@@ -162,9 +162,8 @@ def test_another_process_uses_a_named_pool_and_sees_its_status(cluster, model):
         ):
             Pool.connect("x")
 
-        [box] = published_pools()
-        ray.kill(ray.get_actor(box, NAMESPACE))
-        wait_until(lambda: published_pools().keys() - {box})
+        [listing] = published_pools()
+        ray.kill(ray.get_actor(listing, NAMESPACE), no_restart=False)
         pool.scale(0)
         with Pool.connect("shared") as client, ThreadPoolExecutor(1) as thread:
             held = thread.submit(list, client.stream("Hi", SamplingParams(n=2), request_id="held"))
@@ -194,7 +193,7 @@ def test_when_the_pools_own_process_dies_its_workers_go_and_its_clients_hear_of_
                 stream = pool.stream("Hi", SamplingParams(max_tokens=None, ignore_eos=True))
                 next(stream)
                 owner.send_signal(signal.SIGSTOP)
-                monkeypatch.setattr(connected_client, "_QUICK_CALL_SECONDS", 1)
+                monkeypatch.setattr(connection, "QUICK_CALL_SECONDS", 1)
                 with pytest.raises(PoolError, match="not answered"):
                     Pool.connect("doomed")
                 owner.kill()

@@ -1,5 +1,7 @@
 import openai
+import psutil
 import pytest
+import ray
 from live_server import (
     COMPLETIONS,
     ENDLESS,
@@ -29,6 +31,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's word on
         ({"model": "m", "served_model": "n"}, "did you mean served_model_name"),
         ({"model": "m", "top_p": 2}, "top_p: "),
         ({"model": "m", "tensor-parallel-size": 0}, "tensor_parallel_size: "),
+        ({"model": "m", "lifetime": "detached"}, "lifetime: follows the application"),
         ({"model": "m", "allowed_weights_dir": "/"}, "needs enable_admin_routes"),
         ({"model": "m", "lora_modules": {"m": "folder"}}, "name of the served model"),
     ],
@@ -41,6 +44,7 @@ def test_a_mistake_in_the_arguments_is_named_before_anything_starts(args, cause)
 def test_the_app_runs_on_ray_serve_and_answers_as_the_command_does(model, tiny):
     # `serve run` passes every value as text.
     args = {"model": str(model), "served_model_name": NAME, "api_key": KEY, "top_p": "0.95"}
+    args |= {"api_server_count": "2"}
     args |= {"seed": "5", "name": "api", "kv_cache_tokens": 65536}
     args |= {"enable_admin_routes": "true", "allowed_weights_dir": str(model)}
     args["register_logits_processors"] = {"slow": f"{PLUGIN_FILE}:slow"}
@@ -50,6 +54,7 @@ def test_the_app_runs_on_ray_serve_and_answers_as_the_command_does(model, tiny):
             serve.start(http_options={"host": "127.0.0.1", "port": client.port})
             serve.run(build_app(args))
             check_answers(client, tiny)
+            check_front_ends(client)
             client.answer("/pause?mode=keep", {})
             update = {"model_path": str(model), "weight_version": "again"}
             client.answer("/update_weights_from_disk", update)
@@ -86,3 +91,20 @@ def check_answers(client, tiny):
     client.wait_until_idle()
     assert client.metric("request_success_total", finished_reason="abort") == 48
     assert client.metric("healthy_replicas", model_name=NAME) == 1
+
+
+def check_front_ends(client):
+    """They share one pool, which outlives the loss of them all."""
+    assert {client.metric("request_success_total", finished_reason="abort") for _ in range(10)} == {
+        48
+    }
+    assert client.metric("connected_front_ends") == 2
+    actors = ray._private.state.actors().values()
+    pids = [one["Pid"] for one in actors if one["ActorClassName"].startswith("ServeReplica")]
+    assert len(pids) == 2
+    for pid in pids:
+        psutil.Process(pid).kill()
+    wait_until(
+        lambda: client.status("/ready") == 200 and client.metric("connected_front_ends") == 2
+    )
+    assert client.metric("request_success_total", finished_reason="abort") == 48
