@@ -5,6 +5,9 @@ prompt, and takes about 160 bytes in a result. The limits on single sampling fie
 fields, in sampling/params.py, since the sampler can be used without a pool.
 """
 
+import contextlib
+import resource
+
 from samplepool._integers import ceil_div
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
@@ -147,3 +150,10 @@ def _values_per_token(params: SamplingParams, mask_ids: int) -> int:
     if params.return_sampling_mask:
         values += mask_ids // IDS_PER_VALUE + 1
     return values
+
+
+def allow_many_open_files() -> None:
+    """The usual limit of 1,024 is too few for a server's connections, or a data set's files."""
+    with contextlib.suppress(ValueError, OSError):
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

@@ -100,6 +100,7 @@ def csv_entries(
     prompt_index = header.columns["prompt" if "prompt" in header.columns else "messages"]
     requests = RowFilter(header.cells, prompt_index, reading).requests(rows)
     last_named = max((index for index, name in enumerate(header.cells) if name.strip()), default=0)
+    names = _distinct_names(header.cells[: last_named + 1])
     for number, row in enumerate(requests, 1):
         content = row.problem or _csv_content(row.cells, header)
         if isinstance(content, dict):
@@ -108,7 +109,20 @@ def csv_entries(
             if unnamed := filled(row.cells[last_named + 1 :]):
                 problem = "is in a column without a name, and is ignored"
                 reading.warn(row.line_number, unnamed[0], problem)
-        yield InputEntry(number, f"row {number} (line {row.line_number})", content)
+        cells = dict.fromkeys(names) | dict(zip(names, row.cells, strict=False))
+        for index, cell in enumerate(row.cells[len(names) :], len(names)):
+            if cell:
+                cells[f"column_{index + 1}"] = cell
+        yield InputEntry(number, f"row {number} (line {row.line_number})", content, cells)
+
+
+def _distinct_names(header: list[str]) -> list[str]:
+    """A column without a name of its own is named by its place."""
+    names: list[str] = []
+    for place, cell in enumerate(header, 1):
+        name = cell.strip()
+        names.append(name if name and name not in names else f"{name or 'column'}_{place}")
+    return names
 
 
 def _find_header(

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -20,6 +20,7 @@ class InputEntry:
     number: int
     place: str  # Where a person finds it, such as "line 3".
     content: str | dict[str, Any] | InvalidParameterError  # JSON, fields, or why it has neither.
+    cells: Mapping[str, str | None] | None = None  # A row of CSV as it stands, by column.
 
 
 def bad_entry(problem: str) -> InvalidParameterError:

@@ -73,6 +73,24 @@ class FileStore:
             return sorted(map(posixpath.basename, self._system.ls(folder, detail=False)))
         return []
 
+    def is_folder(self, path: str) -> bool:
+        with _as_os_errors():
+            return bool(self._system.isdir(path))
+
+    def files_in(self, folder: str) -> list[str]:
+        """Their paths, at any depth."""
+        with _as_os_errors():
+            return list(self._system.find(folder))
+
+    def files_matching(self, pattern: str) -> list[str]:
+        with _as_os_errors():
+            found = self._system.glob(pattern, detail=True)
+            return [path for path, facts in found.items() if facts["type"] != "directory"]
+
+    def name_of(self, path: str) -> str:
+        """What `open_store` takes for it."""
+        return str(self._system.unstrip_protocol(path))
+
     def read(self, path: str) -> bytes:
         with _as_os_errors():
             return bytes(self._system.cat_file(path))
@@ -124,6 +142,9 @@ class FileStore:
 class LocalFileStore(FileStore):
     def exists(self, path: str) -> bool:
         return os.path.lexists(path)
+
+    def name_of(self, path: str) -> str:
+        return path
 
     def claim(self, folder: str, cleanup: ExitStack) -> bool:
         """Raises BlockingIOError if another process has it."""

@@ -87,6 +87,10 @@ def starts_with_object(file: IO[str]) -> bool:
     return next(starts, "").startswith("{")
 
 
+def has_known_suffix(name: str) -> bool:
+    return suffix_of(name) in _BY_SUFFIX
+
+
 def suffix_of(name: str) -> str:
     path = name.lower().partition("?")[0]  # A URL may have a query.
     return path.removesuffix(".gz").rpartition(".")[2]

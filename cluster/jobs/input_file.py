@@ -101,6 +101,12 @@ class InputFile:
     def entries(self) -> Iterator[InputEntry]:
         return self._entries(Reading(self._version))
 
+    @contextmanager
+    def as_parquet(self) -> Iterator[Any]:
+        """A pyarrow.parquet.ParquetFile."""
+        with self._as_input_errors(), self._bytes() as raw:
+            yield parquet_files.open_parquet(raw)
+
     def refuse_changed(self) -> None:
         if self._current_size_and_mtime() != self._size_and_mtime:
             raise InvalidParameterError("input", f"{self._given.name} changed while the job ran")

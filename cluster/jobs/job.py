@@ -1,4 +1,4 @@
-"""A batch job: requests in, and a JSON line out for each, in order. A second run resumes it."""
+"""A batch job: requests in, and a result out for each, in order. A second run resumes it."""
 
 import os
 import time
@@ -11,7 +11,8 @@ from samplepool.cluster.client import PoolClient
 from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.jobs import lines as job_lines
-from samplepool.cluster.jobs.input_file import InputFile, InputSpec
+from samplepool.cluster.jobs.input_file import InputSpec
+from samplepool.cluster.jobs.input_files import InputFiles
 from samplepool.cluster.jobs.job_date import add_missing_date, date_for_new_job, refuse_other_date
 from samplepool.cluster.jobs.job_folder import JobFolder
 from samplepool.cluster.jobs.manifest import (
@@ -25,6 +26,7 @@ from samplepool.cluster.jobs.manifest import (
 from samplepool.cluster.jobs.progress import JobProgress
 from samplepool.cluster.jobs.requests import Models, admit_entries
 from samplepool.cluster.jobs.submission import as_finished
+from samplepool.cluster.jobs.tables.output_table import OutputTable, table_format
 from samplepool.cluster.model.generation import once_ignored
 from samplepool.cluster.outputs import RequestOutput
 from samplepool.cluster.requests.grammar_validator import grammar_library
@@ -62,9 +64,12 @@ class Job:
         self._seed = seed
         self._saved_fingerprints: set[str | None] = set()
         with ExitStack() as cleanup:
-            self._folder = JobFolder(os.fspath(target), cleanup)
+            target = os.fspath(target)
+            kind = table_format(target)
+            self._folder = JobFolder(target, cleanup)
             begun_with = self._folder.manifest.request_settings if self._folder.manifest else None
-            self.input = InputFile(source, cleanup, begun_with)
+            self.input = InputFiles(source, cleanup, begun_with, target)
+            self._table = OutputTable(kind, self.input) if kind else None
             self._request_settings = request_settings(self.input.identity, defaults)
             if self._folder.manifest:
                 self._resume(self._folder.manifest)
@@ -119,13 +124,16 @@ class Job:
             with closing(self._new_lines(pool, manifest, models)) as lines:
                 self._save_in_parts(lines, report)
             report()
-        self._folder.publish(self.input.total)
+        self._folder.publish(self.input.total, self._table.blocks if self._table else None)
         return self.progress
 
     def _resume(self, stored: Manifest) -> None:
         self._refuse_changed(stored.request_settings, self._request_settings)
         if self._seed is not None:
             self._refuse_changed({"seed": stored.seed}, {"seed": self._seed})
+        if self._folder.table_progress:
+            self.progress = self._folder.table_progress
+            return
         for line in self._folder.saved_lines():
             self.progress.count(line)
             self._saved_fingerprints.add(job_lines.fingerprint_of(line))

@@ -9,7 +9,7 @@ import json
 import logging
 import re
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from samplepool.cluster.jobs import lines as job_lines
@@ -34,6 +34,9 @@ _DATE_FILE = re.compile(r"date-[0-9a-f]{16}\.json")
 # It is named after the digest of the output, and so shows that the output is this job's.
 _DONE_MARKER = re.compile(r"done-[0-9a-f]{16}\.json")
 
+# It makes a table's content of the lines in order, and a function that gives them in any order.
+TableWriter = Callable[[Iterator[bytes], Callable[[], Iterable[bytes]]], Iterator[bytes]]
+
 
 class JobFolder:
     """Stores output lines in parts as they come, and joins those into the output at the end.
@@ -47,6 +50,7 @@ class JobFolder:
         self.manifest: Manifest | None = None
         self.chat_date: str | None = None  # The manifest's, or one that was added later.
         self.is_complete = False  # Whether an earlier run has published the output.
+        self.table_progress: JobProgress | None = None  # If that is a table, which has no lines.
         self._target = target
         self._store, self._output = open_store("output", target)
         self._folder = f"{self._output}.job"
@@ -91,17 +95,17 @@ class JobFolder:
             self._store_settings()
             self._create(name, content)
 
-    def publish(self, total: int) -> None:
+    def publish(self, total: int, as_table: TableWriter | None = None) -> None:
         """Join the parts into the output, and then remove them."""
         with self._writing(self._target):
             self._store_settings()
             try:
                 if not self.is_complete:
-                    self._store.create(self._output, self._output_lines(total), self._folder)
+                    self._store.create(self._output, self._content(total, as_table), self._folder)
             except OSError:
                 if not self._store.exists(self._output):
                     raise
-                if not self._output_is_ours():  # If it is, another run was quicker.
+                if not self._marker_of_output():  # If it has one, another run was quicker.
                     problem = f"has appeared meanwhile; move it, and run again to use {self.name}"
                     raise InvalidParameterError("output", f"{self._target} {problem}") from None
         with suppress(OSError):  # The output is whole, and another run tidies up.
@@ -116,9 +120,11 @@ class JobFolder:
         # means that a run which finishes just now is not taken for one whose output is gone.
         was_finished = self._names(_DONE_MARKER) and not any(self._intact_parts())
         if self._store.exists(self._output):
-            self.is_complete = self._output_is_ours()
-            if not self.is_complete:
+            marker = self._marker_of_output()
+            if marker is None:
                 raise InvalidParameterError("output", f"{self._target} {_NAME_TAKEN}")
+            self.is_complete = True
+            self.table_progress = self._read_table_progress(marker)
             return
         if was_finished and self.manifest:  # Its output was taken away, so the name is free again.
             self._remove([_MANIFEST, *self._names(_DATE_FILE), *self._names(_DONE_MARKER)])
@@ -152,27 +158,47 @@ class JobFolder:
                 raise InvalidParameterError("output", problem)
         self._unstored.clear()
 
-    def _output_lines(self, total: int) -> Iterator[bytes]:
-        """The done marker is stored after the last line, and so before the output appears."""
-        parts = map(self._read_part, self._names(_PART))
-        numbered_parts = ([(job_lines.number_of(line), line) for line in part] for part in parts)
+    def _content(self, total: int, as_table: TableWriter | None) -> Iterator[bytes]:
+        """The done marker is stored after the last block, and so before the output appears."""
         digest = hashlib.sha256(self._manifest_bytes)
         progress = JobProgress()
+        lines = self._lines_in_order(total, progress)
+        for block in as_table(lines, self.saved_lines) if as_table else lines:
+            digest.update(block)
+            yield block
+        marker: dict[str, object] = {"requests": progress.done, "failed": progress.failed}
+        if as_table:
+            marker |= {"is_table": True, "first_error": progress.first_error}
+        with suppress(FileExistsError):
+            self._create(f"done-{digest.hexdigest()[:16]}.json", json.dumps(marker).encode())
+
+    def _lines_in_order(self, total: int, progress: JobProgress) -> Iterator[bytes]:
+        parts = map(self._read_part, self._names(_PART))
+        numbered_parts = ([(job_lines.number_of(line), line) for line in part] for part in parts)
         for line in merge_sorted(numbered_parts):
-            digest.update(line)
             progress.count(line)
             yield line
         if progress.done != total:
             raise OSError(f"{self.name} holds {progress.done} of its {total} lines")
-        marker = json.dumps({"requests": progress.done, "failed": progress.failed}).encode()
-        with suppress(FileExistsError):
-            self._create(f"done-{digest.hexdigest()[:16]}.json", marker)
 
-    def _output_is_ours(self) -> bool:
+    def _marker_of_output(self) -> str | None:
+        """None unless the output is this job's."""
         markers = self._names(_DONE_MARKER)
         with suppress(IsADirectoryError, FileNotFoundError):
-            return f"done-{self._digest(self._store.blocks(self._output))}.json" in markers
-        return False
+            name = f"done-{self._digest(self._store.blocks(self._output))}.json"
+            return name if name in markers else None
+        return None
+
+    def _read_table_progress(self, marker: str) -> JobProgress | None:
+        with suppress(ValueError):
+            match json.loads(self._store.read(f"{self._folder}/{marker}")):
+                case {"is_table": True, "requests": done, "failed": failed, "first_error": error}:
+                    progress = JobProgress()
+                    progress.done = done
+                    progress.failed = failed
+                    progress.first_error = error
+                    return progress
+        return None
 
     def _intact_parts(self) -> Iterator[str]:
         return filter(self._read_part, self._names(_PART))

@@ -17,18 +17,27 @@ from samplepool.cluster.jobs.reading import Reading, doubt_about_word
 from samplepool.sampling.errors import InvalidParameterError
 
 
+def import_arrow(field: str) -> Any:
+    """The module pyarrow, with `parquet`. An error names `field`."""
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        problem = "it needs pyarrow: run `pip install pyarrow`, or install the extra `parquet`"
+        raise InvalidParameterError(field, problem) from None
+    return pyarrow
+
+
+def open_parquet(file: IO[bytes]) -> Any:
+    # By default it would read a whole row group at once, which may be the whole file.
+    return import_arrow("input").parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+
+
 def parquet_entries(
     file: IO[bytes], prompt_column: str | None, reading: Reading
 ) -> Iterator[InputEntry]:
+    pyarrow = import_arrow("input")
     try:
-        import pyarrow
-        from pyarrow import parquet
-    except ImportError:
-        problem = "it needs pyarrow: run `pip install pyarrow`, or install the extra `parquet`"
-        raise InvalidParameterError("input", problem) from None
-    try:
-        # By default it would read a whole row group at once, which may be the whole file.
-        table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        table = open_parquet(file)
         names = table.schema_arrow.names
         columns = match_columns(names, prompt_column, reading)
         if not columns:
@@ -39,7 +48,7 @@ def parquet_entries(
         batches = table.iter_batches(64, columns=chosen, use_threads=False)
         records = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
         for number, record in enumerate(records, 1):
-            fields = _parquet_fields(record, name_by_field)
+            fields = record_fields(record, name_by_field)
             _check_fields(fields, number, reading)
             yield InputEntry(number, f"row {number}", fields)
     except (pyarrow.ArrowException, OverflowError) as error:
@@ -58,7 +67,7 @@ def _check_fields(fields: dict[str, Any], number: int, reading: Reading) -> None
             reading.warn(number, word, f"{doubt}; store {field} as a list", unit="Row")
 
 
-def _parquet_fields(record: dict[str, Any], name_by_field: dict[str, str]) -> dict[str, Any]:
+def record_fields(record: dict[str, Any], name_by_field: dict[str, str]) -> dict[str, Any]:
     fields = {field: _parquet_value(field, record[name]) for field, name in name_by_field.items()}
     prompt = fields.get("prompt")
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):

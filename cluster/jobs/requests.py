@@ -143,7 +143,7 @@ def _read(
         origin = replace(origin, response_options=response_options)
         request = read_request(models.with_lora(body), defaults)
         models.require_adapter(request.fields.get("lora"))
-        request = _with_seed(request, job_seed, origin.custom_id)
+        request = with_seed(request, job_seed, origin.custom_id)
     except Exception as error:
         return origin, _own_error(origin, error)
     if isinstance(request.prompt, Chat):
@@ -176,7 +176,7 @@ def _fields_of(entry: InputEntry) -> dict[str, Any]:
     return entry.content
 
 
-def _with_seed(request: OpenAIRequest, job_seed: int | None, custom_id: str) -> OpenAIRequest:
+def with_seed(request: OpenAIRequest, job_seed: int | None, custom_id: str) -> OpenAIRequest:
     """Unless it has a seed, it gets the one that a pool with `job_seed` would give it."""
     own: dict[str, Any] = {"seed": request.fields.get("seed")}
     if own["seed"] is not None and SamplingParams(**own).seed is not None:  # -1 asks for none.

@@ -5,7 +5,6 @@ import gc
 import ipaddress
 import logging
 import os
-import resource
 import signal
 import socket
 import threading
@@ -17,6 +16,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from samplepool.cluster.errors import PoolError
+from samplepool.cluster.limits import allow_many_open_files
 from samplepool.cluster.server.admin.actions import Admin
 from samplepool.cluster.server.app import make_app
 from samplepool.cluster.server.isolation.protocol import BoundedProtocol
@@ -82,9 +82,7 @@ def url_of(listener: socket.socket) -> str:
 @contextlib.contextmanager
 def serving_http(app: ASGIApp, listener: socket.socket) -> Iterator[None]:
     """Serve `app` from another thread for as long as the block lasts."""
-    with contextlib.suppress(ValueError, OSError):  # Each connection takes a file descriptor.
-        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    allow_many_open_files()
     config = uvicorn.Config(
         app,
         http=BoundedProtocol,

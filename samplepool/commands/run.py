@@ -22,7 +22,12 @@ ShowProgress = Callable[["JobProgress"], None]
 
 LOG_SECONDS = 10
 
-Source = Annotated[str, typer.Option("--input", "-i", help="A file or URL of requests.")]
+Source = Annotated[
+    str, typer.Option("--input", "-i", help="A file, folder, glob or URL of requests.")
+]
+Target = Annotated[
+    str, typer.Option("--output", "-o", help="A file or URL: JSON lines, .parquet or .csv.")
+]
 InputFormat = Annotated[
     str | None, typer.Option(help="jsonl, json, text, csv or parquet; by default recognised.")
 ]
@@ -42,7 +47,7 @@ JobSeed = Annotated[int | None, typer.Option(help="Derives a seed from each cust
 def run(
     model: Model,
     source: Source,
-    target: Annotated[str, typer.Option("--output", "-o", help="A file or URL for the results.")],
+    target: Target,
     input_format: InputFormat = None,
     input_encoding: InputEncoding = None,
     prompt_column: PromptColumn = None,

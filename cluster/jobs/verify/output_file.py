@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from samplepool.cluster.jobs.disk_tables import temporary_table
 from samplepool.cluster.jobs.file_store import describe_error, open_store
 from samplepool.cluster.jobs.input_file import open_seekable
+from samplepool.cluster.jobs.tables.output_table import table_format
 from samplepool.cluster.jobs.verify.report import LineFinding
 from samplepool.cluster.limits import MAX_OUTPUT_LINE_BYTES
 from samplepool.sampling.errors import InvalidParameterError
@@ -111,6 +112,9 @@ def _lines(name: str) -> Iterator[str]:
         raw: Any = cleanup.enter_context(open(file.fileno(), "rb", closefd=False))
         if raw.peek(2).startswith(b"\x1f\x8b"):
             raw = gzip.GzipFile(fileobj=raw)
+        if table_format(name) and not raw.peek(1).startswith(b"{"):
+            problem = "is a table, and only JSON lines record all that a check needs"
+            raise InvalidParameterError("output", f"{name} {problem}")
         encoding = json.detect_encoding(raw.peek(4)[:4])
         text = cleanup.enter_context(io.TextIOWrapper(raw, encoding, "replace"))
         while line := text.readline(_LONGEST_LINE):

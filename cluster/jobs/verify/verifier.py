@@ -10,7 +10,8 @@ from typing import Any, Self
 from samplepool.cluster.client import PoolClient
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.jobs import lines as job_lines
-from samplepool.cluster.jobs.input_file import InputFile, InputSpec
+from samplepool.cluster.jobs.input_file import InputSpec
+from samplepool.cluster.jobs.input_files import InputFiles
 from samplepool.cluster.jobs.job_folder import read_settings
 from samplepool.cluster.jobs.lines import RequestOrigin
 from samplepool.cluster.jobs.requests import Models, admit, read_entries
@@ -44,7 +45,7 @@ class Verifier:
         with ExitStack() as cleanup:
             begun_with = self._manifest.request_settings if self._manifest else None
             self._output = OutputFile(target, cleanup)
-            self.input = InputFile(source, cleanup, begun_with)
+            self.input = InputFiles(source, cleanup, begun_with, target)
             self._cleanup = cleanup.pop_all()
         self.notes = sorted(self.input.notes)  # What the user should know of the check.
         if self._manifest:
