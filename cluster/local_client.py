@@ -140,15 +140,14 @@ class LocalClient:
         with self._lock:
             self._engine.raise_if_failed()
             if self._host is None:
-                host = PoolHost(
+                self._host = PoolHost(
                     pool=self,
                     engine=self._engine,
                     admission=self._admission,
+                    metrics=self._metrics,
                     max_queued=self._max_queued,
                     host=self._own_host,
                 )
-                self._metrics.front_ends.set_function(lambda: len(host.front_ends))
-                self._host = host
             return self._host
 
     def connector(self) -> Callable[[], PoolClient]:

@@ -76,6 +76,9 @@ class Metrics:
         self.wanted = self._series(Gauge, "wanted_replicas", "Replicas that should be running.")
         self.most = self._series(Gauge, "max_replicas", "The most that autoscaling may have, or 0.")
         self.front_ends = self._series(Gauge, "connected_front_ends", "Those in other processes.")
+        self.lost_front_ends = self._series(
+            Counter, "lost_front_ends", "Those that died or fell silent."
+        )
         self.ttft = self._series(
             Histogram, "time_to_first_token_seconds", "Arrival to first token."
         )

@@ -70,13 +70,17 @@ class FrontEnds:
         self._spec = spec
         self._all = [_FrontEndProcess(spec) for _ in range(spec.settings.api_server_count)]
 
-    def serve_until_stopped(self, pool: PoolClient, url: str) -> None:
-        """As `runner.serve_until_stopped`. A front end that ends meanwhile is replaced."""
-        connector = pool.connector()
+    def connect(self, pool: PoolClient) -> None:
+        """Returns when they all serve. Raises the error of one that cannot."""
         for front_end in self._all:
-            front_end.send(connector)
+            front_end.send(pool.connector())
         for front_end in self._all:
             front_end.await_ready()
+
+    def serve_until_stopped(self, pool: PoolClient, url: str) -> None:
+        """As `runner.serve_until_stopped`. A front end that ends meanwhile is replaced."""
+        self.connect(pool)
+        connector = pool.connector()
         signals = runner.catch_signals()
         name = self._spec.settings.name
         logger.info(

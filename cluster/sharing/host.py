@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from samplepool.cluster.client import PoolClient
 from samplepool.cluster.errors import PoolError
+from samplepool.cluster.metrics import Metrics
 from samplepool.cluster.requests.admission import Admission
 from samplepool.cluster.routing.engine import Engine
 from samplepool.cluster.sharing.protocol import ABSENT_SECONDS, Call, CallAnswer, Welcome
@@ -26,13 +27,22 @@ class PoolHost:
     """Listens at `address`, on `host`, and makes on `pool` the calls that front ends send."""
 
     def __init__(
-        self, *, pool: PoolClient, engine: Engine, admission: Admission, max_queued: int, host: str
+        self,
+        *,
+        pool: PoolClient,
+        engine: Engine,
+        admission: Admission,
+        metrics: Metrics,
+        max_queued: int,
+        host: str,
     ) -> None:
         self.front_ends: set[RemoteFrontEnd] = set()
         self.last_lost_at = -float("inf")  # When one went without leaving, by time.monotonic().
         self._pool = pool
         self._engine = engine
         self._admission = admission
+        self._metrics = metrics
+        metrics.front_ends.set_function(lambda: len(self.front_ends))
         self._welcome = Welcome(pool.info, max_queued, _identity(pool, admission))
         self._threads = ThreadPoolExecutor(_CALLS_AT_ONCE, "samplepool-host")
         self._listener = LinkListener(host, self._serve, ABSENT_SECONDS)
@@ -59,6 +69,7 @@ class PoolHost:
         finally:
             if not front_end.has_left:
                 self.last_lost_at = time.monotonic()
+                self._metrics.lost_front_ends.inc()
             front_end.leave()
             self.front_ends.discard(front_end)
 

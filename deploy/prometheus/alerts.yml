@@ -1,5 +1,5 @@
 # The thresholds are starting points: set the first two from what your clients need.
-# A batch job fills its queue on purpose and ends when it is done, so three rules leave jobs out.
+# A batch job fills its queue on purpose and ends when it is done, so four rules leave jobs out.
 groups:
   - name: samplepool
     rules:
@@ -49,6 +49,26 @@ groups:
         annotations:
           summary: "{{ $labels.pool }} keeps losing replicas."
           action: The pool's log has the cause of each loss. Look for lost nodes, and for workers out of memory.
+
+      - alert: SamplepoolFrontEndsDying
+        expr: |
+          sum by (model_name, pool) (increase(samplepool:lost_front_ends_total[30m])) > 2.5
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.pool }} keeps losing front ends, and their connections with them."
+          action: Look for servers or clients that ran out of memory or were killed. The server's log has each one's exit status.
+
+      - alert: SamplepoolAtMaxReplicas
+        expr: |
+          max by (model_name, pool) (samplepool:oldest_waiting_request_age_seconds) > 10
+          and on (model_name, pool) samplepool:max_replicas > 0
+          unless on (model_name, pool) samplepool:healthy_replicas < samplepool:max_replicas
+          unless on (model_name, pool) samplepool:job_requests > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.pool }} has all the replicas that it may, and requests still wait over 10 s."
+          action: Raise max_replicas, and the cluster's limit on nodes.
 
       - alert: SamplepoolNoReplica
         expr: |

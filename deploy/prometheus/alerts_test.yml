@@ -186,3 +186,46 @@ tests:
       - eval_time: 370m
         expr: *firing
         exp_samples: []
+
+  - name: Three lost front ends fire, and one does not
+    interval: 1m
+    input_series:
+      - series: samplepool:lost_front_ends_total{model_name="m", pool="dying"}
+        values: 0x5 1x5 2x5 3x20
+      - series: samplepool:lost_front_ends_total{model_name="m", pool="once"}
+        values: 0x5 1x32
+    promql_expr_test:
+      - eval_time: 30m
+        expr: *firing
+        exp_samples:
+          - {labels: '{alertname="SamplepoolFrontEndsDying", pool="dying"}', value: 1}
+
+  - name: A queue fires at the most replicas, and not while the pool can grow or does not scale
+    interval: 1m
+    input_series:
+      - series: samplepool:oldest_waiting_request_age_seconds{model_name="m", pool="full"}
+        values: 20x20
+      - series: samplepool:healthy_replicas{model_name="m", pool="full"}
+        values: 4x20
+      - series: samplepool:max_replicas{model_name="m", pool="full"}
+        values: 4x20
+      - series: samplepool:oldest_waiting_request_age_seconds{model_name="m", pool="growing"}
+        values: 20x20
+      - series: samplepool:healthy_replicas{model_name="m", pool="growing"}
+        values: 3x20
+      - series: samplepool:max_replicas{model_name="m", pool="growing"}
+        values: 4x20
+      - series: samplepool:oldest_waiting_request_age_seconds{model_name="m", pool="fixed"}
+        values: 20x20
+      - series: samplepool:healthy_replicas{model_name="m", pool="fixed"}
+        values: 4x20
+      - series: samplepool:max_replicas{model_name="m", pool="fixed"}
+        values: 0x20
+    promql_expr_test:
+      - eval_time: 14m
+        expr: *firing
+        exp_samples: []
+      - eval_time: 16m
+        expr: *firing
+        exp_samples:
+          - {labels: '{alertname="SamplepoolAtMaxReplicas", pool="full"}', value: 1}

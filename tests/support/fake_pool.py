@@ -118,6 +118,7 @@ class World:
                 pool=mock.Mock(info=None),
                 engine=self.engine,
                 admission=mock.Mock(),
+                metrics=self.metrics,
                 max_queued=1000,
                 host="127.0.0.1",
             )

@@ -64,13 +64,13 @@ class JobCluster(contextlib.ExitStack):
         self.environment["RAY_TMPDIR"] = folder
         self.port, self.dashboard_port, self.agent_port = (free_port() for _ in range(3))
 
-    def start_head(self):
+    def start_head(self, *flags, **variables):
         command = [RAY, "start", "--head", "--block", "--disable-usage-stats", "--num-cpus=1"]
         command += ["--node-ip-address=127.0.0.1", "--dashboard-host=127.0.0.1"]
         command += [f"--port={self.port}", f"--dashboard-port={self.dashboard_port}"]
         command += [f"--dashboard-agent-listen-port={self.agent_port}"]
         command += ["--min-worker-port=0", "--max-worker-port=0", "--object-store-memory=99000000"]
-        head = self._start([*command, f"--ray-client-server-port={free_port()}"], {})
+        head = self._start([*command, f"--ray-client-server-port={free_port()}", *flags], variables)
         wait_until(lambda: listens(self.port))
         return head
 

@@ -133,7 +133,7 @@ def test_a_second_pass_keeps_the_first_ones_answers_and_pandas_keeps_its_index(p
 def test_csv_keeps_its_cells_as_they_stand_and_no_text_becomes_a_formula(pool, tmp_path):
     source = tmp_path / "in.csv"
     source.write_text(
-        'zip;Prompt;;=note;zip\n007;=1+1;x;@SUM(A1);-5\n;;;;\n'
+        "zip;Prompt;;=note;zip\n007;=1+1;x;@SUM(A1);-5\n;;;;\n"
         '1e3;" +cmd|x";;"a;=b\nc"\n1;b;;;;extra\n'
     )
     run_job(pool, source, tmp_path / "out.tsv", SHORT)

@@ -45,7 +45,7 @@ SCRIPTED = [
     f"--register-logits-processors=forecaster={scripted_outputs.__file__}:forecaster",
     "--logits-processors=forecaster",
 ]
-REAL = ["--temperature=0", "--thinking-token-budget=16", "--max-tokens=200", "--max-model-len=2048"]
+REAL = ["--temperature=0", "--thinking-token-budget=48", "--max-tokens=200", "--max-model-len=2048"]
 
 
 def is_installed(module):

@@ -116,7 +116,10 @@ def test_a_dead_front_end_costs_only_its_own_connections_and_is_replaced(server)
     assert len(front_ends(server) - before) == 1
     server.wait_until_idle()
     assert server.metric("request_success_total", finished_reason="abort") == Counter(pids)[pids[0]]
-    assert server.metric("request_failures_total") == 0
+    assert (server.metric("request_failures_total"), server.metric("lost_front_ends_total")) == (
+        0,
+        1,
+    )
 
 
 def test_an_attached_front_end_serves_the_same_pool_and_leaves_it_running(server, tmp_path):
