@@ -86,6 +86,9 @@ class PoolClient(Protocol):
 
     def status(self) -> PoolStatus: ...
 
+    def last_status(self) -> PoolStatus:
+        """`status`, or while a pool in another process restarts, the last one that it gave."""
+
     def scale(self, replicas: int, wait: bool, group: str | None) -> None: ...
 
     def set_paused(self, paused: bool, in_flight: InFlight = "continue") -> None:

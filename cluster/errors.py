@@ -14,6 +14,10 @@ class PoolBusyError(PoolError):
     """The queue is full. Nothing was started, and the same call may succeed later."""
 
 
+class TenantBusyError(PoolBusyError):
+    """A tenant has as many requests under way as its key allows."""
+
+
 class NoRoomError(PoolError):
     """The cluster has no place for a replica at the moment."""
 

@@ -4,6 +4,8 @@
 2. Then the caller that holds the fewest rows.
 3. Then that caller's oldest call, unless it holds a turn of rows more than another. Within a turn
    a call's rows stay together, since they often share a prompt.
+4. A call that has started a run of rows goes behind its caller's others. Long prompts or a small KV
+   cache may keep it from ever holding a whole turn.
 """
 
 import bisect
@@ -23,6 +25,7 @@ class FlowCounts:
     """How many rows each flow holds, where a batch has `batch_size`."""
 
     def __init__(self, batch_size: int) -> None:
+        self.batch_size = batch_size
         self.turn = min(max(batch_size // 2, 1), _LONGEST_TURN)
         self._callers: dict[int, Counter[str]] = {}  # By priority.
         self._calls: dict[tuple[int, str], Counter[int]] = {}  # By priority and caller.
@@ -68,11 +71,17 @@ class FlowCounts:
 
 
 class FairQueue(Generic[Item]):
-    """Its order follows `held`, which its user keeps up to date. A flow's items keep theirs."""
+    """Its order follows `held`, which its user keeps up to date. A flow's items keep theirs.
 
-    def __init__(self, held: FlowCounts) -> None:
+    A call may have `run` items taken, and after that only one each time that it comes to the front.
+    """
+
+    def __init__(self, held: FlowCounts, run: int) -> None:
         self._held = held
+        self._run = run
+        self._taken = Counter[Flow]()  # Since the flow last had nothing waiting.
         self._flow_of: dict[Item, Flow] = {}
+        self.waiting_by_caller = Counter[str]()
         self._priorities: list[int] = []  # Sorted.
         # By priority, caller and call. The last level is an ordered set.
         self._tree: dict[int, OrderedDict[str, OrderedDict[int, OrderedDict[Item, None]]]] = {}
@@ -88,7 +97,14 @@ class FairQueue(Generic[Item]):
             self._tree[flow.priority] = OrderedDict()
             bisect.insort(self._priorities, flow.priority)
         calls = self._tree[flow.priority].setdefault(flow.caller, OrderedDict())
-        calls.setdefault(flow.call, OrderedDict())[item] = None
+        if flow.call not in calls:
+            calls[flow.call] = OrderedDict()
+            front = flow._replace(call=next(iter(calls)))
+            if self._taken[front] >= self._run:
+                self._taken[front] = self._run - 1  # So that it gets one before it is passed again.
+                calls.move_to_end(front.call)
+        calls[flow.call][item] = None
+        self.waiting_by_caller[flow.caller] += item not in self._flow_of
         self._flow_of[item] = flow
 
     def put_first(self, item: Item, flow: Flow) -> None:
@@ -109,7 +125,11 @@ class FairQueue(Generic[Item]):
     def take(self, item: Item) -> None:
         """It is served, so its caller goes behind those that hold as many rows."""
         flow = self._flow_of[item]
-        self._tree[flow.priority].move_to_end(flow.caller)
+        callers = self._tree[flow.priority]
+        callers.move_to_end(flow.caller)
+        self._taken[flow] += 1
+        if self._taken[flow] >= self._run:
+            callers[flow.caller].move_to_end(flow.call)
         self.discard(item)
 
     def discard(self, item: Item) -> bool:
@@ -117,11 +137,15 @@ class FairQueue(Generic[Item]):
         flow = self._flow_of.pop(item, None)
         if flow is None:
             return False
+        self.waiting_by_caller[flow.caller] -= 1
+        if not self.waiting_by_caller[flow.caller]:
+            del self.waiting_by_caller[flow.caller]
         callers = self._tree[flow.priority]
         calls = callers[flow.caller]
         del calls[flow.call][item]
         if not calls[flow.call]:
             del calls[flow.call]
+            del self._taken[flow]
         if not calls:
             del callers[flow.caller]
         if not callers:

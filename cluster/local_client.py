@@ -22,6 +22,7 @@ from samplepool.cluster.model.tokenizer import Tokenizer
 from samplepool.cluster.outputs import PoolStatus, RequestError
 from samplepool.cluster.replicas.autoscaler import Autoscaler
 from samplepool.cluster.replicas.borrowed_placement import BorrowedPlacer
+from samplepool.cluster.replicas.drain_watch import DrainWatch
 from samplepool.cluster.replicas.hardware import best_device, resolve_hardware
 from samplepool.cluster.replicas.manager import ReplicaManager
 from samplepool.cluster.replicas.placement import Placer, Reservations, RoomFinder
@@ -118,6 +119,8 @@ class LocalClient:
             cleanup.callback(self._admission.close)
             self._load_lora_modules(config)
 
+            if not own_ray:
+                cleanup.callback(DrainWatch(self._replicas).close)
             if config.max_replicas:
                 cleanup.callback(Autoscaler(config, self._replicas).close)
             cleanup.callback(self._close_host)
@@ -180,6 +183,9 @@ class LocalClient:
 
     def status(self) -> PoolStatus:
         return self._replicas.status()
+
+    def last_status(self) -> PoolStatus:
+        return self.status()
 
     def scale(self, replicas: int, wait: bool, group: str | None) -> None:
         self._replicas.scale(replicas, wait, group)

@@ -24,6 +24,7 @@ class RowOwner(NamedTuple):
     address: LinkAddress
     key: int  # Its own number for this run of the choice.
     queued: float  # Seconds from the request's arrival until the pool sent the row.
+    is_suspect: bool = False  # It was in a crash, so the pool wants to know how far it gets.
 
 
 @dataclass(frozen=True)
@@ -120,9 +121,10 @@ class Report:
     ran_under: int = 0  # The number of the `Control` that was in force during the step.
     routed_experts: Mapping[int, RoutedExperts] = field(default_factory=dict)  # By row.
     given_back: Sequence[int] = ()  # Rows.
-    # These three are about rows that have an owner, and so are left out of `progress`.
+    # These four are about rows that have an owner, and so are left out of `progress`.
     forwarded: int = 0  # How many made progress.
     ended: Sequence[int] = ()
+    lengths: Mapping[int, int] = field(default_factory=dict)  # Of suspects' outputs, by row.
     unreachable: Sequence[LinkAddress] = ()  # Owners that some tokens could not be sent to.
 
     def __reduce__(self) -> tuple[Any, ...]:

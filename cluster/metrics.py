@@ -1,12 +1,10 @@
 """A pool's Prometheus metrics, under vLLM's names where it has them."""
 
 import bisect
-import collections
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, field
 from itertools import accumulate, product
 from typing import Any
 
@@ -17,14 +15,28 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from samplepool.cluster.messages import Load
+from samplepool.cluster.recent import RecentActivity
+from samplepool.cluster.tally import TokenTally
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.results import Failure
 
 # From 1 ms to 40 minutes.
 _BUCKETS = [step * 10**power / 1000 for power in range(6) for step in (1, 1.5, 2.5, 4, 6)]
 _BUCKETS += [1000, 1500, 2400]
+# Prometheus interpolates within a bucket. From 10 ms to 100 s, these rise by at most a sixth.
+_FINE_STEPS = (115, 130, 170, 190, 210, 230, 280, 320, 360, 450, 500, 550, 680, 760, 870)
+_FINE_BUCKETS = sorted(
+    {*_BUCKETS, *(step * 10**power / 10_000 for power in range(4) for step in _FINE_STEPS)}
+)
 _PHASES = ("schedule", "draft", "forward", "sample", "exchange")
-_REFUSALS = ("queue_full", "invalid_request", "unauthorized", "too_large", "draining")
+_REFUSALS = (
+    "queue_full",
+    "invalid_request",
+    "unauthorized",
+    "too_large",
+    "draining",
+    "tenant_limit",
+)
 _FAILURES = (
     "worker_died",
     "pool_closed",
@@ -50,24 +62,13 @@ _BY_REPLICA = {
 }
 
 
-@dataclass
-class TokenTally:
-    """What a front end has seen of tokens since it last told the metrics. Times are in seconds."""
-
-    generated: int = 0
-    prompt_tokens: int = 0
-    times_to_first_token: list[float] = field(default_factory=list)
-    times_per_token: list[float] = field(default_factory=list)
-    # How often each gap between two tokens was seen. Most rows of a step have the same one.
-    token_gaps: collections.Counter[float] = field(default_factory=collections.Counter)
-
-
 class Metrics:
     """Each pool has a registry of its own, so that pools in one process do not collide."""
 
     def __init__(self, model_name: str, pool: str) -> None:
         self.registry = CollectorRegistry()
         self.port: int | None = None
+        self.recent = RecentActivity()
         self._labels = {"model_name": model_name, "pool": pool}
 
         self.prompt_tokens = self._series(Counter, "prompt_tokens", "Prompt tokens processed.")
@@ -113,6 +114,12 @@ class Metrics:
         self._scalings = self._family(
             Counter, "autoscaling_events", "Changes that autoscaling made.", "direction"
         )
+        self._by_tenant = [
+            self._family(
+                Counter, f"tenant_{name}", "Of a tenant's requests that have ended.", "tenant"
+            )
+            for name in ("requests", "prompt_tokens", "cached_tokens", "generation_tokens")
+        ]
         self._job = self._family(Gauge, "job_requests", "A job's progress.", "state")
         self._step = self._family(Histogram, "step_time_seconds", "A step's time.", "phase")
         # A series that first appears at 1 shows Prometheus no increase.
@@ -144,8 +151,14 @@ class Metrics:
 
     def add(self, tally: TokenTally) -> None:
         """One thread at a time may call it."""
+        for tenant, *tokens in tally.usages:
+            for family, count in zip(self._by_tenant, (1, *tokens), strict=True):
+                self._labelled(family, tenant).inc(count)
+        for seconds in tally.queue_times:
+            self.queue_time.observe(seconds)
         if not (tally.generated or tally.prompt_tokens):
             return
+        self.recent.add(tally.generated, tally.times_to_first_token)
         self.generation_tokens.inc(tally.generated)
         self.prompt_tokens.inc(tally.prompt_tokens)
         self.inter_token.observe_all(tally.token_gaps)
@@ -191,7 +204,8 @@ class Metrics:
 
     def _family(self, kind: Any, name: str, meaning: str, *labels: str) -> Any:
         """A metric with further `labels`. `_labelled` picks one of its series."""
-        options = {"buckets": _BUCKETS} if kind is Histogram else {}
+        buckets = _FINE_BUCKETS if name == "time_to_first_token_seconds" else _BUCKETS
+        options = {"buckets": buckets} if kind is Histogram else {}
         names = [*self._labels, *labels]
         return kind(f"samplepool:{name}", meaning, names, registry=self.registry, **options)
 

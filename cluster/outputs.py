@@ -109,6 +109,8 @@ class RequestMetrics:
     queue_time: float | None
     time_to_first_token: float | None
     latency: float | None
+    replica: int | None = None  # The number of the last one that it ran on.
+    migrations: int = 0  # Times that one of its choices had to move after it had started.
 
 
 @dataclass(frozen=True)
@@ -160,8 +162,8 @@ class ShardStatus:
 @dataclass(frozen=True)
 class ReplicaStatus:
     number: int
-    state: str  # starting, healthy, restarting, draining or failed
-    error: str | None  # Why it is not running.
+    state: str  # starting, healthy, moving, restarting, draining or failed
+    error: str | None  # Why it is not healthy.
     restarts: int
     device_kind: str | None
     driver_pid: int | None  # The driver is on the first shard's node.
@@ -172,6 +174,7 @@ class ReplicaStatus:
     kv_blocks: int
     preemptions: int
     group: str = ""
+    last_loss: str | None = None  # Why it last had to restart.
 
 
 @dataclass(frozen=True)
@@ -196,3 +199,10 @@ class PoolStatus:
     asleep: bool = False  # Likewise, for `wake_up`.
     weight_version: str | None = None
     loras: dict[str, str] = field(default_factory=dict)  # Each loaded adapter's version, by name.
+    wanted_replicas: int = 0
+    versions: dict[str, str] = field(default_factory=dict)  # Of the pool's samplepool, Ray, Python.
+    # These three cover the last minute. The times are in seconds, and None without a request.
+    tokens_per_second: float = 0.0
+    time_to_first_token_p50: float | None = None
+    time_to_first_token_p99: float | None = None
+    degraded: bool = False  # It is ready, with fewer healthy replicas than it wants.

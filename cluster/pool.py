@@ -88,7 +88,7 @@ class Pool:
         self, prompts: Prompts, params: Params = None, *, request_ids: Ids = None
     ) -> Generator[RequestOutput]:
         """Like `generate`, but lazy: it reads a bounded way ahead in any iterable."""
-        replicas = max(len(self.status().replicas), 1)
+        replicas = max(len(self._client.last_status().replicas), 1)
         window = _BATCHES_AHEAD * self._client.info.max_num_seqs * replicas
         requests = self._admit_each(prompts, params, request_ids)
         max_values = limits.MAX_VALUES_PER_REPLICA * replicas

@@ -13,6 +13,7 @@ from samplepool.commands.check import check
 from samplepool.commands.common import printable, stderr
 from samplepool.commands.generate import generate
 from samplepool.commands.run import run
+from samplepool.commands.scale import scale
 from samplepool.commands.serve import serve
 from samplepool.commands.status import status
 from samplepool.commands.stop import stop
@@ -25,7 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # Its tables cut long flags short on an 80-column terminal.
 )
-for command in (generate, run, verify, serve, status, stop, check):
+for command in (generate, run, verify, serve, status, scale, stop, check):
     app.command()(command)
 app.add_typer(bench, name="bench")
 

@@ -16,7 +16,7 @@ from typing import Any
 import yaml
 
 from samplepool.cluster.config import PoolConfig
-from samplepool.cluster.jobs.reading import excerpt
+from samplepool.cluster.jobs.inputs.reading import excerpt
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
 

@@ -10,7 +10,7 @@ import typer
 from pydantic.fields import FieldInfo
 
 from samplepool.cluster.config import PoolConfig
-from samplepool.cluster.jobs.reading import doubt_about_word, excerpt
+from samplepool.cluster.jobs.inputs.reading import doubt_about_word, excerpt
 from samplepool.config_file import parse_json, read_config
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams

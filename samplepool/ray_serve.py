@@ -17,9 +17,9 @@ def build_app(args: Mapping[str, Any]) -> Application:
     """The application for `serve run` or a RayService. Its pool starts when it is deployed.
 
     `args` must have `model`, a hub name or a folder. It may have `served_model_name`, `api_key`,
-    `api_server_count`, `drain_timeout`, `enable_admin_routes`, `allowed_weights_dir`,
-    `weight_transfer_timeout`, and any pool or sampling option by its YAML name. Sampling options
-    apply where a request leaves the field out.
+    `api_keys_file`, `api_server_count`, `otlp_traces_endpoint`, `drain_timeout`,
+    `enable_admin_routes`, `allowed_weights_dir`, `weight_transfer_timeout`, and any pool or
+    sampling option by its YAML name. Sampling options apply where a request leaves the field out.
 
     Raises InvalidParameterError if `model` is missing, a name is unknown or given twice, or a value
     is not allowed.

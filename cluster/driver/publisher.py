@@ -65,12 +65,15 @@ class Publisher:
         parts: dict[_OwnerLink, OwnerReport] = defaultdict(lambda: OwnerReport(None, [], {}, {}))
         kept = []
         ended = []
+        lengths = {}
         for progress in report.progress:
             if found := self._owners.get(progress.row):
                 link, owner = found
                 parts[link].progress.append((owner.key, *progress[1:]))
                 if not self._is_unfinished(progress.row):
                     ended.append(progress.row)
+                if owner.is_suspect:
+                    lengths[progress.row] = progress.index + len(progress.token_ids)
             else:
                 kept.append(progress)
         for row, start in report.started.items():
@@ -90,6 +93,7 @@ class Publisher:
             routed_experts=experts,
             forwarded=len(report.progress) - len(kept),
             ended=ended,
+            lengths=lengths,
             unreachable=self._drop_broken_links(),
         )
 

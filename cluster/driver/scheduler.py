@@ -38,7 +38,7 @@ class Scheduler:
         self._compiling: dict[int, Row] = {}  # They start to wait once their grammar is ready.
         self._running: dict[int, Row] = {}  # Oldest first, but for those that have overtaken.
         self._running_flows = FlowCounts(limits.max_rows)
-        self._waiting = FairQueue[Row](self._running_flows)
+        self._waiting = FairQueue[Row](self._running_flows, run=self._running_flows.turn)
         self._lacks_blocks: Row | None = None  # The waiting row that the last plan stopped at.
         self._overtaking: Row | None = None  # Another row has been preempted for it.
         self._leaving: set[Row] = set()  # Out of the batch, with blocks that a step still uses.
@@ -254,13 +254,14 @@ class Scheduler:
                 break
             row = self._waiting.first()
             if self._kv_cache.is_prefix_pending(row):
+                self._waiting.discard(row)
                 passed.append(row)
             elif row not in self._leaving and (held := self._kv_cache.allocate(row)):
+                self._waiting.take(row)
                 self._start_row(plan, row, held)
             else:
                 self._lacks_blocks = None if self._leaving else row  # Their blocks may be enough.
                 break
-            self._waiting.take(row)
             self._running_flows.add(row.flow)
         for row in reversed(passed):
             self._running_flows.remove(row.flow)

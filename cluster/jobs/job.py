@@ -11,8 +11,8 @@ from samplepool.cluster.client import PoolClient
 from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.jobs import lines as job_lines
-from samplepool.cluster.jobs.input_file import InputSpec
-from samplepool.cluster.jobs.input_files import InputFiles
+from samplepool.cluster.jobs.inputs.input_file import InputSpec
+from samplepool.cluster.jobs.inputs.input_files import InputFiles
 from samplepool.cluster.jobs.job_date import add_missing_date, date_for_new_job, refuse_other_date
 from samplepool.cluster.jobs.job_folder import JobFolder
 from samplepool.cluster.jobs.manifest import (
@@ -25,7 +25,7 @@ from samplepool.cluster.jobs.manifest import (
 )
 from samplepool.cluster.jobs.progress import JobProgress
 from samplepool.cluster.jobs.requests import Models, admit_entries
-from samplepool.cluster.jobs.submission import as_finished
+from samplepool.cluster.jobs.submission import as_finished, transient_cause
 from samplepool.cluster.jobs.tables.output_table import OutputTable, table_format
 from samplepool.cluster.model.generation import once_ignored
 from samplepool.cluster.outputs import RequestOutput
@@ -41,7 +41,6 @@ PART_BYTES = 4 << 20
 _MIN_PART_SECONDS = 1.0
 _MAX_PART_SECONDS = 30.0
 _REPORT_SECONDS = 0.1
-_TRANSIENT_CODES = ("pool_closed", "no_weights")
 
 
 class Job:
@@ -267,12 +266,3 @@ def _refuse_other_weights(
     if found not in own and found not in (f"{one}-{grammar_library()}" for one in own):
         change = f"{origin.place} has the fingerprint {found}, and the job has {' and '.join(own)}"
         raise PoolError(f"the pool's weights have changed: {change}; restore them")
-
-
-def transient_cause(result: RequestOutput) -> str | None:
-    """Why the request has no answer, if another run could give it one."""
-    if error := result.error:
-        return error.message if error.retryable or error.code in _TRANSIENT_CODES else None
-    if any(output.finish_reason == "abort" for output in result.outputs):
-        return "it was aborted"
-    return None

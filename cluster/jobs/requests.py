@@ -11,7 +11,7 @@ from samplepool.cluster.client import PoolClient
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.jobs import lines as job_lines
 from samplepool.cluster.jobs.disk_tables import name_set
-from samplepool.cluster.jobs.entries import InputEntry
+from samplepool.cluster.jobs.inputs.entries import InputEntry
 from samplepool.cluster.jobs.lines import RequestOrigin
 from samplepool.cluster.model.prompts import Chat
 from samplepool.cluster.openai.requests import OpenAIRequest, load_object, read_request

@@ -16,6 +16,16 @@ FinishedRequest = tuple[Origin, RequestOutput | PoolError]
 
 _BATCHES_AHEAD = 3  # Replicas then have work queued while a part is being stored.
 _POLL_SECONDS = 0.2
+_TRANSIENT_CODES = ("pool_closed", "no_weights")
+
+
+def transient_cause(result: RequestOutput) -> str | None:
+    """Why the request has no answer, if another run could give it one."""
+    if error := result.error:
+        return error.message if error.retryable or error.code in _TRANSIENT_CODES else None
+    if any(output.finish_reason == "abort" for output in result.outputs):
+        return "it was aborted"
+    return None
 
 
 def as_finished(
@@ -25,7 +35,7 @@ def as_finished(
 
     While none comes, it yields None a few times a second, so that the caller can save and report.
     """
-    replicas = max(len(pool.status().replicas), 1)
+    replicas = max(len(pool.last_status().replicas), 1)
     max_choices = _BATCHES_AHEAD * pool.info.max_num_seqs * replicas
     max_values = limits.MAX_VALUES_PER_REPLICA * replicas
     submitted = _SubmittedRequests[Origin](pool)

@@ -33,6 +33,7 @@ class ScalingPolicy:
         self._steady_since = now  # No replica has been starting since then.
         self._changed_at = now
         self._shrunk_at: float | None = None  # If the last change was down.
+        self._decided = config.data_parallel_size
         self._patience = 1  # Times scale_down_delay.
         self._needed_at: dict[int, float] = {}  # When each number of replicas was last needed.
 
@@ -43,13 +44,17 @@ class ScalingPolicy:
 
     def decide(self, now: float, replicas: int, starting: int, demand: Demand) -> int:
         """How many replicas there should be. `replicas` includes those that are `starting`."""
+        if replicas != self._decided:  # Someone has called `scale`, perhaps ahead of a burst.
+            self.wait(now)
         delay = self._config.scale_up_delay
         self._needed_at[self._needed(replicas, demand)] = now
         if starting:  # More would come no sooner, and the wait that they will end is still there.
             self._steady_since = now
         if min(demand.longest_wait, now - self._steady_since) >= delay and replicas < self._most:
-            return self._grow(now, replicas, demand)
-        return self._shrink(now, replicas)
+            self._decided = self._grow(now, replicas, demand)
+        else:
+            self._decided = self._shrink(now, replicas)
+        return self._decided
 
     def _needed(self, replicas: int, demand: Demand) -> int:
         if demand.longest_wait >= self._config.scale_up_delay / _HEADROOM:

@@ -1,16 +1,25 @@
 """The pool's replicas as a whole: how many there should be, and whether the pool can serve."""
 
 import contextlib
+import functools
 import itertools
 import logging
+import platform
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from importlib import metadata
 
 from samplepool.cluster.config import MAX_REPLICAS, PoolConfig
 from samplepool.cluster.errors import PoolError, RayGoneError, naming_group
 from samplepool.cluster.metrics import Metrics
 from samplepool.cluster.outputs import PoolStatus, ReplicaStatus, RequestError
-from samplepool.cluster.replicas.supervisor import Replica, ReplicaFactory, ReplicaSupervisor
+from samplepool.cluster.replicas.nodes import DrainingNode
+from samplepool.cluster.replicas.supervisor import (
+    SERVING,
+    Replica,
+    ReplicaFactory,
+    ReplicaSupervisor,
+)
 from samplepool.cluster.routing.engine import CLOSED, Engine
 from samplepool.cluster.routing.groups import Group
 from samplepool.sampling.errors import InvalidParameterError
@@ -72,6 +81,26 @@ class ReplicaManager:
             while any(one.state not in ("gone", "failed") for one in leaving):
                 self._lock.wait()
 
+    def leave_nodes(self, draining: Mapping[str, DrainingNode]) -> None:
+        """Start another replica for each that is on one of these, and retire it once that serves.
+
+        One with nowhere to go serves for as long as its node lasts. Call this again and again.
+        """
+        with self.changing_state():
+            if self.engine.failure:
+                return
+            for one in list(self._supervisors):
+                shards = one.replica.shards if one.replica else ()
+                nodes = [draining[shard.node_id] for shard in shards if shard.node_id in draining]
+                if nodes and one.state == "healthy" and one.group.config.placement_group is None:
+                    logger.warning(
+                        "Replica %d moves off the draining node %s", one.number, nodes[0].name
+                    )
+                    one.await_successor(f"its node {nodes[0].name} is draining")
+                    self._add_supervisor(one.group)
+                elif one.state == "moving" and not self._lacks_replicas(one.group):
+                    one.retire(is_urgent=any(node.has_deadline for node in nodes))
+
     def count_replicas(self) -> tuple[int, int]:
         """How many are wanted, and how many of those are starting."""
         with self._lock:
@@ -83,6 +112,7 @@ class ReplicaManager:
             replicas = [supervisor.status() for supervisor in self._supervisors]
         first = next((replica for replica in replicas if replica.driver_pid), None)
         error = self._why_not_ready(replicas)
+        healthy = sum(replica.state == "healthy" for replica in replicas)
         served = self.engine.served
         return PoolStatus(
             model=self._model,
@@ -103,6 +133,12 @@ class ReplicaManager:
             asleep=self.engine.sleep_level > 0,
             weight_version=served.weights.version,
             loras={name: str(one.weights.version) for name, one in served.adapters.items()},
+            wanted_replicas=sum(self._wanted.values()),
+            degraded=error is None and healthy < sum(self._wanted.values()),
+            versions=_versions(),
+            tokens_per_second=self.metrics.recent.tokens_per_second(),
+            time_to_first_token_p50=self.metrics.recent.time_to_first_token(0.5),
+            time_to_first_token_p99=self.metrics.recent.time_to_first_token(0.99),
         )
 
     def stage(self, control: Control | None) -> None:
@@ -154,7 +190,7 @@ class ReplicaManager:
                 yield
             finally:
                 self._supervisors = [one for one in self._supervisors if one.state != "gone"]
-                self.metrics.healthy.set(sum(one.state == "healthy" for one in self._supervisors))
+                self.metrics.healthy.set(sum(one.state in SERVING for one in self._supervisors))
                 self._lock.notify_all()
             if self.max_model_len:  # Until then, `start` reports failures.
                 self._act_on_failed_replicas()
@@ -170,7 +206,7 @@ class ReplicaManager:
     def _why_not_ready(self, replicas: list[ReplicaStatus]) -> str | None:
         if failure := self.engine.failure:
             return failure.message
-        if any(replica.state == "healthy" for replica in replicas):
+        if any(replica.state in SERVING for replica in replicas):
             return None
         errors = (replica.error for replica in replicas if replica.error)
         return next(errors, "no replica is running")
@@ -192,6 +228,10 @@ class ReplicaManager:
             names = " or ".join(repr(group.name) for group in self._wanted)
             raise InvalidParameterError("group", f"should be {names}")
         return found[0]
+
+    def _lacks_replicas(self, group: Group) -> bool:
+        """Whether fewer would serve than are wanted, if one that is moving went."""
+        return sum(one.state in SERVING for one in self._members(group)) <= self._wanted[group] > 0
 
     def _members(self, group: Group) -> list[ReplicaSupervisor]:
         return [supervisor for supervisor in self._supervisors if supervisor.group is group]
@@ -252,6 +292,15 @@ class ReplicaManager:
             for supervisor in self._supervisors:
                 supervisor.stop.set()
             self._lock.notify_all()
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in ("samplepool", "ray"):
+        with contextlib.suppress(metadata.PackageNotFoundError):  # It came as a working_dir.
+            versions[package] = metadata.version(package)
+    return versions
 
 
 def _cache_advice(group: Group) -> str:

@@ -3,7 +3,7 @@
 import math
 import socket
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
@@ -14,8 +14,25 @@ _CONNECT_SECONDS = 2
 _ROUNDING = 1e-9  # Ray's amounts are floats, and 0.3 / 0.1 is just under 3.
 
 
+class DrainingNode(NamedTuple):
+    name: str
+    has_deadline: bool  # As after a spot machine's notice.
+
+
 def alive_nodes() -> dict[str, Node]:
     return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+
+
+def name_nodes(node_ids: Iterable[str]) -> list[str]:
+    """As people know them. Ray remembers dead ones too."""
+    nodes = {node["NodeID"]: node for node in ray.nodes()}
+
+    def name(node_id: str) -> str:
+        if node := nodes.get(node_id):
+            return f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']}, {node_id[:8]})"
+        return node_id[:8]
+
+    return list(map(name, sorted(node_ids)))
 
 
 def unreachable(node_ids: Iterable[str]) -> set[str]:

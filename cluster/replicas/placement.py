@@ -22,7 +22,7 @@ from samplepool.cluster.replicas.nodes import (
     unreachable,
 )
 from samplepool.cluster.replicas.tpu_slices import whole_slices
-from samplepool.cluster.runtime.ray_internals import free_resources_by_node
+from samplepool.cluster.runtime.ray_internals import draining_nodes, free_resources_by_node
 from samplepool.cluster.runtime.session import while_connected
 from samplepool.sampling.cpu.team import usable_cores
 
@@ -110,7 +110,8 @@ class Placer:
         while True:
             with self._reservations.lock:
                 check()
-                nodes = alive_nodes()
+                draining = draining_nodes()
+                nodes = {id_: node for id_, node in alive_nodes().items() if id_ not in draining}
                 per_bundle = self._shards_per_bundle(nodes)
                 chosen = self._choose_nodes(per_bundle, nodes)
                 if chosen and (group := self._request(per_bundle, chosen, check)):
@@ -233,7 +234,8 @@ class Placer:
         per_stage = self._bundle(config.shards)
         # A nominal CPU would only confuse.
         wanted = {name: amount for name, amount in per_stage.items() if amount >= 0.1} or per_stage
-        free = free_resources_by_node().values()
+        draining = draining_nodes()
+        free = [own for node_id, own in free_resources_by_node().items() if node_id not in draining]
         amounts = {name: [node.get(name, 0) for node in free] for name in wanted}
         most = _spell((name, max(amounts[name], default=0)) for name in wanted)
         total = _spell((name, sum(amounts[name])) for name in wanted)

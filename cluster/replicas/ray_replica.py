@@ -24,7 +24,7 @@ from samplepool.cluster.messages import Command, Report
 from samplepool.cluster.model.description import ModelDescription
 from samplepool.cluster.outputs import ShardStatus
 from samplepool.cluster.replicas.load_progress import LoadProgress, ShardActivity, own_activity
-from samplepool.cluster.replicas.nodes import unreachable
+from samplepool.cluster.replicas.nodes import name_nodes, unreachable
 from samplepool.cluster.replicas.placement import PlacementGroup, Room, RoomFinder
 from samplepool.cluster.runtime.calls import (
     Actor,
@@ -156,9 +156,9 @@ class RayReplica:
 
         return wait
 
-    def lost_a_node(self) -> bool:
+    def lost_nodes(self) -> list[str]:
         time.sleep(_DYING_SECONDS)
-        return ray.is_initialized() and bool(unreachable(self._node_ids))
+        return name_nodes(unreachable(self._node_ids)) if ray.is_initialized() else []
 
     def close(self) -> None:
         self._cleanup.close()

@@ -27,7 +27,8 @@ _LONGEST_BACKOFF_SECONDS = 30
 _MAX_DOUBLINGS = 20
 _STABLE_SECONDS = 60  # A replica that has lived this long is restarted with no backoff.
 
-State = Literal["starting", "healthy", "restarting", "draining", "failed", "gone"]
+State = Literal["starting", "healthy", "moving", "restarting", "draining", "failed", "gone"]
+SERVING = ("healthy", "moving")
 
 
 class Replica(Protocol):
@@ -58,8 +59,8 @@ class Replica(Protocol):
 
     def step(self, commands: Sequence[Command]) -> Report: ...
 
-    def lost_a_node(self) -> bool:
-        """After a failure: whether one of its nodes is dead or cut off."""
+    def lost_nodes(self) -> list[str]:
+        """After a failure: the names of those of its nodes that are dead or cut off."""
 
     def close(self) -> None: ...
 
@@ -100,16 +101,23 @@ class ReplicaSupervisor:
         self._metrics = manager.metrics.of_replica(number, group.config.device)
         self._channel: ReplicaChannel | None = None
         self._restarts = 0
+        self._last_loss: str | None = None
         self._failed_starts_in_a_row = 0
         self._crashes_without_work = 0
         self._past_preemptions = 0  # Those of its earlier lives.
 
-    def retire(self) -> None:
-        """Have it finish its requests and go. The manager's lock is held."""
+    def await_successor(self, why: str) -> None:
+        """It serves until `retire`, and is not restarted. The manager's lock is held."""
+        self.retired = True
+        self.state = "moving"
+        self.error = PoolError(why)
+
+    def retire(self, is_urgent: bool = False) -> None:
+        """Have it go once its requests have finished, or moved. The manager's lock is held."""
         self.retired = True
         if self._channel:
             self.state = "draining"
-            self._engine.drain(self._channel)
+            self._engine.drain(self._channel, is_urgent)
         else:
             self.stop.set()
 
@@ -130,6 +138,7 @@ class ReplicaSupervisor:
             kv_blocks=replica.kv_blocks if replica else 0,
             preemptions=self._past_preemptions + load.preemptions,
             group=self.group.name,
+            last_loss=self._last_loss,
         )
 
     def _run(self) -> None:
@@ -229,7 +238,7 @@ class ReplicaSupervisor:
             return
         self._warn("cannot start", error)
         # Nodes come and go on spot machines, so a lack of them never makes a replica give up.
-        if not (isinstance(error, NoRoomError) or _was_node_lost(replica, error)):
+        if not (isinstance(error, NoRoomError) or _lost_nodes(replica, error)):
             self._failed_starts_in_a_row += 1
 
     def _handle_loss(
@@ -240,9 +249,13 @@ class ReplicaSupervisor:
         if self._engine.failure:
             return
         self._warn("is lost", error)
-        node_lost = _was_node_lost(replica, error)
-        self._engine.settle_loss(lost, str(error), node_lost)
-        if node_lost or time.monotonic() - started_at > _STABLE_SECONDS:
+        nodes = _lost_nodes(replica, error)
+        if nodes:  # Ray's own words for that are about sockets.
+            self.error = PoolError(f"its node {' and '.join(nodes)} was lost")
+            logger.warning("Replica %d: %s", self.number, self.error)
+        self._last_loss = str(self.error)
+        self._engine.settle_loss(lost, str(error), node_lost=bool(nodes))
+        if nodes or time.monotonic() - started_at > _STABLE_SECONDS:
             self._crashes_without_work = 0
         else:
             self._crashes_without_work += 1
@@ -279,5 +292,5 @@ def _is_fault_in_files(error: BaseException | None) -> bool:
     return is_about_model and not isinstance(error, HubDownloadError)
 
 
-def _was_node_lost(replica: Replica, error: Exception) -> bool:
-    return isinstance(error, PoolError) and replica.lost_a_node()
+def _lost_nodes(replica: Replica, error: Exception) -> list[str]:
+    return replica.lost_nodes() if isinstance(error, PoolError) else []

@@ -179,7 +179,8 @@ class Admission:
         is_mixed_pool = len(self.rules.fingerprints.by_kind) > 1
         names_weights = self.rules.fingerprints.named_by(params.device_kind, weights) is not None
         request = RequestState(
-            request_id=f"req-{uuid.uuid4().hex}" if request_id is None else request_id,
+            # A subclass of str, such as an enum's, may not reach another process.
+            request_id=f"req-{uuid.uuid4().hex}" if request_id is None else str.__str__(request_id),
             prompt=encoded.text,
             prompt_token_ids=encoded.token_ids,
             params=params._replace(**filled_in),

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 
 from samplepool.cluster.messages import Admit, RowOwner
 from samplepool.cluster.requests.given import GivenOutput
-from samplepool.cluster.requests.state import Choice, RequestState, ResumePoint
+from samplepool.cluster.requests.state import Choice, RequestState, ResumePoint, Tenant
 from samplepool.sampling.params import SamplingParams
 from samplepool.workers.transport.links import LinkAddress
 
@@ -36,6 +36,7 @@ class Submission(NamedTuple):
     begun_with: str | None  # The digest of the weights that have made its results so far.
     caller: str
     call: int
+    tenant: Tenant | None
     age: float  # In seconds, since the front end's clock may be another machine's.
     choices: dict[int, Resumption]  # The unfinished ones, by index.
 
@@ -57,6 +58,7 @@ class Submission(NamedTuple):
             begun_with=request.weights.digest if request.weights and request.digests else None,
             caller=request.caller,
             call=request.call,
+            tenant=request.tenant,
             age=time.perf_counter() - request.arrived,
             choices={
                 choice.index: Resumption(choice.row, choice.resume_point())
@@ -101,6 +103,7 @@ class RemoteRequest(RequestState):
             required_digest=given.required_digest,
             caller=given.caller,
             call=given.call,
+            tenant=given.tenant,
             arrived=time.perf_counter() - given.age,
         )
         request.has_begun = given.begun_with is not None
@@ -112,6 +115,9 @@ class RemoteRequest(RequestState):
             for index, resumption in self.resumptions.items()
         }
         return list(self.by_index.values())
+
+    def usage(self) -> None:
+        """Its front end counts it."""
 
     def deliver(self, changed: list[Choice]) -> None:
         if not self.unfinished:
@@ -132,7 +138,7 @@ class RemoteChoice(Choice):
     def resume_from(self, resumption: Resumption) -> None:
         self.lacks_history = False
         self.token_ids = resumption.point.token_ids
-        # Once it has moved, the front end keeps this up to date. The search for a crash needs it.
+        # After a crash its driver keeps this up to date, for the search for the cause.
         self.reported_length = len(self.token_ids)
         self._resumption = resumption
 

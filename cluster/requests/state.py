@@ -26,6 +26,7 @@ from samplepool.cluster.requests.repetition import RepetitionDetector
 from samplepool.cluster.requests.routed_experts import ExpertBuffer, RoutingShape
 from samplepool.cluster.requests.stops import StoppingDetokenizer, StopStrings
 from samplepool.cluster.requests.text import Detokenizer, PromptEnd, prompt_end
+from samplepool.cluster.tally import TenantUsage
 from samplepool.sampling.batch import SamplingRequest
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import RepetitionDetectionParams, SamplingParams
@@ -42,6 +43,13 @@ class ResumePoint(NamedTuple):
     token_ids: list[int]
     score_from: int | None
     experts_from: int | None
+
+
+class Tenant(NamedTuple):
+    """Whose API key a request came with."""
+
+    name: str
+    max_calls: int | None = None  # The most that it may have under way in the whole pool.
 
 
 def new_call() -> int:
@@ -78,6 +86,7 @@ class RequestState:
     # For fair turns. By default they are the client that submits it, and that call of `submit`.
     caller: str = ""
     call: int = 0
+    tenant: Tenant | None = None  # It takes the caller's place, and has a prefix cache of its own.
 
     arrival_time: float = 0.0  # Unix time.
     arrived: float = 0.0  # This and the later moments are by time.perf_counter().
@@ -98,11 +107,14 @@ class RequestState:
         if self.params.answer_format and self.params.answer_format.tools:
             self.prompt_digest = hashlib.sha256(repr(self.prompt_token_ids).encode()).digest()
         self.num_cached_tokens = 0
+        self.replica: int | None = None  # Where a choice of it last started.
+        self.migrations = 0  # Times that a choice has had to start again elsewhere.
         self.held_values = 0  # Logprobs and the like, which wait for the request's end.
         self.has_begun = False  # Whether a replica has been given any of its choices.
         self.digests: set[str] = set()  # Of the weights that have made its results.
         self.choices = self._make_choices()
         self.unfinished = len(self.choices)
+        self.unstarted = len(self.choices)  # Those that have yet to join a batch.
         self.kinds: Kinds = frozenset(self.fingerprint_by_kind or ()) or None
         self.is_pinned = False
         # The first choice scores the prompt for all. This is None again once it has been reported.
@@ -118,15 +130,17 @@ class RequestState:
 
     @cached_property
     def flow(self) -> Flow:
-        return Flow(self.params.priority, self.caller, self.call)
+        caller = f"tenant {self.tenant.name}" if self.tenant else self.caller
+        return Flow(self.params.priority, caller, self.call)
 
     @property
     def cache_salt(self) -> bytes:
-        """Cached blocks are good only for one adapter, and for those who share a salt."""
+        """Cached blocks are good for one adapter, and shared only within a tenant and a salt."""
         adapter = self.weights.digest if self.weights and self.params.lora else ""
-        if self.params.cache_salt is None:
+        if self.params.cache_salt is None and self.tenant is None:
             return adapter.encode()
-        return hashlib.sha256(f"{adapter} {self.params.cache_salt}".encode()).digest()
+        parts = adapter, self.tenant and self.tenant.name, self.params.cache_salt
+        return hashlib.sha256(ascii(parts).encode()).digest()
 
     @property
     def expected_memory(self) -> int:
@@ -165,6 +179,17 @@ class RequestState:
             if known is not None and index == len(known):
                 known.append(token_logprobs(self.prompt_token_ids[index], logprobs, self.tokenizer))
 
+    def usage(self) -> TenantUsage | None:
+        """What it adds to its tenant's metrics, once it has ended."""
+        if self.tenant is None:
+            return None
+        return TenantUsage(
+            tenant=self.tenant.name,
+            prompt_tokens=0 if self.queue_time is None else len(self.prompt_token_ids),
+            cached_tokens=self.num_cached_tokens,
+            generated_tokens=sum(choice.length for choice in self.choices),
+        )
+
     def deliver(self, changed: list["Choice"]) -> None:
         """A stream's listener hears of each change, and others only of the end."""
         if self.streaming:
@@ -197,7 +222,7 @@ class RequestState:
         return f"{fingerprint}-mixed" if len(self.digests) > 1 else fingerprint
 
     def _current_metrics(self) -> RequestMetrics:
-        # They stay the same from the first token until the end, so a stream's chunks share them.
+        # After the first token only a move or the end changes them, so a stream's chunks share.
         if self._metrics and self.unfinished:
             return self._metrics
         metrics = RequestMetrics(
@@ -205,6 +230,8 @@ class RequestState:
             queue_time=self.queue_time,
             time_to_first_token=self._since_arrival(self.first_token_at),
             latency=self._since_arrival(self.finished_at),
+            replica=self.replica,
+            migrations=self.migrations,
         )
         if self.first_token_at:
             self._metrics = metrics
@@ -235,6 +262,7 @@ class Choice:
         self.stop_reason: str | int | None = None
         self.row = -1
         self.epoch: int | None = None
+        self._has_started = False
         self.sent_at = 0.0
         self.first_token_at = 0.0
         self.last_token_at = 0.0
@@ -278,6 +306,14 @@ class Choice:
         for token_id in token_ids:
             if not self.finish_reason:
                 self._append(token_id)
+
+    def note_start(self, replica: int) -> None:
+        """It has joined that replica's batch, for the first time since it was sent there."""
+        self.request.replica = replica
+        self.request.migrations += self._has_started
+        self.request.unstarted -= not self._has_started
+        self.request._metrics = None
+        self._has_started = True
 
     def note_weights(self, weights: Provenance, is_current: bool) -> None:
         """These have made its next progress. Another replica may have switched from them."""

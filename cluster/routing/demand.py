@@ -6,5 +6,5 @@ from typing import NamedTuple
 class Demand(NamedTuple):
     running: int  # These two count choices.
     waiting: int
-    longest_wait: float  # The age in seconds of the oldest request that has not begun.
+    longest_wait: float  # The age in seconds of the oldest request with a choice yet to start.
     caches: float  # How many replicas' KV caches the running choices fill.

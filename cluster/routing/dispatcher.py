@@ -10,12 +10,13 @@ import itertools
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from samplepool._integers import ceil_div
 from samplepool.cluster.fair_queue import FlowCounts
 from samplepool.cluster.messages import GiveBack, Release, Report
+from samplepool.cluster.requests.remote import RemoteChoice
 from samplepool.cluster.requests.state import Choice, RequestState
 from samplepool.cluster.routing.channel import ReplicaChannel
 from samplepool.cluster.routing.groups import Group
@@ -100,6 +101,9 @@ class Dispatcher:
     def accept_report(self, channel: ReplicaChannel, report: Report) -> None:
         """Call it once the report's tokens have been taken in."""
         channel.ended.update(row for row in report.ended if row in channel.assigned)
+        for row, length in report.lengths.items():
+            if isinstance(choice := channel.assigned.get(row), RemoteChoice):
+                choice.reported_length = length
         given_back = [channel.assigned[row] for row in report.given_back if row in channel.assigned]
         for choice in given_back:
             self._unassign(choice, channel)
@@ -177,6 +181,14 @@ class Dispatcher:
             self._unassign(choice, channel)
         self._requeue(to_retry)
         return LostWork(interrupted, out_of_retries)
+
+    def evacuate(self, channel: ReplicaChannel) -> None:
+        """Move its choices, with no crash counted against them."""
+        moving = [choice for row, choice in channel.assigned.items() if row not in channel.ended]
+        for choice in moving:
+            self._unassign(choice, channel)
+            channel.commands.append(Release(choice.row))
+        self._requeue(moving)
 
     def discount_crash(self, lost: LostWork) -> None:
         """The replica went with its node, which is no request's fault."""
@@ -306,7 +318,10 @@ class Dispatcher:
         self._assigned_flows.add(request.flow)
         self._channel_of[choice] = channel
         channel.assigned[row] = choice
-        channel.commands.append(choice.start_on(row, channel.epoch))
+        admit = choice.start_on(row, channel.epoch)
+        if admit.owner and choice in self._crashes:
+            admit = replace(admit, owner=admit.owner._replace(is_suspect=True))
+        channel.commands.append(admit)
 
 
 def _in_fastest_group(channels: list[ReplicaChannel], queued: int) -> list[ReplicaChannel]:

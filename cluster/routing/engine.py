@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from samplepool.cluster.errors import PoolBusyError, PoolError
 from samplepool.cluster.messages import Command, Report
-from samplepool.cluster.metrics import Metrics, TokenTally
+from samplepool.cluster.metrics import Metrics
 from samplepool.cluster.model.served import InFlight, Served
 from samplepool.cluster.outputs import RequestError
 from samplepool.cluster.requests.remote import RemoteChoice, RemoteRequest, Resumption
@@ -19,7 +19,9 @@ from samplepool.cluster.routing.demand import Demand
 from samplepool.cluster.routing.dispatcher import Affects, Dispatcher, DispatchPolicy, LostWork
 from samplepool.cluster.routing.groups import Group
 from samplepool.cluster.routing.request_table import RequestTable, StepNews, name_call
+from samplepool.cluster.routing.tenant_calls import TenantCalls
 from samplepool.cluster.routing.wanted_state import WantedState
+from samplepool.cluster.tally import TokenTally
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.transport.links import LinkAddress
 
@@ -35,6 +37,7 @@ class Engine:
         self._dispatcher = Dispatcher(policy)
         self._wanted = WantedState(weights_digest)
         self._requests = RequestTable(on_end=self._let_go)
+        self._tenants = TenantCalls()
         self._lost_kinds = frozenset[str]()
         metrics.waiting.set_function(lambda: self.waiting)
         metrics.oldest_age.set_function(self._oldest_age)
@@ -66,6 +69,9 @@ class Engine:
         with self._lock:
             self.raise_if_failed()
             self._requests.end_abandoned()
+            if not wait and (refusal := self._tenants.refusal(requests)):
+                self._metrics.count_refusal("tenant_limit")
+                raise refusal
             try:
                 self._dispatcher.enqueue(requests, wait)
             except PoolBusyError:
@@ -73,6 +79,7 @@ class Engine:
                 raise
             for request in requests:
                 self._requests.add(request)
+                self._tenants.add(request)
             self._bind_to_weights(requests)
             self._fail_those_without_replica([one for one in requests if one.unfinished])
             self._lock.notify_all()
@@ -118,7 +125,7 @@ class Engine:
                 self._dispatcher.forget_prefixes()
             self._wanted.serve(served)
             for channel in self._dispatcher.channels:
-                channel.commands.append(self._wanted.stamp(channel.group.kind))
+                channel.commands.append(self._wanted.stamp(channel.replica, channel.group.kind))
             self._bind_to_weights(self._requests.unfinished())
             with self._metrics.weights.timing("switch"):
                 self._send_control()
@@ -170,16 +177,18 @@ class Engine:
                 group.step_times.observe(tokens, seconds)
             control = self._wanted.control
             channel = self._dispatcher.open_channel(replica, group, cache_tokens, control)
-            channel.commands.append(self._wanted.stamp(group.kind))
+            channel.commands.append(self._wanted.stamp(replica, group.kind))
             return channel
 
     def demand(self) -> Demand:
         with self._lock:
+            now = time.perf_counter()
+            arrivals = [one.arrived for one in self._requests.unfinished() if one.unstarted]
             loads = [channel.load for channel in self._dispatcher.channels]
             return Demand(
                 running=sum(load.running for load in loads),
                 waiting=self.waiting,
-                longest_wait=self._oldest_age(),
+                longest_wait=now - min(arrivals, default=now),
                 caches=sum(load.cache_usage for load in loads),
             )
 
@@ -210,8 +219,7 @@ class Engine:
         with self._lock:
             if report.tokens and report.seconds:
                 channel.group.step_times.observe(report.tokens, sum(report.seconds.values()))
-            for seconds in self._requests.note_starts(channel.assigned, report.started):
-                self._metrics.queue_time.observe(seconds)
+            self._requests.note_starts(channel.assigned, report.started, channel.replica)
             provenances = self._wanted.provenances_under(report.ran_under)
             news = StepNews(
                 epoch=report.epoch,
@@ -233,9 +241,13 @@ class Engine:
                 channel.acknowledged = report.acknowledged
                 self._lock.notify_all()
 
-    def drain(self, channel: ReplicaChannel) -> None:
+    def drain(self, channel: ReplicaChannel, is_urgent: bool = False) -> None:
+        """It gets no new requests. If it `is_urgent`, those that it has move elsewhere."""
         with self._lock:
             channel.draining = True
+            if is_urgent:
+                self._metrics.migrations.inc(channel.rows)
+                self._dispatcher.evacuate(channel)
             self._lock.notify_all()
 
     def close_channel(self, channel: ReplicaChannel) -> LostWork:
@@ -382,6 +394,7 @@ class Engine:
                 self._metrics.count_success(choice.finish_reason)
         if request.finished_at is None:
             return
+        self._tenants.remove(request)
         self._metrics.latency.observe(request.finished_at - request.arrived)
         if request.error:
             self._metrics.count_failure(request.error.code)

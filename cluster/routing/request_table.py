@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 from samplepool.cluster.limits import MAX_HELD_VALUES
 from samplepool.cluster.messages import Progress, RowStart
-from samplepool.cluster.metrics import TokenTally
 from samplepool.cluster.model.served import Provenance
 from samplepool.cluster.outputs import RequestError
 from samplepool.cluster.requests.details import count_values
+from samplepool.cluster.requests.remote import RemoteRequest
 from samplepool.cluster.requests.state import Choice, RequestState, new_call
+from samplepool.cluster.tally import TokenTally
 from samplepool.workers.messages import RoutedExperts
 
 logger = logging.getLogger("samplepool")
@@ -88,18 +89,20 @@ class RequestTable:
                 self.end(request, "abort")
 
     def note_starts(
-        self, choices: Mapping[int, Choice], started: Mapping[int, RowStart]
-    ) -> list[float]:
-        """Returns the queue times. A request's later starts would find its own blocks cached."""
-        queue_times = []
+        self, choices: Mapping[int, Choice], started: Mapping[int, RowStart], replica: int
+    ) -> None:
+        """Only a request's first start counts: later ones would find its own blocks cached."""
         for row, start in started.items():
             choice = choices.get(row)
-            if choice and choice.request.queue_time is None:
-                request = choice.request
+            if choice is None:
+                continue
+            request = choice.request
+            choice.note_start(replica)
+            if request.queue_time is None:
                 request.queue_time = choice.sent_at - request.arrived + start.waited
                 request.num_cached_tokens = start.cached_tokens
-                queue_times.append(request.queue_time)
-        return queue_times
+                if not isinstance(request, RemoteRequest):  # Its front end counts it.
+                    self._tally.queue_times.append(request.queue_time)
 
     def accept(self, choices: Mapping[int, Choice], news: StepNews) -> None:
         """`choices` are by row."""
@@ -138,6 +141,8 @@ class RequestTable:
             if not request.unfinished:
                 request.finished_at = time.perf_counter()
                 self.forget(request)
+                if usage := request.usage():
+                    self._tally.usages.append(usage)
             self._on_end(request, ended)
         request.deliver(changed)
 

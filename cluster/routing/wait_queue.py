@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 
 from samplepool.cluster.errors import PoolBusyError
 from samplepool.cluster.fair_queue import FairQueue, FlowCounts
-from samplepool.cluster.requests.state import Choice, Kinds
+from samplepool.cluster.requests.state import Choice, Kinds, RequestState
 
 
 class _KindQueue:
     """The choices that may run on one set of device kinds."""
 
     def __init__(self, assigned: FlowCounts) -> None:
-        self.queued = FairQueue[Choice](assigned)
+        self.queued = FairQueue[Choice](assigned, run=assigned.batch_size)
         self.held: dict[Choice, None] = {}  # They came to the head, and may not begin yet.
         self.unlimited: set[Choice] = set()  # Those of both whose callers can wait for room.
 
@@ -46,7 +46,7 @@ class WaitQueue:
         """Without `wait`, all are refused with PoolBusyError if any queue would overflow."""
         if not wait:
             for kinds in {choice.request.kinds for choice in choices}:
-                self._require_room(self._queues[kinds], len(choices))
+                self._require_room(self._queues[kinds], len(choices), choices[0].request)
         for choice in choices:
             queue = self._queues[choice.request.kinds]
             queue.queued.append(choice, choice.request.flow)
@@ -93,7 +93,15 @@ class WaitQueue:
                 return True
         return False
 
-    def _require_room(self, queue: _KindQueue, count: int) -> None:
+    def _require_room(self, queue: _KindQueue, count: int, request: RequestState) -> None:
+        if request.tenant:  # One tenant's flood must not get the others refused.
+            by_caller = queue.queued.waiting_by_caller
+            callers = len(by_caller) + (request.flow.caller not in by_caller)
+            if (
+                callers > 1
+                and by_caller[request.flow.caller] + count <= self._max_queued // callers
+            ):
+                return
         occupied = queue.occupied(self._max_queued)
         if occupied and occupied + count > self._max_queued:
             limit = f"max_queued_requests is {self._max_queued}"

@@ -18,6 +18,7 @@ def with_model(control: Control, served: Served) -> Control:
 class StampContent(NamedTuple):
     """What has computed the tokens that a driver sends to a front end."""
 
+    replica: int
     device_kind: str
     since: int  # Newer weights have a higher one.
     provenances: dict[str | None, Provenance]
@@ -57,8 +58,8 @@ class WantedState:
         """Those of a step that ran under this message."""
         return self.served.provenances if control_number >= self._served_since else self._earlier
 
-    def stamp(self, device_kind: str) -> Stamp:
-        content = StampContent(device_kind, self._served_since, self.served.provenances)
+    def stamp(self, replica: int, device_kind: str) -> Stamp:
+        content = StampContent(replica, device_kind, self._served_since, self.served.provenances)
         return Stamp(self._served_since, pickle.dumps(content))
 
     def _change(self, **fields: Any) -> None:

@@ -29,6 +29,11 @@ def free_resources_by_node() -> dict[str, dict[str, float]]:
     return dict(_find("ray._private.state:available_resources_per_node")())
 
 
+def draining_nodes() -> dict[str, int]:
+    """By node id, the Unix time in milliseconds at which it goes, or 0 if that is unknown."""
+    return dict(_find("ray._private.state:state.get_draining_nodes")())
+
+
 def count_accelerators(device: str) -> int:
     """The GPUs (`cuda`) or TPU chips (`tpu`) that this machine really has."""
     return int(_find(f"{_ACCELERATOR_MANAGERS[device]}.get_current_node_num_accelerators")())

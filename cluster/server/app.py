@@ -3,7 +3,8 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
@@ -21,24 +22,47 @@ from samplepool.cluster.server.calls import CompletionCall
 from samplepool.cluster.server.completions import CompletionResponse
 from samplepool.cluster.server.context import context_of
 from samplepool.cluster.server.errors import RETRY_SOON, ApiError
+from samplepool.cluster.server.isolation.keys import ApiKeys
 from samplepool.cluster.server.middleware import RequestMiddleware
 from samplepool.cluster.server.responses import ResponsesReply
 from samplepool.cluster.server.service import Service
+from samplepool.cluster.server.settings import ServerSettings
+from samplepool.cluster.server.tracing import RequestTracer
 
 _STORED_STATE = (f"{RESPONSES}/", "/v1/conversations")
 
 
+def build_server(
+    settings: ServerSettings, defaults: Mapping[str, Any], cleanup: ExitStack, echo_id: bool = True
+) -> tuple[Service, FastAPI]:
+    """One front end's, which have yet to be given a pool. Raises InvalidParameterError."""
+    service = Service(settings.name, defaults)
+    keys = ApiKeys(settings.api_key, settings.api_keys_file)
+    admin = Admin(service, settings) if settings.enable_admin_routes else None
+    tracer = None
+    if settings.otlp_traces_endpoint:
+        tracer = cleanup.enter_context(closing(RequestTracer(settings.otlp_traces_endpoint)))
+    return service, make_app(service, keys, echo_id=echo_id, admin=admin, tracer=tracer)
+
+
 def make_app(
-    service: Service, api_key: str | None, echo_id: bool = True, admin: Admin | None = None
+    service: Service,
+    keys: ApiKeys,
+    *,
+    echo_id: bool = True,
+    admin: Admin | None = None,
+    tracer: RequestTracer | None = None,
 ) -> FastAPI:
     """Without `echo_id`, a proxy in front is trusted to put X-Request-Id into the answer."""
     app = FastAPI(title="samplepool", openapi_url=None)
-    app.add_middleware(RequestMiddleware, service=service, api_key=api_key, echo_id=echo_id)
+    app.add_middleware(
+        RequestMiddleware, service=service, keys=keys, tracer=tracer, echo_id=echo_id
+    )
     app.add_exception_handler(HTTPException, _no_such_route)
     _add_api(app, service)
     _add_probes(app, service)
     if admin:
-        add_admin_routes(app, admin, has_key=bool(api_key))
+        add_admin_routes(app, admin, has_key=keys.are_required)
     return app
 
 

@@ -15,10 +15,12 @@ from samplepool.cluster.server.answers import whole_answer
 from samplepool.cluster.server.bodies import encode
 from samplepool.cluster.server.calls import CompletionCall
 from samplepool.cluster.server.chunks import ChunkEncoder
-from samplepool.cluster.server.context import RequestContext
+from samplepool.cluster.server.context import Access, RequestContext
 from samplepool.cluster.server.errors import from_failure
 from samplepool.cluster.server.result_queue import NumberedResult, ResultQueue
 from samplepool.cluster.server.service import Service
+from samplepool.cluster.server.timing import RequestTiming
+from samplepool.sampling.errors import InvalidParameterError
 
 _PIECE_BYTES = 1 << 20
 _STREAM_HEADERS = [
@@ -67,17 +69,20 @@ class CompletionResponse(Response):
                         response = await self._whole_response()
                         await response(scope, receive, send)
         finally:
-            generated = self._generated_tokens()
-            self._context.log_note = f"{self._call.prompt_tokens} + {generated} tokens"
+            self._context.timing = RequestTiming.of(self._model, self._call.states)
 
     def _name_requests(self, scope: Scope) -> None:
         """The pool then logs them under the id that the client sees, and knows whose they are."""
         host, _ = scope.get("client") or ("", 0)
+        access = self._context.access or Access()
+        if self._call.params.priority < 0 and not access.is_admin:  # It would pass other tenants.
+            raise InvalidParameterError("priority", "may be below 0 only with an admin key")
         states = self._call.states
         request_id = self._context.request_id
         for number, state in enumerate(states):
             state.request_id = f"{request_id}-{number}" if len(states) > 1 else request_id
             state.caller = f"{host[:64]} {self._call.user}"
+            state.tenant = access.tenant
 
     def _generated_tokens(self) -> int:
         return sum(choice.length for state in self._call.states for choice in state.choices)

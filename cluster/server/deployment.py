@@ -6,6 +6,7 @@ ends when the last has gone.
 
 import logging
 import os
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
 
@@ -16,9 +17,7 @@ from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.detached import PoolRecipe
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.runtime.ray_internals import head_node_resource
-from samplepool.cluster.server.admin.actions import Admin
-from samplepool.cluster.server.app import make_app
-from samplepool.cluster.server.service import Service
+from samplepool.cluster.server.app import build_server
 from samplepool.cluster.server.settings import API_KEY_VARIABLE, ServerSettings
 from samplepool.sampling.errors import InvalidParameterError
 
@@ -35,23 +34,19 @@ class ServerDeployment:
         if not settings.api_key:
             # It is read here, so that it need not be in Serve's configuration. The copy checks it.
             settings = settings.model_copy(update={"api_key": os.environ.get(API_KEY_VARIABLE)})
-        self._api_key = settings.api_key
-        self._service = Service(settings.name, defaults)
-        if settings.enable_admin_routes and not settings.api_key:
+        if settings.enable_admin_routes and not settings.has_keys:
             # Serve's proxies may listen on any address, now or later.
             problem = f"needs an api_key, or {API_KEY_VARIABLE}, under Ray Serve"
             raise InvalidParameterError("enable_admin_routes", problem)
-        self._admin = Admin(self._service, settings) if settings.enable_admin_routes else None
-        # The application may have been built on another machine.
-        self._pool = replace(recipe, folder=os.getcwd()).connect()
-        try:
-            self._service.open(self._pool, settings.api_server_count)
-        except BaseException:
-            self._pool.close()
-            raise
+        with ExitStack() as cleanup:
+            self._service, self._app = build_server(settings, defaults, cleanup, echo_id=False)
+            # The application may have been built on another machine.
+            pool = cleanup.enter_context(closing(replace(recipe, folder=os.getcwd()).connect()))
+            self._service.open(pool, settings.api_server_count)
+            self._cleanup = cleanup.pop_all()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return make_app(self._service, self._api_key, echo_id=False, admin=self._admin)
+        return self._app
 
     def check_health(self) -> None:
         """Serve replaces us when this raises. A pool that is rebuilding a replica is healthy."""
@@ -59,8 +54,8 @@ class ServerDeployment:
             raise PoolError(failure)
 
     def __del__(self) -> None:
-        if hasattr(self, "_pool"):
-            self._pool.close()
+        if hasattr(self, "_cleanup"):
+            self._cleanup.close()
 
 
 def _log_to_replica_file() -> None:
@@ -81,6 +76,8 @@ def application(
         serve.ingress()(ServerDeployment),
         name="samplepool",
         num_replicas=settings.api_server_count,
+        # In a rollout, an old front end and its pool go only once a new one serves.
+        max_surge_percent=100,
         # Requests survive the loss of any node but this process's own. So it runs on the head,
         # whose loss ends the cluster anyway.
         ray_actor_options={"num_cpus": 0, "resources": {head_node_resource(): 0.001}},

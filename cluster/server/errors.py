@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from samplepool.cluster.errors import PoolBusyError, PoolError, PromptTooLongError
+from samplepool.cluster.errors import PoolBusyError, PoolError, PromptTooLongError, TenantBusyError
 from samplepool.cluster.outputs import RequestError
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.results import NOTHING_LEFT, GrammarFailure
@@ -43,6 +43,8 @@ def from_exception(error: ApiError | InvalidParameterError | PoolError) -> ApiEr
     if isinstance(error, InvalidParameterError):
         code = error.code if isinstance(error, PromptTooLongError) else "invalid_request"
         return ApiError(400, code, str(error), param=error.field, refusal="invalid_request")
+    if isinstance(error, TenantBusyError):
+        return ApiError(429, "rate_limit_exceeded", str(error), headers=RETRY_SOON)
     if isinstance(error, PoolBusyError):
         return overloaded(str(error))
     if isinstance(error, PoolError):

@@ -17,6 +17,7 @@ from typing import Any
 from samplepool.cluster.client import PoolClient
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.server import runner
+from samplepool.cluster.server.app import build_server
 from samplepool.cluster.server.runner import POLL_SECONDS, logger
 from samplepool.cluster.server.settings import ServerSettings
 from samplepool.sampling.errors import InvalidParameterError
@@ -126,8 +127,8 @@ def _run_front_end(spec: FrontEndSpec, parent: Connection) -> None:
     """A child's life."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C goes to the parent too, which decides.
     runner.start_logging()
-    service, app = runner.service_and_app(spec.settings, spec.defaults)
     with contextlib.ExitStack() as cleanup, contextlib.suppress(EOFError, ConnectionError):
+        service, app = build_server(spec.settings, spec.defaults, cleanup)
         http = cleanup.enter_context(
             contextlib.ExitStack()
         )  # It ends last, to tell cut streams why.

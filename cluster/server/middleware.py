@@ -1,7 +1,6 @@
 """What every HTTP request passes through on its way to a route in app.py."""
 
 import asyncio
-import hmac
 import logging
 import re
 import time
@@ -18,7 +17,9 @@ from samplepool.cluster.server.bodies import encode
 from samplepool.cluster.server.chunks import DONE
 from samplepool.cluster.server.context import RequestContext, context_of
 from samplepool.cluster.server.errors import ApiError, from_exception
+from samplepool.cluster.server.isolation.keys import ApiKeys
 from samplepool.cluster.server.service import Service
+from samplepool.cluster.server.tracing import RequestTracer
 from samplepool.sampling.errors import InvalidParameterError
 
 logger = logging.getLogger("samplepool.server")
@@ -43,10 +44,18 @@ class RequestMiddleware:
     The probes need no key, are answered while the server loads or drains, and are not logged.
     """
 
-    def __init__(self, app: ASGIApp, service: Service, api_key: str | None, echo_id: bool) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        service: Service,
+        keys: ApiKeys,
+        tracer: RequestTracer | None,
+        echo_id: bool,
+    ) -> None:
         self._app = app
         self._service = service
-        self._key = api_key.encode(errors="surrogateescape") if api_key else None
+        self._keys = keys
+        self._tracer = tracer
         self._echo_id = echo_id
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -76,6 +85,8 @@ class RequestMiddleware:
                 self._service.uploads.release(context)
                 self._service.end_request()
                 _log(request, context)
+                if self._tracer:
+                    self._tracer.record(context, request.headers)
 
     async def _send(self, context: RequestContext, send: Send, message: Message) -> None:
         """Pass a message on, and note in the context how far the response has come."""
@@ -95,7 +106,9 @@ class RequestMiddleware:
         await send(message)
 
     def _check_request(self, request: Request, context: RequestContext) -> None:
-        if not self._is_authorized(request.headers.get("authorization", "")):
+        scheme, _, key = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
+        context.access = self._keys.access_of(key.strip() if scheme.lower() == b"bearer" else b"")
+        if context.access is None:
             raise ApiError(
                 401,
                 "invalid_api_key",
@@ -107,12 +120,6 @@ class RequestMiddleware:
         if request.headers.get("x-request-id") and not context.given_id:
             problem = "should be at most 200 characters of printable ASCII"
             raise InvalidParameterError("X-Request-Id", problem)
-
-    def _is_authorized(self, authorization: str) -> bool:
-        if not self._key:
-            return True
-        scheme, _, token = authorization.encode("latin-1").partition(b" ")
-        return scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), self._key)
 
     async def _while_connected(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Cancel the work when the client leaves, whether it is queued, running or streaming."""
@@ -144,6 +151,7 @@ class RequestMiddleware:
         else:
             logger.error("Request %r hit a bug", context.request_id, exc_info=cause)
             error = ApiError(500, "internal_error", "the server hit a bug; its log has the details")
+        context.error_code = error.code
         context.log_note = ascii(error.message[:300])
         if error.refusal:
             self._service.count_refusal(error.refusal)
@@ -167,6 +175,12 @@ def _new_context(request: Request) -> RequestContext:
 def _log(request: Request, context: RequestContext) -> None:
     """What the client wrote is quoted, so that it cannot forge a line or steer a terminal."""
     milliseconds = (time.perf_counter() - context.arrived) * 1000
+    tenant = context.access and context.access.tenant
+    notes = [
+        context.timing and context.timing.describe(),
+        tenant and f"tenant {tenant.name!r}",
+        context.log_note,
+    ]
     logger.info(
         "%s %a %d id=%r %.0f ms%s",
         # Behind a proxy, uvicorn takes the host from X-Forwarded-For, whatever that holds.
@@ -175,5 +189,5 @@ def _log(request: Request, context: RequestContext) -> None:
         context.status,
         context.request_id,
         milliseconds,
-        context.log_note and f", {context.log_note}",
+        "".join(f", {note}" for note in notes if note),
     )

@@ -9,19 +9,15 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.limits import allow_many_open_files
-from samplepool.cluster.server.admin.actions import Admin
-from samplepool.cluster.server.app import make_app
 from samplepool.cluster.server.isolation.protocol import BoundedProtocol
 from samplepool.cluster.server.service import Service
-from samplepool.cluster.server.settings import ServerSettings
 from samplepool.sampling.errors import InvalidParameterError
 
 logger = logging.getLogger("samplepool.server")
@@ -55,19 +51,26 @@ def listen(host: str, port: int, is_shared: bool = False) -> socket.socket:
         raise InvalidParameterError("port", problem) from None
 
 
+def hold_for_sharing(listener: socket.socket) -> socket.socket:
+    """Swap the listener for a socket that takes no connections, and keeps the port for our own.
+
+    Shared sockets can bind beside it. Another server's first `listen` cannot.
+    """
+    address = listener.getsockname()
+    holder = socket.socket(listener.family)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    listener.close()
+    holder.bind(address)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    return holder
+
+
 def start_logging() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s: %(message)s", force=True)
     logger.setLevel(logging.INFO)
     logging.getLogger("samplepool.advice").setLevel(logging.INFO)
     logging.getLogger("samplepool.scaling").setLevel(logging.INFO)
-
-
-def service_and_app(
-    settings: ServerSettings, defaults: Mapping[str, Any]
-) -> tuple[Service, ASGIApp]:
-    service = Service(settings.name, defaults)
-    admin = Admin(service, settings) if settings.enable_admin_routes else None
-    return service, make_app(service, settings.api_key, admin=admin)
 
 
 def is_loopback(listener: socket.socket) -> bool:

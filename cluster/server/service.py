@@ -8,8 +8,8 @@ from samplepool.cluster.client import PoolClient
 from samplepool.cluster.limits import MAX_VALUES_PER_REPLICA
 from samplepool.cluster.server.calls import CallParser
 from samplepool.cluster.server.errors import RETRY_SOON, ApiError
-from samplepool.cluster.server.executors import BoundedExecutor, Result
 from samplepool.cluster.server.isolation.admission_threads import AdmissionThreads
+from samplepool.cluster.server.isolation.executors import BoundedExecutor, Result
 from samplepool.cluster.server.isolation.memory import AnswerBudget, MemoryTrimmer
 from samplepool.cluster.server.isolation.uploads import Uploads
 from samplepool.cluster.server.result_queue import DeliveryBatcher
@@ -50,7 +50,7 @@ class Service:
         defaults = pool.sampling_params(**{"max_tokens": None, **self._defaults})
         defaults = defaults.model_copy(update={"lora": self._default_adapter})
         pool.admit({"prompt_token_ids": [0]}, defaults, "never submitted")
-        self.answer_budget.capacity *= max(len(pool.status().replicas), 1)
+        self.answer_budget.capacity *= max(len(pool.last_status().replicas), 1)
         self.answer_budget.capacity //= front_ends
         self._trimmer = MemoryTrimmer(
             is_idle=lambda: not self.in_flight,
@@ -98,7 +98,7 @@ class Service:
 
     def adapters(self) -> list[str]:
         """Their names. It asks the pool, which has other clients, so keep it off the loop."""
-        return [name for name in self.pool.status().loras if name != self.model_name]
+        return [name for name in self.pool.last_status().loras if name != self.model_name]
 
     def adapter_of(self, model: object) -> str | None:
         """None for the base model. Raises ApiError for an unknown one. Keep it off the loop."""

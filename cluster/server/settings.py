@@ -20,6 +20,8 @@ class ServerSettings(Options):
     model: str = Field(min_length=1)
     served_model_name: str | None = Field(None, min_length=1)
     api_key: str | None = Field(None, repr=False)
+    api_keys_file: str | None = Field(None, min_length=1)
+    otlp_traces_endpoint: str | None = Field(None, min_length=1)
     api_server_count: Integer = Field(1, ge=1, le=MAX_FRONT_ENDS)
     drain_timeout: Real = Field(DRAIN_SECONDS, ge=0, le=1e6)
     enable_admin_routes: bool = False
@@ -29,6 +31,10 @@ class ServerSettings(Options):
     @property
     def name(self) -> str:
         return self.served_model_name or self.model
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self.api_key or self.api_keys_file)
 
     @field_validator("api_key", mode="before")
     @classmethod

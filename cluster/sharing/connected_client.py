@@ -5,7 +5,7 @@ import pickle
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, Self, cast
 
 import ray
@@ -48,6 +48,7 @@ class ConnectedClient:
         self._connection = PoolConnection(locator, timeout)
         self._call = self._connection.call
         self.info = self._connection.welcome.info
+        self._last_status: PoolStatus = self._connection.welcome.status
 
     @classmethod
     def by_name(cls, name: str, address: str | None) -> Self:
@@ -113,7 +114,14 @@ class ConnectedClient:
         return bool(self._call("abort", request_id))
 
     def status(self) -> PoolStatus:
-        return cast(PoolStatus, self._call("status", timeout=connection.QUICK_CALL_SECONDS))
+        status: PoolStatus = self._call("status", timeout=connection.QUICK_CALL_SECONDS)
+        self._last_status = status
+        return status
+
+    def last_status(self) -> PoolStatus:
+        with suppress(PoolError):
+            self.status()
+        return self._last_status
 
     def scale(self, replicas: int, wait: bool, group: str | None) -> None:
         self._call("scale", replicas, wait, group)

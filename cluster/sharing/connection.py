@@ -5,6 +5,7 @@ import itertools
 import logging
 import pickle
 import threading
+import time
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -115,10 +116,12 @@ class PoolConnection:
         problem = OUT_OF_REACH
         try:
             while True:
+                linked_at = time.monotonic()
                 with contextlib.suppress(ConnectionError):
                     self._read_messages()
                 self.requests.detach()
                 self._fail_calls()
+                self._closing.wait(linked_at + _RECONNECT_SECONDS - time.monotonic())
                 self._reconnect()
         except (PoolError, InvalidParameterError) as error:
             problem = str(error)

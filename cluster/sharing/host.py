@@ -43,7 +43,8 @@ class PoolHost:
         self._admission = admission
         self._metrics = metrics
         metrics.front_ends.set_function(lambda: len(self.front_ends))
-        self._welcome = Welcome(pool.info, max_queued, _identity(pool, admission))
+        self._max_queued = max_queued
+        self._identity = _identity(pool, admission)
         self._threads = ThreadPoolExecutor(_CALLS_AT_ONCE, "samplepool-host")
         self._listener = LinkListener(host, self._serve, ABSENT_SECONDS)
         self.address = self._listener.address
@@ -53,7 +54,7 @@ class PoolHost:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _serve(self, link: Link) -> None:
-        link.send(self._welcome)
+        link.send(Welcome(self._pool.info, self._max_queued, self._identity, self._pool.status()))
         front_end = RemoteFrontEnd(link, link.receive().address, self._engine)
         self.front_ends.add(front_end)
         try:

@@ -59,8 +59,11 @@ def _on_cluster(name: str | None, address: str) -> Iterator[NamedStatus]:
 
 
 def describe(pool: PoolStatus) -> Iterator[str]:
-    """A line for the pool, and one for updated weights and for each adapter, replica and shard."""
+    """A line for the pool, and more for its weights, adapters, replicas, shards and recent work."""
     state = "ready" if pool.ready else f"not ready ({pool.error})"
+    if pool.degraded:
+        healthy = sum(replica.state == "healthy" for replica in pool.replicas)
+        state = f"degraded ({healthy} of {pool.wanted_replicas} replicas are healthy)"
     if pool.paused:
         state += ", paused"
     if pool.asleep:
@@ -73,6 +76,17 @@ def describe(pool: PoolStatus) -> Iterator[str]:
     has_groups = any(replica.group != "0" for replica in pool.replicas)
     for replica in pool.replicas:
         yield from _describe_replica(replica, has_groups)
+    yield f"  last minute: {_describe_activity(pool)}"
+    yield f"  versions: {', '.join(f'{name} {one}' for name, one in sorted(pool.versions.items()))}"
+
+
+def _describe_activity(pool: PoolStatus) -> str:
+    rate = f"{pool.tokens_per_second:.1f} tokens/s"
+    median = pool.time_to_first_token_p50
+    tail = pool.time_to_first_token_p99
+    if median is None or tail is None:
+        return f"{rate}, and no first tokens"
+    return f"{rate}, first token after {median * 1000:.0f} ms (median), {tail * 1000:.0f} ms (P99)"
 
 
 def _describe_replica(replica: ReplicaStatus, show_group: bool) -> Iterator[str]:
@@ -82,9 +96,13 @@ def _describe_replica(replica: ReplicaStatus, show_group: bool) -> Iterator[str]
     if replica.shards:
         blocks = f"{replica.kv_blocks_in_use} of {replica.kv_blocks} blocks"
         detail = f"{replica.device_kind}, {replica.running} running, {blocks}"
+        if replica.error:
+            detail += f"; {replica.error}"
     else:
         detail = replica.error or "loading"
     yield f"  {name}: {replica.state}, {replica.restarts} restarts, {detail}"
+    if replica.last_loss not in (None, replica.error):
+        yield f"    last restart: {replica.last_loss}"
     for number, shard in enumerate(replica.shards):
         node = f"{shard.host} ({shard.node_id[:8]})"
         yield (

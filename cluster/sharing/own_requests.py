@@ -19,14 +19,16 @@ from samplepool.cluster.requests.state import Choice, RequestState
 from samplepool.cluster.routing.request_table import RequestTable, StepNews, name_call
 from samplepool.cluster.routing.wanted_state import StampContent
 from samplepool.cluster.sharing.protocol import (
+    ChoiceHistory,
     CutShort,
     Ended,
-    History,
     Recall,
     Submit,
     Submitted,
     Tick,
+    pack,
 )
+from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.transport.links import Link
 
 _EPOCH = 0  # Keys tell a choice's runs apart here.
@@ -51,7 +53,6 @@ class OwnRequests:
         self._number_of: dict[RequestState, int] = {}
         self._by_number: dict[int, RequestState] = {}
         self._by_key: dict[int, Choice] = {}
-        self._moved: set[Choice] = set()
         self._unanswered: dict[int, _Unanswered] = {}  # By their first request's number.
         self._newest_weights = 0
 
@@ -78,9 +79,8 @@ class OwnRequests:
         """Tell the pool of all that has happened here."""
         with self._lock:
             self._table.end_abandoned()
-            lengths = {(self._number_of[one.request], one.index): one.length for one in self._moved}
             if self._link:
-                self._link.send(Tick(self._table.take_tally(), lengths))
+                self._link.send(Tick(self._table.take_tally()))
 
     def attach(self, link: Link, max_queued: int) -> None:
         """Go on over a new link. The pool knows nothing of what came over an earlier one."""
@@ -137,8 +137,14 @@ class OwnRequests:
             batch = requests[first : first + size]
             answered = Future[None]()
             answered.set_running_or_notify_cancel()  # So that whoever waits cannot cancel it.
-            self._unanswered[self._number_of[batch[0]]] = _Unanswered(batch, answered)
-            self._link.send(Submit([Submission.of(x, self._number_of[x]) for x in batch], wait))
+            number = self._number_of[batch[0]]
+            self._unanswered[number] = _Unanswered(batch, answered)
+            try:
+                packed = pack([Submission.of(one, self._number_of[one]) for one in batch])
+            except InvalidParameterError as error:
+                self._take_answer(Submitted(number, PoolError(str(error))))
+            else:
+                self._link.send(Submit(number, packed, wait))
         return answered
 
     def _give_new_key(self, choice: Choice) -> None:
@@ -166,13 +172,12 @@ class OwnRequests:
         choice = request.choices[recall.choice - first_index]
         if self._link and not choice.finish_reason:
             self._give_new_key(choice)
-            self._moved.add(choice)
             resumption = Resumption(choice.row, choice.resume_point())
-            self._link.send(History(recall.request, recall.choice, resumption))
+            self._link.send(ChoiceHistory(recall.request, recall.choice, resumption))
 
     def _accept(self, report: OwnerReport, stamp: StampContent) -> None:
         self._table.end_abandoned()
-        self._table.note_starts(self._by_key, report.started)
+        self._table.note_starts(self._by_key, report.started, stamp.replica)
         progress = list(map(Progress._make, report.progress))
         for one in progress:
             choice = self._by_key.get(one.row)
@@ -204,6 +209,5 @@ class OwnRequests:
     def _forget(self, request: RequestState, choices: list[Choice], is_last: bool) -> None:
         for choice in choices:
             self._by_key.pop(choice.row, None)
-            self._moved.discard(choice)
         if is_last:
             del self._by_number[self._number_of.pop(request)]

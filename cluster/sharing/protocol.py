@@ -4,9 +4,9 @@ import pickle
 from typing import Any, NamedTuple
 
 from samplepool.cluster.client import PoolInfo
-from samplepool.cluster.metrics import TokenTally
-from samplepool.cluster.outputs import RequestError
-from samplepool.cluster.requests.remote import Resumption, Submission
+from samplepool.cluster.outputs import PoolStatus, RequestError
+from samplepool.cluster.requests.remote import Resumption
+from samplepool.cluster.tally import TokenTally
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.transport.links import LinkAddress
 
@@ -21,7 +21,8 @@ class Hello(NamedTuple):
 
 
 class Submit(NamedTuple):
-    requests: list[Submission]
+    first_request: int
+    requests: bytes  # A list of `Submission`, packed.
     wait: bool
 
 
@@ -33,7 +34,7 @@ class Ended(NamedTuple):
     tally: TokenTally
 
 
-class History(NamedTuple):
+class ChoiceHistory(NamedTuple):
     request: int
     choice: int
     resumption: Resumption
@@ -41,7 +42,6 @@ class History(NamedTuple):
 
 class Tick(NamedTuple):
     tally: TokenTally
-    lengths: dict[tuple[int, int], int]  # Of the choices that have moved, by request and choice.
 
 
 class Call(NamedTuple):
@@ -58,6 +58,7 @@ class Welcome(NamedTuple):
     max_queued: int
     # A pool that is restarted with the same one gives a front end's requests the same tokens.
     identity: str
+    status: PoolStatus
 
 
 class Submitted(NamedTuple):
@@ -66,7 +67,7 @@ class Submitted(NamedTuple):
 
 
 class Recall(NamedTuple):
-    """The choice has left its replica, and goes on elsewhere once the pool has its `History`."""
+    """The choice has left its replica, and goes on elsewhere once the pool has its history."""
 
     request: int
     choice: int

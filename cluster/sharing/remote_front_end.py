@@ -1,5 +1,6 @@
 """The pool's side of one front end in another process. own_requests.py is the other side."""
 
+import pickle
 import threading
 import uuid
 
@@ -9,9 +10,9 @@ from samplepool.cluster.outputs import RequestError
 from samplepool.cluster.requests.remote import RemoteChoice, RemoteRequest, Submission
 from samplepool.cluster.routing.engine import Engine
 from samplepool.cluster.sharing.protocol import (
+    ChoiceHistory,
     CutShort,
     Ended,
-    History,
     Recall,
     Submit,
     Submitted,
@@ -45,7 +46,7 @@ class RemoteFrontEnd:
                 self._link.send(served.without_tensors())
             self._link.send(message)
 
-    def handle(self, message: Submit | Ended | History | Tick) -> None:
+    def handle(self, message: Submit | Ended | ChoiceHistory | Tick) -> None:
         if isinstance(message, Submit):
             self._submit(message)
         elif isinstance(message, Ended):
@@ -53,14 +54,11 @@ class RemoteFrontEnd:
             find = self._requests.pop if message.is_last else self._requests.get
             if request := find(message.request, None):
                 self._engine.accept_ends(request, message.reasons, message.error)
-        elif isinstance(message, History):
+        elif isinstance(message, ChoiceHistory):
             if request := self._requests.get(message.request):
                 self._engine.accept_history(request.by_index[message.choice], message.resumption)
         else:
             self._engine.accept_tally(message.tally)
-            for (number, index), length in message.lengths.items():
-                if request := self._requests.get(number):
-                    request.by_index[index].reported_length = length
             self.send(Tock(self._engine.failure))
 
     def leave(self) -> None:
@@ -78,7 +76,13 @@ class RemoteFrontEnd:
             self.send(CutShort(request.number, reason, request.error))
 
     def _submit(self, message: Submit) -> None:
-        requests = [RemoteRequest.of(one, self) for one in message.requests if self._may_go_on(one)]
+        try:
+            submissions: list[Submission] = pickle.loads(message.requests)
+        except Exception as error:  # Unpickling may raise anything.
+            problem = f"the pool cannot read the request, which should be plain data: {error!r}"
+            self.send(Submitted(message.first_request, PoolError(problem)))
+            return
+        requests = [RemoteRequest.of(one, self) for one in submissions if self._may_go_on(one)]
         for request in requests:
             request.caller = request.caller or self._caller
             self._requests[request.number] = request
@@ -89,7 +93,7 @@ class RemoteFrontEnd:
             refusal = error
             for request in requests:
                 del self._requests[request.number]
-        self.send(Submitted(message.requests[0].number, refusal))
+        self.send(Submitted(message.first_request, refusal))
 
     def _may_go_on(self, submission: Submission) -> bool:
         """An update that waits for running requests could not wait for one that was cut off."""

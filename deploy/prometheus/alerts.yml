@@ -4,9 +4,10 @@ groups:
   - name: samplepool
     rules:
       - alert: SamplepoolSlowFirstToken
+        # A job's rates outlast its gauge by five minutes.
         expr: |
           histogram_quantile(0.95, sum by (model_name, pool, le) (rate(samplepool:time_to_first_token_seconds_bucket[5m]))) > 4
-          unless on (model_name, pool) samplepool:job_requests > 0
+          unless on (model_name, pool) max_over_time(samplepool:job_requests[10m]) > 0
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -92,10 +93,11 @@ groups:
 
       - alert: SamplepoolGone
         # By the pool's name and not by `up`, since a deleted pod is no longer a target at all.
+        # A pool that comes back with another model has not gone.
         expr: |
-          max by (model_name, pool) (max_over_time(samplepool:wanted_replicas[6h]))
-          unless on (model_name, pool) samplepool:wanted_replicas
-          unless on (model_name, pool) max_over_time(samplepool:job_requests[6h]) > 0
+          max by (pool) (max_over_time(samplepool:wanted_replicas[6h]))
+          unless on (pool) samplepool:wanted_replicas
+          unless on (pool) max_over_time(samplepool:job_requests[6h]) > 0
         for: 2m
         labels: {severity: critical}
         annotations:

@@ -229,3 +229,22 @@ tests:
         expr: *firing
         exp_samples:
           - {labels: '{alertname="SamplepoolAtMaxReplicas", pool="full"}', value: 1}
+
+  - name: A change of model and the end of a slow job leave no alert even pending
+    interval: 1m
+    input_series:
+      - series: samplepool:wanted_replicas{model_name="old", pool="api"}
+        values: 1x3 stale
+      - series: samplepool:wanted_replicas{model_name="new", pool="api"}
+        values: _x3 1x30
+      - series: samplepool:job_requests{model_name="m", pool="job", state="done"}
+        values: 1+1x10 stale
+      - series: samplepool:time_to_first_token_seconds_bucket{model_name="m", pool="job", le="4.0"}
+        values: 0x10 stale
+      - series: samplepool:time_to_first_token_seconds_bucket{model_name="m", pool="job", le="6.0"}
+        values: 0+100x10 stale
+      - series: samplepool:time_to_first_token_seconds_bucket{model_name="m", pool="job", le="+Inf"}
+        values: 0+100x10 stale
+    promql_expr_test:
+      - {eval_time: 12m, expr: ALERTS, exp_samples: []}
+      - {eval_time: 25m, expr: ALERTS, exp_samples: []}

@@ -58,7 +58,7 @@ def run(
 ) -> None:
     """Run a batch job, or resume one. Sampling flags apply where a line leaves the field out."""
     options, sampling = split_options(config, {**flags, "seed": seed}, seed_of="pool")
-    from samplepool.cluster.jobs.input_file import InputSpec
+    from samplepool.cluster.jobs.inputs.input_file import InputSpec
     from samplepool.cluster.jobs.job import Job
     from samplepool.cluster.pool import client_of
 

@@ -33,6 +33,12 @@ def serve(
     api_key: Annotated[
         str | None, typer.Option(help=f"The key that clients must send; else {API_KEY_VARIABLE}.")
     ] = None,
+    api_keys_file: Annotated[
+        str | None, typer.Option(help="A YAML list of keys with their tenants. It may change.")
+    ] = None,
+    otlp_traces_endpoint: Annotated[
+        str | None, typer.Option(help="Send OpenTelemetry spans here, such as localhost:4317.")
+    ] = None,
     api_server_count: Annotated[
         int, typer.Option(help="Front ends: processes that answer on the one port.")
     ] = 1,
@@ -66,6 +72,8 @@ def serve(
         model=model or attach or "",
         served_model_name=served_model_name,
         api_key=os.environ.get(API_KEY_VARIABLE) if api_key is None else api_key,
+        api_keys_file=api_keys_file,
+        otlp_traces_endpoint=otlp_traces_endpoint,
         api_server_count=api_server_count,
         drain_timeout=drain_timeout,
         enable_admin_routes=enable_admin_routes,
@@ -108,13 +116,14 @@ def _serve(
     open_pool: Callable[[], AbstractContextManager["PoolClient"]],
 ) -> None:
     from samplepool.cluster.server import runner
+    from samplepool.cluster.server.app import build_server
     from samplepool.cluster.server.front_ends import FrontEnds, FrontEndSpec
 
     runner.start_logging()
-    service, app = runner.service_and_app(settings, defaults)
     with ExitStack() as cleanup:
+        service, app = build_server(settings, defaults, cleanup)
         listener = cleanup.enter_context(runner.listen(host, port))
-        if not (settings.api_key or runner.is_loopback(listener)):
+        if not (settings.has_keys or runner.is_loopback(listener)):
             if settings.enable_admin_routes:
                 problem = f"needs --api-key, since {host!r} is not a loopback address"
                 raise InvalidParameterError("enable_admin_routes", problem)
@@ -130,6 +139,6 @@ def _serve(
         spec = FrontEndSpec(
             settings=settings, defaults=defaults, host=host, port=listener.getsockname()[1]
         )
-        listener.close()  # It has shown that the port is free, which a shared socket would not.
+        cleanup.enter_context(runner.hold_for_sharing(listener))
         front_ends = cleanup.enter_context(closing(FrontEnds(spec)))
         front_ends.serve_until_stopped(cleanup.enter_context(open_pool()), url)

@@ -35,7 +35,7 @@ def verify(
 ) -> None:
     """Check that a job's output is what this pool would write. It takes the flags of `run`."""
     options, sampling = split_options(config, {**flags, "seed": seed}, seed_of="pool")
-    from samplepool.cluster.jobs.input_file import InputSpec
+    from samplepool.cluster.jobs.inputs.input_file import InputSpec
     from samplepool.cluster.jobs.verify.verifier import Verifier
 
     given = InputSpec(

@@ -24,7 +24,7 @@ def test_the_next_row_is_of_the_best_priority_and_the_least_served_caller_and_ca
     held, queued, turn
 ):
     counts = counts_of(held, batch_size=2 * turn)
-    queue = FairQueue(counts)
+    queue = FairQueue(counts, run=8)
     waiting = dict(enumerate(queued))
     for item, flow in waiting.items():
         queue.append(item, flow)
@@ -51,7 +51,7 @@ def test_the_next_row_is_of_the_best_priority_and_the_least_served_caller_and_ca
 @given(st.lists(FLOWS, min_size=1, max_size=30), st.lists(FLOWS, max_size=30), st.integers(1, 4))
 def test_preemption_comes_to_rest(held, queued, turn):
     counts = counts_of(held, batch_size=2 * turn)
-    queue = FairQueue(counts)
+    queue = FairQueue(counts, run=8)
     waiting = dict(enumerate(queued))
     for item, flow in waiting.items():
         queue.append(item, flow)
@@ -69,7 +69,7 @@ def test_preemption_comes_to_rest(held, queued, turn):
 
 
 def test_callers_take_turns_even_when_there_is_only_one_row():
-    queue = FairQueue(FlowCounts(1))
+    queue = FairQueue(FlowCounts(1), run=1)
     for number in range(30):
         queue.append(number, Flow(caller="abc"[number // 10]))
     served = Counter()
@@ -82,10 +82,26 @@ def test_callers_take_turns_even_when_there_is_only_one_row():
 
 def test_the_choices_of_small_calls_stay_together():
     counts = FlowCounts(256)
-    queue = FairQueue(counts)
+    queue = FairQueue(counts, run=8)
     for number in range(64):
         queue.append(number, Flow(call=number // 8))
     for number in range(64):
         assert queue.first() == number
         queue.take(number)
         counts.add(Flow(call=number // 8))
+
+
+def test_a_long_call_that_holds_no_rows_lets_others_pass_and_is_not_starved_by_them():
+    """So it is when each prompt fills a step, or the KV cache."""
+    queue = FairQueue(FlowCounts(256), run=16)
+    for number in range(1000):
+        queue.append(("long", number), Flow())
+    for _ in range(16):
+        queue.take(queue.first())
+    order = []
+    for number in range(1, 200):
+        queue.append(("small", number), Flow(call=number))
+        order.append(queue.first()[0])
+        queue.take(queue.first())
+    assert order[:2] == ["small", "long"]
+    assert order.count("long") >= 10

@@ -11,7 +11,7 @@ from live_server import CHAT, COMPLETIONS
 
 from samplepool import InvalidParameterError, SamplingParams
 from samplepool.cluster import limits
-from samplepool.cluster.jobs.entries import InputEntry
+from samplepool.cluster.jobs.inputs.entries import InputEntry
 from samplepool.cluster.jobs.requests import admit_entries
 from samplepool.cluster.jobs.submission import as_finished
 from samplepool.testing import make_tiny_model

@@ -18,7 +18,7 @@ from trainers import retrained
 from samplepool import InvalidParameterError, SamplingParams
 from samplepool.cluster import limits
 from samplepool.cluster.config import PoolConfig
-from samplepool.cluster.jobs.input_file import InputSpec
+from samplepool.cluster.jobs.inputs.input_file import InputSpec
 from samplepool.cluster.jobs.job import Job
 from samplepool.cluster.jobs.verify.verifier import Verifier
 from samplepool.cluster.model.fingerprints import Fingerprints

@@ -188,7 +188,7 @@ def test_every_file_names_the_same_ray_and_image():
     [version] = set(re.findall(r"(?:rayVersion: |RAY_VERSION=|ray==)(\d[\d.]*)", text))
     assert version.startswith(f"{TESTED_RAY}.")
     assert f"ray=={TESTED_RAY}.*" in project["dependencies"]
-    assert project["optional-dependencies"]["ray"] == [f"ray[default,serve]=={TESTED_RAY}.*"]
+    assert project["optional-dependencies"]["ray"] == [f"ray[data,default,serve]=={TESTED_RAY}.*"]
     extras = ",".join(re.findall(r"[.)]\[([\w,]+)[]$]", text)).split(",")
     assert set(extras) <= set(project["optional-dependencies"])
 

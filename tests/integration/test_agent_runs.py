@@ -15,7 +15,7 @@ from tool_models import FAMILIES, QUESTION, SMALL_ANSWER, SMALL_TOOLS, calls_of,
 
 from samplepool import Pool, SamplingParams
 from samplepool.cluster.jobs import job as job_module
-from samplepool.cluster.jobs.input_file import InputSpec
+from samplepool.cluster.jobs.inputs.input_file import InputSpec
 from samplepool.cluster.jobs.verify.verifier import Verifier
 from samplepool.cluster.pool import client_of
 from samplepool.cluster.server.deltas import join_deltas

@@ -18,6 +18,7 @@ from samplepool.cluster.bench.workloads import Workload
 from samplepool.cluster.pool import client_of
 from samplepool.cluster.requests.admission import derive_seed
 from samplepool.cluster.server.app import make_app
+from samplepool.cluster.server.isolation.keys import ApiKeys
 from samplepool.cluster.server.service import Service
 from samplepool.cluster.sharing import listing
 from samplepool.cluster.sharing.overview import describe
@@ -117,7 +118,7 @@ def test_the_server_answers_from_a_connected_pool_as_from_a_local_one(pool, conn
     async def answers(own):
         service = Service("name", {})
         service.open(client_of(own))
-        transport = httpx.ASGITransport(make_app(service, None))
+        transport = httpx.ASGITransport(make_app(service, ApiKeys()))
         async with httpx.AsyncClient(transport=transport, base_url="http://server") as http:
             asked = {"prompt": "Café", "seed": 1, "max_tokens": 3, "logprobs": 1, "echo": True}
             completion = (await http.post("/v1/completions", json=asked)).json()

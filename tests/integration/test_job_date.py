@@ -9,7 +9,7 @@ from job_runs import responses, run_job, saved_numbers, write_lines
 
 from samplepool import InvalidParameterError, Pool, SamplingParams
 from samplepool.cluster.jobs import job as job_module
-from samplepool.cluster.jobs.input_file import InputSpec
+from samplepool.cluster.jobs.inputs.input_file import InputSpec
 from samplepool.cluster.jobs.job import Job
 from samplepool.cluster.model import chat_dates
 from samplepool.cluster.pool import client_of

@@ -16,7 +16,7 @@ from processes import SAMPLEPOOL, wait_until
 from samplepool import InvalidParameterError, Pool, PoolError, SamplingParams
 from samplepool.cluster.jobs import job as job_module
 from samplepool.cluster.jobs.file_store import LocalFileStore
-from samplepool.cluster.jobs.input_file import InputSpec
+from samplepool.cluster.jobs.inputs.input_file import InputSpec
 from samplepool.cluster.jobs.job import Job
 from samplepool.cluster.pool import client_of
 from samplepool.cluster.requests import admission

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from samplepool import InvalidParameterError, Pool, PoolError, SamplingParams, cli
 from samplepool.cluster.jobs import job as job_module
-from samplepool.cluster.jobs.input_file import InputSpec
+from samplepool.cluster.jobs.inputs.input_file import InputSpec
 from samplepool.cluster.jobs.verify.verifier import Verifier
 from samplepool.cluster.model import chat_dates
 from samplepool.cluster.pool import client_of

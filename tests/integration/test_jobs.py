@@ -11,8 +11,8 @@ from processes import SAMPLEPOOL
 
 from samplepool import InvalidParameterError, SamplingParams
 from samplepool.cluster.jobs import manifest
-from samplepool.cluster.jobs.entries import MAX_LINE_CHARACTERS
-from samplepool.cluster.jobs.input_file import InputSpec
+from samplepool.cluster.jobs.inputs.entries import MAX_LINE_CHARACTERS
+from samplepool.cluster.jobs.inputs.input_file import InputSpec
 from samplepool.cluster.jobs.job import Job
 from samplepool.cluster.pool import client_of
 

@@ -17,6 +17,7 @@ from samplepool.cluster.requests.rules import AdmissionRules
 from samplepool.cluster.server import runner
 from samplepool.cluster.server import service as service_module
 from samplepool.cluster.server.app import make_app
+from samplepool.cluster.server.isolation.keys import ApiKeys
 
 
 class AdmittingPool:
@@ -43,6 +44,8 @@ class AdmittingPool:
 
     def status(self):
         return SimpleNamespace(replicas=[None], error=None)
+
+    last_status = status
 
     def count_refusal(self, reason):
         pass
@@ -75,6 +78,6 @@ def serving(pool):
     listener = runner.listen("127.0.0.1", 0)
     client = Client(listener.getsockname()[1])
     client.service = service
-    with runner.serving_http(make_app(service, KEY), listener), client.http:
+    with runner.serving_http(make_app(service, ApiKeys(KEY)), listener), client.http:
         wait_until(lambda: client.status("/health") == 200)
         yield client

@@ -75,9 +75,9 @@ class FakeReplica:
             raise PoolError(f"lost a {cause}")
         return report
 
-    def lost_a_node(self):
+    def lost_nodes(self):
         self.world.before_verdict()
-        return self.node_lost
+        return ["here"] if self.node_lost else []
 
     def close(self):
         self.world.closes += 1
@@ -115,7 +115,7 @@ class World:
         """From here on, requests belong to a front end that reaches the pool over sockets."""
         with mock.patch.object(host, "_identity", return_value="fake"):
             self._host = host.PoolHost(
-                pool=mock.Mock(info=None),
+                pool=mock.Mock(info=None, status=self.replicas.status),
                 engine=self.engine,
                 admission=mock.Mock(),
                 metrics=self.metrics,
@@ -146,12 +146,13 @@ class World:
             self.engine.submit([request], wait)
         return lambda: inbox.get(timeout=60)
 
-    def send(self, prompt, count=20, wait=True, kind=None, n=1, caller="", **fields):
+    def send(self, prompt, count=20, wait=True, kind=None, n=1, caller="", tenant=None, **fields):
         kinds = [(group.kind, group.config) for group in self.groups]
         fingerprints = Fingerprints(kinds, "fake-{}".format).matching(kind)
         fingerprints = fingerprints if len(self.groups) > 1 else None
         request = make_request(prompt, count, n, fingerprints, **fields)
         request.caller = caller
+        request.tenant = tenant
         return self.submit(request, wait)
 
     def total(self, name):

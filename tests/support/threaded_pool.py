@@ -47,8 +47,8 @@ class ThreadedReplica:
         errors = [repr(call.exception()) for call in calls if call.exception()]
         return lambda: next(iter(errors), None)
 
-    def lost_a_node(self):
-        return True  # So that no request is blamed.
+    def lost_nodes(self):
+        return ["here"]  # So that no request is blamed.
 
     def close(self):
         self.is_dead = True

@@ -11,7 +11,7 @@ from models import oracle_greedy, oracle_logits
 from safetensors.torch import load_file, save_file
 
 from samplepool import InvalidParameterError, Pool, SamplingParams
-from samplepool.cluster.jobs.input_file import InputSpec
+from samplepool.cluster.jobs.inputs.input_file import InputSpec
 from samplepool.cluster.jobs.job import Job
 from samplepool.cluster.pool import client_of
 from samplepool.sampling import SamplingBatch, SamplingRequest, create_sampler

@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from samplepool.cluster.jobs.parquet_files import import_arrow
+from samplepool.cluster.jobs.inputs.parquet_files import import_arrow
 from samplepool.cluster.outputs import RequestOutput
 
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 from urllib.parse import unquote
 
-from samplepool.cluster.jobs.entries import InputEntry
-from samplepool.cluster.jobs.input_files import InputFiles
-from samplepool.cluster.jobs.parquet_files import import_arrow
+from samplepool.cluster.jobs.inputs.entries import InputEntry
+from samplepool.cluster.jobs.inputs.input_files import InputFiles
+from samplepool.cluster.jobs.inputs.parquet_files import import_arrow
 from samplepool.cluster.jobs.tables.answers import storable
 from samplepool.sampling.errors import InvalidParameterError
 
@@ -152,7 +152,12 @@ def _kind_of(value: object) -> type:
 def _common_type(kinds: set[type]) -> type:
     """`object` stands for JSON."""
     kinds = kinds - {type(None)}
-    fitting = {str: {str}, bool: {bool}, int: {int, _LongInteger}, float: {int, float}}
+    fitting: dict[type, set[type]] = {
+        str: {str},
+        bool: {bool},
+        int: {int, _LongInteger},
+        float: {int, float},
+    }
     return next((kind for kind, held in fitting.items() if kinds <= held), object)
 
 

@@ -5,12 +5,13 @@ import io
 import itertools
 import json
 import re
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from samplepool.cluster.jobs.formats import suffix_of
-from samplepool.cluster.jobs.input_files import InputFiles
-from samplepool.cluster.jobs.parquet_files import import_arrow
+from samplepool.cluster.jobs.inputs.formats import suffix_of
+from samplepool.cluster.jobs.inputs.input_files import InputFiles
+from samplepool.cluster.jobs.inputs.parquet_files import import_arrow
 from samplepool.cluster.jobs.tables.answers import (
     OPTIONAL,
     AnswerRow,
@@ -47,6 +48,20 @@ class OutputTable:
             import_arrow("output")
         self._kind = kind
         self._input = table_of(source)
+        if source.format == "parquet":
+            self._try_columns()
+
+    def _try_columns(self) -> None:
+        """A cell that cannot be converted would otherwise show only once all the work is done."""
+        try:
+            deque(
+                self._input.batches() if self._kind == "parquet" else self._input.rows(), maxlen=0
+            )
+        except (ValueError, OverflowError, import_arrow("input").ArrowException) as error:
+            if isinstance(error, InvalidParameterError):
+                raise
+            problem = f"has a cell that cannot go into a table of {self._kind}: {error}"
+            raise InvalidParameterError("input", problem) from None
 
     def blocks(
         self, lines: Iterator[bytes], saved: Callable[[], Iterable[bytes]]
@@ -60,7 +75,7 @@ class OutputTable:
 
     def _as_parquet(self, answers: Iterator[list[AnswerRow]], added: list[str]) -> Iterator[bytes]:
         arrow = import_arrow("output")
-        empty = with_answers(self._input.schema().empty_table(), [], added)
+        empty = with_answers(arrow.Table.from_batches([], self._input.schema()), [], added)
         sink = io.BytesIO()
         with arrow.parquet.ParquetWriter(sink, empty.schema) as writer:
             group = []
@@ -99,15 +114,29 @@ def with_answers(table: Any, answers: list[list[AnswerRow]], added: list[str]) -
     """A pyarrow table with each row once for each of its answers, and the columns `added`."""
     arrow = import_arrow("output")
     if any(len(rows) != 1 for rows in answers) and table.num_columns:
-        table = table.take([index for index, rows in enumerate(answers) for _ in rows])
+        # `take` cannot do every type.
+        repeated = [table.slice(index, 1) for index, rows in enumerate(answers) for _ in rows]
+        table = arrow.concat_tables(repeated).combine_chunks()
     names = kept_names(table.column_names, added)
     fields = [field.with_name(name) for field, name in zip(table.schema, names, strict=True)]
     columns = arrow_columns([row for rows in answers for row in rows], added)
     fields += [arrow.field(name, column.type) for name, column in zip(added, columns, strict=True)]
-    # pandas keeps its index and types there by name. Other libraries expect every column in theirs.
-    kept = {key: value for key, value in (table.schema.metadata or {}).items() if key == b"pandas"}
-    schema = arrow.schema(fields, kept if names == table.column_names else None)
+    schema = arrow.schema(fields, _pandas_metadata(table.schema, names))
     return arrow.Table.from_arrays([*table.columns, *columns], schema=schema)
+
+
+def _pandas_metadata(schema: Any, names: list[str]) -> dict[str, str] | None:
+    """It has pandas' index and types. Other libraries' is dropped: they expect every column."""
+    metadata = schema.pandas_metadata
+    if not metadata:
+        return None
+    renamed = {old: new for old, new in zip(schema.names, names, strict=True) if old != new}
+    for column in metadata["columns"]:
+        if new := renamed.get(column.get("field_name")):
+            column.update(name=new, field_name=new)
+    indices = metadata["index_columns"]
+    metadata["index_columns"] = [renamed.get(x, x) if isinstance(x, str) else x for x in indices]
+    return {"pandas": json.dumps(metadata)}
 
 
 def _drain(buffer: Any) -> Any:

@@ -5,18 +5,22 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
+from datetime import date, time, timedelta
+from decimal import Decimal
 from typing import Any
+from uuid import UUID
+
+import numpy as np
 
 from samplepool.cluster.client import PoolClient
 from samplepool.cluster.errors import PoolError
-from samplepool.cluster.jobs.columns import match_columns
-from samplepool.cluster.jobs.job import transient_cause
+from samplepool.cluster.jobs.inputs.columns import match_columns
+from samplepool.cluster.jobs.inputs.parquet_files import import_arrow, record_fields
+from samplepool.cluster.jobs.inputs.reading import Reading
 from samplepool.cluster.jobs.lines import take_custom_id
-from samplepool.cluster.jobs.parquet_files import import_arrow, record_fields
-from samplepool.cluster.jobs.reading import Reading
 from samplepool.cluster.jobs.requests import with_seed
-from samplepool.cluster.jobs.submission import as_finished
+from samplepool.cluster.jobs.submission import as_finished, transient_cause
 from samplepool.cluster.jobs.tables.answers import AnswerRow, answer_columns, rows_of_result
 from samplepool.cluster.jobs.tables.output_table import with_answers
 from samplepool.cluster.openai.requests import read_request
@@ -64,8 +68,11 @@ class SamplingStage:
             for index, result in filter(None, results):
                 if isinstance(result, PoolError):
                     raise result
-                if isinstance(result, InvalidParameterError):
-                    answers[index] = [AnswerRow(error=str(result))]
+                if isinstance(result, Exception):
+                    is_named = isinstance(result, InvalidParameterError)
+                    answers[index] = [
+                        AnswerRow(error=str(result) if is_named else repr(result)[:500])
+                    ]
                 elif cause := transient_cause(result):  # It is not the row's fault.
                     raise PoolError(cause)
                 else:
@@ -75,26 +82,31 @@ class SamplingStage:
 
     def _requests(
         self, table: Any, columns: dict[str, str]
-    ) -> Iterator[tuple[int, RequestState | InvalidParameterError]]:
-        needs_whole_rows = self._params.seed is None
-        records = (table if needs_whole_rows else table.select(list(columns.values()))).to_pylist()
+    ) -> Iterator[tuple[int, RequestState | Exception]]:
         defaults = dict(self._params)
         del defaults["answer_format"]
-        for index, record in enumerate(records):
+        used = table.select(list(columns.values()))
+        for index in range(len(table)):
             try:
-                yield index, self._admit(record, columns, defaults)
-            except InvalidParameterError as error:
+                yield (
+                    index,
+                    self._admit(table.slice(index, 1), used.slice(index, 1), columns, defaults),
+                )
+            except (PoolError, OSError, MemoryError):
+                raise
+            except Exception as error:  # Such as a cell that Python cannot hold.
                 yield index, error
 
     def _admit(
-        self, record: dict[str, Any], columns: dict[str, str], defaults: dict[str, Any]
+        self, row: Any, used: Any, columns: dict[str, str], defaults: dict[str, Any]
     ) -> RequestState:
-        fields = record_fields(record, columns)
+        fields = record_fields(used.to_pylist()[0], columns)
         has_id = fields.get("custom_id") is not None
-        custom_id = take_custom_id(fields, 0)
-        key = custom_id if has_id else _digest(record)
-        request = with_seed(read_request(fields, defaults), self._seed, key)
-        return request.admit(self._pool, key)
+        key = take_custom_id(fields, 0)
+        request = read_request(fields, defaults)
+        if not has_id and request.fields.get("seed") in (None, -1):
+            key = _digest(row)
+        return with_seed(request, self._seed, key).admit(self._pool, key if has_id else None)
 
     def _added_columns(self, table: Any, columns: dict[str, str]) -> list[str]:
         """They follow the schema alone, so that every block has the same."""
@@ -112,7 +124,37 @@ class SamplingStage:
         return answer_columns([name for name, is_wanted in wanted.items() if is_wanted])
 
 
-def _digest(record: dict[str, Any]) -> str:
+def _digest(row: Any) -> str:
     """It decides the seed of a row without an id, and so must not change."""
-    filled = {name: value for name, value in record.items() if value is not None}
-    return hashlib.sha256(json.dumps(filled, sort_keys=True, default=str).encode()).hexdigest()
+    cells = {name: _cell_of(row[name][0]) for name in row.column_names}
+    return hashlib.sha256(json.dumps(_canonical(cells), sort_keys=True).encode()).hexdigest()
+
+
+def _cell_of(scalar: Any) -> Any:
+    """One that Python cannot hold, such as a date past the year 9999, is left out."""
+    with suppress(ValueError, OverflowError):
+        return scalar.as_py()
+    return None
+
+
+def _canonical(value: Any) -> Any:
+    """The same whatever its neighbours are, for which Arrow pads structs and widens integers."""
+    match value:
+        case dict():
+            items = ((str(name), _canonical(item)) for name, item in value.items())
+            return {name: item for name, item in items if item is not None}
+        case list() | tuple():
+            return list(map(_canonical, value))
+        case np.ndarray():
+            return _canonical(value.tolist())
+        case float() if value.is_integer():
+            return int(value)
+        case None | str() | int() | float():
+            return value
+        case bytes():
+            return hashlib.sha256(value).hexdigest()
+        case Decimal():
+            return str(value.normalize())
+        case date() | time() | timedelta() | UUID():
+            return str(value)
+    return None  # Another object's text may hold its address in memory.

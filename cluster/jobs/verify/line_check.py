@@ -9,8 +9,8 @@ from typing import Any
 from samplepool.cluster.client import PoolClient
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.jobs import lines as job_lines
-from samplepool.cluster.jobs.job import transient_cause
 from samplepool.cluster.jobs.lines import RequestOrigin
+from samplepool.cluster.jobs.submission import transient_cause
 from samplepool.cluster.jobs.verify.output_file import OutputLine
 from samplepool.cluster.jobs.verify.report import LineFinding
 from samplepool.cluster.model.prompts import WithOutput

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from samplepool.cluster.jobs.disk_tables import temporary_table
 from samplepool.cluster.jobs.file_store import describe_error, open_store
-from samplepool.cluster.jobs.input_file import open_seekable
+from samplepool.cluster.jobs.inputs.input_file import open_seekable
 from samplepool.cluster.jobs.tables.output_table import table_format
 from samplepool.cluster.jobs.verify.report import LineFinding
 from samplepool.cluster.limits import MAX_OUTPUT_LINE_BYTES

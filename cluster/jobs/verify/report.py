@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from samplepool.cluster.jobs.reading import excerpt
+from samplepool.cluster.jobs.inputs.reading import excerpt
 
 
 @dataclass(frozen=True, kw_only=True)

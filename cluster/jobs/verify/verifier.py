@@ -10,8 +10,8 @@ from typing import Any, Self
 from samplepool.cluster.client import PoolClient
 from samplepool.cluster.errors import PoolError
 from samplepool.cluster.jobs import lines as job_lines
-from samplepool.cluster.jobs.input_file import InputSpec
-from samplepool.cluster.jobs.input_files import InputFiles
+from samplepool.cluster.jobs.inputs.input_file import InputSpec
+from samplepool.cluster.jobs.inputs.input_files import InputFiles
 from samplepool.cluster.jobs.job_folder import read_settings
 from samplepool.cluster.jobs.lines import RequestOrigin
 from samplepool.cluster.jobs.requests import Models, admit, read_entries

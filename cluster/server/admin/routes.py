@@ -13,7 +13,7 @@ from samplepool.cluster.server.admin.actions import Admin
 from samplepool.cluster.server.bodies import encode, parse_body
 from samplepool.cluster.server.context import context_of
 from samplepool.cluster.server.errors import ApiError
-from samplepool.cluster.server.executors import BoundedExecutor
+from samplepool.cluster.server.isolation.executors import BoundedExecutor
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.validation import Options
 
@@ -34,6 +34,11 @@ def add_admin_routes(app: FastAPI, admin: Admin, has_key: bool) -> None:
         async def endpoint(request: Request) -> Response:
             if not has_key:
                 _require_local_program(request.headers)
+            access = context_of(request.scope).access
+            if not (access and access.is_admin):
+                raise ApiError(
+                    403, "forbidden", "this route needs an admin key", refusal="unauthorized"
+                )
             waits = may_wait or request.query_params.get("mode") == "wait"
             executor = waiting if waits else quick
             return await executor.run(_answer, request, form, action)

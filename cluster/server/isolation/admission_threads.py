@@ -13,7 +13,7 @@ from samplepool.cluster.openai.fields import structure_of
 from samplepool.cluster.openai.responses.request import chat_format
 from samplepool.cluster.server.bodies import parse_body
 from samplepool.cluster.server.calls import count_choices
-from samplepool.cluster.server.executors import BoundedExecutor, Result
+from samplepool.cluster.server.isolation.executors import BoundedExecutor, Result
 from samplepool.sampling.errors import InvalidParameterError
 
 Size = Literal["small", "large", "huge"]

@@ -19,9 +19,10 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from samplepool import InvalidParameterError
-from samplepool.cluster.jobs import disk_tables, text_files
-from samplepool.cluster.jobs.entries import MAX_LINE_CHARACTERS
-from samplepool.cluster.jobs.input_file import InputFile, InputSpec
+from samplepool.cluster.jobs import disk_tables
+from samplepool.cluster.jobs.inputs import text_files
+from samplepool.cluster.jobs.inputs.entries import MAX_LINE_CHARACTERS
+from samplepool.cluster.jobs.inputs.input_file import InputFile, InputSpec
 
 PROMPTS = ["Café, s'il vous plaît", ' [1] "quoted"; 🐝 ', "back\\slash\\", "{a}\tb"]
 ENTRIES = [{"prompt": prompt} for prompt in PROMPTS]

@@ -8,7 +8,7 @@ import pytest
 from model_folders import describe, edit_json
 
 from samplepool import InvalidParameterError
-from samplepool.cluster.jobs.input_file import InputSpec
+from samplepool.cluster.jobs.inputs.input_file import InputSpec
 from samplepool.cluster.jobs.job import Job
 from samplepool.cluster.model.fingerprints import Fingerprints
 from samplepool.cluster.model.identity import identify

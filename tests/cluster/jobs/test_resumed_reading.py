@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from samplepool.cluster.jobs.input_file import InputFile, InputSpec
+from samplepool.cluster.jobs.inputs.input_file import InputFile, InputSpec
 from samplepool.cluster.jobs.job import Job
 
 RELEASED = Path(__file__).parents[2] / "release/a2035fb/half_done_job/out.jsonl.job/job.json"

@@ -13,8 +13,8 @@ import pytest
 from pyarrow import parquet
 
 from samplepool import InvalidParameterError
-from samplepool.cluster.jobs import entries, json_requests
-from samplepool.cluster.jobs.input_file import InputFile, InputSpec
+from samplepool.cluster.jobs.inputs import entries, json_requests
+from samplepool.cluster.jobs.inputs.input_file import InputFile, InputSpec
 
 CHAT = {"messages": [{"role": "system", "content": "}]"}, {"role": "user", "content": '"{\\'}]}
 BATCH = {"custom_id": "q", "url": "/v1/completions", "body": {"prompt": [1, 2], "stop": ["#"]}}

@@ -8,7 +8,7 @@ import pytest
 
 from samplepool import InvalidParameterError
 from samplepool.cluster.jobs.disk_tables import merge_sorted
-from samplepool.cluster.jobs.input_file import InputSpec
+from samplepool.cluster.jobs.inputs.input_file import InputSpec
 from samplepool.cluster.jobs.job import Job
 from samplepool.cluster.jobs.job_folder import JobFolder
 

@@ -5,6 +5,7 @@ import datetime
 import decimal
 import json
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
@@ -16,9 +17,11 @@ from threaded_pool import ThreadedPool
 
 from samplepool import InvalidParameterError, SamplingParams
 from samplepool.cluster.jobs import job as job_module
-from samplepool.cluster.jobs.input_file import InputSpec
+from samplepool.cluster.jobs.inputs.input_file import InputSpec
 from samplepool.cluster.jobs.tables import output_table
+from samplepool.cluster.jobs.tables.stage import SamplingStage
 from samplepool.cluster.jobs.verify.verifier import Verifier
+from samplepool.cluster.pool import client_of
 from samplepool.testing import make_tiny_model
 
 pytestmark = pytest.mark.slow
@@ -37,6 +40,8 @@ AWKWARD = pa.table(
         "meta": [{"tags": ["x"], "score": None}, None, {"tags": [], "score": 0.5}, None],
         "priority": ["high", "low", None, "low"],
         "nothing": pa.nulls(4),
+        "view": pa.array(list("wxyz"), pa.string_view()),
+        "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(16).reshape(4, 2, 2)),
     }
 )
 
@@ -63,7 +68,7 @@ def test_parquet_keeps_every_column_and_type_and_has_the_pools_own_answers(pool,
     progress = run_job(pool, source, tmp_path / "out.parquet", SHORT, seed=3)
     table = parquet.read_table(tmp_path / "out.parquet")
     assert (table.column_names, progress.failed) == (AWKWARD.column_names + ADDED, 1)
-    rows = parquet.read_table(source).take([0, 0, 1, 2, 3, 3, 3])
+    rows = pa.concat_tables(parquet.read_table(source).slice(x, 1) for x in [0, 0, 1, 2, 3, 3, 3])
     assert table.select(AWKWARD.column_names).equals(rows)
 
     params = [SamplingParams(n=n, **SHORT) for n in (2, 1, 3)]
@@ -125,6 +130,7 @@ def test_a_second_pass_keeps_the_first_ones_answers_and_pandas_keeps_its_index(p
         run_job(pool, tmp_path / f"{number}.parquet", tmp_path / f"{number + 1}.parquet", SHORT)
     first, third = (pd.read_parquet(tmp_path / f"{number}.parquet") for number in (1, 3))
     assert first.index.equals(frame.index)
+    assert third.index.equals(frame.index)
     # Each pass takes its seeds from the column that the one before has written.
     for name in ("generated_text", "input_generated_text", "input_input_generated_text"):
         assert list(third[name]) == list(first["generated_text"])
@@ -245,13 +251,40 @@ def test_an_error_names_its_file_and_a_file_with_brackets_is_no_glob(pool, tmp_p
         ("in/*.csv", "out.csv", r"in/\*.csv has no files of requests"),
         ("in", "out.csv", r"holds parquet \(b.parquet\) and text \(notes.txt\); choose among them"),
         ("in/*.parquet", "out.csv", "its columns make no one table: .*x"),
+        ("in/[ac].pq", "out.parquet", "has a cell that cannot go into a table of parquet"),
+        ("in/a.pq", "out.csv", "has a cell that cannot go into a table of csv"),
         ("in/a.parquet", "out.csv.gz", "a table is not written with gzip"),
     ],
 )
 def test_what_cannot_become_a_table_is_refused_before_any_work(tmp_path, source, target, problem):
     saved(pa.table({"prompt": ["a"], "x": [1]}), tmp_path / "in/a.parquet")
     saved(pa.table({"prompt": ["a"], "x": ["one"]}), tmp_path / "in/b.parquet")
+    far = pa.array([3_000_000], pa.date32())
+    saved(pa.table({"prompt": ["a"], "x": [2**60 + 1], "day": far}), tmp_path / "in/a.pq")
+    saved(pa.table({"prompt": ["a"], "x": [0.5]}), tmp_path / "in/c.pq")
     (tmp_path / "in/notes.txt").write_text("These are my prompts.")
     with pytest.raises(InvalidParameterError, match=problem):
         run_job(None, tmp_path / source, tmp_path / target)
     assert [path.name for path in tmp_path.iterdir()] == ["in"]
+
+
+def test_a_relative_glob_works_in_a_folder_with_brackets(pool, tmp_path, monkeypatch):
+    saved(pa.table({"prompt": ["a"]}), tmp_path / "run [1]/data/a.parquet")
+    monkeypatch.chdir(tmp_path / "run [1]")
+    assert run_job(pool, "data/*.parquet", "out.csv", SHORT).done == 1
+
+
+def test_in_the_ray_data_stage_a_rows_neighbours_change_nothing_and_a_bad_cell_fails_alone(pool):
+    stage = SamplingStage(client_of(pool).connector(), "prompt", SamplingParams(**SHORT), seed=1)
+    rows = [{"prompt": "a", "meta": {"x": 1}, "w": 1}, {"prompt": "a", "meta": {"y": 1}, "w": 1.5}]
+    together = stage._answer(pa.Table.from_pylist(rows))["seed"].to_pylist()
+    assert together == [
+        stage._answer(pa.Table.from_pylist([row]))["seed"][0].as_py() for row in rows
+    ]
+    assert len(set(together)) == 2
+
+    prompts = pa.array([b"a", b"\xff"]).view(pa.string())
+    table = pa.table({"prompt": prompts, "day": pa.array([3_000_000] * 2, pa.date32())})
+    good, bad = stage._answer(table)["error"].to_pylist()
+    assert (good, "UnicodeDecodeError" in bad) == (None, True)
+    del stage

@@ -49,6 +49,22 @@ def test_it_never_passes_the_most_and_asks_for_no_more_while_some_have_no_room()
     assert changes(play(lambda _: 10**5, 600, start_seconds=10**6)) == [1, 2]
 
 
+def test_replicas_that_were_asked_for_stay_for_the_whole_delay():
+    policy = ScalingPolicy(PoolConfig(max_replicas=4), now=0)
+    idle = Demand(0, 0, 0, 0)
+    assert [policy.decide(now, 4, 0, idle) for now in (1000, 1299, 1301)] == [4, 4, 2]
+
+
+def test_the_choices_that_wait_count_though_their_request_has_begun(world):
+    pool = world()
+    pool.crash = lambda _: time.sleep(0.01)
+    result = pool.send([1], 30, n=12)
+    wait_until(lambda: pool.total("generation_tokens_total"))
+    assert pool.engine.demand().longest_wait > 0
+    pool.crash = lambda _: None
+    assert_whole(result(), 30)
+
+
 def test_a_burst_that_is_shorter_than_the_delay_changes_nothing():
     assert changes(play(lambda now: 900 if now % 10 < 4 else 0, 1000)) == [1]
 

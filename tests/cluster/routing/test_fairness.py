@@ -7,6 +7,9 @@ import pytest
 from fake_pool import assert_whole, expected
 from processes import wait_until
 
+from samplepool import PoolBusyError
+from samplepool.cluster.errors import TenantBusyError
+from samplepool.cluster.requests.state import Tenant
 from samplepool.cluster.routing import dispatcher
 
 SMALL = [9, 9, 9]
@@ -37,6 +40,11 @@ def steps_until_it_joins(pool, send):
     [
         pytest.param([{"n": 40}], {"caller": "other"}, id="another caller, many choices"),
         pytest.param([{}] * 40, {"caller": "other"}, id="another caller, many calls"),
+        pytest.param(
+            [{"caller": str(number), "tenant": Tenant("a")} for number in range(40)],
+            {"tenant": Tenant("b")},
+            id="another tenant, many callers",
+        ),
         pytest.param([{"n": 40}], {}, id="another call"),
         pytest.param([{}] * 40, {"priority": -1}, id="a priority"),
     ],
@@ -63,6 +71,18 @@ def test_a_small_request_gets_blocks_from_a_flood_that_fills_the_cache(world):
     pool.crash = lambda _: None
     for result in results:
         assert_whole(result(), 200)
+
+
+def test_a_call_passes_a_flood_of_its_caller_of_which_the_cache_holds_one_row(world):
+    pool = world()
+    pool.crash = lambda _: time.sleep(0.002)
+    flood = pool.send([1] * 390, 9, n=100)
+    wait_until(lambda: pool.total("request_success_total") >= 4)
+    done = pool.total("request_success_total")
+    assert_whole(pool.send(SMALL, 3)(), 3)
+    assert pool.total("request_success_total") - done < 20
+    pool.crash = lambda _: None
+    assert flood().error is None
 
 
 def test_priorities_decide_the_order_and_equals_keep_theirs(world):
@@ -104,3 +124,23 @@ def test_waiting_rows_move_to_a_replica_that_has_nothing_to_do(world, monkeypatc
         0,
     )
     assert pool.total("generation_tokens_total") == 7 * 90
+
+
+def test_a_tenant_has_its_own_limit_and_its_share_of_a_full_queue(world):
+    pool = world(max_queued=8)
+    pool.engine.set_paused(True)
+    limited = {"tenant": Tenant("limited", max_calls=2), "wait": False}
+    flooding = {"tenant": Tenant("flooding"), "wait": False}
+    results = [pool.send([1], **flooding) for _ in range(8)]
+    with pytest.raises(PoolBusyError, match="max_queued_requests"):
+        pool.send([1], **flooding)
+    results += [pool.send([2], **limited) for _ in range(2)]
+    with pytest.raises(TenantBusyError, match="'limited' has too many requests under way"):
+        pool.send([2], **limited)
+    pool.engine.set_paused(False)
+    for result in results:
+        assert_whole(result())
+    assert_whole(pool.send([2], **limited)())
+    assert (
+        pool.total("tenant_generation_tokens_total") == pool.total("generation_tokens_total") == 220
+    )

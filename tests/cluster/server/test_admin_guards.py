@@ -5,6 +5,7 @@ import ctypes
 import json
 import os
 import pickle
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -17,7 +18,9 @@ from samplepool.cluster.server.admin.actions import Admin
 from samplepool.cluster.server.admin.arguments import InitInfo, UpdateInfo
 from samplepool.cluster.server.admin.broadcasts import plan_broadcasts
 from samplepool.cluster.server.admin.folders import AllowedFolders
+from samplepool.cluster.server.admin.transfer import WeightTransfer
 from samplepool.cluster.server.app import make_app
+from samplepool.cluster.server.isolation.keys import ApiKeys
 from samplepool.cluster.server.service import Service
 from samplepool.cluster.server.settings import API_KEY_VARIABLE, ServerSettings
 from samplepool.commands.serve import serve
@@ -29,9 +32,14 @@ AN_ID = base64.b64encode(bytes(128)).decode()
 
 def client_for(key):
     service = Service("m", {})
-    service.open(mock.MagicMock())
+    pool = mock.MagicMock()
+    transfer = WeightTransfer(pool, timeout=1)
+    pool.call_resident = lambda _, __, method, *arguments: getattr(transfer, method)(*arguments)
+    service.open(pool)
     admin = Admin(service, ServerSettings(model="m", enable_admin_routes=True))
-    return TestClient(make_app(service, key, admin=admin), base_url="http://127.0.0.1:8000")
+    return TestClient(
+        make_app(service, ApiKeys(key), admin=admin), base_url="http://127.0.0.1:8000"
+    )
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +72,7 @@ def test_a_local_program_needs_no_key(client, host):
 
 
 def test_a_server_that_others_can_reach_does_not_start_without_a_key(monkeypatch):
-    listener = mock.Mock(getsockname=lambda: ("0.0.0.0", 8000))
+    listener = nullcontext(mock.Mock(getsockname=lambda: ("0.0.0.0", 8000)))
     monkeypatch.setattr(runner, "listen", lambda *_: listener)
     monkeypatch.setattr("logging.basicConfig", lambda **_: None)
     monkeypatch.setattr(runner, "logger", mock.Mock())

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 import threading
 from unittest import mock
 
@@ -17,12 +18,12 @@ from samplepool.cluster.model.tokenizer import Tokenizer
 from samplepool.cluster.openai import json_size
 from samplepool.cluster.openai.requests import OpenAIRequest
 from samplepool.cluster.requests.state import RequestState
-from samplepool.cluster.server import bodies
+from samplepool.cluster.server import bodies, runner
 from samplepool.cluster.server.answers import whole_answer
 from samplepool.cluster.server.calls import CompletionCall
 from samplepool.cluster.server.chunks import ChunkEncoder
 from samplepool.cluster.server.errors import ApiError
-from samplepool.cluster.server.executors import BoundedExecutor
+from samplepool.cluster.server.isolation.executors import BoundedExecutor
 from samplepool.cluster.server.service import Service
 from samplepool.sampling.results import Logprobs
 from samplepool.workers.messages import TokenDetails
@@ -151,7 +152,7 @@ def test_prompts_and_choices_on_either_side_of_an_update_each_say_so():
 )
 def test_a_default_adapter_is_only_for_requests_that_name_no_model(body, adapter):
     pool = mock.MagicMock()
-    pool.status().loras = {"usual": "1", "other": "2"}
+    pool.last_status().loras = {"usual": "1", "other": "2"}
     service = Service("m", {"lora": "usual"})
     service.open(pool)
     fields = asyncio.run(service.run_on_body(json.dumps(body).encode(), dict))
@@ -204,3 +205,12 @@ def test_large_bodies_with_grammars_are_bounded_too_and_delay_no_plain_request()
         asyncio.run(main())
     finally:
         release.set()
+
+
+def test_a_port_that_is_held_for_front_ends_is_no_other_servers():
+    with runner.hold_for_sharing(runner.listen("127.0.0.1", 0)) as holder:
+        _, port = holder.getsockname()
+        with pytest.raises(InvalidParameterError, match="Address already in use"):
+            runner.listen("127.0.0.1", port)
+        with runner.listen("127.0.0.1", port, True), runner.listen("127.0.0.1", port, True):
+            socket.create_connection(("127.0.0.1", port)).close()

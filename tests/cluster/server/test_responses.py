@@ -14,7 +14,7 @@ from response_streams import RESPONSES, checked, events_of, joined, timeless
 from scripted_outputs import CALL, THOUGHT
 from threaded_pool import ThreadedPool
 
-from samplepool.cluster.jobs.input_file import InputSpec
+from samplepool.cluster.jobs.inputs.input_file import InputSpec
 from samplepool.cluster.jobs.verify.verifier import Verifier
 from samplepool.cluster.pool import client_of
 from samplepool.cluster.server.isolation.admission_threads import _grammar_key

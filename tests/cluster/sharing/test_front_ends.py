@@ -1,5 +1,6 @@
 """Several front ends of one pool with a real tiny model. All are in this process, with no Ray."""
 
+import enum
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ from samplepool import InvalidParameterError, Pool, PoolBusyError, PoolError, Sa
 from samplepool.cluster.driver import publisher
 from samplepool.cluster.pool import client_of
 from samplepool.cluster.requests.admission import derive_seed
+from samplepool.cluster.requests.remote import Submission
 from samplepool.testing import make_tiny_model
 
 pytestmark = pytest.mark.slow
@@ -196,6 +198,7 @@ def test_a_request_that_was_cut_off_during_an_update_does_not_mix_the_weights(st
     pool.update_weights(MemorySource.of_folder(model).retrained().tensors)
     with pytest.raises(PoolError, match="if it is restarting, try again"):
         front_end.status()
+    assert client_of(front_end).last_status().replicas
     updated.set()
     assert list(stream)[-1].error.code == "no_weights"
     assert front_end.generate("Hi")[0].error is None
@@ -209,6 +212,24 @@ def test_a_pool_that_comes_back_as_another_model_is_refused(start):
     wait_until(lambda: client_of(front_end).failure)
     with pytest.raises(PoolError, match="come back with another model"):
         front_end.generate("Hi")
+
+
+def test_a_request_that_cannot_travel_harms_no_other(start, monkeypatch):
+    class Id(enum.StrEnum):
+        A = "a"
+
+    class Unreadable:
+        def __reduce__(self):
+            return int, ("no number",)
+
+    pool, front_end = start(1)
+    assert front_end.generate("Hi", request_ids=[Id.A])[0].request_id == "a"
+    for stand_in in (threading.Lock(), Unreadable()):
+        with monkeypatch.context() as patch:
+            patch.setattr(Submission, "of", lambda *_, one=stand_in: one)
+            with pytest.raises(PoolError, match="should be plain data"):
+                front_end.generate("Hi")
+    assert (front_end.generate("Hi")[0].error, pool.metric("lost_front_ends_total")) == (None, 0)
 
 
 def test_only_its_maker_ends_a_pool_that_is_not_detached(start):

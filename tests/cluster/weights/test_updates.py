@@ -283,7 +283,8 @@ def test_running_requests_finish_on_the_old_weights_and_waiting_ones_get_the_new
     many = LONG.model_copy(update={"n": 9, "max_tokens": 25})  # More choices than a driver takes.
     with ThreadedPool(old[1], max_num_seqs=2) as pool, ThreadPoolExecutor() as threads:
         running = begin_slowly(pool, threads, many, PROMPTS[:1])
-        waiting = threads.submit(pool.generate, PROMPTS, PARAMS)
+        later = PARAMS.model_copy(update={"priority": 1})  # Or it would get a turn at once.
+        waiting = threads.submit(pool.generate, PROMPTS, later)
         updating = threads.submit(pool.update_weights, new[0], version="new")
         wait_until(lambda: pool._client._engine._dispatcher.is_holding)
         pool.living[0].is_dead = True  # It comes back with the old weights.

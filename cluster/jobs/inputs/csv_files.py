@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO, Any
 
-from samplepool.cluster.jobs.columns import (
+from samplepool.cluster.jobs.inputs.columns import (
     VERBATIM,
     WORDS,
     as_json,
@@ -16,8 +16,8 @@ from samplepool.cluster.jobs.columns import (
     match_columns,
     no_prompt_column,
 )
-from samplepool.cluster.jobs.csv_rows import CsvRow, RowFilter, filled
-from samplepool.cluster.jobs.entries import (
+from samplepool.cluster.jobs.inputs.csv_rows import CsvRow, RowFilter, filled
+from samplepool.cluster.jobs.inputs.entries import (
     MAX_LINE_CHARACTERS,
     InputEntry,
     bad_entry,
@@ -25,7 +25,7 @@ from samplepool.cluster.jobs.entries import (
     not_text,
     too_long,
 )
-from samplepool.cluster.jobs.reading import Reading, doubt_about_word
+from samplepool.cluster.jobs.inputs.reading import Reading, doubt_about_word
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
 
@@ -120,8 +120,10 @@ def _distinct_names(header: list[str]) -> list[str]:
     """A column without a name of its own is named by its place."""
     names: list[str] = []
     for place, cell in enumerate(header, 1):
-        name = cell.strip()
-        names.append(name if name and name not in names else f"{name or 'column'}_{place}")
+        name = cell.strip() or f"column_{place}"
+        while name in names:
+            name += f"_{place}"
+        names.append(name)
     return names
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import IO, NamedTuple
 
-from samplepool.cluster.jobs.reading import Reading
+from samplepool.cluster.jobs.inputs.reading import Reading
 from samplepool.sampling.errors import InvalidParameterError
 
 FORMATS = ("jsonl", "json", "text", "csv", "parquet")

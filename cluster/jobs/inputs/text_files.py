@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO
 
-from samplepool.cluster.jobs import entries
-from samplepool.cluster.jobs.entries import MAX_LINE_CHARACTERS, InputEntry
-from samplepool.cluster.jobs.formats import BARE_FENCE, FENCE, decoration
-from samplepool.cluster.jobs.reading import Reading
+from samplepool.cluster.jobs.inputs import entries
+from samplepool.cluster.jobs.inputs.entries import MAX_LINE_CHARACTERS, InputEntry
+from samplepool.cluster.jobs.inputs.formats import BARE_FENCE, FENCE, decoration
+from samplepool.cluster.jobs.inputs.reading import Reading
 from samplepool.sampling.errors import InvalidParameterError
 
 _BLOCK_CHARACTERS = 1 << 16

@@ -15,10 +15,16 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import IO, Any
 
-from samplepool.cluster.jobs import csv_files, formats, json_requests, parquet_files, text_files
-from samplepool.cluster.jobs.entries import UNDECODABLE, InputEntry
 from samplepool.cluster.jobs.file_store import FileStore, LocalFileStore, describe_error, open_store
-from samplepool.cluster.jobs.reading import LATEST_VERSION, Reading
+from samplepool.cluster.jobs.inputs import (
+    csv_files,
+    formats,
+    json_requests,
+    parquet_files,
+    text_files,
+)
+from samplepool.cluster.jobs.inputs.entries import UNDECODABLE, InputEntry
+from samplepool.cluster.jobs.inputs.reading import LATEST_VERSION, Reading
 from samplepool.sampling.errors import InvalidParameterError
 
 logger = logging.getLogger("samplepool")

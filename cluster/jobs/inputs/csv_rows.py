@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from samplepool.cluster.jobs.columns import column_key
-from samplepool.cluster.jobs.formats import BARE_FENCE, FENCE
-from samplepool.cluster.jobs.reading import Reading
+from samplepool.cluster.jobs.inputs.columns import column_key
+from samplepool.cluster.jobs.inputs.formats import BARE_FENCE, FENCE
+from samplepool.cluster.jobs.inputs.reading import Reading
 from samplepool.sampling.errors import InvalidParameterError
 
 _MAX_LABEL_CHARACTERS = 200  # A longer cell is none of the things below.

@@ -1,5 +1,6 @@
 """A job's whole input: one file, or those of a folder or a glob, one after another."""
 
+import glob
 import hashlib
 import json
 import logging
@@ -11,10 +12,10 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from samplepool.cluster.jobs import formats
-from samplepool.cluster.jobs.entries import InputEntry
 from samplepool.cluster.jobs.file_store import describe_error, open_store
-from samplepool.cluster.jobs.input_file import InputFile, InputSpec
+from samplepool.cluster.jobs.inputs import formats
+from samplepool.cluster.jobs.inputs.entries import InputEntry
+from samplepool.cluster.jobs.inputs.input_file import InputFile, InputSpec
 from samplepool.cluster.limits import allow_many_open_files
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.weights.checkpoint import list_briefly
@@ -93,11 +94,16 @@ def _expand(given: InputSpec, output: str) -> dict[str, str]:
         is_glob = not is_url and re.search(r"[*?\[]", given.name) and not store.exists(path)
         if not (is_folder or is_glob):
             return {"": given.name}
-        found = store.files_in(path) if is_folder else store.files_matching(path)
+        # Only the name is a pattern, and not the working folder that has been put before it.
+        here = path.removesuffix(given.name) if path.endswith(given.name) else ""
+        pattern = path[len(here) :]
+        found = (
+            store.files_in(path) if is_folder else store.files_matching(glob.escape(here) + pattern)
+        )
     except OSError as error:
         problem = f"cannot list {given.name}: {describe_error(error)}"
         raise InvalidParameterError("input", problem) from None
-    root = path if is_folder else posixpath.dirname(re.split(r"[*?\[]", path)[0])
+    root = path if is_folder else posixpath.dirname(here + re.split(r"[*?\[]", pattern)[0])
     own_output = posixpath.normpath(open_store("output", output)[1])
     names = {}
     skipped = []
@@ -110,10 +116,8 @@ def _expand(given: InputSpec, output: str) -> dict[str, str]:
         else:
             names[relative] = store.name_of(one)
     if skipped:
-        advice = "--input-format reads every file"
-        logger.warning(
-            "Skipping %s in %s, by their names; %s", list_briefly(skipped), given.name, advice
-        )
+        advice = "--input-format reads files of any name, and links to folders are not followed"
+        logger.warning("Skipping %s in %s; %s", list_briefly(skipped), given.name, advice)
     if not names:
         raise InvalidParameterError("input", f"{given.name} has no files of requests")
     return names

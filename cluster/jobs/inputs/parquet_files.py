@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import IO, Any
 
-from samplepool.cluster.jobs.columns import (
+from samplepool.cluster.jobs.inputs.columns import (
     VERBATIM,
     WORDS,
     as_json,
@@ -12,8 +12,8 @@ from samplepool.cluster.jobs.columns import (
     match_columns,
     no_prompt_column,
 )
-from samplepool.cluster.jobs.entries import InputEntry
-from samplepool.cluster.jobs.reading import Reading, doubt_about_word
+from samplepool.cluster.jobs.inputs.entries import InputEntry
+from samplepool.cluster.jobs.inputs.reading import Reading, doubt_about_word
 from samplepool.sampling.errors import InvalidParameterError
 
 

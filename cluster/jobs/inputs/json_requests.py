@@ -9,10 +9,10 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import IO, NamedTuple
 
-from samplepool.cluster.jobs import entries
-from samplepool.cluster.jobs.entries import MAX_LINE_CHARACTERS, InputEntry
-from samplepool.cluster.jobs.formats import REQUEST, decoration
-from samplepool.cluster.jobs.reading import Reading
+from samplepool.cluster.jobs.inputs import entries
+from samplepool.cluster.jobs.inputs.entries import MAX_LINE_CHARACTERS, InputEntry
+from samplepool.cluster.jobs.inputs.formats import REQUEST, decoration
+from samplepool.cluster.jobs.inputs.reading import Reading
 from samplepool.sampling.errors import InvalidParameterError
 
 # Up to the next bracket outside a string. No string of JSON goes on past the end of its line.

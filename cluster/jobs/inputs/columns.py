@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from samplepool.cluster.jobs.reading import Reading
+from samplepool.cluster.jobs.inputs.reading import Reading
 from samplepool.sampling.errors import InvalidParameterError
 from samplepool.sampling.params import SamplingParams
 
