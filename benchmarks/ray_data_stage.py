@@ -1,5 +1,6 @@
 """The Ray Data stage against `Pool.generate` on one pool, and its memory at ten times the rows."""
 
+import os
 import statistics
 import tempfile
 import threading
@@ -15,7 +16,7 @@ from samplepool.testing import make_tiny_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS = 512
-RUNS = 3
+RUNS = int(os.environ.get("RUNS", "3"))
 PARAMS = SamplingParams(max_tokens=32, ignore_eos=True)
 
 

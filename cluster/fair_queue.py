@@ -60,6 +60,10 @@ class FlowCounts:
                 return flow._replace(call=call)
         return None
 
+    def holds_a_turn(self, caller: str) -> bool:
+        """Whether it has that many rows, at all priorities together."""
+        return sum(callers[caller] for callers in self._callers.values()) >= self.turn
+
     def is_starved(self, flow: Flow) -> bool:
         """Whether it holds less than a turn, and another holds more than its share."""
         larger = self.yields_to(flow)

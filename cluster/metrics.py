@@ -167,6 +167,11 @@ class Metrics:
         for seconds in tally.times_per_token:
             self.per_token.observe(seconds)
 
+    def show_tenant(self, name: str) -> None:
+        """Before it has any usage, so that Prometheus sees the first as an increase."""
+        for family in self._by_tenant:
+            self._labelled(family, name)
+
     def count_success(self, finish_reason: str) -> None:
         self._labelled(self._success, finish_reason).inc()
 

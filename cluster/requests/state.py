@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from samplepool.cluster.answers.reader import AnswerReader
-from samplepool.cluster.errors import PoolError
+from samplepool.cluster.errors import PoolError, TenantBusyError
 from samplepool.cluster.limits import expected_memory, values_in_bytes
 from samplepool.cluster.messages import Admit, Flow, Progress
 from samplepool.cluster.model.served import Provenance
@@ -50,6 +50,10 @@ class Tenant(NamedTuple):
 
     name: str
     max_calls: int | None = None  # The most that it may have under way in the whole pool.
+
+    def refusal(self) -> TenantBusyError:
+        limit = f"its max_concurrent_requests is {self.max_calls}"
+        return TenantBusyError(f"the tenant {self.name!r} has too many requests under way: {limit}")
 
 
 def new_call() -> int:

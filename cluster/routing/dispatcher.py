@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from samplepool._integers import ceil_div
 from samplepool.cluster.fair_queue import FlowCounts
-from samplepool.cluster.messages import GiveBack, Release, Report
+from samplepool.cluster.messages import Flow, GiveBack, Release, Report
 from samplepool.cluster.requests.remote import RemoteChoice
 from samplepool.cluster.requests.state import Choice, RequestState
 from samplepool.cluster.routing.channel import ReplicaChannel
@@ -297,13 +297,23 @@ class Dispatcher:
         for choice, queued in self._queue.heads():
             able = _in_fastest_group(self._eligible(choice, channels), queued)
             with_room = [one for one in able if one.rows < one.group.max_assigned]
-            if not with_room and able and self._assigned_flows.is_starved(choice.request.flow):
-                # Its driver will make way for it.
-                with_room = [one for one in able if one.rows < 2 * one.group.max_assigned]
+            if not with_room:
+                factor = self._overbooking(choice.request.flow)
+                with_room = [one for one in able if one.rows < factor * one.group.max_assigned]
             others = [one for one in with_room if one is not self._given_back_by.get(choice)]
             if with_room:
                 return choice, {one: one.rows for one in others or with_room}
         return None
+
+    def _overbooking(self, flow: Flow) -> float:
+        """A starved flow may go to a full replica, whose driver will make way for it.
+
+        The last of that room is for callers with few rows. One caller could otherwise fill it, with
+        calls that starve each other.
+        """
+        if not self._assigned_flows.is_starved(flow):
+            return 1
+        return 1.5 if self._assigned_flows.holds_a_turn(flow.caller) else 2
 
     def _send(self, choice: Choice, channel: ReplicaChannel) -> None:
         request = choice.request

@@ -69,6 +69,8 @@ class Engine:
         with self._lock:
             self.raise_if_failed()
             self._requests.end_abandoned()
+            if requests and requests[0].tenant:
+                self._metrics.show_tenant(requests[0].tenant.name)
             if not wait and (refusal := self._tenants.refusal(requests)):
                 self._metrics.count_refusal("tenant_limit")
                 raise refusal

@@ -17,10 +17,7 @@ class TenantCalls:
         tenant = requests[0].tenant if requests else None
         if not (tenant and tenant.max_calls) or len(self._calls[tenant.name]) < tenant.max_calls:
             return None
-        limit = f"its max_concurrent_requests is {tenant.max_calls}"
-        return TenantBusyError(
-            f"the tenant {tenant.name!r} has too many requests under way: {limit}"
-        )
+        return tenant.refusal()
 
     def add(self, request: RequestState) -> None:
         if request.tenant:

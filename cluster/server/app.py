@@ -38,6 +38,7 @@ def build_server(
     """One front end's, which have yet to be given a pool. Raises InvalidParameterError."""
     service = Service(settings.name, defaults)
     keys = ApiKeys(settings.api_key, settings.api_keys_file)
+    keys.follow_file(cleanup)
     admin = Admin(service, settings) if settings.enable_admin_routes else None
     tracer = None
     if settings.otlp_traces_endpoint:

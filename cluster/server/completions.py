@@ -56,12 +56,16 @@ class CompletionResponse(Response):
             self._values_per_token += 1
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._name_requests(scope)
+        access = self._context.access or Access()
+        usual = self._service.default_priority
+        if self._call.params.priority < usual and not access.is_admin:  # It would pass others.
+            raise InvalidParameterError("priority", f"may be below {usual} only with an admin key")
+        self._name_requests(scope, access)
         expected_values = self._call.expected_values
         if expected_values > SMALL_ANSWER_VALUES:
             send = partial(_send_in_pieces, send)
         try:
-            async with self._service.answer_budget.reserve(expected_values):
+            async with self._service.answer_budget.reserve(expected_values, access.tenant):
                 with self._queue.running(self._service.batcher):
                     if self._call.stream:
                         await self._stream(send)
@@ -71,12 +75,9 @@ class CompletionResponse(Response):
         finally:
             self._context.timing = RequestTiming.of(self._model, self._call.states)
 
-    def _name_requests(self, scope: Scope) -> None:
+    def _name_requests(self, scope: Scope, access: Access) -> None:
         """The pool then logs them under the id that the client sees, and knows whose they are."""
         host, _ = scope.get("client") or ("", 0)
-        access = self._context.access or Access()
-        if self._call.params.priority < 0 and not access.is_admin:  # It would pass other tenants.
-            raise InvalidParameterError("priority", "may be below 0 only with an admin key")
         states = self._call.states
         request_id = self._context.request_id
         for number, state in enumerate(states):

@@ -36,7 +36,7 @@ class ServerDeployment:
             settings = settings.model_copy(update={"api_key": os.environ.get(API_KEY_VARIABLE)})
         if settings.enable_admin_routes and not settings.has_keys:
             # Serve's proxies may listen on any address, now or later.
-            problem = f"needs an api_key, or {API_KEY_VARIABLE}, under Ray Serve"
+            problem = f"needs api_key, api_keys_file or {API_KEY_VARIABLE} under Ray Serve"
             raise InvalidParameterError("enable_admin_routes", problem)
         with ExitStack() as cleanup:
             self._service, self._app = build_server(settings, defaults, cleanup, echo_id=False)

@@ -36,6 +36,7 @@ class Service:
         self._defaults = dict(defaults)
         # It is for requests that name no model, so that the base model's name means just that.
         self._default_adapter: str | None = self._defaults.pop("lora", None)
+        self.default_priority = 0
         self._parser: CallParser | None = None
         self._trimmer: MemoryTrimmer | None = None
         self._admission = AdmissionThreads()
@@ -50,6 +51,7 @@ class Service:
         defaults = pool.sampling_params(**{"max_tokens": None, **self._defaults})
         defaults = defaults.model_copy(update={"lora": self._default_adapter})
         pool.admit({"prompt_token_ids": [0]}, defaults, "never submitted")
+        self.default_priority = defaults.priority
         self.answer_budget.capacity *= max(len(pool.last_status().replicas), 1)
         self.answer_budget.capacity //= front_ends
         self._trimmer = MemoryTrimmer(

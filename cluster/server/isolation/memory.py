@@ -5,11 +5,13 @@ import contextlib
 import gc
 import sys
 import time
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable
 
 import psutil
 
 from samplepool.cluster.limits import MAX_WAITING_ANSWERS, SMALL_ANSWER_VALUES
+from samplepool.cluster.requests.state import Tenant
 from samplepool.cluster.server.errors import overloaded
 from samplepool.workers.host_memory import GLIBC, trim_heap
 
@@ -23,22 +25,26 @@ _LARGE_BLOCK_BYTES = 1 << 20
 
 
 class AnswerBudget:
-    """Large answers take turns, in the order of their arrival. Only the loop may use it."""
+    """Large answers take turns: tenants in rotation, and each one's in the order of arrival.
+
+    Only the loop may use it.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity  # In values, as limits.py counts them.
         self.reserved = 0
-        self._waiting = 0
+        self._waiting = Counter[Tenant | None]()
+        self._first_of_tenant = defaultdict[Tenant | None, asyncio.Lock](asyncio.Lock)
         self._first_in_line = asyncio.Lock()
         self._freed = asyncio.Event()
 
     @contextlib.asynccontextmanager
-    async def reserve(self, values: int) -> AsyncIterator[None]:
+    async def reserve(self, values: int, tenant: Tenant | None) -> AsyncIterator[None]:
         """Wait for room. An answer of any size may run alone. Raises ApiError if many wait."""
         if values <= SMALL_ANSWER_VALUES:
             yield
             return
-        await self._wait_for_room(values)
+        await self._wait_for_room(values, tenant)
         self.reserved += values
         try:
             yield
@@ -46,18 +52,23 @@ class AnswerBudget:
             self.reserved -= values
             self._freed.set()
 
-    async def _wait_for_room(self, values: int) -> None:
-        if self._waiting == MAX_WAITING_ANSWERS:
-            problem = f"the server is busy: {self._waiting} large answers are waiting to start"
+    async def _wait_for_room(self, values: int, tenant: Tenant | None) -> None:
+        waiting = self._waiting[tenant]
+        if (
+            tenant and waiting == tenant.max_calls
+        ):  # The pool, which checks that, has not seen them.
+            raise tenant.refusal()
+        if waiting == MAX_WAITING_ANSWERS:
+            problem = f"the server is busy: {waiting} large answers are waiting to start"
             raise overloaded(problem, refusal="queue_full")
-        self._waiting += 1
+        self._waiting[tenant] += 1
         try:
-            async with self._first_in_line:
+            async with self._first_of_tenant[tenant], self._first_in_line:
                 while self.reserved and self.reserved + values > self.capacity:
                     self._freed.clear()
                     await self._freed.wait()
         finally:
-            self._waiting -= 1
+            self._waiting[tenant] -= 1
 
 
 class MemoryTrimmer:

@@ -45,6 +45,11 @@ def steps_until_it_joins(pool, send):
             {"tenant": Tenant("b")},
             id="another tenant, many callers",
         ),
+        pytest.param(
+            [{"priority": 40 - number} for number in range(40)],
+            {"caller": "other"},
+            id="another caller, rising priorities",
+        ),
         pytest.param([{"n": 40}], {}, id="another call"),
         pytest.param([{}] * 40, {"priority": -1}, id="a priority"),
     ],

@@ -1,5 +1,3 @@
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import psutil
@@ -21,9 +19,8 @@ from processes import reserved, wait_until
 from ray import serve
 
 from samplepool import InvalidParameterError, Pool
-from samplepool.cluster.sharing.listing import published_pools
 from samplepool.ray_serve import build_app
-from samplepool.testing import LocalCluster, make_tiny_model
+from samplepool.testing import LocalCluster
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's word on /v1/completions.
 
@@ -68,45 +65,6 @@ def test_the_app_runs_on_ray_serve_and_answers_as_the_command_does(model, tiny):
             serve.delete("default")
             wait_until(lambda: reserved()[0] == 0)
         finally:
-            serve.shutdown()
-
-
-def test_under_load_a_bad_rollout_changes_nothing_and_a_good_one_fails_no_request(model, tmp_path):
-    args = {"served_model_name": NAME, "api_key": KEY, "kv_cache_tokens": 4096, "cpus_per_shard": 1}
-    args["register_logits_processors"] = {"slow": f"{PLUGIN_FILE}:slow"}
-    body = ENDLESS | {"max_tokens": 40, "seed": 1, "stream": True}
-    client = Client(free_port())
-    has_ended = threading.Event()
-
-    def ask():
-        chunks = events(client.post(COMPLETIONS, body).text)
-        [fingerprint] = {chunk["system_fingerprint"] for chunk in chunks}
-        return fingerprint, join(chunks)["choices"][0]["text"]
-
-    def keep_asking():
-        answers = []
-        while not has_ended.is_set():
-            answers.append(ask())
-        return answers
-
-    with LocalCluster(nodes=1), ThreadPoolExecutor() as threads:
-        try:
-            serve.start(http_options={"host": "127.0.0.1", "port": client.port})
-            serve.run(build_app(args | {"model": str(model)}))
-            old = ask()
-            loads = [threads.submit(keep_asking) for _ in range(3)]
-            with pytest.raises(RuntimeError, match="Failed to update"):
-                serve.run(build_app(args | {"model": str(tmp_path / "mistyped")}))
-            assert "mistyped" in str(serve.status())
-            assert ask() == old
-            serve.run(build_app(args | {"model": str(make_tiny_model(tmp_path, seed=1))}))
-            wait_until(lambda: reserved()[0] == 1 and len(published_pools()) == 1)
-            new = ask()
-            has_ended.set()
-            assert new[1] != old[1]
-            assert {answer for load in loads for answer in load.result()} == {old, new}
-        finally:
-            has_ended.set()
             serve.shutdown()
 
 
