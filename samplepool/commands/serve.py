@@ -125,7 +125,7 @@ def _serve(
         listener = cleanup.enter_context(runner.listen(host, port))
         if not (settings.has_keys or runner.is_loopback(listener)):
             if settings.enable_admin_routes:
-                problem = f"needs --api-key, since {host!r} is not a loopback address"
+                problem = f"needs --api-key or --api-keys-file, since {host!r} is not loopback"
                 raise InvalidParameterError("enable_admin_routes", problem)
             runner.logger.warning("Anyone who can reach %s may use the model; see --api-key", host)
         url = runner.url_of(listener)
