@@ -1,10 +1,12 @@
 """Streams that a fault interrupts, and what they have to give all the same."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 from processes import wait_until
 
 from samplepool import SamplingParams
+from samplepool.cluster.routing import dispatcher
 from samplepool.testing import freeze_shard, kill_driver, kill_shard
 
 # It is long, so that the router keeps all the requests together on one replica.
@@ -50,6 +52,8 @@ def all_healthy(pool):
     return all(replica.state == "healthy" for replica in pool.status().replicas)
 
 
+# On a slow machine, rows that wait for that long prompt would move to the idle replica.
+@mock.patch.object(dispatcher, "_MOVE_AFTER_SECONDS", 600)
 def disturb(pool, expected, fault):
     """Calls `fault(pool, replica)` while that replica is in the middle of every stream."""
     wait_until(lambda: all_healthy(pool), 120)
