@@ -53,7 +53,8 @@ class Forgetful(CpuSampler):
 NOT_FOR_SAMPLERS = {"n", "max_tokens", "stop", "ignore_eos", "bad_words", "prompt_logprobs"}
 NOT_FOR_SAMPLERS |= {"include_stop_str_in_output", "skip_special_tokens", "device_kind", "lora"}
 NOT_FOR_SAMPLERS |= {"repetition_detection", "truncate_prompt_tokens", "truncation_side"}
-NOT_FOR_SAMPLERS |= {"return_routed_experts", "routed_experts_prompt_start"}
+NOT_FOR_SAMPLERS |= {"return_routed_experts", "routed_experts_prompt_start", "priority"}
+NOT_FOR_SAMPLERS |= {"cache_salt"}
 NOT_FOR_SAMPLERS |= {"thinking_token_budget", "answer_format"}  # Admission makes a grammar of them.
 
 

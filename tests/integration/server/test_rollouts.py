@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
+import psutil
 import yaml
 from job_cluster import JobCluster, family, listens
 from live_server import (
@@ -65,8 +66,9 @@ class Application:
 
 
 def shards(head):
-    titles = (process.as_dict(["cmdline"])["cmdline"] for process in family(head))
-    return sum("ray::ShardActor" in str(title) for title in titles)
+    own = family(head)
+    found = (one for one in psutil.process_iter(["cmdline"]) if one in own)  # It skips the ended.
+    return sum("ray::ShardActor" in str(one.info["cmdline"]) for one in found)
 
 
 def test_under_load_a_bad_rollout_changes_nothing_and_a_good_one_fails_no_request(model, tmp_path):
