@@ -1,9 +1,14 @@
 """Models in sizes that vLLM's back end runs, and a check that needs a process to itself."""
 
+import os
+from unittest import mock
+
 import numpy as np
 import torch
 from local_shards import LocalShards
 from models import oracle_logits
+
+from samplepool.workers.vllm import environment, runner_hooks
 
 VOCABULARY = 211
 _SIZES = {
@@ -27,14 +32,25 @@ FOREIGN = {
 }
 
 
+def use_the_gpus_runner():
+    """Its Triton kernels run in the interpreter. Call it before vLLM is imported."""
+    os.environ["TRITON_INTERPRET"] = "1"
+    from triton.backends import backends
+
+    backends["cpu"] = backends["nvidia"]  # vLLM uses Triton only if it finds this name.
+    environment.V2_DEVICES = ("cpu",)
+
+
 def scrambled_steps(folder, steps=60):
     """Rows come, go, pause, take tokens back and share blocks, while vLLM reorders them.
 
-    Returns the largest difference from transformers' logits, and how many steps were reordered.
+    Returns the largest difference from transformers' logits, how many steps were reordered, and
+    the runner's module.
     """
     shards = LocalShards(folder, backend="vllm", max_model_len=512, kv_cache_tokens=128 * 128)
     runner = shards.runners[0]._backend._worker._runner
     runner.reorder_batch_threshold = 1  # As several of the GPU's attention kernels ask.
+    runner_hooks.places = placing = mock.Mock(wraps=runner_hooks.places)
     size = shards.runners[0].info.block_size
     rng = np.random.default_rng(0)
     texts = [[] for _ in range(5)]
@@ -58,5 +74,6 @@ def scrambled_steps(folder, steps=60):
             texts[slot] += added
         expected = [oracle_logits(folder, texts[slot])[start:] for slot, start, _ in chunks]
         worst = max(worst, np.abs(shards.logits(chunks, tables) - np.vstack(expected)).max())
-        reordered += runner.input_batch.req_ids != [str(slot) for slot, _, _ in chunks]
-    return worst, reordered
+        _, lines = placing.call_args.args
+        reordered += lines != sorted(lines)
+    return worst, reordered, type(runner).__module__

@@ -12,19 +12,23 @@ REQUIRED = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_DO_NOT_TRACK": "1",
     "VLLM_LOGGING_STREAM": "ext://sys.stderr",
-    # GPUs default to a second runner, which keeps its inputs in other places.
-    "VLLM_USE_V2_MODEL_RUNNER": "0",
     # Its sampler runs only while it warms up, where FlashInfer's might have to be compiled.
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_DISTRIBUTED_USE_SPLIT_GROUP": "0",
     "VLLM_DP_SIZE": "1",
 }
+# vLLM has deprecated its first model runner. The second needs Triton, which lacks a CPU back end.
+V2_DEVICES = ("cuda",)
 
 
 def prepare(spec: ShardSpec, host: str) -> None:
     """Set the variables that vLLM reads. `host` is the address on which it may listen."""
     # Without an address, vLLM finds one by opening a socket towards a public name server.
     os.environ.update(REQUIRED, VLLM_HOST_IP=host)
+    if spec.device in V2_DEVICES:
+        os.environ.setdefault("VLLM_USE_V2_MODEL_RUNNER", "1")
+    else:
+        os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     os.environ.setdefault("FLASHINFER_NO_DOWNLOAD", "1")
     if spec.device == "cpu":  # Steps run on another thread, which this reaches too.

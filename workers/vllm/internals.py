@@ -1,7 +1,7 @@
-"""Every use of vLLM's internals: its stock worker, driven without its engine.
+"""vLLM's stock worker, driven without its engine. Only this and its hooks use vLLM's internals.
 
 The start follows `UniProcExecutor._init_executor` and `EngineCore._initialize_kv_caches`. A step
-calls `execute_model` and takes the logits that it leaves for `sample_tokens`, which never runs.
+calls `execute_model` and takes what it leaves for `sample_tokens`, which never runs.
 """
 
 import ctypes
@@ -9,8 +9,9 @@ import gc
 import mmap
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -36,7 +37,8 @@ from samplepool.sampling.errors import InvalidParameterError
 from samplepool.workers.backend import FlatBatch
 from samplepool.workers.messages import ShardSpec
 from samplepool.workers.vllm.outline import ENCODER_DECODER, POOLING, RECURRENT, refusal
-from samplepool.workers.vllm.requests import RequestChunk, begun_blocks, places
+from samplepool.workers.vllm.requests import RequestChunk, begun_blocks
+from samplepool.workers.vllm.runner_hooks import V1Hook, V2Hook
 from samplepool.workers.weights.checkpoint import read_json
 
 # Caches in which a block holds the keys and values of its own tokens, and depends on no later one.
@@ -112,7 +114,6 @@ class VllmWorker:
             self._runner = self._worker.model_runner
             self._plan_cache()
         self._stream = current_stream()
-        self._prepare_inputs = self._runner._prepare_inputs
         self.weight_bytes = _weight_bytes(self._worker.get_model())
 
     def free_gpu_memory(self) -> int:
@@ -122,6 +123,7 @@ class VllmWorker:
 
     def allocate(self, blocks: int) -> None:
         """Make the KV cache, then compile and capture whatever vLLM does on this device."""
+        is_v2 = self._config.use_v2_model_runner
         cache = self._cache_config(blocks * self.block_bytes)
         cache.kv_cache_layout = self._config.cache_config.kv_cache_layout
         cache.hash_block_size = cache.cache_hit_alignment_tokens = self.block_size
@@ -129,11 +131,13 @@ class VllmWorker:
             self._config.cache_config.block_size = self.block_size
             self._config.validate_block_size()
             self._worker.initialize_from_config({self._worker.global_rank: cache})
-            if self._on_gpu:
+            if self._on_gpu or is_v2:
                 self._runner._init_kv_zero_meta()
             else:  # The CPU build's own skips layers with a sliding window.
                 self._runner._zero_block_ids = self._zero_blocks
             self._worker.compile_or_warm_up_model()
+        to_device = partial(async_tensor_h2d, device=self._runner.device)
+        self._hook = (V2Hook if is_v2 else V1Hook)(self._runner, to_device)
         layers = self._config.compilation_config.static_forward_context
         self._layer_caches = {
             name: layer.kv_cache for name, layer in layers.items() if hasattr(layer, "kv_cache")
@@ -194,35 +198,13 @@ class VllmWorker:
             # stream. And a step that sampled nothing may still be reading vLLM's pinned buffers.
             torch.cuda.set_stream(self._stream)
             self._stream.synchronize()
-        self._runner._prepare_inputs = self._patched_prepare_inputs(batch, chunks)
+        self._hook.begin(batch, chunks)
         step = _scheduler_output(chunks)
         # Its kernels give stale values a weight of 0, through which a broken row's NaN would
         # reach the block's next owner.
         step.new_block_ids_to_zero = begun_blocks(batch, self.block_size)
         self._worker.execute_model(step)
-        state = self._runner.execute_model_state
-        self._runner.execute_model_state = None
-        logits: torch.Tensor = state.logits[: len(batch.sampled)]
-        return logits
-
-    def _patched_prepare_inputs(
-        self, batch: FlatBatch, chunks: Sequence[RequestChunk]
-    ) -> Callable[..., Any]:
-        """A `_prepare_inputs` that reads our tokens, and asks for the logits that we want.
-
-        It runs once vLLM has put the requests in its own order.
-        """
-
-        def prepare_inputs(*arguments: Any) -> Any:
-            table = self._runner.input_batch
-            lines, indices = places(chunks, [table.req_id_to_index[chunk.name] for chunk in chunks])
-            table.token_ids_cpu[lines, batch.positions] = batch.token_ids
-            _, *others = self._prepare_inputs(*arguments)
-            # Not all kernels and collectives take zero rows.
-            wanted = indices[batch.sampled] if len(batch.sampled) else indices[:1]
-            return async_tensor_h2d(wanted, device=self._runner.device), *others
-
-        return prepare_inputs
+        return self._hook.take_logits()
 
     def _load_model(self, tensors: NamedTensors | None) -> None:
         if tensors is not None:
@@ -384,6 +366,7 @@ def _scheduler_output(chunks: Sequence[RequestChunk]) -> SchedulerOutput:
         if is_new:
             # The prompt is a placeholder of one token, so that a reordering has little to move.
             request = NewRequestData(name, [0], [], _UNUSED_PARAMS, None, (blocks,), computed, None)
+            request.prefill_token_ids = [0]
             step.finished_req_ids.add(name)
             step.scheduled_new_reqs.append(request)
         else:

@@ -18,6 +18,9 @@ pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[3]
 INTERNALS = ast.parse((ROOT / "workers/vllm/internals.py").read_text())
+HOOKS = ast.parse((ROOT / "workers/vllm/runner_hooks.py").read_text())
+V1_RUNNER = "vllm.v1.worker.gpu_model_runner"
+V2_RUNNER = "vllm.v1.worker.gpu.model_runner"
 
 
 def source(module):
@@ -26,6 +29,17 @@ def source(module):
     path = Path(spec.origin).parent.joinpath(*module.split(".")[1:])
     found = [x for x in (path / "__init__.py", path.with_suffix(".py")) if x.exists()]
     return found[0].read_text() if found else None
+
+
+def assert_defined(tree, ours, modules):
+    theirs = "".join(map(source, modules))
+    defined = set(
+        re.findall(r"(?:def|class) (\w+)", theirs) + re.findall(r"self\.(\w+) *[:=]", theirs)
+    )
+    attributes = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+    used = {node.attr for node in attributes if ast.unparse(node.value) == ours}
+    assert used
+    assert used <= defined
 
 
 def test_one_module_alone_imports_vllm():
@@ -57,7 +71,7 @@ def test_another_version_is_refused(monkeypatch):
     ("ours", "modules"),
     [
         ("self._worker", ["vllm.v1.worker.gpu_worker", "vllm.v1.worker.worker_base"]),
-        ("self._runner", ["vllm.v1.worker.gpu_model_runner"]),
+        ("self._runner", [V1_RUNNER, V2_RUNNER]),
         ("kv_cache_utils", ["vllm.v1.core.kv_cache_utils"]),
         ("caches", ["vllm.v1.kv_cache_interface"]),
         ("flashinfer", ["vllm.utils.flashinfer"]),
@@ -65,18 +79,27 @@ def test_another_version_is_refused(monkeypatch):
     ],
 )
 def test_the_gpu_build_defines_what_we_use_or_replace(ours, modules):
-    theirs = "".join(map(source, modules))
-    defined = set(
-        re.findall(r"(?:def|class) (\w+)", theirs) + re.findall(r"self\.(\w+) *[:=]", theirs)
-    )
-    attributes = (node for node in ast.walk(INTERNALS) if isinstance(node, ast.Attribute))
-    used = {node.attr for node in attributes if ast.unparse(node.value) == ours}
-    assert used
-    assert used <= defined
+    assert_defined(INTERNALS, ours, modules)
+
+
+@pytest.mark.parametrize(
+    ("hook", "ours", "module"),
+    [
+        ("RunnerHook", "self._runner", V1_RUNNER),
+        ("RunnerHook", "self._runner", V2_RUNNER),
+        ("V1Hook", "self._runner", V1_RUNNER),
+        ("V2Hook", "self._runner", V2_RUNNER),
+        ("V2Hook", "states", "vllm.v1.worker.gpu.states"),
+    ],
+)
+def test_each_runner_defines_what_its_hook_uses_or_replaces(hook, ours, module):
+    [tree] = [node for node in HOOKS.body if getattr(node, "name", None) == hook]
+    assert_defined(tree, ours, [module])
 
 
 def test_vllm_reads_each_variable_that_we_set():
-    assert [name for name in environment.REQUIRED if f'"{name}"' not in source("vllm.envs")] == []
+    names = [*environment.REQUIRED, "VLLM_USE_V2_MODEL_RUNNER"]
+    assert [name for name in names if f'"{name}"' not in source("vllm.envs")] == []
 
 
 def test_a_shard_finds_its_own_gpu_among_its_neighbours(monkeypatch):
