@@ -294,6 +294,11 @@ class PoolConfig(Options):
         return self.max_steps_in_flight + self.pipeline_parallel_size - 1
 
     @property
+    def fewest_replicas(self) -> int:
+        """How many a start waits for, and autoscaling keeps."""
+        return self.min_replicas or self.data_parallel_size
+
+    @property
     def adapter_slots(self) -> int:
         return len(self.lora_modules or ()) if self.max_loras is None else self.max_loras
 

@@ -40,9 +40,8 @@ logger = logging.getLogger("samplepool")
 
 _POLL_SECONDS = 0.25
 _RETRY_SECONDS = 10
-_HANDOVER_SECONDS = (
-    3  # For a client that has been given the address to connect, or to hear why not.
-)
+# For a client that has been given the address to connect, or to hear why not.
+_HANDOVER_SECONDS = 3
 
 
 @dataclass(frozen=True, kw_only=True)

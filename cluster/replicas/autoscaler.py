@@ -28,7 +28,7 @@ class ScalingPolicy:
 
     def __init__(self, config: PoolConfig, now: float) -> None:
         self._config = config
-        self._least = config.min_replicas or config.data_parallel_size
+        self._least = config.fewest_replicas
         self._most = config.max_replicas or self._least
         self._steady_since = now  # No replica has been starting since then.
         self._changed_at = now

@@ -157,7 +157,7 @@ def _require_chips(config: PoolConfig, device: str, per_shard: int, present: int
 
 def _chips_needed(config: PoolConfig, device: str, per_shard: int) -> float:
     """The chips that the group has to find before the pool starts."""
-    replicas = config.min_replicas or config.data_parallel_size
+    replicas = config.fewest_replicas
     shards = config.tensor_parallel_size // per_shard * config.pipeline_parallel_size * replicas
     return shards * (config.resources_per_shard or {}).get(RAY_RESOURCES[device], per_shard)
 

@@ -58,7 +58,7 @@ class ReplicaManager:
             needed = {}
             for group in self._wanted:
                 self._resize(group, group.config.data_parallel_size)
-                needed[group] = group.config.min_replicas or group.config.data_parallel_size
+                needed[group] = group.config.fewest_replicas
             self._wait_until_running(list(self._supervisors), needed)
             self.max_model_len = self._fit_in_caches(model_len)
 
@@ -67,7 +67,7 @@ class ReplicaManager:
         if type(replicas) is not int or not 0 <= replicas <= MAX_REPLICAS:
             problem = f"should be an integer from 0 to {MAX_REPLICAS}"
             raise InvalidParameterError("replicas", problem)
-        least = group.config.min_replicas or group.config.data_parallel_size
+        least = group.config.fewest_replicas
         if (most := group.config.max_replicas) and not least <= replicas <= most:
             problem = f"should be from {least} to {most}, between which the pool scales itself"
             raise InvalidParameterError("replicas", problem)

@@ -147,6 +147,10 @@ class RequestState:
         return hashlib.sha256(ascii(parts).encode()).digest()
 
     @property
+    def generated_tokens(self) -> int:
+        return sum(choice.length for choice in self.choices)
+
+    @property
     def expected_memory(self) -> int:
         """All that it is expected to hold when it ends, in values."""
         values = expected_memory(self.params, len(self.prompt_token_ids), self.max_tokens)
@@ -191,7 +195,7 @@ class RequestState:
             tenant=self.tenant.name,
             prompt_tokens=0 if self.queue_time is None else len(self.prompt_token_ids),
             cached_tokens=self.num_cached_tokens,
-            generated_tokens=sum(choice.length for choice in self.choices),
+            generated_tokens=self.generated_tokens,
         )
 
     def deliver(self, changed: list["Choice"]) -> None:

@@ -85,9 +85,6 @@ class CompletionResponse(Response):
             state.caller = f"{host[:64]} {self._call.user}"
             state.tenant = access.tenant
 
-    def _generated_tokens(self) -> int:
-        return sum(choice.length for state in self._call.states for choice in state.choices)
-
     async def _whole_response(self) -> Response:
         results: dict[int, RequestOutput] = {}
         while self._queue.unfinished:

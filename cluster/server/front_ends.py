@@ -129,9 +129,8 @@ def _run_front_end(spec: FrontEndSpec, parent: Connection) -> None:
     runner.start_logging()
     with contextlib.ExitStack() as cleanup, contextlib.suppress(EOFError, ConnectionError):
         service, app = build_server(spec.settings, spec.defaults, cleanup)
-        http = cleanup.enter_context(
-            contextlib.ExitStack()
-        )  # It ends last, to tell cut streams why.
+        # It ends last, to tell cut streams why.
+        http = cleanup.enter_context(contextlib.ExitStack())
 
         def listen() -> None:
             listener = runner.listen(spec.host, spec.port, is_shared=True)

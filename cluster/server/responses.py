@@ -50,7 +50,8 @@ class ResponsesReply(CompletionResponse):
     def _count_values(self, results: Sequence[NumberedResult]) -> int:
         values = super()._count_values(results)
         if self._call.stream and any(result.finished for _, result in results):
-            whole = self._generated_tokens() * self._values_per_token
+            generated = sum(state.generated_tokens for state in self._call.states)
+            whole = generated * self._values_per_token
             values += self._call.prompt_values + _COPIES_AT_THE_END * whole
         return values
 

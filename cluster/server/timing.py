@@ -40,7 +40,7 @@ class RequestTiming:
             params=last.params,
             prompt_tokens=sum(len(state.prompt_token_ids) for state in states),
             cached_tokens=sum(state.num_cached_tokens for state in states),
-            generated_tokens=sum(choice.length for state in states for choice in state.choices),
+            generated_tokens=sum(state.generated_tokens for state in states),
             phases=phases,
             replica=last.replica,
             migrations=sum(state.migrations for state in states),

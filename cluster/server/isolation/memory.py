@@ -54,9 +54,8 @@ class AnswerBudget:
 
     async def _wait_for_room(self, values: int, tenant: Tenant | None) -> None:
         waiting = self._waiting[tenant]
-        if (
-            tenant and waiting == tenant.max_calls
-        ):  # The pool, which checks that, has not seen them.
+        # The pool checks a tenant's limit too, but it has not seen those that wait here.
+        if tenant and waiting == tenant.max_calls:
             raise tenant.refusal()
         if waiting == MAX_WAITING_ANSWERS:
             problem = f"the server is busy: {waiting} large answers are waiting to start"
