@@ -102,7 +102,11 @@ def randomize(model, spread_as_trained=False):
 def oracle(model):
     # transformers' grouped products refuse our awkward sizes.
     options = {"dtype": torch.float32, "experts_implementation": "eager"}
-    return transformers.AutoModelForCausalLM.from_pretrained(model, **options).eval()
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, **options).eval()
+    if loaded.config.model_type == "gpt_oss":  # transformers 5.17 always clamps at 7.
+        for layer in loaded.model.layers:
+            layer.mlp.experts.limit = loaded.config.swiglu_limit
+    return loaded
 
 
 @functools.cache
