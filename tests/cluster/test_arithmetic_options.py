@@ -6,14 +6,15 @@ import torch
 from arithmetics import ARITHMETICS, FASTEST, NARROW
 from families import FAMILIES
 from local_shards import LocalShards
-from models import oracle_logits
+from models import load, oracle_logits
 from threaded_pool import ThreadedPool
-from trainers import bits, load, retrained, save_like, trained_adapter
+from trainers import bits, retrained, save_like, trained_adapter
 
 from samplepool import InvalidParameterError, SamplingParams
 from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.model.backend_choice import choose_backend
 from samplepool.workers.cpu.capacity import loaded_bytes
+from samplepool.workers.cpu.weights import PackedMatrix
 from samplepool.workers.model_files import open_model
 from samplepool.workers.models.split import Split
 
@@ -94,11 +95,26 @@ def test_an_adapter_follows_peft_and_keeps_its_bits_in_a_mixed_batch(
     assert typical_error(alone, expected) < 0.6 * typical_error(base, expected)
 
 
+@pytest.mark.parametrize("name", ["llama", "gpt2", "phi3", "gpt_neox", "olmo2"])
+def test_int4_keeps_8_bits_for_attentions_values_however_they_are_stored(name, tiny_model):
+    shards = LocalShards(tiny_model(name), quantization="int4")
+    model, _ = open_model(shards.spec, Split(0, 1))
+    products = {
+        part: stored.product
+        for stored, _ in shards.runners[0]._backend.weights.uses
+        if isinstance(stored, PackedMatrix)
+        for part in stored.parts
+    }
+    first_layer = model.log(range(1)).weights
+    bits = [products[x].weight_bits for x in first_layer if len(x.shape) == 2 and x in products]
+    assert bits[:5] == [8, 4, 4, 8, 4]  # The embedding, queries, keys, values and their output.
+
+
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
 def test_the_cache_is_sized_beside_the_weights_as_they_will_be(quantization, tiny_model):
     shards = LocalShards(tiny_model("deep"), quantization=quantization)
     estimate = loaded_bytes(shards.spec, *open_model(shards.spec, Split(0, 1)))
-    # Padding to whole panels and groups adds much to so small a model.
+    # Padding to whole panels adds much to so small a model.
     assert 0.7 < estimate / shards.runners[0].info.weight_bytes <= 1
 
 

@@ -14,9 +14,8 @@ import pytest
 import torch
 import transformers
 from family_folders import save_with_tokenizer
-from models import SMOL
+from models import SMOL, load
 from processes import wait_until
-from trainers import load
 
 from samplepool import InvalidParameterError, Pool, PoolError
 from samplepool.testing import kill_shard, make_tiny_model

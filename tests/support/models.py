@@ -98,15 +98,20 @@ def randomize(model, spread_as_trained=False):
         tensor.copy_(steps / 512 + is_gain)
 
 
+def load(folder, dtype="auto"):
+    """torch's grouped product takes no experts of our odd sizes."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, experts_implementation="eager"
+    )
+    if model.config.model_type == "gpt_oss":  # transformers 5.17 always clamps at 7.
+        for layer in model.model.layers:
+            layer.mlp.experts.limit = model.config.swiglu_limit
+    return model
+
+
 @functools.cache
 def oracle(model):
-    # transformers' grouped products refuse our awkward sizes.
-    options = {"dtype": torch.float32, "experts_implementation": "eager"}
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, **options).eval()
-    if loaded.config.model_type == "gpt_oss":  # transformers 5.17 always clamps at 7.
-        for layer in loaded.model.layers:
-            layer.mlp.experts.limit = loaded.config.swiglu_limit
-    return loaded
+    return load(model, torch.float32).eval()
 
 
 @functools.cache

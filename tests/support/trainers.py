@@ -5,14 +5,7 @@ import shutil
 
 import peft
 import torch
-import transformers
-
-
-def load(folder, dtype="auto"):
-    """torch's grouped product takes no experts of our odd sizes."""
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, experts_implementation="eager"
-    )
+from models import load
 
 
 def retrained(folder, seed, dtype="auto"):

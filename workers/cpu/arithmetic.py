@@ -31,15 +31,15 @@ class Product(NamedTuple):
 EXACT_PRODUCT = Product()
 
 
-def layer_product(spec: ShardSpec) -> Product:
+def layer_product(spec: ShardSpec, is_sensitive: bool = False) -> Product:
     if spec.quantization:
-        return Product(INTEGERS, _WEIGHT_BITS[spec.quantization])
+        return Product(INTEGERS, 8 if is_sensitive else _WEIGHT_BITS[spec.quantization])
     return Product(ROUNDED if spec.compute_dtype == "bfloat16" else EXACT)
 
 
 def table_product(spec: ShardSpec) -> Product:
     """That of the embedding and the output layer. Their errors go straight into the logits."""
-    return Product(INTEGERS, 8) if spec.quantization else layer_product(spec)
+    return layer_product(spec, is_sensitive=True)
 
 
 def attention_arithmetic(spec: ShardSpec) -> int:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 
+from samplepool._integers import ceil_div
 from samplepool.workers.capacity import (
     CacheCosts,
     CacheSize,
@@ -28,12 +29,14 @@ def loaded_bytes(spec: ShardSpec, model: Architecture, source: WeightSource) -> 
     """About what one shard's weights will take in memory, in all stages."""
     if not spec.quantization:
         return source.nbytes // spec.shards
-    bits = 0.0
+    bits = 0
     for weight in set(model.log().weights):
         is_table = weight.shape[0] == model.shape.vocab_size
-        product = (table_product if is_table else layer_product)(spec)
-        bits += math.prod(weight.read_shape) * (product.weight_bits + SCALE_BITS / GROUP)
-    return int(bits / 8)
+        product = table_product(spec) if is_table else layer_product(spec, weight.is_sensitive)
+        *outputs, inputs = weight.read_shape
+        groups = math.prod(outputs) * ceil_div(inputs, GROUP)
+        bits += groups * (GROUP * product.weight_bits + SCALE_BITS)
+    return bits // 8
 
 
 def size_pools(spec: ShardSpec, stage: OpsLog, weight_bytes: int) -> CacheSize:

@@ -1,7 +1,7 @@
 """The CPU's operations. Each declares its weights, and records an instruction to run later."""
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -92,9 +92,10 @@ class CpuRecorder:
         return self._linear(x, [layer], len(rows), activation, y=added)
 
     def linears(self, x: CpuValue, layers: Sequence[Linear]) -> Sequence[CpuValue]:
-        edges = list(accumulate((len(layer.weight.rows) for layer in layers), initial=0))
-        fused = self._linear(x, layers, edges[-1], None)
-        return [fused.columns(range(start, stop)) for start, stop in pairwise(edges)]
+        outputs: list[CpuValue] = []
+        for _, alike in groupby(layers, lambda layer: self._product(x, layer)):
+            outputs += self._fused(x, list(alike))
+        return outputs
 
     def gated_linear(
         self, x: CpuValue, gate: Linear, up: Linear, activation: Activation
@@ -262,6 +263,16 @@ class CpuRecorder:
     def _allocate_states(self, state_bytes: int) -> int:
         return self._program.memory.allocate(self._cache.num_states * state_bytes).ctypes.data
 
+    def _fused(self, x: CpuValue, layers: Sequence[Linear]) -> list[CpuValue]:
+        edges = list(accumulate((len(layer.weight.rows) for layer in layers), initial=0))
+        fused = self._linear(x, layers, edges[-1], None)
+        return [fused.columns(range(start, stop)) for start, stop in pairwise(edges)]
+
+    def _product(self, x: CpuValue, layer: Linear) -> Product:
+        if x.buffer.sampled:
+            return table_product(self._spec)
+        return layer_product(self._spec, layer.weight.is_sensitive)
+
     def _linear(
         self,
         x: CpuValue,
@@ -275,7 +286,7 @@ class CpuRecorder:
         program = self._program
         assert x.width == x.buffer.width  # Its last quad reads the zeros that pad a row.
         if product is None:
-            product = (table_product if x.buffer.sampled else layer_product)(self._spec)
+            product = self._product(x, layers[0])
         fields |= program.narrow(x, product)
         if self._spec.max_loras:
             ranks = round_up(len(layers) * self._spec.max_lora_rank, LANES)

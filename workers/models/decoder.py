@@ -8,7 +8,7 @@ from samplepool.workers.models.architecture import ACTIVATIONS, Architecture, Sh
 from samplepool.workers.models.ops import AttentionLayer, Norm, Ops, T
 from samplepool.workers.models.rope import Rope, read_rope
 from samplepool.workers.models.split import Heads, head_columns
-from samplepool.workers.models.weight import Linear, linear, whole
+from samplepool.workers.models.weight import Linear, linear, sensitive, whole
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ class Decoder(Architecture):
         return [
             linear(f"{name}.q_proj", (layout.width, hidden), layout.columns, bias),
             linear(f"{name}.k_proj", (layout.kv_width, hidden), layout.kv_columns, bias),
-            linear(f"{name}.v_proj", (layout.kv_width, hidden), layout.kv_columns, bias),
+            sensitive(linear(f"{name}.v_proj", (layout.kv_width, hidden), layout.kv_columns, bias)),
         ]
 
     def _attend(self, ops: Ops[T], queries: T, keys: T, values: T, index: int) -> T:
@@ -165,13 +165,24 @@ class Decoder(Architecture):
     # The feed-forward block.
 
     def _feed_forward(self, ops: Ops[T], x: T, index: int, residual: T | None = None) -> T:
-        return self._mlp(ops, x, self._name(index, "mlp"), self.shape.intermediate, residual)
+        # Early layers give the first token its huge activations, which magnify their own errors.
+        is_early = 8 * index < self.shape.layers
+        name = self._name(index, "mlp")
+        return self._mlp(ops, x, name, self.shape.intermediate, residual, is_early)
 
-    def _mlp(self, ops: Ops[T], x: T, name: str, inner: int, residual: T | None = None) -> T:
+    def _mlp(
+        self,
+        ops: Ops[T],
+        x: T,
+        name: str,
+        inner: int,
+        residual: T | None = None,
+        is_sensitive: bool = False,
+    ) -> T:
         gated = ops.gated_linear(x, *self._gate_and_up(name, inner), self._activation)
         gated = ops.gather(gated, self.split.columns(inner), inner)
         down = self._output_layer(f"{name}.down_proj", inner, self._mlp_bias)
-        return ops.linear(gated, down, residual=residual)
+        return ops.linear(gated, sensitive(down) if is_sensitive else down, residual=residual)
 
     def _gate_and_up(self, name: str, inner: int) -> tuple[Linear, Linear]:
         shape = inner, self.shape.hidden

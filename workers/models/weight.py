@@ -1,6 +1,6 @@
 """Which part of which tensor an operation reads. These descriptions hold no values."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 
@@ -43,6 +43,7 @@ class Weight:
     stacked: Stacked | None = None
     columns: range | None = None  # Only these inputs are read.
     shift: float = 0  # It is added to every value. Gemma stores its norms' gains less 1.
+    is_sensitive: bool = False  # Rounding it costs far more than rounding others of its size.
 
     @property
     def role(self) -> str:
@@ -89,3 +90,8 @@ def linear(
     """These `rows` of the layer whose tensors are `name`.weight and `name`.bias."""
     weight = Weight(f"{name}.weight", shape, rows, transposed, stripe=stripe)
     return Linear(weight, Weight(f"{name}.bias", shape[:1], rows, stripe=stripe) if bias else None)
+
+
+def sensitive(layer: Linear) -> Linear:
+    """Mark a layer to keep 8 bits. In 4, attention's values cause up to a third of the error."""
+    return replace(layer, weight=replace(layer.weight, is_sensitive=True))

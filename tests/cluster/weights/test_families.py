@@ -8,10 +8,11 @@ import torch
 import transformers
 from families import FAMILIES
 from family_folders import MULTIMODAL, multimodal_model, save_as_in_memory
+from models import load
 from peft import LoraConfig, get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 from threaded_pool import ThreadedPool
-from trainers import bits, load, retrained, save_like, trained_adapter
+from trainers import bits, retrained, save_like, trained_adapter
 
 from samplepool import InvalidParameterError, SamplingParams
 

@@ -62,14 +62,14 @@ PINNED = {
         "deepseek_v3": "37afaf7034be714b",
     },
     "cpu-float32-int4-kernels1": {
-        "mistral": "a1b72d2acdfefd0b",
-        "gpt_oss": "0eb9117b31cbfcb1",
-        "deepseek_v3": "1e03849030645d10",
+        "mistral": "7caabdca3c3c5747",
+        "gpt_oss": "a874b3ccd746c6bb",
+        "deepseek_v3": "893b30026d58d6fc",
     },
     "cpu-bfloat16-int4-kv16-kernels1": {
-        "mistral": "b29ee93a8cae6246",
-        "gpt_oss": "fdb71f9b436a45dd",
-        "deepseek_v3": "db970e6d3bbd4a5b",
+        "mistral": "5c7202f69abc953e",
+        "gpt_oss": "a5d495cd0cbaac85",
+        "deepseek_v3": "ba9431de2e3c0e1c",
     },
 }
 

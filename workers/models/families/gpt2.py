@@ -5,7 +5,7 @@ from typing import ClassVar
 from samplepool.workers.models.architecture import ACTIVATIONS, Architecture, Shape
 from samplepool.workers.models.ops import AttentionLayer, Norm, Ops, T
 from samplepool.workers.models.split import head_columns
-from samplepool.workers.models.weight import Linear, linear, whole
+from samplepool.workers.models.weight import Linear, linear, sensitive, whole
 
 # For each size, the name that transformers also takes for it, and its default.
 _SIZES = {
@@ -67,9 +67,11 @@ class Gpt2(Architecture):
         # One tensor holds the projections of the queries, the keys and the values, in that order.
         heads = self.heads.queries
         thirds = [head_columns(heads, self.shape.head_dim, part * hidden) for part in range(3)]
+        to_queries, to_keys, to_values = (
+            self._linear(f"{name}.attn.c_attn", 3 * hidden, hidden, rows) for rows in thirds
+        )
         queries, keys, values = ops.linears(
-            ops.norm(x, self._norm(f"{name}.ln_1")),
-            [self._linear(f"{name}.attn.c_attn", 3 * hidden, hidden, rows) for rows in thirds],
+            ops.norm(x, self._norm(f"{name}.ln_1")), [to_queries, to_keys, sensitive(to_values)]
         )
         attention = AttentionLayer(
             layer=index,

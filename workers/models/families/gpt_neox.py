@@ -12,7 +12,7 @@ from samplepool.workers.models.ops import (
     T,
 )
 from samplepool.workers.models.rope import Rope, read_rope
-from samplepool.workers.models.weight import Linear, Stripe, linear, whole
+from samplepool.workers.models.weight import Linear, Stripe, linear, sensitive, whole
 
 
 class GptNeoX(Decoder):
@@ -76,9 +76,10 @@ class GptNeoX(Decoder):
         size = layout.head_dim
         shape = 3 * layout.width, self.shape.hidden
         stripes = (Stripe(part * size, size, 3 * size) for part in range(3))
-        return [
+        queries, keys, values = (
             linear(name, shape, layout.columns, self._input_bias, stripe=own) for own in stripes
-        ]
+        )
+        return queries, keys, sensitive(values)
 
     def _feed_forward(self, ops: Ops[T], x: T, index: int, residual: T | None = None) -> T:
         inner = self.shape.intermediate

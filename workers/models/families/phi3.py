@@ -6,7 +6,7 @@ from typing import ClassVar
 from samplepool.workers.models.architecture import Shape
 from samplepool.workers.models.decoder import Decoder
 from samplepool.workers.models.rope import Rope, read_rope, rope_options
-from samplepool.workers.models.weight import Linear, Stripe, linear
+from samplepool.workers.models.weight import Linear, Stripe, linear, sensitive
 
 
 class Phi3(Decoder):
@@ -47,7 +47,8 @@ class Phi3(Decoder):
         )
         name = self._name(index, "self_attn.qkv_proj")
         shape = total, self.shape.hidden
-        return [linear(name, shape, rows, stripe=stripe) for rows, stripe in parts]
+        queries, keys, values = (linear(name, shape, rows, stripe=own) for rows, own in parts)
+        return queries, keys, sensitive(values)
 
     def _gate_and_up(self, name: str, inner: int) -> tuple[Linear, Linear]:
         name = f"{name}.gate_up_proj"
