@@ -8,6 +8,7 @@ from typing import Any
 from samplepool.sampling.results import Tensor
 from samplepool.workers.messages import Control, ShardInfo, ShardSpec, Step
 from samplepool.workers.registry import load_shard
+from samplepool.workers.transport.region import create_region
 from samplepool.workers.transport.rpc import Endpoint, serve_replies
 from samplepool.workers.transport.sockets import Address, PeerAddresses, SocketCollective, listen_on
 from samplepool.workers.weights.hub_access import HubAccess
@@ -23,9 +24,6 @@ class ShardActor:
 
     def create_region(self) -> str:
         """The path of new memory, for a stage's shards to share."""
-        # It imports Numba, which the pool's process has no use for.
-        from samplepool.workers.cpu.shared_memory import create_region
-
         return create_region()
 
     def listen(self, host: str) -> Address:

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from samplepool.workers.backend import FlatBatch
-from samplepool.workers.cpu.shared_memory import create_region
 from samplepool.workers.messages import ShardSpec, merge_results, merge_stages
 from samplepool.workers.registry import load_shard
+from samplepool.workers.transport.region import create_region
 from samplepool.workers.transport.sockets import PeerAddresses, SocketCollective
 
 

@@ -13,14 +13,6 @@ from samplepool.workers.transport.collective import ByteCollective
 _BUFFER_BYTES = 1 << 19
 
 
-def create_region() -> str:
-    """An empty region, and the path by which this user's processes can open it.
-
-    It has no name, so it cannot clash or outlive its users, and no /dev/shm limit applies.
-    """
-    return f"/proc/{os.getpid()}/fd/{os.memfd_create('samplepool')}"
-
-
 class SharedMemory(ByteCollective):
     """One shard's view of the region at `path`: a collective, and an allocator of shared arrays.
 

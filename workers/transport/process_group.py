@@ -8,6 +8,7 @@ import psutil
 import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore, HashStore, Store, TCPStore
 
+from samplepool.workers.transport.region import create_region
 from samplepool.workers.transport.sockets import SocketCollective, listen_on
 
 _LOOPBACK = "127.0.0.1"
@@ -70,9 +71,7 @@ def _store(collective: SocketCollective) -> Store:
     hosts = gather_text(collective, collective.host)
     if set(hosts) == {_LOOPBACK}:
         # TCPStore would ask a name server about its peers. This file goes with its process.
-        path = ""
-        if collective.rank == 0:
-            path = f"/proc/{os.getpid()}/fd/{os.memfd_create('samplepool')}"
+        path = create_region() if collective.rank == 0 else ""
         return FileStore(gather_text(collective, path)[0], collective.size)
     if collective.rank:
         return TCPStore(hosts[0], int(gather_text(collective, "")[0]), collective.size)

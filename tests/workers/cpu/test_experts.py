@@ -12,8 +12,8 @@ from local_shards import LocalShards
 from models import oracle, save_tiny
 from safetensors.torch import load_file, save_file
 
-from samplepool.workers.cpu.shared_memory import create_region
 from samplepool.workers.registry import load_shard
+from samplepool.workers.transport.region import create_region
 from samplepool.workers.weights.source import FolderSource
 
 TOKENS = np.random.default_rng(0).integers(211, size=150).tolist()

@@ -199,5 +199,7 @@ def test_an_update_an_adapter_and_sleep_give_the_bits_of_a_fresh_start(
             freed = np.subtract(awake, shards.on_each(reserved_bytes))
             woken, load = run(shards, control)
             assert (woken, load.compilations) == (outputs, 0)
-        keys_and_values = 2 * 2 * 16 * spec.kv_cache_tokens  # At least, in one layer.
-        assert min(freed) > shards.infos[0].weight_bytes + keys_and_values
+        info = shards.infos[0]
+        blocks = info.num_window_blocks if info.window else info.num_blocks
+        keys_and_values = 2 * 2 * 16 * blocks * info.block_size  # At least, in one layer.
+        assert min(freed) > info.weight_bytes + keys_and_values

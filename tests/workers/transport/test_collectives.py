@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from local_shards import connect
 
-from samplepool.workers.cpu.shared_memory import SharedMemory, create_region
+from samplepool.workers.cpu.shared_memory import SharedMemory
+from samplepool.workers.transport.region import create_region
 
 
 def share(shards):
@@ -25,6 +26,13 @@ def test_arrays_of_any_size_are_gathered_and_broadcast(make_collectives, shape):
         for gathered, first in threads.map(both, make_collectives(3)):
             np.testing.assert_array_equal(gathered, arrays)
             np.testing.assert_array_equal(first, arrays[0])
+
+
+def test_shards_share_memory_on_a_python_that_lacks_memfd_create(monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    first, second = (shard.allocate(3) for shard in share(2))
+    first[:] = 4, 5, 6
+    assert second.tolist() == [4, 5, 6]
 
 
 def test_a_connection_without_the_secret_is_dropped_and_a_lost_neighbour_is_an_error():
