@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from samplepool.sampling.cpu.jit import inline, routine
+from samplepool.sampling.cpu.jit import has_avx512, inline, routine
 from samplepool.sampling.cpu.memory import Pointer, load, load_first, pointer, store_first
 from samplepool.sampling.cpu.simd import LANES, Vector
 from samplepool.workers.cpu.kernels.activations import activate, clamped_swiglu
@@ -29,7 +29,8 @@ from samplepool.workers.cpu.kernels.matrices.tile import (
 )
 from samplepool.workers.cpu.kernels.rowwise import row_of
 
-_INPUT_BYTES = 512 << 10  # A task's rows of x stay in the second-level cache while panels pass.
+# A task's rows of x stay in a cache while panels pass. For AVX2's tiles, the third level will do.
+_INPUT_BYTES = 512 << 10 if has_avx512() else 8 << 20
 _MOST_TILES = 256 // TILE_ROWS + 1
 LINEAR_SCRATCH = (SLAB + (_MOST_TILES + 1) * TILE_ROWS) * PANEL  # Floats: a widened slab, and sums.
 _TASKS_PER_THREAD = 2
@@ -151,7 +152,7 @@ def _multiply_panel(
     slab = 2 * SLAB if takes_pairs(op) else SLAB
     for start in range(0, op.depth, slab):
         stop = min(start + slab, op.depth)
-        multiply_stored(op, min(height, STORED_ROWS), x, panel, start, stop, sums, widened)
+        multiply_stored(op, height, x, panel, start, stop, sums, widened)
         for row in range(STORED_ROWS, height, TILE_ROWS):
             tile = min(height - row, TILE_ROWS), x + row * stride, stride
             own = sums + row * PANEL, np.int64(PANEL), start > 0

@@ -91,25 +91,21 @@ def segment_at(*kinds: Llvm) -> Typed:
     return types.NamedUniTuple(types.int64, count, Segment), emit
 
 
-def emit_quad(builder: Llvm, weight_type: int, source: PanelAddress, quad: Llvm) -> list[Llvm]:
+def emit_quad(
+    builder: Llvm, weight_type: int, source: PanelAddress, quad: Llvm, later: Llvm
+) -> list[Llvm]:
     """The quad's lines as stored, or for COMPACT as bfloat16. `emit_widened` takes each.
 
-    In a quantized format they are its vectors, each of which has several lines.
+    In a quantized format they are its vectors, each of which has several lines. It prefetches
+    what is AHEAD of the quad `later`.
     """
-    vectors = VECTORS[weight_type]
-    in_round = _INT64(PLANES[weight_type] // vectors)
-    plane = builder.mul(builder.urem(quad, in_round), _INT64(vectors))
-    offset = builder.mul(builder.udiv(quad, in_round), _INT64(VECTOR_BYTES))
-    first = builder.add(builder.add(source.planes, offset), builder.mul(plane, source.plane_bytes))
-    addresses = [
-        builder.add(first, builder.mul(source.plane_bytes, _INT64(at))) for at in range(vectors)
-    ]
-    for address in addresses:
+    for address in _vectors_of(builder, weight_type, source, later):
         _prefetch(builder, address, AHEAD)
+    addresses = _vectors_of(builder, weight_type, source, quad)
     if weight_type == COMPACT:
         return _emit_expanded(builder, source, addresses)
     if weight_type == FLOAT32:
-        return [addresses[at : at + 2] for at in range(0, vectors, 2)]
+        return [addresses[at : at + 2] for at in range(0, len(addresses), 2)]
     return [_load(builder, address, _WORDS) for address in addresses]
 
 
@@ -126,6 +122,18 @@ def emit_widened(builder: Llvm, weight_type: int, line: Llvm) -> list[Llvm]:
     low = builder.shl(line, _words(16))
     high = builder.and_(line, _words(0xFFFF0000))
     return [builder.bitcast(half, _FLOATS) for half in (low, high)]
+
+
+def _vectors_of(builder: Llvm, weight_type: int, source: PanelAddress, quad: Llvm) -> list[Llvm]:
+    """Their addresses."""
+    vectors = VECTORS[weight_type]
+    in_round = _INT64(PLANES[weight_type] // vectors)
+    plane = builder.mul(builder.urem(quad, in_round), _INT64(vectors))
+    offset = builder.mul(builder.udiv(quad, in_round), _INT64(VECTOR_BYTES))
+    first = builder.add(builder.add(source.planes, offset), builder.mul(plane, source.plane_bytes))
+    return [
+        builder.add(first, builder.mul(source.plane_bytes, _INT64(at))) for at in range(vectors)
+    ]
 
 
 def _emit_expanded(builder: Llvm, source: PanelAddress, addresses: list[Llvm]) -> list[Llvm]:

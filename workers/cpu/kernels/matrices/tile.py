@@ -4,6 +4,7 @@ Each output is one chain of fused multiply-adds in the order of the inputs. The 
 changes how many chains run side by side and never a chain itself: that is batch invariance.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -13,16 +14,16 @@ from numba.core import cgutils
 
 from samplepool.sampling.cpu.jit import has_avx512, inline, routine
 from samplepool.sampling.cpu.memory import Pointer, emit_prefetch, pointer, vector_at
-from samplepool.sampling.cpu.simd import LANES, Llvm, Typed, broadcast, emit_fma, primitive, splat
+from samplepool.sampling.cpu.simd import LANES, Llvm, Typed, broadcast, primitive, splat
 from samplepool.workers.cpu.kernels.instructions import ROUNDED, Instruction
 from samplepool.workers.cpu.kernels.integers import ceil_div
-from samplepool.workers.cpu.kernels.matrices.bfloat16 import emit_pair_products, emit_unpaired
+from samplepool.workers.cpu.kernels.matrices.bfloat16 import emit_unpaired
 from samplepool.workers.cpu.kernels.matrices.dequantization import (
     emit_dequantized,
     load_scales,
     load_zero_points,
 )
-from samplepool.workers.cpu.kernels.matrices.emission import RowCursors, emit_choice, emit_hidden
+from samplepool.workers.cpu.kernels.matrices.emission import emit_choice, emit_hidden
 from samplepool.workers.cpu.kernels.matrices.features import AVX512_BF16
 from samplepool.workers.cpu.kernels.matrices.formats import (
     BFLOAT16,
@@ -39,6 +40,7 @@ from samplepool.workers.cpu.kernels.matrices.formats import (
     emit_widened,
     segment_at,
 )
+from samplepool.workers.cpu.kernels.matrices.sums import HALVES, STORED_HALVES, Sums
 
 LINE_BYTES = 4 * PANEL  # in float32
 # The tallest tile's sums fill the vector registers. A tile rounds its rows up to one of these.
@@ -46,9 +48,11 @@ _HEIGHTS = (1, 2, 4, 6, 8, 12) if has_avx512() else (1, 2, 4, 6)
 TILE_ROWS = _HEIGHTS[-1]
 # With 16 registers, a tile of more rows than this does one half of the panel and then the other.
 _WHOLE_PANEL_ROWS = TILE_ROWS if has_avx512() else 2
-STORED_ROWS = 8 if has_avx512() else 2  # Reading stored weights takes some of the registers.
-_STORED_HEIGHTS = 0, *(height for height in _HEIGHTS if height <= STORED_ROWS)
-SLAB = 256  # Lines that are widened at a time, which about fills the first-level cache.
+STORED_ROWS = 8 if has_avx512() else 4  # Reading stored weights takes some of the registers.
+# The last stands for any more rows. It multiplies STORED_ROWS, and like 0 keeps the widened lines.
+_STORED_HEIGHTS = 0, *(height for height in _HEIGHTS if height <= STORED_ROWS), sys.maxsize
+# Lines that are widened at a time. CPUs without AVX-512 have the smaller first-level caches.
+SLAB = 256 if has_avx512() else 128
 
 # What a tile multiplies. A panel of pairs (see bfloat16.py) has one line of words for two inputs.
 FLOATS_BY_FLOATS, FLOATS_BY_PAIRS, PAIRS_BY_PAIRS = range(3)
@@ -56,54 +60,6 @@ _OPERANDS = range(3 if AVX512_BF16 else 2)
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INT64 = ir.IntType(64)
-
-
-class _Sums:
-    """Emits the code for a tile's running sums, which stay in registers until `finish`."""
-
-    def __init__(
-        self,
-        builder: Llvm,
-        height: int,
-        arguments: Sequence[Llvm],
-        halves: Sequence[int] = (0, 1),
-        takes_pairs: bool = False,
-    ) -> None:
-        x, stride, sums, sums_stride, resume = arguments
-        self._builder = builder
-        self._height = height
-        self._takes_pairs = takes_pairs
-        self._rows = RowCursors(builder, x, stride, height)
-        self._addresses = [
-            _vector(builder, builder.gep(sums, [builder.mul(sums_stride, _INT64(row))]), half)
-            for row in range(height)
-            for half in halves
-        ]
-        self._running = [cgutils.alloca_once(builder, _FLOATS) for _ in self._addresses]
-        with builder.if_else(resume) as (resuming, starting):
-            with resuming:
-                for total, address in zip(self._running, self._addresses, strict=True):
-                    builder.store(builder.load(address, align=1), total)
-            with starting:
-                for total in self._running:
-                    builder.store(_FLOATS(None), total)
-
-    def add(self, line: Sequence[Llvm], column: int) -> None:
-        """Add one line of weights, times each row's word at `column` of the current quad."""
-        builder = self._builder
-        multiply_add = emit_pair_products if self._takes_pairs else emit_fma
-        for row in range(self._height):
-            factor = self._rows.spread(row, column)
-            for total, half in zip(self._running[len(line) * row :], line, strict=False):
-                builder.store(multiply_add(builder, factor, half, builder.load(total)), total)
-
-    def advance(self) -> None:
-        """Move on to the next quad of inputs."""
-        self._rows.advance(QUAD // 2 if self._takes_pairs else QUAD)
-
-    def finish(self) -> None:
-        for total, address in zip(self._running, self._addresses, strict=True):
-            self._builder.store(self._builder.load(total), address, align=1)
 
 
 def _vector(builder: Llvm, first: Llvm, index: int) -> Llvm:
@@ -122,7 +78,8 @@ def _emit_tile(builder: Llvm, height: int, operands: int, arguments: Sequence[Ll
     *rest, panel, quads, ahead = arguments
     lines = QUAD if operands == FLOATS_BY_FLOATS else QUAD // 2
     for halves in [(0, 1)] if height <= _WHOLE_PANEL_ROWS else [(0,), (1,)]:
-        sums = _Sums(builder, height, rest, halves, takes_pairs=operands == PAIRS_BY_PAIRS)
+        columns = [HALVES[half] for half in halves]
+        sums = Sums(builder, height, rest, columns, takes_pairs=operands == PAIRS_BY_PAIRS)
         with cgutils.for_range(builder, quads) as loop:
             quad = _quad_at(builder, panel, loop.index, lines)
             later = _quad_at(builder, ahead, loop.index, lines)
@@ -167,17 +124,27 @@ def _emit_stored_tile(
         planes=planes, plane_bytes=plane_bytes, rare=rare, base=broadcast(builder, base)
     )
     operands = x, stride, sums_at, _INT64(PANEL), resume
-    sums = _Sums(builder, height, operands, takes_pairs=takes_pairs)
-    with cgutils.for_range(builder, quads) as loop:
-        quad = emit_quad(builder, weight_type, source, builder.add(first_quad, loop.index))
-        target = _quad_at(builder, widened, loop.index, QUAD // 2 if takes_pairs else QUAD)
-        for index, halves in enumerate(widen(weight_type, quad)):
-            sums.add(halves, index)
-            if height in (0, STORED_ROWS):  # Only then does the caller read the widened lines.
-                for half, values in enumerate(halves):
-                    builder.store(values, _vector(builder, target, 2 * index + half), align=1)
-        sums.advance()
-    sums.finish()
+    keeps_lines = not 0 < height <= STORED_ROWS
+    height = min(height, STORED_ROWS)
+    passes = [HALVES] if height <= _WHOLE_PANEL_ROWS else [[half] for half in STORED_HALVES]
+    for number, halves in enumerate(passes):
+        sums = Sums(builder, height, operands, halves, takes_pairs=takes_pairs)
+        with cgutils.for_range(builder, quads) as loop:
+            # Two passes each prefetch half of what comes next, so that memory never rests.
+            lead = builder.mul(quads, _INT64(number + len(passes) - 1))
+            progress = builder.add(lead, loop.index)
+            later = builder.add(first_quad, builder.udiv(progress, _INT64(len(passes))))
+            own = builder.add(first_quad, loop.index)
+            quad = emit_quad(builder, weight_type, source, own, later)
+            target = _quad_at(builder, widened, loop.index, QUAD // 2 if takes_pairs else QUAD)
+            for index, whole in enumerate(widen(weight_type, quad)):
+                line = [half.pick(builder, whole) for half in halves]
+                sums.add(line, index)
+                if keeps_lines:
+                    for half, values in zip(halves, line, strict=True):
+                        half.store(builder, builder.gep(target, [_INT64(index * PANEL)]), values)
+            sums.advance()
+        sums.finish()
 
 
 @primitive
@@ -275,8 +242,8 @@ def multiply_stored(
 ) -> None:
     """`multiply`, with lines `start` to `stop` of one of the instruction's packed panels.
 
-    It takes up to STORED_ROWS rows. With that many or none, it also leaves those lines in
-    `widened`, as float32 or as pairs.
+    It multiplies up to STORED_ROWS of the rows. If there are more or none, it also leaves those
+    lines in `widened`, as float32 or as pairs.
     """
     weight_type = op.weight_type
     planes = op.weights, op.plane_bytes, op.rare
