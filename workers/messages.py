@@ -96,6 +96,7 @@ class ShardInfo:
     vocabulary: range  # The token ids whose logits this shard computes.
     weight_bytes: int
     draft_weight_bytes: int = 0
+    cheap_step_tokens: int = 1  # A step of so many takes little longer than reading the weights.
     unread: frozenset[str] = frozenset()  # The checkpoint's tensors that it left to other stages.
     warnings: tuple[str, ...] = ()  # For the pool to log, since its user sees no worker's log.
     advice: str | None = None  # Likewise, but it is logged only as information.

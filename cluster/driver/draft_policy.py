@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from samplepool.cluster.driver.rows import Row
 
-USUAL_STEP_TOKENS = 8  # Up to about this many, a CPU's step is bound by reading the weights.
-_TOKEN_COST = 0.04  # What each of those tokens adds to a step even so.
+_TOKEN_COST = 0.04  # What a token adds to a step that is bound by reading the weights.
 # A further draft has to bring tokens faster than the step does without it. This is that speed,
 # divided by how often the next draft of a good run is kept.
 _ODDS_PER_COST = 2.4

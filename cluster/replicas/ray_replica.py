@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from samplepool.cluster.config import PoolConfig, SpeculativeConfig
 from samplepool.cluster.driver.actor import DriverActor
-from samplepool.cluster.driver.draft_policy import USUAL_STEP_TOKENS, DraftModelLimits
+from samplepool.cluster.driver.draft_policy import DraftModelLimits
 from samplepool.cluster.driver.limits import SchedulerLimits
 from samplepool.cluster.driver.shard_calls import name_shards
 from samplepool.cluster.driver.speculation import PromptLookup
@@ -353,10 +353,12 @@ def _speculation(
     if cost is None:  # A step of few tokens takes as long as reading the weights.
         draft_bytes = sum(info.draft_weight_bytes for info in infos)
         cost = draft_bytes / sum(info.weight_bytes for info in infos)
-    usual_step_tokens = max(USUAL_STEP_TOKENS, 1 + asked.num_speculative_tokens)
+    step_tokens = min(info.cheap_step_tokens for info in infos)
+    if "num_speculative_tokens" in asked.model_fields_set:
+        step_tokens = max(step_tokens, 1 + asked.num_speculative_tokens)
     return DraftModelLimits(
         max_drafts=asked.num_speculative_tokens,
-        max_step_tokens=asked.max_step_tokens or usual_step_tokens,
+        max_step_tokens=asked.max_step_tokens or step_tokens,
         max_length=spec.draft.max_model_len,
         cost=cost,
     )

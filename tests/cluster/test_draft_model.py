@@ -1,6 +1,7 @@
 """A draft model changes nothing that a user sees, and is idle when it would not help."""
 
 import shutil
+from itertools import pairwise
 
 import late_masks
 import local_shards
@@ -15,6 +16,7 @@ from samplepool import InvalidParameterError, SamplingParams
 from samplepool.cluster.config import PoolConfig
 from samplepool.testing import make_tiny_model
 from samplepool.workers.cpu import capacity
+from samplepool.workers.cpu.kernels.matrices.tile import STORED_ROWS
 from samplepool.workers.step.draft_model import DraftModel
 
 PROMPT = {"prompt_token_ids": list(range(3, 73))}
@@ -52,7 +54,8 @@ def tokens_read(monkeypatch):
 
 def drafting(folder, **keys):
     """A tiny draft model is no cheaper than its target, so it has to be said to be."""
-    return {"speculative_config": {"model": folder, "relative_cost": 0, **keys}}
+    on_any_cpu = {"relative_cost": 0, "max_step_tokens": 9}
+    return {"speculative_config": {"model": folder, **on_any_cpu, **keys}}
 
 
 def outcome(pool, controls, prompt=PROMPT):
@@ -185,6 +188,18 @@ def test_the_draft_model_reads_only_what_it_will_draft_for(tiny_model, tokens_re
         outcome(pool, [{"max_tokens": 8}])
         assert counts(pool)[1] > 4
         assert prompt_length < sum(tokens_read) < 2 * prompt_length  # They share its full blocks.
+
+
+@pytest.mark.parametrize(
+    ("keys", "step_tokens"), [({}, STORED_ROWS), ({"num_speculative_tokens": 11}, 12)]
+)
+def test_drafts_fill_the_cpus_first_tile_unless_more_are_asked_for(keys, step_tokens, tiny_model):
+    folder = tiny_model("deep")
+    with ThreadedPool(folder, **drafting(folder, max_step_tokens=None, **keys)) as pool:
+        totals = [0]
+        pool.before_step = lambda life: totals.append(counts(pool)[0])
+        outcome(pool, [{"temperature": 0.01}])
+    assert max(later - earlier for earlier, later in pairwise(totals)) == step_tokens - 1
 
 
 def test_a_useless_draft_model_is_soon_left_alone(tiny_model, tokens_read):

@@ -16,6 +16,7 @@ from samplepool.workers.cpu.kernels.attention import SPAN
 from samplepool.workers.cpu.kernels.instructions import CpuInputs
 from samplepool.workers.cpu.kernels.interpreter import run
 from samplepool.workers.cpu.kernels.kv_cache import BLOCK_SIZE
+from samplepool.workers.cpu.kernels.matrices.tile import STORED_ROWS
 from samplepool.workers.cpu.program import ProgramBuilder
 from samplepool.workers.cpu.recorder import CpuRecorder
 from samplepool.workers.cpu.shared_memory import SharedMemory
@@ -75,6 +76,7 @@ class CpuBackend:
             **cache._asdict(),
             vocabulary=model.vocabulary,
             weight_bytes=self.weights.nbytes,
+            cheap_step_tokens=STORED_ROWS,
             unread=self.weights.unread(source),
             advice=speed_advice(spec),
         )
