@@ -35,6 +35,10 @@ class ApiError(Exception):
         return {"error": error}
 
 
+def rate_limited(error: TenantBusyError, refusal: str | None = None) -> ApiError:
+    return ApiError(429, "rate_limit_exceeded", str(error), refusal=refusal, headers=RETRY_SOON)
+
+
 def overloaded(message: str, refusal: str | None = None) -> ApiError:
     return ApiError(429, "queue_full", message, refusal=refusal, headers=RETRY_SOON)
 
@@ -44,7 +48,7 @@ def from_exception(error: ApiError | InvalidParameterError | PoolError) -> ApiEr
         code = error.code if isinstance(error, PromptTooLongError) else "invalid_request"
         return ApiError(400, code, str(error), param=error.field, refusal="invalid_request")
     if isinstance(error, TenantBusyError):
-        return ApiError(429, "rate_limit_exceeded", str(error), headers=RETRY_SOON)
+        return rate_limited(error)
     if isinstance(error, PoolBusyError):
         return overloaded(str(error))
     if isinstance(error, PoolError):

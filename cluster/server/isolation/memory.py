@@ -12,7 +12,7 @@ import psutil
 
 from samplepool.cluster.limits import MAX_WAITING_ANSWERS, SMALL_ANSWER_VALUES
 from samplepool.cluster.requests.state import Tenant
-from samplepool.cluster.server.errors import overloaded
+from samplepool.cluster.server.errors import overloaded, rate_limited
 from samplepool.workers.host_memory import GLIBC, trim_heap
 
 _CHECK_SECONDS = 1.0
@@ -56,7 +56,7 @@ class AnswerBudget:
         waiting = self._waiting[tenant]
         # The pool checks a tenant's limit too, but it has not seen those that wait here.
         if tenant and waiting == tenant.max_calls:
-            raise tenant.refusal()
+            raise rate_limited(tenant.refusal(), refusal="tenant_limit")
         if waiting == MAX_WAITING_ANSWERS:
             problem = f"the server is busy: {waiting} large answers are waiting to start"
             raise overloaded(problem, refusal="queue_full")

@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from samplepool.cluster.errors import TenantBusyError
 from samplepool.cluster.limits import SMALL_ANSWER_VALUES
 from samplepool.cluster.requests.state import Tenant
+from samplepool.cluster.server.errors import ApiError
 from samplepool.cluster.server.isolation.memory import AnswerBudget
 
 LARGE = SMALL_ANSWER_VALUES + 1
@@ -35,5 +35,6 @@ def test_tenants_take_turns():
 
 def test_a_tenant_has_no_more_waiting_than_its_limit():
     assert order_of_starts([Tenant("a", max_calls=2)] * 3) == "aaa"
-    with pytest.raises(TenantBusyError, match="max_concurrent_requests is 2"):
+    with pytest.raises(ApiError, match="max_concurrent_requests is 2") as refused:
         order_of_starts([Tenant("a", max_calls=2)] * 4)
+    assert (refused.value.status, refused.value.refusal) == (429, "tenant_limit")
