@@ -1,6 +1,7 @@
 import hashlib
 import json
 import os
+import pickle
 import platform
 import shutil
 import subprocess
@@ -13,7 +14,10 @@ from families import FAMILIES
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from local_shards import LocalShards
+from newer_cpus import CPUS
 from safetensors.torch import load_file, save_file
+
+from samplepool.workers.cpu.kernels.interpreter import run
 
 TOKENS = np.random.default_rng(0).integers(211, size=150).tolist()
 PINNED = {
@@ -165,16 +169,29 @@ def test_the_bits_change_only_with_the_device_kind(kind, name, tiny_model):
 PRINT_DIGESTS = f"""
 import hashlib, json, sys
 from local_shards import LocalShards
-from samplepool.sampling.cpu.jit import has_avx512
-assert not has_avx512()
 for folder, options in json.loads(sys.argv[1]):
     logits = LocalShards(folder, **options).prefill({TOKENS})
     print(hashlib.sha256(logits.tobytes()).hexdigest()[:16])
 """
+only_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 instructions")
+
+
+def run_python(code, argument, **variables):
+    environment = {**os.environ, **variables, "PYTHONPATH": os.pathsep.join(sys.path)}
+    return subprocess.check_output(
+        [sys.executable, "-c", code, argument], env=environment, text=True
+    )
+
+
+def assert_same_digests(tiny_model, first_line, **variables):
+    cases = [*CASES, *((kind, "deep") for kind in ARITHMETICS)]
+    models = [(str(tiny_model(name)), ARITHMETICS[kind]) for kind, name in cases]
+    printed = run_python(first_line + PRINT_DIGESTS, json.dumps(models), **variables)
+    assert printed.split() == [digest(tiny_model(name), kind) for kind, name in cases]
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 instruction sets")
+@only_x86
 @pytest.mark.parametrize(
     "features",
     [
@@ -184,12 +201,39 @@ for folder, options in json.loads(sys.argv[1]):
     ],
 )
 def test_older_instructions_give_the_same_bits(features, tiny_model):
-    cases = [*CASES, *((kind, "deep") for kind in ARITHMETICS)]
-    models = [(str(tiny_model(name)), ARITHMETICS[kind]) for kind, name in cases]
-    haswell = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": features}
-    printed = subprocess.check_output(
-        [sys.executable, "-c", PRINT_DIGESTS, json.dumps(models)],
-        env={**os.environ, **haswell, "PYTHONPATH": os.pathsep.join(sys.path)},
-        text=True,
-    )
-    assert printed.split() == [digest(tiny_model(name), kind) for kind, name in cases]
+    check = "from samplepool.sampling.cpu.jit import has_avx512; assert not has_avx512()"
+    assert_same_digests(tiny_model, check, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES=features)
+
+
+@pytest.mark.long
+@only_x86
+@pytest.mark.parametrize("cpu", CPUS)
+def test_the_code_for_newer_cpus_gives_the_same_bits(cpu, tiny_model, tmp_path):
+    pretend = f"from newer_cpus import pretend; pretend({cpu!r})"
+    assert_same_digests(tiny_model, pretend, SAMPLEPOOL_CACHE_DIR=str(tmp_path))
+
+
+PRINT_ASSEMBLY = """
+import pickle, sys
+from samplepool.workers.cpu.kernels.interpreter import run
+signature = pickle.loads(bytes.fromhex(sys.argv[1]))
+run.compile(signature)
+print(run.inspect_asm(signature))
+"""
+
+
+@pytest.mark.long
+@only_x86
+@pytest.mark.parametrize(
+    ("cpu", "features", "instructions"),
+    [
+        ("znver4", "+avx512f,+avx512bw,+avx512vnni,+avx512bf16,+sse4a", ["vdpbf16ps", "vpdpbusd"]),
+        ("alderlake", "+avx2,+avxvnni", ["vpdpbusd"]),
+    ],
+)
+def test_the_kernels_compile_for_newer_cpus(cpu, features, instructions, tiny_model, tmp_path):
+    digest(tiny_model("mistral"), DEFAULT_KIND)
+    signature = pickle.dumps(run.signatures[0]).hex()
+    target = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
+    assembly = run_python(PRINT_ASSEMBLY, signature, SAMPLEPOOL_CACHE_DIR=str(tmp_path), **target)
+    assert [name for name in ("vdpbf16ps", "vpdpbusd") if name in assembly] == instructions
