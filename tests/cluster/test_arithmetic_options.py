@@ -14,6 +14,7 @@ from samplepool import InvalidParameterError, SamplingParams
 from samplepool.cluster.config import PoolConfig
 from samplepool.cluster.model.backend_choice import choose_backend
 from samplepool.workers.cpu.capacity import loaded_bytes
+from samplepool.workers.cpu.kernels.matrices.features import AVX512_BF16
 from samplepool.workers.cpu.weights import PackedMatrix
 from samplepool.workers.model_files import open_model
 from samplepool.workers.models.split import Split
@@ -95,19 +96,38 @@ def test_an_adapter_follows_peft_and_keeps_its_bits_in_a_mixed_batch(
     assert typical_error(alone, expected) < 0.6 * typical_error(base, expected)
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "phi3", "gpt_neox", "olmo2"])
-def test_int4_keeps_8_bits_for_attentions_values_however_they_are_stored(name, tiny_model):
-    shards = LocalShards(tiny_model(name), quantization="int4")
+def int4_bits(folder, layer):
+    """The bits of each matrix of one layer, in the order of their use."""
+    shards = LocalShards(folder, quantization="int4")
     model, _ = open_model(shards.spec, Split(0, 1))
-    products = {
-        part: stored.product
+    bits = {
+        part: stored.product.weight_bits
         for stored, _ in shards.runners[0]._backend.weights.uses
         if isinstance(stored, PackedMatrix)
         for part in stored.parts
     }
-    first_layer = model.log(range(1)).weights
-    bits = [products[x].weight_bits for x in first_layer if len(x.shape) == 2 and x in products]
-    assert bits[:5] == [8, 4, 4, 8, 4]  # The embedding, queries, keys, values and their output.
+    weights = model.log(range(layer, layer + 1)).weights
+    return [bits[x] for x in weights if x in bits and x.shape[0] != model.shape.vocab_size]
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "phi3", "gpt_neox", "olmo2"])
+def test_int4_keeps_8_bits_for_attentions_values_however_they_are_stored(name, tiny_model):
+    assert int4_bits(tiny_model(name), 0)[:4] == [4, 4, 8, 4]  # Queries, keys, values, output.
+
+
+def test_int4_keeps_8_bits_for_the_early_down_projections(tiny_model):
+    early, later = (int4_bits(tiny_model("llama"), layer)[4:] for layer in (0, 1))
+    assert (early, later) == ([4, 4, 8], [4, 4, 4])  # Gate, up and down.
+
+
+def test_the_advice_names_what_is_left_to_gain(tiny_model):
+    def advice(**options):
+        return LocalShards(tiny_model("llama"), **options).runners[0].info.advice
+
+    assert "Adding quantization" in advice()
+    assert "Adding quantization" not in advice(quantization="int4")
+    assert "gains nothing" not in advice()
+    assert ("gains nothing" in advice(compute_dtype="bfloat16")) != AVX512_BF16
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])

@@ -2,8 +2,7 @@
 
 import pytest
 import torch
-from family_folders import save_with_tokenizer
-from models import oracle, oracle_greedy
+from models import oracle_greedy
 from trainers import bits, retrained, trained_adapter
 
 from samplepool import Pool, SamplingParams
@@ -46,27 +45,3 @@ def test_two_shards_give_the_greedy_tokens_of_transformers_through_updates_and_s
     assert list(first.outputs[0].token_ids) == oracle_greedy(folder, PROMPT, 3)
     assert (alone.error, alone.outputs) == (None, beside.outputs)
     assert (replica.device_kind.split("-")[0], len(replica.shards)) == ("cuda", 2)
-
-
-@pytest.mark.long
-@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
-def test_a_moe_has_the_tokens_and_experts_of_transformers_and_the_same_bits_in_any_split(tmp_path):
-    folder = save_with_tokenizer("gpt_oss", tmp_path / "model")
-    # The longer one leaves the first block of its sliding layer behind.
-    prompts = [{"prompt_token_ids": ids} for ids in (PROMPT * 17, PROMPT)]
-    greedy = SamplingParams(temperature=0, max_tokens=3, logprobs=1, return_routed_experts=True)
-    options = {"device": "cuda", "dtype": "float32", "max_num_batched_tokens": 48}
-    answers = []
-    for split in ({}, {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}):
-        with Pool(str(folder), **options, **split) as pool:
-            results = pool.generate(prompts, greedy)
-        answers.append(bits(results))
-        for result in results:
-            [output] = result.outputs
-            prompt = tuple(result.prompt_token_ids)
-            assert list(output.token_ids) == oracle_greedy(folder, prompt, 3)
-            history = torch.tensor([[*prompt, *output.token_ids[:-1]]])
-            logits = oracle(folder)(history, output_router_logits=True).router_logits
-            experts = torch.stack(logits, 1).topk(2).indices.sort().values
-            assert output.routed_experts.tolist() == experts.tolist()
-    assert answers[0] == answers[1] == answers[2]

@@ -8,8 +8,8 @@ NARROW = {
     "cpu-bfloat16-kv16-kernels1": _SIXTEEN_BITS,
     "cpu-float32-int8-kernels1": {"quantization": "int8"},
     "cpu-bfloat16-int8-kv16-kernels1": {"quantization": "int8", **_SIXTEEN_BITS},
-    "cpu-float32-int4-kernels1": {"quantization": "int4"},
-    "cpu-bfloat16-int4-kv16-kernels1": {"quantization": "int4", **_SIXTEEN_BITS},
+    "cpu-float32-int4-kernels2": {"quantization": "int4"},
+    "cpu-bfloat16-int4-kv16-kernels2": {"quantization": "int4", **_SIXTEEN_BITS},
 }
 ARITHMETICS = {DEFAULT_KIND: {}, **NARROW}
 # Between them, these use every narrow kernel.

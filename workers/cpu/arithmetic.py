@@ -10,8 +10,8 @@ from samplepool.workers.cpu.kernels.matrices.formats import PANEL
 from samplepool.workers.cpu.kernels.matrices.integer_format import GROUP, GROUP_WORDS
 from samplepool.workers.messages import ShardSpec
 
-# Raise the number with any change to the kernels' bits. Tests pin them to each kind's name.
-_VERSION = "kernels1"
+# By quantization. Raise a number with any change to its bits. Tests pin them to each kind's name.
+_VERSIONS = {None: "kernels1", "int8": "kernels1", "int4": "kernels2"}
 _WEIGHT_BITS = {"int8": 8, "int4": 4}
 
 
@@ -53,15 +53,18 @@ def cache_itemsize(spec: ShardSpec) -> int:
 def device_kind(spec: ShardSpec) -> str:
     floats = "bfloat16" if spec.compute_dtype == "bfloat16" else "float32"
     cache = "kv16" if spec.kv_cache_dtype == "bfloat16" else None
-    return "-".join(filter(None, ["cpu", floats, spec.quantization, cache, _VERSION]))
+    version = _VERSIONS[spec.quantization]
+    return "-".join(filter(None, ["cpu", floats, spec.quantization, cache, version]))
 
 
 def speed_advice(spec: ShardSpec) -> str:
-    """Which options are the fastest on this CPU. Without its instructions, bfloat16 only costs."""
+    """Which options are the fastest on this CPU."""
     options = "kv_cache_dtype=bfloat16"
     if AVX512_BF16:
         options = f"compute_dtype=bfloat16 and {options}"
-    return (
-        f"The kernels are {device_kind(spec)}. With 16-bit weights, this CPU is fastest with "
-        f"{options}. Adding quantization=int8 or int4 is faster still. Each changes the tokens."
-    )
+    advice = f"The kernels are {device_kind(spec)}. This CPU is fastest with {options}."
+    if spec.compute_dtype == "bfloat16" and not AVX512_BF16:
+        advice += " It has no bfloat16 instructions, so compute_dtype gains nothing."
+    if not spec.quantization:
+        advice += " Adding quantization=int8 or int4 is faster still."
+    return f"{advice} Each option changes the tokens."

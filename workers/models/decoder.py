@@ -10,6 +10,8 @@ from samplepool.workers.models.rope import Rope, read_rope
 from samplepool.workers.models.split import Heads, head_columns
 from samplepool.workers.models.weight import Linear, linear, sensitive, whole
 
+_EARLY_SHARE = 1 / 8  # Of the layers. More would cost speed.
+
 
 @dataclass(frozen=True)
 class HeadLayout:
@@ -166,9 +168,9 @@ class Decoder(Architecture):
 
     def _feed_forward(self, ops: Ops[T], x: T, index: int, residual: T | None = None) -> T:
         # Early layers give the first token its huge activations, which magnify their own errors.
-        is_early = 8 * index < self.shape.layers
+        is_early = index < _EARLY_SHARE * self.shape.layers
         name = self._name(index, "mlp")
-        return self._mlp(ops, x, name, self.shape.intermediate, residual, is_early)
+        return self._mlp(ops, x, name, self.shape.intermediate, residual, is_sensitive=is_early)
 
     def _mlp(
         self,

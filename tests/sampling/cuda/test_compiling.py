@@ -45,6 +45,7 @@ def launches_of(vocab, dtype):
         long(86, 50_257, torch.float16),
         long(90, 128_256, torch.bfloat16),
         long(90, 211, torch.float32),
+        long(100, 128_256, torch.float32),
     ],
 )
 def test_every_kernel_compiles_and_all_of_them_in_the_warm_up(capability, vocab, dtype):

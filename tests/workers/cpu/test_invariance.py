@@ -65,12 +65,12 @@ PINNED = {
         "gpt_oss": "e3344c607c7db15f",
         "deepseek_v3": "37afaf7034be714b",
     },
-    "cpu-float32-int4-kernels1": {
+    "cpu-float32-int4-kernels2": {
         "mistral": "7caabdca3c3c5747",
         "gpt_oss": "a874b3ccd746c6bb",
         "deepseek_v3": "893b30026d58d6fc",
     },
-    "cpu-bfloat16-int4-kv16-kernels1": {
+    "cpu-bfloat16-int4-kv16-kernels2": {
         "mistral": "5c7202f69abc953e",
         "gpt_oss": "a5d495cd0cbaac85",
         "deepseek_v3": "ba9431de2e3c0e1c",

@@ -50,14 +50,17 @@ STORED_HALVES = Columns(0, 16), Columns(8, 24)
 
 
 class Sums:
-    """Emits the code for a tile's running sums, which stay in registers until `finish`."""
+    """Emits the code for a tile's running sums, which stay in registers until `finish`.
+
+    `arguments` are `tile.multiply`'s x, stride, sums, sums_stride and resume.
+    """
 
     def __init__(
         self,
         builder: Llvm,
         height: int,
         arguments: Sequence[Llvm],
-        halves: Sequence[Columns],
+        columns: Sequence[Columns],
         takes_pairs: bool = False,
     ) -> None:
         x, stride, sums, sums_stride, resume = arguments
@@ -66,7 +69,7 @@ class Sums:
         self._takes_pairs = takes_pairs
         self._rows = RowCursors(builder, x, stride, height)
         rows = (builder.gep(sums, [builder.mul(sums_stride, _INT64(row))]) for row in range(height))
-        self._places = list(product(rows, halves))
+        self._places = list(product(rows, columns))
         self._running = [cgutils.alloca_once(builder, _FLOATS) for _ in self._places]
         with builder.if_else(resume) as (resuming, starting):
             with resuming:

@@ -49,8 +49,8 @@ TILE_ROWS = _HEIGHTS[-1]
 # With 16 registers, a tile of more rows than this does one half of the panel and then the other.
 _WHOLE_PANEL_ROWS = TILE_ROWS if has_avx512() else 2
 STORED_ROWS = 8 if has_avx512() else 4  # Reading stored weights takes some of the registers.
-# The last stands for any more rows. It multiplies STORED_ROWS, and like 0 keeps the widened lines.
-_STORED_HEIGHTS = 0, *(height for height in _HEIGHTS if height <= STORED_ROWS), sys.maxsize
+_ANY_MORE = sys.maxsize  # Given more rows, a tile does STORED_ROWS of them.
+_STORED_HEIGHTS = 0, *(height for height in _HEIGHTS if height <= STORED_ROWS), _ANY_MORE
 # Lines that are widened at a time. CPUs without AVX-512 have the smaller first-level caches.
 SLAB = 256 if has_avx512() else 128
 
@@ -108,6 +108,16 @@ def _tiles(*kinds: Llvm) -> Typed:
     return types.void, emit
 
 
+def _paced(builder: Llvm, quad: Llvm, quads: Llvm, number: int, passes: int) -> Llvm:
+    """From which quad pass `number` prefetches, so that memory keeps moving during all passes.
+
+    One pass over 32 quads keeps to its own. Of two, the first goes from 16 to 32, and the second
+    from 32 to 48.
+    """
+    lead = builder.mul(quads, _INT64(number + passes - 1))
+    return builder.udiv(builder.add(lead, quad), _INT64(passes))
+
+
 def _emit_stored_tile(
     builder: Llvm,
     height: int,
@@ -124,25 +134,22 @@ def _emit_stored_tile(
         planes=planes, plane_bytes=plane_bytes, rare=rare, base=broadcast(builder, base)
     )
     operands = x, stride, sums_at, _INT64(PANEL), resume
-    keeps_lines = not 0 < height <= STORED_ROWS
+    keeps_lines = height in (0, _ANY_MORE)  # Only then does the caller read them.
     height = min(height, STORED_ROWS)
     passes = [HALVES] if height <= _WHOLE_PANEL_ROWS else [[half] for half in STORED_HALVES]
-    for number, halves in enumerate(passes):
-        sums = Sums(builder, height, operands, halves, takes_pairs=takes_pairs)
+    for number, columns in enumerate(passes):
+        sums = Sums(builder, height, operands, columns, takes_pairs=takes_pairs)
         with cgutils.for_range(builder, quads) as loop:
-            # Two passes each prefetch half of what comes next, so that memory never rests.
-            lead = builder.mul(quads, _INT64(number + len(passes) - 1))
-            progress = builder.add(lead, loop.index)
-            later = builder.add(first_quad, builder.udiv(progress, _INT64(len(passes))))
+            later = builder.add(first_quad, _paced(builder, loop.index, quads, number, len(passes)))
             own = builder.add(first_quad, loop.index)
             quad = emit_quad(builder, weight_type, source, own, later)
             target = _quad_at(builder, widened, loop.index, QUAD // 2 if takes_pairs else QUAD)
             for index, whole in enumerate(widen(weight_type, quad)):
-                line = [half.pick(builder, whole) for half in halves]
+                line = [part.pick(builder, whole) for part in columns]
                 sums.add(line, index)
                 if keeps_lines:
-                    for half, values in zip(halves, line, strict=True):
-                        half.store(builder, builder.gep(target, [_INT64(index * PANEL)]), values)
+                    for part, values in zip(columns, line, strict=True):
+                        part.store(builder, builder.gep(target, [_INT64(index * PANEL)]), values)
             sums.advance()
         sums.finish()
 
