@@ -69,6 +69,7 @@ def test_a_quantized_pool_keeps_its_bits_on_two_shards_with_a_draft_model():
     with Pool(SMOL, **narrow) as pool:
         expected = outcome(pool)
     drafts = {"model": SMOL, "quantization": "int4", "num_speculative_tokens": 3}
+    drafts["max_step_tokens"] = 8  # The default depends on the CPU.
     with Pool(
         SMOL, speculative_config=drafts, tensor_parallel_size=2, metrics_port=0, **narrow
     ) as pool:
