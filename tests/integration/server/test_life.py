@@ -70,7 +70,7 @@ def test_a_server_loads_refuses_overload_and_drains(model, tmp_path):
             assert len(json.loads(read_response(large))["choices"]) == LARGE["n"]
         assert server.process.wait(20) == 0
     assert "Draining 3 requests" in server.log
-    assert "this CPU is fastest with" in server.log
+    assert "This CPU is fastest with" in server.log
     assert "Traceback" not in server.log
     wait_until(lambda: not any(alive(child.pid) for child in children), 10)
 
